@@ -1,0 +1,22 @@
+//! Flags and value forms that several commands share.
+
+use std::time::Duration;
+
+/// Flags that may stand before or after the command.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Shared options")]
+pub struct Shared {
+    /// The lock server: tcp://HOST:PORT or HOST:PORT. Several are tried in turn
+    #[arg(long, global = true, env = "HEIRLOCK_SERVER", value_name = "URL[,URL…]")]
+    #[arg(default_value = "tcp://127.0.0.1:7420")]
+    pub server: String,
+
+    /// Print one JSON object per line
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+/// Reads `500ms`, `8s`, `2m` and the like.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 500ms, 8s or 2m"))
+}

@@ -1,0 +1,101 @@
+//! Who a session is and where it connects.
+
+use std::time::Duration;
+
+use super::Error;
+use crate::model::limits::{LEASE_DEFAULT, LEASE_MAX, LEASE_MIN};
+use crate::model::{Backup, NodeId};
+
+/// The terms of a session.
+///
+/// ```
+/// use heirlock::{Backup, Config};
+///
+/// let config = Config::new("tcp://127.0.0.1:7420").node(1).backup(Backup::Node(2));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) servers: String,
+    pub(crate) node: Option<NodeId>,
+    pub(crate) backup: Backup,
+    pub(crate) lease: Duration,
+    pub(crate) recall_timeout: Option<Duration>,
+    pub(crate) connect_timeout: Duration,
+}
+
+impl Config {
+    /// A temporary node with no backup and a lease of 3 s.
+    ///
+    /// `servers` is a URL (`tcp://host:port`, or a bare `host:port`), or several with commas
+    /// between them, which are tried in turn. Names are resolved once, on connecting.
+    pub fn new(servers: impl Into<String>) -> Self {
+        Self {
+            servers: servers.into(),
+            node: None,
+            backup: Backup::None,
+            lease: LEASE_DEFAULT,
+            recall_timeout: None,
+            connect_timeout: Duration::from_secs(5),
+        }
+    }
+
+    /// Joins as this node, which must not be zero. A node has one session at a time.
+    pub fn node(self, node: NodeId) -> Self {
+        Self { node: Some(node), ..self }
+    }
+
+    /// Says who has this session's unflushed writes if it fails.
+    pub fn backup(self, backup: Backup) -> Self {
+        Self { backup, ..self }
+    }
+
+    /// How long the session outlives its last heartbeat: 50 ms to 60 s.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// Asks to be evicted if a recall goes unanswered for this long while the session releases
+    /// nothing else. By default a recall may take any time.
+    pub fn recall_timeout(self, timeout: Duration) -> Self {
+        Self { recall_timeout: Some(timeout), ..self }
+    }
+
+    /// How long joining may take, 5 s by default. Waiting for an earlier life of the node to end
+    /// takes as long as its lease instead. Once joined, a session never stops trying.
+    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
+        Self { connect_timeout, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if !(LEASE_MIN..=LEASE_MAX).contains(&self.lease) {
+            let lease = self.lease;
+            return Err(Error::Config(format!(
+                "a lease of {lease:?} is out of range; use {LEASE_MIN:?} to {LEASE_MAX:?}"
+            )));
+        }
+        if self.node == Some(0) {
+            return Err(Error::Config("node 0 names no node; number nodes from 1".into()));
+        }
+        check_backup(self.backup)
+    }
+}
+
+pub(super) fn check_backup(backup: Backup) -> Result<(), Error> {
+    match backup {
+        Backup::Node(0) => Err(Error::Config("backup 0 names no node; number nodes from 1".into())),
+        _ => Ok(()),
+    }
+}
+
+impl From<&str> for Config {
+    fn from(servers: &str) -> Self {
+        Self::new(servers)
+    }
+}
+
+impl From<String> for Config {
+    fn from(servers: String) -> Self {
+        Self::new(servers)
+    }
+}

@@ -1,0 +1,59 @@
+//! What can go wrong for a client.
+
+use std::io;
+use std::sync::Arc;
+
+use crate::model::{LockId, Mode, NodeId, Refusal};
+
+/// Why a call failed, or why a session ended.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A URL or a setting cannot be used.
+    #[error("{0}")]
+    Config(String),
+    /// No server let the session join in time. The text is the last attempt's fate.
+    #[error("cannot join: {0}; check that `heirlock serve` runs there, and its log")]
+    Unreachable(String),
+    /// Another session of this node stayed alive for a whole lease.
+    #[error("node-in-use: node {0} has a live session; stop it, or choose another number")]
+    NodeInUse(NodeId),
+    /// The session has failed, and its locks may be someone else's.
+    #[error("the session is lost, and its locks with it; drop unflushed data and connect again")]
+    Lost,
+    /// The session is closing or has ended.
+    #[error("the session is closing or has ended")]
+    Closed,
+    /// The server said no.
+    #[error("refused: {0}")]
+    Refused(Refusal),
+    /// Client and server disagree about the protocol.
+    #[error("protocol error: {0}")]
+    Protocol(String),
+    /// There is no hold to release or downgrade.
+    #[error("lock {0} is not held")]
+    NotHeld(LockId),
+    /// An earlier request on this lock has not been answered.
+    #[error("a request on lock {0} is still unanswered; wait for it, or cancel it")]
+    RequestPending(LockId),
+    /// An earlier change of backup has not been confirmed.
+    #[error("a change of backup is still unconfirmed; wait for it")]
+    BackupPending,
+    /// A downgrade named a mode that the held one does not cover.
+    #[error("{held} to {wanted} is no downgrade; acquire {wanted} instead")]
+    NotADowngrade {
+        /// The mode held.
+        held: Mode,
+        /// The mode named.
+        wanted: Mode,
+    },
+    /// The operating system refused something that the client cannot do without.
+    #[error("{0}")]
+    Io(Arc<io::Error>),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Io(Arc::new(error))
+    }
+}

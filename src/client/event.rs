@@ -1,0 +1,62 @@
+//! What a [`Connection`](super::Connection) tells its host.
+
+use super::Error;
+use crate::model::{Backup, Grant, LockId, Mode, NodeId, Refusal, SessionId};
+
+/// An answer or a notice. Every request and claim gets exactly one `Granted` or `Refused`, unless
+/// the session ends first; `Closed` or `Lost` is the last event.
+///
+/// `context` repeats the number given with the request or release. `inherited_from` is set where
+/// a claim or an inherited hold is meant.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Event {
+    /// The session has joined and reaches every shard.
+    #[non_exhaustive]
+    Ready { node: NodeId, session: SessionId },
+    /// The hold stands. Look at [`Grant::unrecovered`] and [`Grant::suspect`] before reading.
+    #[non_exhaustive]
+    Granted { grant: Grant, context: u64 },
+    /// The request is over. A refused upgrade leaves the hold as it was.
+    #[non_exhaustive]
+    Refused { lock: LockId, inherited_from: Option<SessionId>, reason: Refusal, context: u64 },
+    /// The request waits. Sent only if it [asked](super::Request::tell_queued), and perhaps twice.
+    #[non_exhaustive]
+    Queued { lock: LockId, inherited_from: Option<SessionId> },
+    /// Someone wants this mode: flush, then release or downgrade to a mode that fits it.
+    #[non_exhaustive]
+    Recall { lock: LockId, inherited_from: Option<SessionId>, wanted: Mode },
+    /// The server has a release that asked to be [confirmed](super::Release::confirm).
+    #[non_exhaustive]
+    Released { lock: LockId, inherited_from: Option<SessionId>, context: u64 },
+    /// The server has a downgrade that asked to be [confirmed](super::Release::confirm).
+    #[non_exhaustive]
+    Downgraded { lock: LockId, inherited_from: Option<SessionId>, context: u64 },
+    /// A session that named this node as its backup has failed. Repeated after each reconnect
+    /// while its recovery is open or has marks.
+    #[non_exhaustive]
+    NodeFailed { node: NodeId, session: SessionId },
+    /// The answer to [`done`](super::Connection::done).
+    #[non_exhaustive]
+    Done { session: SessionId, result: Result<(), Refusal> },
+    /// The answer to [`give_up`](super::Connection::give_up).
+    #[non_exhaustive]
+    GaveUp { session: SessionId, result: Result<(), Refusal> },
+    /// The change of backup is durable.
+    #[non_exhaustive]
+    BackupSet { backup: Backup },
+    /// The server cannot name the locks that this session's failure marked. Repeated after each
+    /// reconnect until an operator acknowledges it.
+    #[non_exhaustive]
+    KnowledgeLost { node: NodeId, session: SessionId },
+    /// The lease has run out by this side's count: stop using every lock. No grant is reported
+    /// until `Resumed`.
+    Jeopardy,
+    /// The session lives, with all of its locks.
+    Resumed,
+    /// The session has closed cleanly.
+    Closed,
+    /// The session has failed, was abandoned, or never joined.
+    Lost(Error),
+}

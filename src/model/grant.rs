@@ -1,0 +1,91 @@
+//! The two answers to a request.
+
+use std::fmt;
+
+use super::{LockId, Mode, SessionId, Token};
+
+/// A lock's value block.
+pub type Value = [u8; 32];
+
+/// A request or a claim was granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grant {
+    /// The lock.
+    pub lock: LockId,
+    /// The mode now held. For a claim it is the failed session's mode.
+    pub mode: Mode,
+    /// The hold's fencing token.
+    pub token: Token,
+    /// For a claim, the failed session whose hold this was.
+    pub inherited_from: Option<SessionId>,
+    /// The lock is marked: storage may lack a failed writer's data for it.
+    pub unrecovered: bool,
+    /// A restarted server took this claim on trust.
+    pub unverified: bool,
+    /// The server has lost track of which locks are marked, and this may be one.
+    pub suspect: bool,
+    /// The value block, if it was asked for and is valid.
+    pub value: Option<Value>,
+}
+
+/// Why a request, a claim or a backup's verdict was not granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// A no-wait request would have had to queue.
+    WouldBlock = 1,
+    /// The upgrade would wait for a session that waits for it. Release, then ask again.
+    Deadlock,
+    /// The request was withdrawn.
+    Cancelled,
+    /// The server's or the session's limit on locks or waiting requests is reached.
+    Limit,
+    /// This node is not the backup that the session named.
+    NotBackup,
+    /// The failed session had released the lock. Drop the copy.
+    NotHeld,
+    /// The lock has been handed on. Do not write the copy; report the loss.
+    TooLate,
+    /// The session that a verdict names has not failed.
+    NotFailed,
+    /// The request's timeout ran out.
+    Timeout,
+}
+
+impl Refusal {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::WouldBlock,
+        Self::Deadlock,
+        Self::Cancelled,
+        Self::Limit,
+        Self::NotBackup,
+        Self::NotHeld,
+        Self::TooLate,
+        Self::NotFailed,
+        Self::Timeout,
+    ];
+
+    /// The word that the commands print, such as `would-block`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::WouldBlock => "would-block",
+            Self::Deadlock => "deadlock",
+            Self::Cancelled => "cancelled",
+            Self::Limit => "limit",
+            Self::NotBackup => "not-backup",
+            Self::NotHeld => "not-held",
+            Self::TooLate => "too-late",
+            Self::NotFailed => "not-failed",
+            Self::Timeout => "timeout",
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl std::error::Error for Refusal {}

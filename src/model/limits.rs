@@ -1,0 +1,59 @@
+//! Every bound and default, in one place. `docs/limits.md` states them for operators.
+
+use std::time::Duration;
+
+/// The shortest lease that a session may ask for.
+pub const LEASE_MIN: Duration = Duration::from_millis(50);
+/// The longest lease that a session may ask for.
+pub const LEASE_MAX: Duration = Duration::from_secs(60);
+/// The lease of a session that names none.
+pub const LEASE_DEFAULT: Duration = Duration::from_secs(3);
+/// A client distrusts this fraction of its lease, which covers clocks up to 1.5 % apart in rate.
+pub const DRIFT_MARGIN_DIVISOR: u32 = 64;
+
+/// Shards in one server.
+pub const SHARDS_MAX: usize = 256;
+/// Locks that one session holds or asks for.
+pub const LOCKS_PER_SESSION_MAX: usize = 1 << 25;
+/// Releases and downgrades that a client has sent to one shard and not had confirmed.
+pub const UNCONFIRMED_MAX: usize = 1 << 25;
+/// The body of a frame sent to a server.
+pub const REQUEST_BODY_BYTES_MAX: usize = 1024;
+/// Bytes that a client reads ahead of its application, per connection.
+pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
+
+#[cfg(feature = "server")]
+pub use server::*;
+
+#[cfg(feature = "server")]
+mod server {
+    use std::time::Duration;
+
+    /// How long a backup goes first, unless the server is told otherwise.
+    pub const RECOVERY_PERIOD_DEFAULT: Duration = Duration::from_secs(8);
+    /// Locks in one server, unless it is told otherwise.
+    pub const LOCKS_DEFAULT: usize = 50_000_000;
+    /// The most locks that a server can be told to allow.
+    pub const LOCKS_MAX: usize = 1 << 30;
+    /// Live sessions.
+    pub const SESSIONS_MAX: usize = 4096;
+    /// Live sessions and remembered failures together, which bounds the record.
+    pub const RECORD_ENTRIES_MAX: usize = 20_480;
+    /// Requests and claims of one session that wait on one shard.
+    pub const WAITING_PER_SESSION_MAX: usize = 1 << 22;
+    /// Answers that one control connection waits for.
+    pub const ANSWERS_OWED_MAX: usize = 1 << 15;
+    /// Tokens reserved ahead of need by a server that has just started.
+    pub const TOKENS_AHEAD_MIN: u64 = 1 << 26;
+    /// Tokens reserved ahead of need, at most.
+    pub const TOKENS_AHEAD_MAX: u64 = 1 << 32;
+    /// Connections that have not yet said where they want to go.
+    pub const HANDSHAKES_MAX: usize = 4096;
+    /// How long a new connection may take over its `Hello`.
+    pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+    /// Unread output at which the server stops reading from a connection.
+    pub const OUTPUT_BYTES_PAUSE: usize = 256 << 10;
+    /// Unread output at which the server drops a connection. Grants and recalls come unasked,
+    /// so pausing alone does not bound it.
+    pub const OUTPUT_BYTES_MAX: usize = 256 << 20;
+}

@@ -1,0 +1,14 @@
+//! The words that every other module speaks. Imports nothing from the rest of the crate.
+
+mod grant;
+mod ids;
+pub mod limits;
+mod lock_id;
+mod mode;
+mod time;
+
+pub use grant::{Grant, Refusal, Value};
+pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, Token};
+pub use lock_id::LockId;
+pub use mode::{Mode, ModeSet, ParseModeError};
+pub use time::Time;

@@ -1,0 +1,262 @@
+//! A map from lock ids that never pauses to grow, for shards and clients alike.
+//!
+//! A stock hash map rehashes everything at once, which at ten million locks outlasts a lease.
+//! This one uses linear hashing: each insert or removal splits or merges a few buckets at most.
+//! Entries lie in one dense array, so memory follows their number however they came and went.
+
+mod mapped;
+
+use std::ops::{Index, IndexMut};
+
+use crate::model::LockId;
+use mapped::MappedVec;
+
+const NONE: u32 = u32::MAX;
+const BUCKETS_MIN: usize = 1024;
+/// Most buckets are empty, so that looking up a new id seldom touches an entry.
+const BUCKETS_PER_ENTRY_MIN: usize = 2;
+const BUCKETS_PER_ENTRY_MAX: usize = 3;
+/// Load that comes and goes within this many buckets causes no splitting and merging.
+const BUCKETS_SLACK: usize = 1 << 15;
+
+#[derive(Clone, Copy)]
+struct Entry<V> {
+    id: LockId,
+    /// The next entry in the same bucket.
+    next: u32,
+    value: V,
+}
+
+/// The map. An entry is reached through its position, which holds until the next removal.
+///
+/// A removal moves the last entry into the gap. So a walk from the last position down to zero
+/// may be spread over any number of changes, and meets every entry that is there throughout.
+pub struct Table<V: Copy> {
+    entries: MappedVec<Entry<V>>,
+    buckets: MappedVec<u32>,
+    /// One less than the power of two at or above the number of buckets.
+    mask: usize,
+    seed: [u64; 2],
+}
+
+impl<V: Copy> Table<V> {
+    /// The bytes that one entry takes, buckets aside.
+    #[cfg(feature = "server")]
+    pub const ENTRY_BYTES: usize = size_of::<Entry<V>>();
+
+    /// An empty table. A secret `seed` keeps peers from choosing ids that collide.
+    pub fn new(seed: u64) -> Self {
+        let mut buckets = MappedVec::new();
+        (0..BUCKETS_MIN).for_each(|_| buckets.push(NONE));
+        let seed = [0x243f_6a88_85a3_08d3, 0x1319_8a2e_0370_7344].map(|pi| fold(seed ^ pi, pi));
+        Self { entries: MappedVec::new(), buckets, mask: BUCKETS_MIN - 1, seed }
+    }
+
+    /// The number of entries.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there is no entry.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The position of `id`.
+    #[inline]
+    pub fn find(&self, id: LockId) -> Option<usize> {
+        let mut position = self.buckets[self.bucket_of(id)];
+        // `NONE` is out of range, which ends the chain.
+        while let Some(entry) = self.entries.get(position as usize) {
+            if entry.id == id {
+                return Some(position as usize);
+            }
+            position = entry.next;
+        }
+        None
+    }
+
+    /// The id at a position.
+    #[inline]
+    pub fn id_at(&self, position: usize) -> LockId {
+        self.entries[position].id
+    }
+
+    /// Adds an id that is not in the table, and returns its position.
+    #[inline]
+    pub fn insert(&mut self, id: LockId, value: V) -> usize {
+        let position = self.len();
+        assert!(position < NONE as usize, "callers limit the number of locks");
+        let bucket = self.bucket_of(id);
+        let next = std::mem::replace(&mut self.buckets[bucket], position as u32);
+        self.entries.push(Entry { id, next, value });
+        while self.buckets.len() < self.len() * BUCKETS_PER_ENTRY_MIN {
+            self.split();
+        }
+        position
+    }
+
+    /// Removes the entry at a position.
+    #[inline]
+    pub fn remove(&mut self, position: usize) {
+        *self.link_to(position) = self.entries[position].next;
+        let last = self.len() - 1;
+        if position != last {
+            *self.link_to(last) = position as u32;
+            self.entries[position] = self.entries[last];
+        }
+        self.entries.pop();
+        while self.buckets.len() > self.len() * BUCKETS_PER_ENTRY_MAX + BUCKETS_SLACK {
+            self.merge();
+        }
+    }
+
+    /// Starts loading what [`find`](Self::find) will read for these ids, so that the cache
+    /// misses of a batch overlap.
+    #[inline]
+    pub fn prefetch(&self, ids: impl Iterator<Item = LockId> + Clone) {
+        if self.buckets.len() <= 2 * BUCKETS_SLACK {
+            return;
+        }
+        ids.clone().for_each(|id| self.buckets.prefetch(self.bucket_of(id)));
+        for id in ids {
+            let head = self.buckets[self.bucket_of(id)];
+            self.entries.prefetch(if head == NONE { 0 } else { head as usize });
+        }
+    }
+
+    #[inline]
+    fn bucket_of(&self, id: LockId) -> usize {
+        let (high, low) = id.halves();
+        let hash = fold(fold(low ^ self.seed[0], high ^ self.seed[1]), 0x9e37_79b9_7f4a_7c15);
+        let bucket = hash as usize & self.mask;
+        // A bucket that does not exist yet is still part of the one it will split from.
+        std::hint::select_unpredictable(
+            bucket < self.buckets.len(),
+            bucket,
+            bucket & self.mask >> 1,
+        )
+    }
+
+    /// The bucket head or `next` field that points at `position`.
+    #[inline]
+    fn link_to(&mut self, position: usize) -> &mut u32 {
+        let bucket = self.bucket_of(self.id_at(position));
+        let mut current = self.buckets[bucket] as usize;
+        if current == position {
+            return &mut self.buckets[bucket];
+        }
+        while self.entries[current].next as usize != position {
+            current = self.entries[current].next as usize;
+        }
+        &mut self.entries[current].next
+    }
+
+    fn split(&mut self) {
+        let new = self.buckets.len();
+        if new > self.mask {
+            self.mask = self.mask << 1 | 1;
+        }
+        self.buckets.push(NONE);
+        let chain = std::mem::replace(&mut self.buckets[new & self.mask >> 1], NONE);
+        self.refile(chain);
+    }
+
+    fn merge(&mut self) {
+        let chain = self.buckets.pop().expect("the slack keeps some buckets");
+        self.mask = self.buckets.len().next_power_of_two() - 1;
+        self.refile(chain);
+    }
+
+    /// Files each entry of a detached chain under the bucket where it now belongs.
+    fn refile(&mut self, mut position: u32) {
+        while let Some(&Entry { id, next, .. }) = self.entries.get(position as usize) {
+            let bucket = self.bucket_of(id);
+            self.entries[position as usize].next =
+                std::mem::replace(&mut self.buckets[bucket], position);
+            position = next;
+        }
+    }
+}
+
+impl<V: Copy> Index<usize> for Table<V> {
+    type Output = V;
+
+    #[inline]
+    fn index(&self, position: usize) -> &V {
+        &self.entries[position].value
+    }
+}
+
+impl<V: Copy> IndexMut<usize> for Table<V> {
+    #[inline]
+    fn index_mut(&mut self, position: usize) -> &mut V {
+        &mut self.entries[position].value
+    }
+}
+
+#[inline]
+fn fold(left: u64, right: u64) -> u64 {
+    let product = u128::from(left) * u128::from(right);
+    (product >> 64) as u64 ^ product as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_hash_map_while_growing_and_shrinking() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut table = Table::new(7);
+        let mut model = HashMap::new();
+        for inserts_in_ten in [9, 1, 8, 0] {
+            for step in 0..300_000_u64 {
+                let id = LockId::from(random.u64(..250_000) << 20);
+                let position = table.find(id);
+                assert_eq!(position.map(|position| table[position]), model.get(&id).copied());
+                match (position, random.u8(..10) < inserts_in_ten) {
+                    (None, true) => {
+                        table.insert(id, step);
+                        model.insert(id, step);
+                    }
+                    (Some(position), false) => {
+                        table.remove(position);
+                        model.remove(&id);
+                    }
+                    _ => {}
+                }
+            }
+            assert_eq!(table.len(), model.len());
+        }
+        while !table.is_empty() {
+            assert_eq!(model.remove(&table.id_at(0)), Some(table[0]));
+            table.remove(0);
+        }
+        assert!(table.buckets.len() <= BUCKETS_SLACK);
+    }
+
+    #[test]
+    fn a_downward_walk_meets_every_entry_that_stays() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut table = Table::new(7);
+        let mut unmet: HashSet<_> = (0..5000).map(LockId::from).collect();
+        (0..5000).for_each(|number| _ = table.insert(LockId::from(number), ()));
+        let mut cursor = table.len();
+        while cursor > 0 {
+            cursor -= 1;
+            unmet.remove(&table.id_at(cursor));
+            for _ in 0..random.u8(..3) {
+                let victim = random.usize(..table.len());
+                unmet.remove(&table.id_at(victim));
+                table.remove(victim);
+            }
+            table.insert(LockId::pair(1, cursor as u64), ());
+            cursor = cursor.min(table.len());
+        }
+        assert!(unmet.is_empty());
+    }
+}

@@ -1,0 +1,129 @@
+//! What a session and the control thread say to each other.
+
+use super::frame::Flags;
+use super::locking::refusal_numbered;
+use super::{Fault, Frame, Message, Opcode};
+use crate::model::{Backup, NodeId, Refusal, SessionId};
+
+/// What a backup says about a failed session once its claims are answered (B4).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    /// Its mirror is unbroken, and it has claimed all that it has data for.
+    Done,
+    /// It cannot vouch for the rest.
+    GiveUp,
+}
+
+/// From a session to the control thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ControlRequest {
+    /// Renew the lease. The answer repeats the number.
+    Heartbeat(u64),
+    /// Change the backup.
+    SetBackup(Backup),
+    /// Pass a verdict on a failed session.
+    Conclude(SessionId, Verdict),
+    /// End the session with no recovery.
+    Close,
+    /// Fail the session now.
+    Abandon,
+}
+
+impl Message<'_> for ControlRequest {
+    fn encode(&self, output: &mut Vec<u8>) {
+        let (opcode, word) = match *self {
+            Self::Heartbeat(stamp) => (Opcode::Heartbeat, stamp),
+            Self::SetBackup(backup) => (Opcode::SetBackup, backup.to_word()),
+            Self::Conclude(session, Verdict::Done) => (Opcode::Done, session.get()),
+            Self::Conclude(session, Verdict::GiveUp) => (Opcode::GiveUp, session.get()),
+            Self::Close => (Opcode::Close, 0),
+            Self::Abandon => (Opcode::Abandon, 0),
+        };
+        Frame::new(opcode).with_word(word).write(output);
+    }
+
+    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
+        let word = frame.word.get();
+        let request = match frame.opcode()? {
+            Opcode::Heartbeat => Self::Heartbeat(word),
+            Opcode::SetBackup => Self::SetBackup(Backup::from_word(word).ok_or(Fault::Malformed)?),
+            Opcode::Done => Self::Conclude(SessionId::new(word), Verdict::Done),
+            Opcode::GiveUp => Self::Conclude(SessionId::new(word), Verdict::GiveUp),
+            Opcode::Close => Self::Close,
+            Opcode::Abandon => Self::Abandon,
+            _ => return Err(Fault::UnknownOpcode),
+        };
+        frame.flags_within(Flags::empty())?;
+        if body.is_empty() { Ok(request) } else { Err(Fault::Malformed) }
+    }
+}
+
+/// From the control thread to a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ControlReply {
+    /// The heartbeat with this number renewed the lease.
+    Renewed(u64),
+    /// A heartbeat arrived, but the session is being evicted or is ending.
+    NotRenewed,
+    /// The change of backup is durable.
+    BackupSet(Backup),
+    /// A verdict on this session is durable, or was refused.
+    Concluded(SessionId, Verdict, Result<(), Refusal>),
+    /// The session has closed cleanly.
+    Closed,
+    /// The session has failed.
+    Failed,
+    /// A session that named this node as its backup has failed (B1).
+    NodeFailed(SessionId, NodeId),
+    /// The server cannot name the locks that this session's failure marked (R4).
+    KnowledgeLost(SessionId, NodeId),
+}
+
+impl Message<'_> for ControlReply {
+    fn encode(&self, output: &mut Vec<u8>) {
+        let about = |opcode, session: SessionId| Frame::new(opcode).with_word(session.get());
+        let frame = match *self {
+            Self::Renewed(stamp) => Frame::new(Opcode::Renewed).with_word(stamp),
+            Self::NotRenewed => Frame::new(Opcode::NotRenewed),
+            Self::BackupSet(backup) => Frame::new(Opcode::BackupSet).with_word(backup.to_word()),
+            Self::Concluded(session, verdict, result) => {
+                let refusal = result.err().map_or(0, |refusal| refusal as u16);
+                let mut frame = about(Opcode::Concluded, session).with_detail(refusal);
+                frame.mode = verdict as u8;
+                frame
+            }
+            Self::Closed => Frame::new(Opcode::Closed),
+            Self::Failed => Frame::new(Opcode::Failed),
+            Self::NodeFailed(session, node) => {
+                about(Opcode::NodeFailed, session).with_id(node.into())
+            }
+            Self::KnowledgeLost(session, node) => {
+                about(Opcode::KnowledgeLost, session).with_id(node.into())
+            }
+        };
+        frame.write(output);
+    }
+
+    fn decode(frame: &Frame, _: &[u8]) -> Result<Self, Fault> {
+        let word = frame.word.get();
+        let (session, node) = (SessionId::new(word), frame.id.get() as NodeId);
+        Ok(match frame.opcode()? {
+            Opcode::Renewed => Self::Renewed(word),
+            Opcode::NotRenewed => Self::NotRenewed,
+            Opcode::BackupSet => Self::BackupSet(Backup::from_word(word).ok_or(Fault::Malformed)?),
+            Opcode::Concluded => {
+                let verdict = if frame.mode == 0 { Verdict::Done } else { Verdict::GiveUp };
+                let result = match frame.detail.get() {
+                    0 => Ok(()),
+                    number => Err(refusal_numbered(number)?),
+                };
+                Self::Concluded(session, verdict, result)
+            }
+            Opcode::Closed => Self::Closed,
+            Opcode::Failed => Self::Failed,
+            Opcode::NodeFailed => Self::NodeFailed(session, node),
+            Opcode::KnowledgeLost => Self::KnowledgeLost(session, node),
+            _ => return Err(Fault::UnknownOpcode),
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! How a server says no to a frame or a connection.
+
+use std::time::Duration;
+
+use zerocopy::TryFromBytes;
+
+use super::{Frame, Message, Opcode};
+
+/// What was wrong. Every fault but `UnknownOpcode` ends the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, thiserror::Error)]
+#[repr(u16)]
+#[allow(missing_docs)]
+pub enum Fault {
+    #[error("a frame has an opcode that this connection does not take")]
+    UnknownOpcode = 1,
+    #[error("a frame has a field out of range")]
+    Malformed,
+    #[error("a frame's body is too long")]
+    Oversized,
+    #[error("a frame went to a shard that does not own its lock")]
+    Misrouted,
+    #[error("the peer does not speak the Heirlock protocol; check the address")]
+    NotHeirlock,
+    #[error("client and server share no protocol version; upgrade the older one")]
+    Version,
+    #[error("a frame is not allowed in this state")]
+    OutOfOrder,
+    #[error("the lease is outside 50ms to 60s")]
+    BadLease,
+    #[error("the node has a live session")]
+    NodeInUse,
+    #[error("the server does not know the session")]
+    UnknownSession,
+    #[error("the server has restarted since the session last reached it")]
+    WrongEpoch,
+    #[error("a restated hold was never granted")]
+    BadRestatement,
+    #[error("the server is at one of its limits")]
+    Limit,
+}
+
+/// The frame that carries a [`Fault`]. Its body says the same in words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    /// What was wrong.
+    pub fault: Fault,
+    /// For `NodeInUse`, how long the other session could last if it is dead.
+    pub patience: Duration,
+}
+
+impl From<Fault> for Rejection {
+    fn from(fault: Fault) -> Self {
+        Self { fault, patience: Duration::ZERO }
+    }
+}
+
+impl Message<'_> for Rejection {
+    fn encode(&self, output: &mut Vec<u8>) {
+        Frame::new(Opcode::Rejection)
+            .with_detail(self.fault as u16)
+            .with_word(self.patience.as_millis() as u64)
+            .write_with(self.fault.to_string().as_bytes(), output);
+    }
+
+    fn decode(frame: &Frame, _: &[u8]) -> Result<Self, Fault> {
+        if frame.opcode()? != Opcode::Rejection {
+            return Err(Fault::UnknownOpcode);
+        }
+        let code = frame.detail.get().to_ne_bytes();
+        let fault = Fault::try_read_from_bytes(&code).map_err(|_| Fault::Malformed)?;
+        Ok(Self { fault, patience: Duration::from_millis(frame.word.get()) })
+    }
+}

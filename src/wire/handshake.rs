@@ -1,0 +1,241 @@
+//! The first frame in each direction.
+
+use std::time::Duration;
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Fault, Frame, Message, Opcode};
+use crate::model::limits::SHARDS_MAX;
+use crate::model::{Backup, ClusterId, Epoch, NodeId, SessionId, Token};
+
+/// The protocol version that this build speaks.
+const VERSION: u16 = 1;
+const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
+
+/// Which of a server's threads a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The control thread.
+    Control,
+    /// The shard with this index.
+    Shard(usize),
+}
+
+impl Route {
+    /// Zero for control, then the shards in order.
+    pub fn number(self) -> usize {
+        match self {
+            Self::Control => 0,
+            Self::Shard(index) => index + 1,
+        }
+    }
+
+    /// The inverse of [`number`](Self::number).
+    pub fn numbered(number: usize) -> Self {
+        number.checked_sub(1).map_or(Self::Control, Self::Shard)
+    }
+
+    /// Where the connection that opens with `bytes` wants to go, once its whole `Hello` is there.
+    #[cfg(feature = "server")]
+    pub fn of_opening(mut bytes: &[u8]) -> Result<Option<Self>, Fault> {
+        if bytes.first().is_some_and(|&opcode| opcode != Opcode::Hello as u8) {
+            return Err(Fault::NotHeirlock);
+        }
+        let Ok((frame, _)) = Frame::ref_from_prefix(bytes) else { return Ok(None) };
+        check_opening(frame, Opcode::Hello)?;
+        if frame.body_bytes() > crate::model::limits::REQUEST_BODY_BYTES_MAX {
+            return Err(Fault::Oversized);
+        }
+        Ok(super::split_frame(&mut bytes).map(|_| Self::numbered(frame.detail.get().into())))
+    }
+}
+
+/// What a client wants from a new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Start a session. Repeating it with the same key finds the same session.
+    Join {
+        /// The node, or zero for a temporary one.
+        node: NodeId,
+        /// A random number that the session's later connections repeat.
+        key: u64,
+        /// Who has its unflushed writes.
+        backup: Backup,
+        /// Its lease.
+        lease: Duration,
+        /// How long it may leave a recall unanswered before it is evicted.
+        recall_timeout: Option<Duration>,
+    },
+    /// Be a connection of an existing session.
+    Attach {
+        /// The session.
+        session: SessionId,
+        /// The key that it joined with.
+        key: u64,
+        /// The cluster that it joined.
+        cluster: ClusterId,
+        /// The highest epoch that it has seen.
+        epoch: Epoch,
+        /// To a shard: the highest token that it has had from there.
+        seen: Token,
+    },
+    /// Ask an operator's questions.
+    Operator,
+}
+
+/// A client's first frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// The thread that it is for.
+    pub route: Route,
+    /// What it wants there.
+    pub role: Role,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct HelloBody {
+    version: U16,
+    reserved: U16,
+    node: U32,
+    features: U64,
+    key: U64,
+    session: U64,
+    epoch: U64,
+    seen: U64,
+    backup: U64,
+    lease_ms: U32,
+    recall_timeout_ms: U32,
+}
+
+const JOIN: u8 = 0;
+const ATTACH: u8 = 1;
+const OPERATOR: u8 = 2;
+
+fn check_opening(frame: &Frame, opcode: Opcode) -> Result<(), Fault> {
+    let expected = frame.opcode() == Ok(opcode) && frame.word == MAGIC;
+    if expected { Ok(()) } else { Err(Fault::NotHeirlock) }
+}
+
+/// Rounds up: a server must never count a shorter time than its client does.
+fn milliseconds(duration: Duration) -> U32 {
+    u32::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u32::MAX).into()
+}
+
+impl Message<'_> for Hello {
+    fn encode(&self, output: &mut Vec<u8>) {
+        let route = self.route.number() as u16;
+        let mut frame = Frame::new(Opcode::Hello).with_word(MAGIC).with_detail(route);
+        let mut body = HelloBody { version: VERSION.into(), ..HelloBody::new_zeroed() };
+        match self.role {
+            Role::Join { node, key, backup, lease, recall_timeout } => {
+                frame.mode = JOIN;
+                body.node = node.into();
+                body.key = key.into();
+                body.backup = backup.to_word().into();
+                body.lease_ms = milliseconds(lease);
+                body.recall_timeout_ms = milliseconds(recall_timeout.unwrap_or_default());
+            }
+            Role::Attach { session, key, cluster, epoch, seen } => {
+                frame.mode = ATTACH;
+                frame.id = cluster.into();
+                body.session = session.get().into();
+                body.key = key.into();
+                body.epoch = epoch.into();
+                body.seen = seen.get().into();
+            }
+            Role::Operator => frame.mode = OPERATOR,
+        }
+        frame.write_with(body.as_bytes(), output);
+    }
+
+    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
+        check_opening(frame, Opcode::Hello)?;
+        // A later version may append fields; it learns from the `Welcome` that they were ignored.
+        let (body, _) = HelloBody::ref_from_prefix(body).map_err(|_| Fault::Malformed)?;
+        if body.version < VERSION {
+            return Err(Fault::Version);
+        }
+        let duration = |milliseconds: U32| Duration::from_millis(milliseconds.get().into());
+        let role = match frame.mode {
+            JOIN => Role::Join {
+                node: body.node.get(),
+                key: body.key.get(),
+                backup: Backup::from_word(body.backup.get()).ok_or(Fault::Malformed)?,
+                lease: duration(body.lease_ms),
+                recall_timeout: Some(duration(body.recall_timeout_ms)).filter(|t| !t.is_zero()),
+            },
+            ATTACH => Role::Attach {
+                session: SessionId::new(body.session.get()),
+                key: body.key.get(),
+                cluster: frame.id.get(),
+                epoch: body.epoch.get(),
+                seen: Token::new(body.seen.get()),
+            },
+            OPERATOR => Role::Operator,
+            _ => return Err(Fault::Malformed),
+        };
+        Ok(Self { route: Route::numbered(frame.detail.get().into()), role })
+    }
+}
+
+/// A server's answer to a [`Hello`] that it accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    /// The server's cluster.
+    pub cluster: ClusterId,
+    /// The server's epoch.
+    pub epoch: Epoch,
+    /// How many shards it has.
+    pub shards: usize,
+    /// The connection's session; zero for an operator.
+    pub session: SessionId,
+    /// That session's node.
+    pub node: NodeId,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct WelcomeBody {
+    version: U16,
+    shards: U16,
+    node: U32,
+    features: U64,
+    session: U64,
+    epoch: U64,
+}
+
+impl Message<'_> for Welcome {
+    fn encode(&self, output: &mut Vec<u8>) {
+        let body = WelcomeBody {
+            version: VERSION.into(),
+            shards: (self.shards as u16).into(),
+            node: self.node.into(),
+            features: U64::ZERO,
+            session: self.session.get().into(),
+            epoch: self.epoch.into(),
+        };
+        let frame = Frame::new(Opcode::Welcome).with_word(MAGIC).with_id(self.cluster);
+        frame.write_with(body.as_bytes(), output);
+    }
+
+    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
+        check_opening(frame, Opcode::Welcome)?;
+        let (body, _) = WelcomeBody::ref_from_prefix(body).map_err(|_| Fault::Malformed)?;
+        if body.version != VERSION {
+            return Err(Fault::Version);
+        }
+        let shards = body.shards.get().into();
+        if !(1..=SHARDS_MAX).contains(&shards) {
+            return Err(Fault::Malformed);
+        }
+        Ok(Self {
+            cluster: frame.id.get(),
+            epoch: body.epoch.get(),
+            shards,
+            session: SessionId::new(body.session.get()),
+            node: body.node.get(),
+        })
+    }
+}

@@ -1,0 +1,19 @@
+//! The protocol: frames, and the typed messages that they carry. `docs/protocol.md` specifies it.
+
+mod control;
+mod deframer;
+mod fault;
+mod frame;
+mod handshake;
+mod locking;
+#[cfg(feature = "server")]
+pub mod operator;
+#[cfg(all(test, feature = "server"))]
+mod tests;
+
+pub use control::{ControlReply, ControlRequest, Verdict};
+pub use deframer::Deframer;
+pub use fault::{Fault, Rejection};
+pub use frame::{Frame, Message, Opcode, split_frame};
+pub use handshake::{Hello, Role, Route, Welcome};
+pub use locking::{Ask, Lowering, Restatement, ShardReply, ShardRequest};

@@ -1,0 +1,239 @@
+//! An operator's questions and their answers. They are rare and grow fields, so their bodies are
+//! JSON; the rows are the objects that the commands print under `--json`.
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Fault, Frame, Message, Opcode};
+use crate::model::{LockId, Mode, NodeId, SessionId, Token};
+
+/// A value that JSON carries as the text that it prints as: 64 bits do not fit a JSON number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Text<T>(pub T);
+
+impl<T: std::fmt::Display> Serialize for Text<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&self.0)
+    }
+}
+
+impl<'de, T: std::str::FromStr<Err: std::fmt::Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+/// A question or an order. It is answered by any number of rows and one end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "query", rename_all = "kebab-case", deny_unknown_fields)]
+#[allow(missing_docs)]
+pub enum Query {
+    /// To control: one [`Status`].
+    Status,
+    /// To control: a [`NodeRow`] per session.
+    Nodes,
+    /// To control: a [`RecoveryRow`] per remembered failure.
+    Recoveries,
+    /// To control: stop renewing a node's lease, or fail it at once. One [`NodeRow`].
+    Evict { node: NodeId, fenced: bool },
+    /// To control: end a recovery period. One [`RecoveryRow`].
+    CloseRecovery { session: Text<SessionId> },
+    /// To control: stop reporting lost knowledge. One [`RecoveryRow`].
+    Acknowledge { session: Text<SessionId> },
+    /// To a shard: a page of [`LockRow`]s, from the start or from an earlier end's cursor.
+    Locks { cursor: Option<u32>, marked_only: bool },
+    /// To a shard: the [`LockRow`] of one lock, if it exists.
+    Lock { lock: Text<LockId> },
+    /// To a shard: clear a lock's marks. The [`LockRow`] from before.
+    ClearMarks { lock: Text<LockId> },
+}
+
+impl Message<'_> for Query {
+    fn encode(&self, output: &mut Vec<u8>) {
+        Frame::new(Opcode::Query).write_with(&to_json(self), output);
+    }
+
+    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
+        match frame.opcode()? {
+            Opcode::Query => serde_json::from_slice(body).map_err(|_| Fault::Malformed),
+            _ => Err(Fault::UnknownOpcode),
+        }
+    }
+}
+
+/// One frame of an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer<'a> {
+    /// A JSON object.
+    Row(&'a [u8]),
+    /// The query succeeded. A cursor says that there is another page.
+    End(Option<u32>),
+    /// The query failed, for the reason given in UTF-8.
+    Error(&'a [u8]),
+}
+
+impl<'a> Message<'a> for Answer<'a> {
+    fn encode(&self, output: &mut Vec<u8>) {
+        let end = Frame::new(Opcode::End);
+        match *self {
+            Self::Row(json) => Frame::new(Opcode::Row).write_with(json, output),
+            Self::End(cursor) => end.with_word(cursor.unwrap_or(0).into()).write(output),
+            Self::Error(reason) => end.write_with(reason, output),
+        }
+    }
+
+    fn decode(frame: &Frame, body: &'a [u8]) -> Result<Self, Fault> {
+        match (frame.opcode()?, body) {
+            (Opcode::Row, _) => Ok(Self::Row(body)),
+            (Opcode::End, []) => Ok(Self::End(Some(frame.word.get() as u32).filter(|&at| at > 0))),
+            (Opcode::End, _) => Ok(Self::Error(body)),
+            _ => Err(Fault::UnknownOpcode),
+        }
+    }
+}
+
+/// The body of a row or a query.
+pub fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("these types have no way to fail")
+}
+
+/// The server as a whole.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// Shards.
+    pub shards: usize,
+    /// Live sessions.
+    pub sessions: usize,
+    /// Locks in all shards.
+    pub locks: usize,
+    /// Requests and claims that wait.
+    pub waiters: usize,
+    /// Marked locks.
+    pub marks: usize,
+    /// Recoveries that are open.
+    pub open_recoveries: usize,
+    /// Failures whose marks the server cannot name, and which nobody has acknowledged.
+    pub knowledge_lost: usize,
+    /// What drives the shards' sockets.
+    pub io: String,
+    /// Whether a shard still waits for recorded sessions to restate.
+    pub grace: bool,
+    /// The cluster id, in hexadecimal.
+    pub cluster: String,
+    /// The epoch.
+    pub epoch: Text<u64>,
+    /// Why the record cannot be written, while it cannot.
+    pub record_error: Option<String>,
+}
+
+/// A live session.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeRow {
+    /// Its node.
+    pub node: NodeId,
+    /// Its id.
+    pub session: Text<SessionId>,
+    /// `live`, `disconnected`, `restating`, `evicted` or `ending`.
+    pub state: String,
+    /// Its backup node.
+    pub backup: Option<NodeId>,
+    /// Whether it has declared that it writes through.
+    pub write_through: bool,
+    /// Its lease.
+    pub lease_ms: u64,
+    /// What is left of its lease.
+    pub lease_left_ms: u64,
+}
+
+/// A failure that the server remembers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecoveryRow {
+    /// The failed session.
+    pub session: Text<SessionId>,
+    /// Its node.
+    pub node: NodeId,
+    /// The backup that it named.
+    pub backup: Option<NodeId>,
+    /// `open`; `reprieve`, when closed but protecting what a failed heir held; or `closed`.
+    pub state: String,
+    /// Time until ordinary requests may go on; null when closed, unlimited or not yet counting.
+    pub left_ms: Option<u64>,
+    /// Whether the server does not know all of its orphans.
+    pub blind: bool,
+    /// Whether the backup has said `done`.
+    pub done: bool,
+    /// Whether it may still have marks.
+    pub marked: bool,
+    /// Whether it has marks that the server cannot name.
+    pub knowledge_lost: bool,
+}
+
+/// A lock. Each list stops at [`LockRow::LIST_MAX`] entries; the counts do not.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LockRow {
+    /// Its id.
+    pub lock: Text<LockId>,
+    /// The shard that owns it.
+    pub shard: usize,
+    /// Who holds it.
+    pub holders: Vec<HolderRow>,
+    /// Who waits, in order, then waiting claims.
+    pub waiters: Vec<WaiterRow>,
+    /// The failures that have marked it.
+    pub marks: Vec<MarkRow>,
+    /// How many hold it.
+    pub holder_count: usize,
+    /// How many wait.
+    pub waiter_count: usize,
+    /// The failed session whose recovery holds ordinary requests back.
+    pub blocked_by: Option<Text<SessionId>>,
+}
+
+impl LockRow {
+    /// Keeps a row within one frame.
+    pub const LIST_MAX: usize = 100;
+}
+
+/// A hold.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HolderRow {
+    /// The holder's node.
+    pub node: NodeId,
+    /// The holder.
+    pub session: Text<SessionId>,
+    /// The mode held.
+    pub mode: Text<Mode>,
+    /// The token.
+    pub token: Text<Token>,
+    /// Time since it was granted or first restated, to a tenth of a second.
+    pub held_ms: u64,
+    /// The strongest mode that it has been recalled for.
+    pub recalled: Option<Text<Mode>>,
+    /// For an inherited hold, the failed session.
+    pub inherited_from: Option<Text<SessionId>>,
+}
+
+/// A waiting request or claim.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WaiterRow {
+    /// The waiter's node.
+    pub node: NodeId,
+    /// The waiter.
+    pub session: Text<SessionId>,
+    /// The mode wanted.
+    pub mode: Text<Mode>,
+    /// Time since it asked, to a tenth of a second.
+    pub waited_ms: u64,
+    /// For a claim, the session that it names.
+    pub claims: Option<Text<SessionId>>,
+}
+
+/// One failure's mark on a lock.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MarkRow {
+    /// The failed session's node.
+    pub node: NodeId,
+    /// The failed session.
+    pub session: Text<SessionId>,
+    /// Whether its backup holds the lock or can still claim it.
+    pub claimable: bool,
+}
