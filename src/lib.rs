@@ -1,10 +1,43 @@
-//! Heirlock
+//! A lock server for storage clusters, where a failed node's backup goes first, and its client.
+//!
+//! - [`Connection`] is one session, driven by your own event loop.
+//! - The `server` module, behind the feature of that name, starts a server in your process.
+//!
+//! With `default-features = false`, only the client is built.
+// The client alone leaves the server's half of the shared modules unused.
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
+
 mod client;
 mod model;
 mod table;
 mod wire;
 
+#[cfg(feature = "server")]
+mod endpoint;
+#[cfg(feature = "server")]
+mod mail;
+#[cfg(feature = "server")]
+mod record;
+#[cfg(feature = "server")]
+mod roster;
+#[cfg(feature = "server")]
+pub mod server;
+#[cfg(feature = "server")]
+mod shard;
+#[cfg(feature = "server")]
+mod transport;
+
 pub use client::{Config, Connection, Error, Event, Held, Release, Request};
 pub use model::{
     Backup, Grant, LockId, Mode, NodeId, ParseModeError, Refusal, SessionId, Token, Value,
 };
+
+/// For this repository's own command, tests and benchmarks. It may change in any release.
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod internals {
+    macro_rules! expose {
+        ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
+    }
+    expose!(client, endpoint, mail, model, record, roster, shard, table, transport, wire);
+}

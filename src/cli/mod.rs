@@ -1,6 +1,15 @@
 //! The command line: one file per command.
 
+mod evict;
+mod locks;
+mod logging;
+mod marks;
+mod nodes;
+mod operator;
 mod options;
+mod recovery;
+mod serve;
+mod status;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -18,20 +27,44 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run the lock server
+    Serve(serve::Args),
+    /// Show the server's totals
+    Status,
+    /// List the live sessions
+    Nodes,
+    /// Show who holds and who waits for one lock, or all
+    Locks(locks::Args),
+    /// Make a node's session fail
+    Evict(evict::Args),
+    /// Look at and decide about failed sessions
+    #[command(subcommand)]
+    Recovery(recovery::Action),
+    /// Look at and clear the marks on locks whose data may be incomplete
+    #[command(subcommand)]
+    Marks(marks::Action),
+}
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
 pub fn run() -> ExitCode {
     let Cli { shared, command } = Cli::parse();
-    let outcome: anyhow::Result<()> = match command {};
+    let outcome = match command {
+        Command::Serve(args) => serve::run(args),
+        Command::Status => status::run(&shared),
+        Command::Nodes => nodes::run(&shared),
+        Command::Locks(args) => locks::run(&shared, args),
+        Command::Evict(args) => evict::run(&shared, args),
+        Command::Recovery(action) => recovery::run(&shared, action),
+        Command::Marks(action) => marks::run(&shared, action),
+    };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read our output has seen enough, as in `heirlock locks | head`.
     if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
     eprintln!("heirlock: {error:#}");
-    match error.downcast_ref() {
-        Some(heirlock::Error::Config(_)) => ExitCode::from(2),
-        _ => ExitCode::FAILURE,
-    }
+    let is_usage = matches!(error.downcast_ref(), Some(heirlock::Error::Config(_)))
+        || error.downcast_ref().is_some_and(heirlock::server::StartError::is_config);
+    ExitCode::from(if is_usage { 2 } else { 1 })
 }

@@ -48,6 +48,22 @@ pub struct Rejection {
     pub patience: Duration,
 }
 
+impl Rejection {
+    /// Answers an unknown opcode and carries on, so that a later client can try a frame out.
+    #[cfg(feature = "server")]
+    #[inline]
+    pub fn tolerate_unknown<'a>(
+        outcome: Result<(), Fault>,
+        output: impl FnOnce() -> &'a mut Vec<u8>,
+    ) -> Result<(), Fault> {
+        match outcome {
+            Err(fault @ Fault::UnknownOpcode) => Self::from(fault).encode(output()),
+            other => other?,
+        }
+        Ok(())
+    }
+}
+
 impl From<Fault> for Rejection {
     fn from(fault: Fault) -> Self {
         Self { fault, patience: Duration::ZERO }

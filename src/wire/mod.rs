@@ -1,6 +1,7 @@
 //! The protocol: frames, and the typed messages that they carry. `docs/protocol.md` specifies it.
 
 mod control;
+#[cfg(feature = "server")]
 mod deframer;
 mod fault;
 mod frame;
@@ -12,6 +13,7 @@ pub mod operator;
 mod tests;
 
 pub use control::{ControlReply, ControlRequest, Verdict};
+#[cfg(feature = "server")]
 pub use deframer::Deframer;
 pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};

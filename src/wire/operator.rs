@@ -132,7 +132,7 @@ pub struct NodeRow {
     pub node: NodeId,
     /// Its id.
     pub session: Text<SessionId>,
-    /// `live`, `disconnected`, `restating`, `evicted` or `ending`.
+    /// `joining`, `live`, `disconnected`, `restating`, `evicted` or `ending`.
     pub state: String,
     /// Its backup node.
     pub backup: Option<NodeId>,

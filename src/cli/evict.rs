@@ -1,0 +1,29 @@
+//! `heirlock evict`
+
+use heirlock::NodeId;
+use heirlock::internals::wire::operator::{NodeRow, Query};
+
+use super::operator::{milliseconds, print_answer};
+use super::options::Shared;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The node whose session is to fail
+    node: NodeId,
+
+    /// Do not wait for its lease. You vouch that it is off and cannot write
+    #[arg(long)]
+    fenced: bool,
+}
+
+pub fn run(shared: &Shared, Args { node, fenced }: Args) -> anyhow::Result<()> {
+    print_answer(shared, Query::Evict { node, fenced }, ["", ""], |row: NodeRow| {
+        let fate = match fenced {
+            true => "has failed".into(),
+            false => {
+                format!("fails when its lease runs out, in {}", milliseconds(row.lease_left_ms))
+            }
+        };
+        format!("node {node} (session {}) {fate}", row.session.0)
+    })
+}

@@ -1,0 +1,18 @@
+//! `heirlock nodes`
+
+use heirlock::internals::wire::operator::{NodeRow, Query};
+
+use super::operator::{milliseconds, print_answer};
+use super::options::Shared;
+
+const HEADING: &str = "NODE        SESSION              STATE         BACKUP         LEASE  LEFT";
+
+pub fn run(shared: &Shared) -> anyhow::Result<()> {
+    print_answer(shared, Query::Nodes, [HEADING, "no sessions"], |row: NodeRow| {
+        let NodeRow { node, session, state, .. } = &row;
+        let without = if row.write_through { "write-through" } else { "none" };
+        let backup = row.backup.map_or(without.into(), |backup| backup.to_string());
+        let (lease, left) = (milliseconds(row.lease_ms), milliseconds(row.lease_left_ms));
+        format!("{node:<11} {:<20} {state:<13} {backup:<14} {lease:<6} {left}", session.0)
+    })
+}

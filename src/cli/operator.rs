@@ -1,0 +1,165 @@
+//! An operator's connection, and the printing of its answers.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use heirlock::LockId;
+use heirlock::internals::client::resolve_servers;
+use heirlock::internals::wire::operator::{Answer, Query};
+use heirlock::internals::wire::{
+    Frame, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
+};
+use serde::de::DeserializeOwned;
+
+use super::options::Shared;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Some answers wait for the server's disk.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Operator {
+    address: SocketAddr,
+    stream: TcpStream,
+    input: Vec<u8>,
+    /// How much of `input` has been parsed.
+    taken: usize,
+    shards: usize,
+}
+
+impl Operator {
+    /// Connects to the control thread of the first server that answers.
+    pub fn connect(shared: &Shared) -> anyhow::Result<Self> {
+        let mut failures = Vec::new();
+        for address in resolve_servers(&shared.server)? {
+            match Self::open(address, Route::Control) {
+                Ok(operator) => return Ok(operator),
+                Err(error) => failures.push(format!("{address}: {error:#}")),
+            }
+        }
+        let failures = failures.join("; ");
+        bail!(
+            "cannot reach a server ({failures}); start `heirlock serve`, or name one with --server"
+        )
+    }
+
+    /// Connects to each shard of the same server in turn.
+    pub fn shards(&self) -> impl Iterator<Item = anyhow::Result<Self>> {
+        (0..self.shards).map(|shard| Self::open(self.address, Route::Shard(shard)))
+    }
+
+    pub fn shard_of(&self, lock: LockId) -> anyhow::Result<Self> {
+        Self::open(self.address, Route::Shard(lock.shard(self.shards)))
+    }
+
+    /// Passes each row of the answer to `row`, and returns the cursor if there is another page.
+    pub fn ask(
+        &mut self,
+        query: Query,
+        mut row: impl FnMut(&[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Option<u32>> {
+        self.send(query)?;
+        loop {
+            let (frame, body) = self.next_frame().context("the server did not answer")?;
+            match Answer::decode(frame, body)? {
+                Answer::Row(json) => row(json)?,
+                Answer::End(cursor) => return Ok(cursor),
+                Answer::Error(reason) => bail!("{}", String::from_utf8_lossy(reason)),
+            }
+        }
+    }
+
+    fn open(address: SocketAddr, route: Route) -> anyhow::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
+        let mut operator = Self { address, stream, input: Vec::new(), taken: 0, shards: 0 };
+        operator.send(Hello { route, role: Role::Operator })?;
+        let (frame, body) = operator.next_frame()?;
+        operator.shards = Welcome::decode(frame, body)?.shards;
+        operator.stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        Ok(operator)
+    }
+
+    fn send<'a>(&mut self, message: impl Message<'a>) -> anyhow::Result<()> {
+        let mut bytes = Vec::new();
+        message.encode(&mut bytes);
+        // Not an `io::Error`, which could pass for a closed standard output.
+        self.stream.write_all(&bytes).map_err(|error| anyhow!("{error}"))
+    }
+
+    fn next_frame(&mut self) -> anyhow::Result<(&Frame, &[u8])> {
+        while split_frame(&mut &self.input[self.taken..]).is_none() {
+            self.input.drain(..std::mem::take(&mut self.taken));
+            let mut chunk = [0; 16 << 10];
+            match self.stream.read(&mut chunk) {
+                Ok(0) => bail!("connection closed"),
+                Ok(count) => self.input.extend_from_slice(&chunk[..count]),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!("timed out"),
+                Err(error) => bail!("{error}"),
+            }
+        }
+        let (frame, body) = split_frame(&mut &self.input[self.taken..]).expect("just seen");
+        self.taken += Frame::BYTES + body.len();
+        if frame.opcode() == Ok(Opcode::Rejection) {
+            bail!(Rejection::decode(frame, body)?.fault);
+        }
+        Ok((frame, body))
+    }
+}
+
+/// Prints rows as the JSON that they are, or for people.
+pub struct Printer {
+    json: bool,
+    out: BufWriter<io::StdoutLock<'static>>,
+    rows: usize,
+}
+
+impl Printer {
+    pub fn new(shared: &Shared) -> Self {
+        Self { json: shared.json, out: BufWriter::new(io::stdout().lock()), rows: 0 }
+    }
+
+    /// `heading` goes above the first row that `describe` words.
+    pub fn row<T: DeserializeOwned>(
+        &mut self,
+        json: &[u8],
+        heading: &str,
+        describe: impl FnOnce(T) -> String,
+    ) -> anyhow::Result<()> {
+        self.rows += 1;
+        if self.json {
+            self.out.write_all(json)?;
+            return Ok(writeln!(self.out)?);
+        }
+        if self.rows == 1 && !heading.is_empty() {
+            writeln!(self.out, "{heading}")?;
+        }
+        Ok(writeln!(self.out, "{}", describe(serde_json::from_slice(json)?))?)
+    }
+
+    /// Says `if_empty` to people if there was no row.
+    pub fn finish(mut self, if_empty: &str) -> anyhow::Result<()> {
+        if self.rows == 0 && !self.json {
+            writeln!(self.out, "{if_empty}")?;
+        }
+        Ok(self.out.flush()?)
+    }
+}
+
+/// Asks the control thread one question and prints the answer.
+pub fn print_answer<T: DeserializeOwned>(
+    shared: &Shared,
+    query: Query,
+    [heading, if_empty]: [&str; 2],
+    describe: impl Fn(T) -> String,
+) -> anyhow::Result<()> {
+    let mut printer = Printer::new(shared);
+    Operator::connect(shared)?.ask(query, |json| printer.row(json, heading, &describe))?;
+    printer.finish(if_empty)
+}
+
+pub fn milliseconds(count: u64) -> String {
+    format!("{:.1}s", count as f64 / 1000.0)
+}

@@ -1,0 +1,132 @@
+//! `heirlock serve`
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::{logging, options};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, env = "HEIRLOCK_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7420")]
+    listen: String,
+
+    /// Where to keep the record [default: $XDG_STATE_HOME/heirlock or ~/.local/state/heirlock]
+    #[arg(long, env = "HEIRLOCK_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+
+    /// How many shards to run [default: one per core in --cores, else half the cores, up to 8]
+    #[arg(long, env = "HEIRLOCK_SHARDS", value_name = "N")]
+    shards: Option<usize>,
+
+    /// The cores to pin the shards to, such as 2,4-7
+    #[arg(long, env = "HEIRLOCK_CORES", value_name = "LIST", value_parser = cores)]
+    cores: Option<Cores>,
+
+    /// How long a shard spins after a request before it sleeps; 0 never spins [default: 200us]
+    #[arg(long, env = "HEIRLOCK_SPIN", value_name = "DURATION", value_parser = options::duration)]
+    spin: Option<Duration>,
+
+    /// What drives the shards' sockets; auto is io_uring where it is allowed
+    #[arg(long, env = "HEIRLOCK_IO", default_value = "auto")]
+    #[arg(value_parser = one_of(&[("auto", Io::Auto), ("uring", Io::Uring), ("epoll", Io::Epoll)]))]
+    io: Io,
+
+    /// How long a failed node's backup goes first [default: 8s]
+    #[arg(long, env = "HEIRLOCK_RECOVERY_PERIOD", value_name = "DURATION|unlimited")]
+    #[arg(value_parser = period)]
+    recovery_period: Option<Period>,
+
+    /// What waits for a recovery: the locks that the failed node held, or all of them
+    #[arg(long, env = "HEIRLOCK_RECOVERY_SCOPE", value_name = "SCOPE", default_value = "held")]
+    #[arg(value_parser = one_of(&[("held", RecoveryScope::Held), ("shard", RecoveryScope::Shard)]))]
+    recovery_scope: RecoveryScope,
+
+    /// Keep a recovery open for its whole period, even once the backup is done
+    #[arg(long, env = "HEIRLOCK_FULL_PERIOD", value_parser = BoolishValueParser::new())]
+    full_period: bool,
+
+    /// How many locks may exist; each shard gets an equal part [default: 50000000]
+    #[arg(long, env = "HEIRLOCK_MAX_LOCKS", value_name = "N")]
+    max_locks: Option<usize>,
+}
+
+#[derive(Clone)]
+struct Cores(Vec<usize>);
+
+#[derive(Clone)]
+struct Period(Option<Duration>);
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    // Before anything is announced, so that no signal finds the default handler.
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    let _logs = logging::start();
+    let server = Server::start(args.into_config()?)?;
+    // A server whose output nobody reads still serves.
+    let _ = writeln!(std::io::stdout(), "listening on {}", server.url());
+    signals.forever().next();
+    drop(server);
+    tracing::info!("stopped");
+    Ok(())
+}
+
+impl Args {
+    fn into_config(self) -> anyhow::Result<ServerConfig> {
+        let state_dir = self.state_dir.or_else(|| Some(dirs::state_dir()?.join("heirlock")));
+        let mut config = ServerConfig::new()
+            .listen(self.listen.strip_prefix("tcp://").unwrap_or(&self.listen))
+            .state_dir(state_dir.context("there is no home directory; name a --state-dir")?)
+            .io(self.io)
+            .recovery_scope(self.recovery_scope)
+            .full_period(self.full_period);
+        if let Some(shards) = self.shards {
+            config = config.shards(shards);
+        }
+        if let Some(Cores(cores)) = self.cores {
+            config = config.cores(cores);
+        }
+        if let Some(spin) = self.spin {
+            config = config.spin(spin);
+        }
+        if let Some(Period(period)) = self.recovery_period {
+            config = config.recovery_period(period);
+        }
+        if let Some(max_locks) = self.max_locks {
+            config = config.max_locks(max_locks);
+        }
+        Ok(config)
+    }
+}
+
+fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: &'static [(&'static str, T)],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
+        .map(|chosen| choices.iter().find(|(name, _)| *name == chosen).expect("clap checked it").1)
+}
+
+fn period(text: &str) -> Result<Period, String> {
+    if text.eq_ignore_ascii_case("unlimited") {
+        return Ok(Period(None));
+    }
+    options::duration(text).map(Some).map(Period).map_err(|error| format!("{error}, or unlimited"))
+}
+
+fn cores(list: &str) -> Result<Cores, String> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let [first, last] =
+            [first, last].map(|text| text.trim().parse::<u16>().ok().map(usize::from));
+        Some(first?..=last?).filter(|range| !range.is_empty())
+    };
+    let ranges: Option<Vec<_>> = list.split(',').map(range).collect();
+    let ranges = ranges.ok_or("write core numbers and ranges with commas between, as in 2,4-7")?;
+    Ok(Cores(ranges.into_iter().flatten().collect()))
+}

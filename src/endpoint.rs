@@ -1,0 +1,73 @@
+//! Where a transport meets a state machine: bytes in, bytes out, and nothing about locks.
+
+/// One connection of one thread. The number is reused once the connection is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PeerId(pub usize);
+
+/// A state machine that serves connections.
+pub trait Endpoint {
+    /// Takes the next bytes of a connection. The first call announces the connection.
+    fn handle_bytes(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox);
+
+    /// Forgets a connection that has ended. Not called for one that the endpoint closed itself.
+    fn handle_closed(&mut self, peer: PeerId);
+}
+
+#[derive(Default)]
+struct Pending {
+    bytes: Vec<u8>,
+    listed: bool,
+    closing: bool,
+}
+
+/// What an endpoint wants sent. It gathers for a whole turn, so each connection gets one send.
+#[derive(Default)]
+pub struct Outbox {
+    peers: Vec<Pending>,
+    touched: Vec<PeerId>,
+}
+
+impl Outbox {
+    /// The buffer to append a peer's frames to.
+    #[inline]
+    pub fn to(&mut self, peer: PeerId) -> &mut Vec<u8> {
+        let pending = &mut self.peers[peer.0];
+        if !pending.listed {
+            pending.listed = true;
+            self.touched.push(peer);
+        }
+        &mut pending.bytes
+    }
+
+    /// Ends a connection after one last try at sending. The endpoint hears no more of it.
+    pub fn close(&mut self, peer: PeerId) {
+        self.to(peer);
+        self.peers[peer.0].closing = true;
+    }
+
+    /// For transports: starts afresh with this peer number.
+    pub fn reset(&mut self, peer: PeerId) {
+        if self.peers.len() <= peer.0 {
+            self.peers.resize_with(peer.0 + 1, Pending::default);
+        }
+        let pending = &mut self.peers[peer.0];
+        *pending = Pending { listed: pending.listed, ..Pending::default() };
+    }
+
+    /// For transports: a peer with new output or a close. It may be one that is gone.
+    pub fn next_touched(&mut self) -> Option<PeerId> {
+        let peer = self.touched.pop()?;
+        self.peers[peer.0].listed = false;
+        Some(peer)
+    }
+
+    /// For transports: the bytes not yet taken.
+    pub fn unsent(&mut self, peer: PeerId) -> &mut Vec<u8> {
+        &mut self.peers[peer.0].bytes
+    }
+
+    /// For transports: whether the endpoint has closed this connection.
+    pub fn is_closing(&self, peer: PeerId) -> bool {
+        self.peers[peer.0].closing
+    }
+}

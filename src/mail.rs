@@ -1,0 +1,134 @@
+//! What the roster and the shards tell each other, over one ordered queue each way per shard.
+//!
+//! Both queues are bounded by construction: the roster sends a few messages per change of its
+//! bounded record, and a shard only answers or reports a change.
+
+use crate::model::{Backup, NodeId, SessionId};
+
+/// From the roster to every shard. All but `Freeze`, `Survey` and `Sync` are sent only once durable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ToShard {
+    /// A session has joined, or was in the record when the server started.
+    Joined(Joined),
+    /// A session has changed its backup.
+    BackupChanged(SessionId, Backup),
+    /// A session is ending: grant it nothing more, keep its holds, and say what it leaves.
+    Freeze(SessionId),
+    /// A session has ended and leaves no orphan.
+    Gone(SessionId),
+    /// A session has failed, or its recovery has changed.
+    Recovery(RecoveryState),
+    /// The operator has acknowledged this session's lost knowledge.
+    Acknowledged(SessionId),
+    /// This session's recovery is over and has no marks.
+    Forget(SessionId),
+    /// Tokens below this one are reserved.
+    Tokens(u64),
+    /// Report how these sessions are getting on.
+    Survey(Vec<SessionId>),
+    /// Answer with this number once everything before has taken full effect.
+    Sync(u64),
+}
+
+/// A live session, as far as a shard cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Joined {
+    /// Its id.
+    pub session: SessionId,
+    /// Its node.
+    pub node: NodeId,
+    /// What its connections must present.
+    pub key: u64,
+    /// Its backup.
+    pub backup: Backup,
+    /// It may hold locks from an earlier server, so it must restate before anything is granted.
+    pub recorded: bool,
+}
+
+/// A failed session's recovery, as far as a shard cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecoveryState {
+    /// The failed session.
+    pub session: SessionId,
+    /// Its node.
+    pub node: NodeId,
+    /// The backup that it named.
+    pub backup: Option<NodeId>,
+    /// The recovery period runs (B2).
+    pub open: bool,
+    /// An heir has failed, and the locks that it held are protected for a fresh period (B7).
+    pub reprieve: bool,
+    /// The backup has said `done` (B4).
+    pub done: bool,
+    /// It has marks that nobody can name (R4).
+    pub lost: bool,
+}
+
+/// From a shard to the roster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ToRoster {
+    /// Answers `Freeze`.
+    Frozen(SessionId, Leavings),
+    /// What is left of a failure's marks on this shard has changed.
+    Tally(SessionId, Tally),
+    /// An heir knows of marks from this failure that an earlier server took with it.
+    Unsettled(SessionId),
+    /// Every recorded session has restated here or has ended (R2).
+    GraceEnded,
+    /// The shard's next token is this one, and it will soon need more.
+    TokensLow(u64),
+    /// Answers `Survey`.
+    Surveyed(Vec<Progress>),
+    /// Answers `Sync`.
+    Synced(u64, Load),
+    /// An operator has cleared this lock's marks.
+    MarksCleared(crate::model::LockId),
+}
+
+/// What an ending session leaves on one shard.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Leavings {
+    /// An ordinary hold in a dirty mode.
+    pub dirty: bool,
+    /// It never restated here, so it may have held anything.
+    pub unknown: bool,
+    /// The failed sessions from which it holds an unsettled inheritance.
+    pub inherited_from: Vec<SessionId>,
+}
+
+/// One failure's marks on one shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Some are on orphans that nobody has claimed, which `done` would clear.
+    pub unclaimed: bool,
+    /// Some are neither that nor under an inherited hold, so no restatement would bring them back.
+    pub loose: bool,
+    /// There are none, and there will be none again.
+    pub finished: bool,
+}
+
+/// How one session is getting on at one shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// The session.
+    pub session: SessionId,
+    /// It has a recall to answer.
+    pub owes_recall: bool,
+    /// Its releases and downgrades so far.
+    pub releases: u64,
+    /// It has yet to finish restating.
+    pub restating: bool,
+    /// Rises as it restates more than ever before, and when it finishes.
+    pub restated: u64,
+}
+
+/// What a shard has in its table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// Locks.
+    pub locks: usize,
+    /// Waiting requests and claims.
+    pub waiters: usize,
+    /// Marked locks.
+    pub marks: usize,
+}

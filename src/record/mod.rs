@@ -1,0 +1,79 @@
+//! What a server must remember across a restart (R1). Locks are not part of it.
+
+mod file;
+mod format;
+
+pub use file::{FileStore, OpenError};
+pub use format::Damage;
+
+use std::time::Duration;
+
+use crate::model::{Backup, ClusterId, Epoch, NodeId, SessionId};
+
+/// The durable state of a cluster. Each write replaces all of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// Chosen at random when the record is first made.
+    pub cluster: ClusterId,
+    /// The epoch of the server that wrote it.
+    pub epoch: Epoch,
+    /// No token at or above this one has been granted.
+    pub token_limit: u64,
+    /// No session has this id or a higher one.
+    pub next_session: u64,
+    /// The live sessions.
+    pub sessions: Vec<SessionEntry>,
+    /// The failures that are open, have marks, or await an operator's acknowledgement.
+    pub recoveries: Vec<RecoveryEntry>,
+}
+
+/// A live session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionEntry {
+    /// Its id.
+    pub session: SessionId,
+    /// Its node.
+    pub node: NodeId,
+    /// What its connections must present.
+    pub key: u64,
+    /// Its backup.
+    pub backup: Backup,
+    /// Its lease, in whole milliseconds.
+    pub lease: Duration,
+    /// How long it may leave a recall unanswered, in whole milliseconds.
+    pub recall_timeout: Option<Duration>,
+}
+
+/// A failed session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecoveryEntry {
+    /// Its id.
+    pub session: SessionId,
+    /// Its node.
+    pub node: NodeId,
+    /// The backup that it named.
+    pub backup: Option<NodeId>,
+    /// The recovery period has not ended.
+    pub open: bool,
+    /// The backup has said `done`.
+    pub done: bool,
+    /// It has marks that nobody can name, and no operator has acknowledged that (R4).
+    pub lost: bool,
+    /// It has marks that neither a claim nor a restatement would bring back after a restart.
+    pub fragile: bool,
+}
+
+/// Somewhere to keep the record.
+pub trait Store: Send {
+    /// Replaces the record durably. After an error or a crash, the old or the new one stands.
+    fn write(&mut self, record: &Record) -> std::io::Result<()>;
+}
+
+/// Keeps nothing, for a server that lives only as long as a test.
+pub struct Volatile;
+
+impl Store for Volatile {
+    fn write(&mut self, _: &Record) -> std::io::Result<()> {
+        Ok(())
+    }
+}

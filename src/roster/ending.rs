@@ -1,0 +1,114 @@
+//! How a session ends (S2, S6, B1).
+//!
+//! First every shard freezes it and says what it leaves. Then one write records the end together
+//! with its recovery, if it needs one. Only then are its holds handed on.
+
+use super::Roster;
+use super::journal::{Effect, Notice};
+use super::recovery::Recovery;
+use super::session::Stage;
+use crate::endpoint::Outbox;
+use crate::mail::{Leavings, ToShard};
+use crate::model::{Backup, SessionId};
+use crate::record::SessionEntry;
+use crate::wire::{ControlReply, Message};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    #[error("it closed with a lock still held for writing")]
+    Closed,
+    #[error("its lease ran out")]
+    LeaseRanOut,
+    #[error("it abandoned its session")]
+    Abandoned,
+    #[error("an operator evicted it")]
+    Evicted,
+    #[error("an operator vouched that it is off")]
+    Fenced,
+    #[error("it left a recall unanswered")]
+    RecallUnanswered,
+    #[error("it made no progress restating")]
+    RestatingStalled,
+}
+
+pub struct Ending {
+    cause: Cause,
+    /// By shard.
+    leavings: Vec<Option<Leavings>>,
+}
+
+impl Roster {
+    /// Starts ending a session. From here on it is final, though not yet durable.
+    pub(super) fn end(&mut self, id: SessionId, cause: Cause) {
+        let leavings = vec![None; self.config.shards];
+        let session = self.session_mut(id);
+        if session.is_live() {
+            session.stage = Stage::Ending(Ending { cause, leavings });
+            self.mail.push_back(ToShard::Freeze(id));
+        }
+    }
+
+    pub(super) fn handle_frozen(&mut self, shard: usize, id: SessionId, leavings: Leavings) {
+        for &from in &leavings.inherited_from {
+            self.revise(from, |recovery| recovery.orphan_again(shard));
+        }
+        let session = self.session_mut(id);
+        let Stage::Ending(ending) = &mut session.stage else { unreachable!("it was frozen") };
+        ending.leavings[shard] = Some(leavings);
+        if ending.leavings.iter().all(Option::is_some) {
+            let (cause, entry) = (ending.cause, session.entry);
+            let leavings: Vec<_> = ending.leavings.drain(..).flatten().collect();
+            session.stage = Stage::Departed;
+            self.depart(entry, cause, &leavings);
+        }
+    }
+
+    fn depart(&mut self, entry: SessionEntry, cause: Cause, leavings: &[Leavings]) {
+        let SessionEntry { session, node, backup, .. } = entry;
+        self.journal.change();
+        let unknown = leavings.iter().any(|it| it.unknown);
+        let may_be_dirty = unknown || leavings.iter().any(|it| it.dirty);
+        let was_heir = leavings.iter().any(|it| !it.inherited_from.is_empty());
+        if cause == Cause::Closed && !may_be_dirty && !was_heir {
+            tracing::info!(node, %session, "closed");
+            self.journal.then(Effect::Tell(ToShard::Gone(session)));
+            self.journal.then(Effect::Dismiss(session, ControlReply::Closed));
+            return;
+        }
+        tracing::warn!(node, %session, %cause, "failed");
+
+        // These go first, so that no shard hands on an inherited hold before it has heard.
+        let period = self.new_period();
+        for from in leavings.iter().flat_map(|it| &it.inherited_from) {
+            self.revise(*from, |recovery| recovery.grant_reprieve(period));
+        }
+        if unknown {
+            let its_duties = self.recoveries.values().filter(|it| it.backup == Some(node));
+            for from in its_duties.map(|it| it.session).collect::<Vec<_>>() {
+                self.revise(from, Recovery::lose_unrestated_heir);
+            }
+        }
+
+        if may_be_dirty && backup != Backup::WriteThrough {
+            self.begin_recovery(Recovery::new(entry, leavings, period));
+        } else {
+            self.journal.then(Effect::Tell(ToShard::Gone(session)));
+        }
+        self.journal.then(Effect::Dismiss(session, ControlReply::Failed));
+        if let Some(backup) = backup.node() {
+            self.journal.then(Effect::Announce(Notice::Failure { session, node, backup }));
+        }
+    }
+
+    pub(super) fn dismiss(&mut self, id: SessionId, farewell: ControlReply, out: &mut Outbox) {
+        let session = self.sessions.remove(&id).expect("a session departs once");
+        self.by_node.remove(&session.entry.node);
+        if let Some(peer) = session.peer {
+            farewell.encode(out.to(peer));
+            self.peers.close(peer, out);
+        }
+        for owed in session.mourners {
+            self.reply_once_synced(owed);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Holds back what follows from a change until the change is durable (R1).
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::peers::Owed;
+use crate::mail::ToShard;
+use crate::model::{SessionId, Time};
+use crate::wire::ControlReply;
+
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+
+pub enum Effect {
+    Tell(ToShard),
+    /// Confirm a join.
+    Admit(SessionId),
+    /// Tell a session how it has ended, and free its node.
+    Dismiss(SessionId, ControlReply),
+    Announce(Notice),
+    Reply(Owed),
+}
+
+#[derive(Clone, Copy)]
+pub enum Notice {
+    /// To the backup node (B1).
+    Failure { session: SessionId, node: u32, backup: u32 },
+    /// To everyone (R4).
+    KnowledgeLost { session: SessionId, node: u32 },
+}
+
+#[derive(Default)]
+pub struct Journal {
+    version: u64,
+    durable: u64,
+    writing: Option<u64>,
+    retry_at: Time,
+    /// Why the last write failed.
+    pub error: Option<String>,
+    /// In order, each with the version that it waits for.
+    effects: VecDeque<(u64, Effect)>,
+}
+
+impl Journal {
+    /// Notes that the record has changed.
+    pub fn change(&mut self) {
+        self.version += 1;
+    }
+
+    /// Queues an effect behind every change so far.
+    pub fn then(&mut self, effect: Effect) {
+        self.effects.push_back((self.version, effect));
+    }
+
+    pub fn next_durable(&mut self) -> Option<Effect> {
+        let &(version, _) = self.effects.front()?;
+        if version > self.durable {
+            return None;
+        }
+        self.effects.pop_front().map(|(_, effect)| effect)
+    }
+
+    pub fn is_written(&self) -> bool {
+        self.durable == self.version
+    }
+
+    pub fn start_write(&mut self, now: Time) -> bool {
+        let due = !self.is_written() && self.writing.is_none() && now >= self.retry_at;
+        if due {
+            self.writing = Some(self.version);
+        }
+        due
+    }
+
+    pub fn finish_write(&mut self, outcome: Result<(), String>, now: Time) {
+        let version = self.writing.take().expect("a write was started");
+        match &outcome {
+            Ok(()) => self.durable = version,
+            Err(_) => self.retry_at = now + RETRY_DELAY,
+        }
+        let error = outcome.err();
+        match &error {
+            _ if error == self.error => {}
+            Some(cause) => tracing::error!(
+                cause,
+                "cannot write the record: holders carry on, but nobody joins or leaves and no \
+                 failed session's lock is handed on until it can be written"
+            ),
+            None => tracing::info!("the record can be written again"),
+        }
+        self.error = error;
+    }
+}

@@ -1,0 +1,227 @@
+//! The control connections: the handshake, each frame's way to its rule, and replies that wait.
+
+use std::collections::BTreeMap;
+
+use super::Roster;
+use super::ending::Cause;
+use super::journal::Effect;
+use super::session::Stage;
+use crate::endpoint::{Endpoint, Outbox, PeerId};
+use crate::model::limits::ANSWERS_OWED_MAX;
+use crate::model::{NodeId, SessionId};
+use crate::record::SessionEntry;
+use crate::wire::operator::{Answer, Query, to_json};
+use crate::wire::{
+    ControlReply, ControlRequest, Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route,
+    Welcome,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Speaker {
+    Stranger,
+    Session(SessionId),
+    Operator,
+}
+
+struct Peer {
+    deframer: Deframer,
+    speaker: Speaker,
+    /// Tells it from later connections with the same id.
+    serial: u64,
+    owed: usize,
+}
+
+#[derive(Default)]
+pub struct Peers {
+    open: BTreeMap<PeerId, Peer>,
+    opened: u64,
+}
+
+/// A reply that waits until the change behind it is durable and has reached every shard.
+pub struct Owed {
+    peer: PeerId,
+    serial: u64,
+    reply: Reply,
+}
+
+pub enum Reply {
+    Control(ControlReply),
+    /// One row of JSON.
+    Row(Vec<u8>),
+    /// Made up only when it is sent, from what the shards have just said.
+    Status,
+}
+
+impl Peers {
+    pub fn close(&mut self, id: PeerId, out: &mut Outbox) {
+        self.open.remove(&id);
+        out.close(id);
+    }
+
+    pub fn owe(&mut self, id: PeerId, reply: Reply) -> Owed {
+        let peer = self.get(id);
+        peer.owed += 1;
+        Owed { peer: id, serial: peer.serial, reply }
+    }
+
+    fn get(&mut self, id: PeerId) -> &mut Peer {
+        self.open.get_mut(&id).expect("a connection stays open while its frames are handled")
+    }
+}
+
+impl Endpoint for Roster {
+    fn handle_bytes(&mut self, id: PeerId, bytes: &[u8], out: &mut Outbox) {
+        let Peers { open, opened } = &mut self.peers;
+        let peer = open.entry(id).or_insert_with(|| {
+            *opened += 1;
+            Peer {
+                deframer: Deframer::default(),
+                speaker: Speaker::Stranger,
+                serial: *opened,
+                owed: 0,
+            }
+        });
+        let mut deframer = std::mem::take(&mut peer.deframer);
+        let mut patience = Default::default();
+        let outcome = deframer.feed(bytes, |batch| {
+            for (frame, body) in batch {
+                let outcome = self.handle_frame(id, frame, body, out).map_err(|rejection| {
+                    patience = rejection.patience;
+                    rejection.fault
+                });
+                Rejection::tolerate_unknown(outcome, || out.to(id))?;
+            }
+            Ok(())
+        });
+        self.peers.get(id).deframer = deframer;
+        if let Err(fault) = outcome {
+            Rejection { fault, patience }.encode(out.to(id));
+            out.close(id);
+            self.handle_closed(id);
+        }
+    }
+
+    /// A broken connection alone is never a failure (S2).
+    fn handle_closed(&mut self, id: PeerId) {
+        if let Some(Peer { speaker: Speaker::Session(session), .. }) = self.peers.open.remove(&id) {
+            self.session_mut(session).peer = None;
+        }
+    }
+}
+
+impl Roster {
+    fn handle_frame(
+        &mut self,
+        id: PeerId,
+        frame: &Frame,
+        body: &[u8],
+        out: &mut Outbox,
+    ) -> Result<(), Rejection> {
+        let Peer { speaker, owed, .. } = *self.peers.get(id);
+        match speaker {
+            Speaker::Stranger => {
+                self.peers.get(id).speaker = self.greet(id, Hello::decode(frame, body)?, out)?
+            }
+            Speaker::Session(_) if owed >= ANSWERS_OWED_MAX => return Err(Fault::Limit.into()),
+            Speaker::Session(session) => {
+                self.handle_request(id, session, ControlRequest::decode(frame, body)?, out)?;
+            }
+            Speaker::Operator if owed > 0 => return Err(Fault::OutOfOrder.into()),
+            Speaker::Operator => self.handle_query(id, Query::decode(frame, body)?, out)?,
+        }
+        Ok(())
+    }
+
+    fn greet(
+        &mut self,
+        peer: PeerId,
+        hello: Hello,
+        out: &mut Outbox,
+    ) -> Result<Speaker, Rejection> {
+        let id = match hello.role {
+            _ if hello.route != Route::Control => return Err(Fault::Misrouted.into()),
+            Role::Operator => {
+                self.welcome_for(SessionId::new(0), 0).encode(out.to(peer));
+                return Ok(Speaker::Operator);
+            }
+            Role::Join { node, key, backup, lease, recall_timeout } => {
+                let session = SessionId::new(0);
+                self.join(SessionEntry { session, node, key, backup, lease, recall_timeout })?
+            }
+            // The client has been with a later server, so this one's word counts for nothing (R5).
+            Role::Attach { cluster, epoch, .. }
+                if cluster == self.cluster && epoch > self.epoch =>
+            {
+                return Err(Fault::WrongEpoch.into());
+            }
+            Role::Attach { session, key, cluster, .. } => {
+                let known = self.sessions.get(&session).is_some_and(|it| it.entry.key == key);
+                if !known || cluster != self.cluster {
+                    return Err(Fault::UnknownSession.into());
+                }
+                session
+            }
+        };
+        self.attach(id, peer, out);
+        Ok(Speaker::Session(id))
+    }
+
+    pub(super) fn welcome_for(&self, session: SessionId, node: NodeId) -> Welcome {
+        Welcome {
+            cluster: self.cluster,
+            epoch: self.epoch,
+            shards: self.config.shards,
+            session,
+            node,
+        }
+    }
+
+    fn handle_request(
+        &mut self,
+        peer: PeerId,
+        id: SessionId,
+        request: ControlRequest,
+        out: &mut Outbox,
+    ) -> Result<(), Fault> {
+        let session = self.session_mut(id);
+        let node = session.entry.node;
+        match request {
+            _ if matches!(session.stage, Stage::Joining) => return Err(Fault::OutOfOrder),
+            ControlRequest::Heartbeat(stamp) => session.heartbeat(stamp).encode(out.to(peer)),
+            // Its farewell is on the way.
+            _ if !session.is_live() => {}
+            ControlRequest::SetBackup(backup) => {
+                // Once confirmed, no shard may still turn the new backup's claims away.
+                self.set_backup(id, backup);
+                self.reply_once_durable(peer, Reply::Control(ControlReply::BackupSet(backup)));
+            }
+            ControlRequest::Conclude(failed, verdict) => {
+                let reply =
+                    ControlReply::Concluded(failed, verdict, self.conclude(node, failed, verdict));
+                self.reply_once_durable(peer, Reply::Control(reply));
+            }
+            ControlRequest::Close => self.end(id, Cause::Closed),
+            ControlRequest::Abandon => self.end(id, Cause::Abandoned),
+        }
+        Ok(())
+    }
+
+    pub(super) fn reply_once_durable(&mut self, peer: PeerId, reply: Reply) {
+        let owed = self.peers.owe(peer, reply);
+        self.journal.then(Effect::Reply(owed));
+    }
+
+    pub(super) fn pay(&mut self, Owed { peer: id, serial, reply }: Owed, out: &mut Outbox) {
+        let Some(peer) = self.peers.open.get_mut(&id).filter(|peer| peer.serial == serial) else {
+            return;
+        };
+        peer.owed -= 1;
+        let row = match reply {
+            Reply::Control(reply) => return reply.encode(out.to(id)),
+            Reply::Row(row) => row,
+            Reply::Status => to_json(&self.status()),
+        };
+        Answer::Row(&row).encode(out.to(id));
+        Answer::End(None).encode(out.to(id));
+    }
+}

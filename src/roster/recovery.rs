@@ -1,0 +1,284 @@
+//! A failure, from its recovery period until its last mark is gone (B4, B5, B7, R3, R4).
+
+use super::Roster;
+use super::journal::{Effect, Notice};
+use super::session::Stage;
+use crate::endpoint::Outbox;
+use crate::mail::{Leavings, RecoveryState, Tally, ToShard};
+use crate::model::{NodeId, Refusal, SessionId, Time};
+use crate::record::{RecoveryEntry, SessionEntry};
+use crate::wire::{ControlReply, Message, Verdict};
+
+/// A span in which the backup goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Period {
+    /// It starts when the last shard's grace ends, since no claim is granted before (R3).
+    AfterGrace,
+    Until(Time),
+}
+
+pub struct Recovery {
+    pub session: SessionId,
+    pub node: NodeId,
+    pub backup: Option<NodeId>,
+    pub open: Option<Period>,
+    /// The fresh period after an heir's failure. It is not recorded (B7).
+    pub reprieve: Option<Period>,
+    pub done: bool,
+    pub lost: bool,
+    /// Some shard does not know the orphans.
+    pub blind: bool,
+    /// The failure is durable, so the backup may hear of it.
+    announced: bool,
+    /// By shard.
+    tallies: Vec<Tally>,
+}
+
+impl Recovery {
+    /// With no backup to wait for it is closed from the start (B1, R3).
+    pub fn new(failed: SessionEntry, leavings: &[Leavings], period: Period) -> Self {
+        let backup = failed.backup.node();
+        let blind = leavings.iter().any(|it| it.unknown);
+        let tally = |it: &Leavings| Tally { unclaimed: it.dirty, ..Tally::default() };
+        Self {
+            session: failed.session,
+            node: failed.node,
+            backup,
+            open: backup.map(|_| period),
+            reprieve: None,
+            done: false,
+            lost: blind && backup.is_none(),
+            blind,
+            announced: false,
+            tallies: leavings.iter().map(tally).collect(),
+        }
+    }
+
+    pub fn recorded(entry: RecoveryEntry, shards: usize) -> Self {
+        let RecoveryEntry { session, node, backup, open, done, lost, .. } = entry;
+        let (open, tallies) = (open.then_some(Period::AfterGrace), vec![Tally::default(); shards]);
+        Self {
+            session,
+            node,
+            backup,
+            open,
+            reprieve: None,
+            done,
+            lost,
+            blind: true,
+            announced: true,
+            tallies,
+        }
+    }
+
+    pub fn entry(&self) -> RecoveryEntry {
+        let Self { session, node, backup, done, lost, .. } = *self;
+        let open = self.open.is_some();
+        // An unclaimed orphan is safe while a blind recovery would follow, or once vouched for.
+        let fragile = self.tallies.iter().any(|it| it.loose || it.unclaimed && !open && !done);
+        RecoveryEntry { session, node, backup, open, done, lost, fragile }
+    }
+
+    pub fn state(&self) -> RecoveryState {
+        let Self { session, node, backup, done, lost, .. } = *self;
+        let (open, reprieve) = (self.open.is_some(), self.reprieve.is_some());
+        RecoveryState { session, node, backup, open, reprieve, done, lost }
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.open.or(self.reprieve).is_some()
+    }
+
+    pub fn may_have_marks(&self) -> bool {
+        self.tallies.iter().any(|tally| !tally.finished)
+    }
+
+    /// What a session of `node` is told each time that it connects (B1, R4).
+    pub fn notices_for(&self, node: NodeId) -> impl Iterator<Item = ControlReply> {
+        let as_backup = self.announced && self.backup == Some(node) && self.may_have_marks();
+        let failed = as_backup.then_some(ControlReply::NodeFailed(self.session, self.node));
+        failed
+            .into_iter()
+            .chain(self.lost.then_some(ControlReply::KnowledgeLost(self.session, self.node)))
+    }
+
+    /// Ends the period and any reprieve.
+    pub fn close(&mut self, reason: &str) {
+        self.reprieve = None;
+        self.close_period(reason);
+    }
+
+    fn close_period(&mut self, reason: &str) {
+        if self.open.take().is_some() {
+            tracing::info!(node = self.node, session = %self.session, reason, "recovery closed");
+            self.lost |= self.blind && !self.done;
+        }
+    }
+
+    pub fn lose_knowledge(&mut self) {
+        self.lost = true;
+    }
+
+    /// Its heir is ending with unsettled holds on this shard.
+    pub fn orphan_again(&mut self, shard: usize) {
+        self.tallies[shard].loose = true;
+    }
+
+    pub fn grant_reprieve(&mut self, period: Period) {
+        if self.reprieve.replace(period) != Some(period) {
+            let Self { node, session, .. } = *self;
+            tracing::warn!(node, %session, "its heir failed; those locks wait for a fresh period");
+        }
+    }
+
+    /// The backup has failed before restating what it may have inherited under an earlier server.
+    pub fn lose_unrestated_heir(&mut self) {
+        match self.open {
+            // Its `done` vouched for claims that are gone. A later life may still say it again.
+            Some(_) if self.blind => self.done = false,
+            None if self.blind && self.may_have_marks() => self.lost = true,
+            _ => {}
+        }
+    }
+
+    pub fn log_lost(&self) {
+        let Self { node, session, .. } = *self;
+        tracing::error!(
+            node,
+            %session,
+            "knowledge lost: storage may lack this session's writes, on locks that the server \
+             cannot name; check the data, then run `heirlock recovery acknowledge {session}`"
+        );
+    }
+}
+
+impl Roster {
+    pub(super) fn new_period(&self) -> Period {
+        match self.config.recovery_period {
+            _ if self.shards_in_grace > 0 => Period::AfterGrace,
+            Some(period) => Period::Until(self.clock.now() + period),
+            None => Period::Until(Time::NEVER),
+        }
+    }
+
+    pub(super) fn begin_recovery(&mut self, recovery: Recovery) {
+        let Recovery { node, session, backup, blind, .. } = recovery;
+        match backup {
+            Some(backup) => tracing::info!(node, %session, backup, blind, "recovery opened"),
+            None => tracing::warn!(node, %session, "it had no backup; its locks are marked"),
+        }
+        self.journal.then(Effect::Tell(ToShard::Recovery(recovery.state())));
+        if recovery.lost {
+            recovery.log_lost();
+            self.journal.then(Effect::Announce(Notice::KnowledgeLost { session, node }));
+        }
+        self.recoveries.insert(session, recovery);
+    }
+
+    /// Changes a recovery, if it is remembered, and records and tells whatever that calls for.
+    pub(super) fn revise(&mut self, session: SessionId, change: impl FnOnce(&mut Recovery)) {
+        let Some(recovery) = self.recoveries.get_mut(&session) else { return };
+        let (entry, state) = (recovery.entry(), recovery.state());
+        change(recovery);
+        if recovery.entry() != entry {
+            self.journal.change();
+        }
+        if recovery.state() != state {
+            self.journal.then(Effect::Tell(ToShard::Recovery(recovery.state())));
+        }
+        if recovery.lost && !state.lost {
+            recovery.log_lost();
+            self.journal
+                .then(Effect::Announce(Notice::KnowledgeLost { session, node: state.node }));
+        } else if state.lost && !recovery.lost {
+            self.journal.then(Effect::Tell(ToShard::Acknowledged(session)));
+        }
+        if !recovery.is_timed() && !recovery.lost && !recovery.may_have_marks() {
+            tracing::info!(node = state.node, %session, "recovery finished; no mark is left");
+            self.recoveries.remove(&session);
+            self.journal.change();
+            self.journal.then(Effect::Tell(ToShard::Forget(session)));
+        }
+    }
+
+    /// Takes a backup's verdict (B4).
+    pub(super) fn conclude(
+        &mut self,
+        node: NodeId,
+        failed: SessionId,
+        verdict: Verdict,
+    ) -> Result<(), Refusal> {
+        let living = self.sessions.get(&failed).filter(|it| !matches!(it.stage, Stage::Departed));
+        let backup = match (living, self.recoveries.get(&failed)) {
+            (Some(session), _) => session.entry.backup.node(),
+            (None, Some(recovery)) => recovery.backup,
+            // Nothing is left to decide, as when a verdict is repeated after a reconnect.
+            (None, None) => return Ok(()),
+        };
+        if backup != Some(node) {
+            return Err(Refusal::NotBackup);
+        }
+        if living.is_some() {
+            return Err(Refusal::NotFailed);
+        }
+        let full_period = self.config.full_period;
+        self.revise(failed, |recovery| {
+            recovery.done |= verdict == Verdict::Done;
+            match verdict {
+                _ if full_period => {}
+                Verdict::Done => recovery.close("the backup is done"),
+                Verdict::GiveUp => recovery.close("the backup gave up"),
+            }
+        });
+        Ok(())
+    }
+
+    pub(super) fn handle_tally(&mut self, shard: usize, session: SessionId, tally: Tally) {
+        self.revise(session, |recovery| recovery.tallies[shard] = tally);
+    }
+
+    pub(super) fn handle_grace_ended(&mut self) {
+        self.shards_in_grace -= 1;
+        if self.shards_in_grace > 0 {
+            return;
+        }
+        if self.sessions.values().any(|session| session.watch.restating) {
+            tracing::info!("grace over: every recorded session is back or has failed");
+        }
+        let fresh = self.new_period();
+        for recovery in self.recoveries.values_mut() {
+            recovery.open.iter_mut().chain(&mut recovery.reprieve).for_each(|it| *it = fresh);
+        }
+    }
+
+    pub(super) fn expire_periods(&mut self) {
+        let now = self.clock.now();
+        let is_over =
+            |period: Option<Period>| matches!(period, Some(Period::Until(end)) if end <= now);
+        let due = self.recoveries.values().filter(|it| is_over(it.open) || is_over(it.reprieve));
+        for session in due.map(|it| it.session).collect::<Vec<_>>() {
+            self.revise(session, |recovery| {
+                recovery.reprieve = recovery.reprieve.filter(|&it| !is_over(Some(it)));
+                if is_over(recovery.open) {
+                    recovery.close_period("the period ended");
+                }
+            });
+        }
+    }
+
+    pub(super) fn announce(&mut self, notice: Notice, out: &mut Outbox) {
+        let (reply, only_to) = match notice {
+            Notice::Failure { session, node, backup } => {
+                self.recoveries.entry(session).and_modify(|recovery| recovery.announced = true);
+                (ControlReply::NodeFailed(session, node), Some(backup))
+            }
+            Notice::KnowledgeLost { session, node } => {
+                (ControlReply::KnowledgeLost(session, node), None)
+            }
+        };
+        // A session that is still joining gets its notices with its welcome.
+        let admitted = self.sessions.values().filter(|it| !matches!(it.stage, Stage::Joining));
+        let listeners = admitted.filter(|it| only_to.is_none_or(|node| node == it.entry.node));
+        listeners.filter_map(|it| it.peer).for_each(|peer| reply.encode(out.to(peer)));
+    }
+}

@@ -1,0 +1,194 @@
+//! Joining, resuming and renewing (S1, S5).
+
+use std::time::Duration;
+
+use super::Roster;
+use super::ending::{Cause, Ending};
+use super::journal::Effect;
+use super::peers::Owed;
+use super::watch::Watch;
+use crate::endpoint::{Outbox, PeerId};
+use crate::mail::{Joined, ToShard};
+use crate::model::limits::{LEASE_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX};
+use crate::model::{Backup, NodeId, SessionId, Time};
+use crate::record::SessionEntry;
+use crate::wire::{ControlReply, Fault, Message, Rejection};
+
+/// Temporary nodes are numbered from here up, out of the way of numbers that people choose.
+const TEMPORARY_NODES: NodeId = 0xf000_0000;
+
+pub enum Stage {
+    /// Its join is not durable yet.
+    Joining,
+    Live,
+    /// The shards are saying what it leaves.
+    Ending(Ending),
+    /// Its end is not durable yet.
+    Departed,
+}
+
+pub struct Session {
+    pub entry: SessionEntry,
+    pub stage: Stage,
+    pub peer: Option<PeerId>,
+    /// When its lease ends. None after a heartbeat, until the next tick: that is later than the
+    /// heartbeat's arrival for certain, which the time of the last tick is not.
+    pub expires: Option<Time>,
+    /// Why its lease is renewed no more.
+    pub evicted: Option<Cause>,
+    pub watch: Watch,
+    /// Operators who wait for it to be gone.
+    pub mourners: Vec<Owed>,
+}
+
+impl Session {
+    pub fn new(entry: SessionEntry, stage: Stage) -> Self {
+        Self {
+            entry,
+            stage,
+            peer: None,
+            expires: None,
+            evicted: None,
+            watch: Watch::default(),
+            mourners: Vec::new(),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.stage, Stage::Live)
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        !matches!(self.stage, Stage::Departed)
+    }
+
+    pub fn lease_left(&self, now: Time) -> Duration {
+        self.expires.map_or(self.entry.lease, |expires| expires - now)
+    }
+
+    pub fn joined(&self, recorded: bool) -> ToShard {
+        let SessionEntry { session, node, key, backup, .. } = self.entry;
+        ToShard::Joined(Joined { session, node, key, backup, recorded })
+    }
+
+    pub fn evict(&mut self, cause: Cause) {
+        if self.evicted.is_none() {
+            let SessionEntry { session, node, .. } = self.entry;
+            tracing::warn!(node, %session, %cause, "its lease is renewed no more");
+            self.evicted = Some(cause);
+        }
+    }
+
+    pub fn heartbeat(&mut self, stamp: u64) -> ControlReply {
+        if !self.is_live() || self.evicted.is_some() {
+            return ControlReply::NotRenewed;
+        }
+        self.expires = None;
+        ControlReply::Renewed(stamp)
+    }
+}
+
+impl Roster {
+    /// Finds the session that an earlier try with this key started, or starts one. The id in
+    /// `terms` is ignored, and node zero asks for a temporary node.
+    pub(super) fn join(&mut self, mut terms: SessionEntry) -> Result<SessionId, Rejection> {
+        if !(LEASE_MIN..=LEASE_MAX).contains(&terms.lease) {
+            return Err(Fault::BadLease.into());
+        }
+        let is_retry =
+            |it: &&Session| it.entry.key == terms.key && [0, it.entry.node].contains(&terms.node);
+        if let Some(session) = self.sessions.values().find(is_retry) {
+            return Ok(session.entry.session);
+        }
+        if let Some(rival) = self.by_node.get(&terms.node) {
+            let patience = self.sessions[rival].entry.lease;
+            return Err(Rejection { fault: Fault::NodeInUse, patience });
+        }
+        if self.sessions.len() >= SESSIONS_MAX
+            || self.sessions.len() + self.recoveries.len() >= RECORD_ENTRIES_MAX
+            || self.next_session == u64::MAX
+        {
+            return Err(Fault::Limit.into());
+        }
+        terms.session = SessionId::new(self.next_session);
+        self.next_session += 1;
+        if terms.node == 0 {
+            terms.node = self.temporary_node(terms.session);
+        }
+        self.by_node.insert(terms.node, terms.session);
+        self.sessions.insert(terms.session, Session::new(terms, Stage::Joining));
+        self.journal.change();
+        self.journal.then(Effect::Admit(terms.session));
+        Ok(terms.session)
+    }
+
+    /// A number that no session has, or is a backup under.
+    fn temporary_node(&self, session: SessionId) -> NodeId {
+        let is_free = |&node: &NodeId| {
+            !self.by_node.contains_key(&node)
+                && self.sessions.values().all(|it| it.entry.backup != Backup::Node(node))
+                && self.recoveries.values().all(|it| it.backup != Some(node))
+        };
+        let candidates = (0..).map(|step| (session.get() as NodeId).wrapping_add(step));
+        candidates.map(|it| it | TEMPORARY_NODES).find(is_free).expect("the record is bounded")
+    }
+
+    pub(super) fn admit(&mut self, id: SessionId, out: &mut Outbox) {
+        let session = self.session_mut(id);
+        session.stage = Stage::Live;
+        let (news, SessionEntry { node, backup, .. }) = (session.joined(false), session.entry);
+        tracing::info!(node, session = %id, backup = backup.node(), "joined");
+        self.mail.push_back(news);
+        self.welcome(id, out);
+    }
+
+    /// Makes `peer` the session's control connection; an older one is dead from now on.
+    pub(super) fn attach(&mut self, id: SessionId, peer: PeerId, out: &mut Outbox) {
+        let now = self.clock.now();
+        let session = self.session_mut(id);
+        session.watch.note_return(now);
+        let is_admitted = !matches!(session.stage, Stage::Joining);
+        if let Some(older) = session.peer.replace(peer) {
+            self.peers.close(older, out);
+        }
+        if is_admitted {
+            self.welcome(id, out);
+        }
+    }
+
+    fn welcome(&self, id: SessionId, out: &mut Outbox) {
+        let Session { peer: Some(peer), entry: SessionEntry { node, .. }, .. } = self.sessions[&id]
+        else {
+            return;
+        };
+        self.welcome_for(id, node).encode(out.to(peer));
+        for recovery in self.recoveries.values() {
+            recovery.notices_for(node).for_each(|notice| notice.encode(out.to(peer)));
+        }
+    }
+
+    pub(super) fn set_backup(&mut self, id: SessionId, backup: Backup) {
+        let entry = &mut self.session_mut(id).entry;
+        if std::mem::replace(&mut entry.backup, backup) != backup {
+            tracing::info!(node = entry.node, session = %id, ?backup, "changed its backup");
+            self.journal.change();
+            self.journal.then(Effect::Tell(ToShard::BackupChanged(id, backup)));
+        }
+    }
+
+    pub(super) fn expire_leases(&mut self) {
+        let now = self.clock.now();
+        let mut expired = Vec::new();
+        for session in self.sessions.values_mut().filter(|session| session.is_live()) {
+            if *session.expires.get_or_insert(now + session.entry.lease) <= now {
+                expired
+                    .push((session.entry.session, session.evicted.unwrap_or(Cause::LeaseRanOut)));
+            }
+        }
+        expired.into_iter().for_each(|(session, cause)| self.end(session, cause));
+    }
+
+    pub(super) fn session_mut(&mut self, id: SessionId) -> &mut Session {
+        self.sessions.get_mut(&id).expect("nothing refers to a session once it is dismissed")
+    }
+}

@@ -1,0 +1,103 @@
+//! Evicts sessions that heartbeat but hold others up: by leaving a recall unanswered (S2), or by
+//! never finishing their restatement (R2). Only the shards can tell, so they are surveyed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Roster;
+use super::ending::Cause;
+use super::session::Session;
+use crate::mail::{Progress, ToShard};
+use crate::model::{SessionId, Time};
+
+/// However short its lease, a session gets this long to connect to the shards and restate.
+const RESTATING_PATIENCE_MIN: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Watch {
+    pub restating: bool,
+    /// How far it has restated, and since when. None until it is back.
+    restated: Option<(u64, Time)>,
+    /// While it owes a recall: how many releases it has made, and since when.
+    owing: Option<(u64, Time)>,
+}
+
+impl Watch {
+    pub fn note_return(&mut self, now: Time) {
+        self.restated.get_or_insert((0, now));
+    }
+}
+
+/// The answers so far, summed over the shards.
+pub struct Survey {
+    awaited: usize,
+    totals: BTreeMap<SessionId, Progress>,
+}
+
+/// For how long `count` has not moved.
+fn standstill(last: &mut (u64, Time), count: u64, now: Time) -> Duration {
+    if count != last.0 {
+        *last = (count, now);
+    }
+    now - last.1
+}
+
+impl Session {
+    fn is_watched(&self) -> bool {
+        let has_duties = self.watch.restating || self.entry.recall_timeout.is_some();
+        has_duties && self.is_live() && self.evicted.is_none()
+    }
+
+    fn judge(&mut self, progress: Progress, now: Time) {
+        let watch = &mut self.watch;
+        watch.restating = progress.restating;
+        let patience = self.entry.lease.max(RESTATING_PATIENCE_MIN);
+        let restated = watch.restated.as_mut().filter(|_| progress.restating);
+        if restated.is_some_and(|last| standstill(last, progress.restated, now) > patience) {
+            return self.evict(Cause::RestatingStalled);
+        }
+        if !progress.owes_recall {
+            watch.owing = None;
+            return;
+        }
+        let last = watch.owing.get_or_insert((progress.releases, now));
+        let unanswered = standstill(last, progress.releases, now);
+        if self.entry.recall_timeout.is_some_and(|timeout| unanswered > timeout) {
+            self.evict(Cause::RecallUnanswered);
+        }
+    }
+}
+
+impl Roster {
+    pub(super) fn start_survey(&mut self) {
+        if self.survey.is_some() {
+            return;
+        }
+        let watched = self.sessions.values().filter(|session| session.is_watched());
+        let watched: Vec<_> = watched.map(|session| session.entry.session).collect();
+        if !watched.is_empty() {
+            self.survey = Some(Survey { awaited: self.config.shards, totals: BTreeMap::new() });
+            self.mail.push_back(ToShard::Survey(watched));
+        }
+    }
+
+    pub(super) fn handle_surveyed(&mut self, answers: Vec<Progress>) {
+        let survey = self.survey.as_mut().expect("shards answer only what was asked");
+        for answer in answers {
+            let add = |total: &mut Progress| {
+                total.owes_recall |= answer.owes_recall;
+                total.releases += answer.releases;
+                total.restating |= answer.restating;
+                total.restated += answer.restated;
+            };
+            survey.totals.entry(answer.session).and_modify(add).or_insert(answer);
+        }
+        survey.awaited -= 1;
+        let Some(survey) = self.survey.take_if(|survey| survey.awaited == 0) else { return };
+        for (id, total) in survey.totals {
+            if let Some(session) = self.sessions.get_mut(&id).filter(|it| it.is_watched()) {
+                session.judge(total, self.clock.now());
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A server's settings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::RecoveryScope;
+use super::error::{Cause, StartError};
+use crate::model::limits::{LOCKS_DEFAULT, LOCKS_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX};
+use crate::transport::{Doorbell, Uring};
+
+/// Every client connects to every shard, so more than this must be asked for.
+const SHARDS_DEFAULT_MAX: usize = 8;
+
+/// What drives the shards' sockets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Io {
+    /// io_uring where it is allowed, else epoll.
+    #[default]
+    Auto,
+    /// io_uring, or fail to start.
+    Uring,
+    /// epoll.
+    Epoll,
+}
+
+impl Io {
+    pub(super) fn resolve(self) -> Result<Self, StartError> {
+        if self != Self::Auto {
+            return Ok(self);
+        }
+        let Err(error) = Uring::new(&Doorbell::new()?) else { return Ok(Self::Uring) };
+        tracing::warn!(%error, "io_uring is not available; using epoll");
+        Ok(Self::Epoll)
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Uring => "uring",
+            Self::Epoll => "epoll",
+        }
+    }
+}
+
+/// A server's settings. They match the flags of `heirlock serve`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ServerConfig {
+    pub(super) listen: String,
+    pub(super) state_dir: Option<PathBuf>,
+    shards: Option<usize>,
+    cores: Option<Vec<usize>>,
+    pub(super) spin: Duration,
+    pub(super) io: Io,
+    pub(super) recovery_period: Option<Duration>,
+    pub(super) recovery_scope: RecoveryScope,
+    pub(super) full_period: bool,
+    pub(super) max_locks: usize,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl ServerConfig {
+    /// The defaults of `heirlock serve`, but on a free loopback port and with no state directory.
+    pub fn new() -> Self {
+        Self {
+            listen: "127.0.0.1:0".into(),
+            state_dir: None,
+            shards: None,
+            cores: None,
+            spin: Duration::from_micros(200),
+            io: Io::Auto,
+            recovery_period: Some(RECOVERY_PERIOD_DEFAULT),
+            recovery_scope: RecoveryScope::Held,
+            full_period: false,
+            max_locks: LOCKS_DEFAULT,
+        }
+    }
+
+    /// The `host:port` to listen on. Port 0 picks a free one.
+    pub fn listen(self, address: impl Into<String>) -> Self {
+        Self { listen: address.into(), ..self }
+    }
+
+    /// Where to keep the record. Without one, a restarted server knows nothing of the locks that
+    /// its clients still trust, which is fit only for tests.
+    pub fn state_dir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(directory.into()), ..self }
+    }
+
+    /// How many shards to run. By default one for each core named, or else for half of the
+    /// available cores, up to 8.
+    pub fn shards(self, shards: usize) -> Self {
+        Self { shards: Some(shards), ..self }
+    }
+
+    /// The cores to pin the shards to, in order. Shards share cores if there are too few.
+    pub fn cores(self, cores: impl IntoIterator<Item = usize>) -> Self {
+        Self { cores: Some(cores.into_iter().collect()), ..self }
+    }
+
+    /// How long a shard spins after a request before it sleeps, 200 µs by default.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// What drives the shards' sockets.
+    pub fn io(self, io: Io) -> Self {
+        Self { io, ..self }
+    }
+
+    /// How long a backup goes first, 8 s by default. `None` is until it or an operator says so.
+    pub fn recovery_period(self, recovery_period: Option<Duration>) -> Self {
+        Self { recovery_period, ..self }
+    }
+
+    /// Which ordinary requests an open recovery holds back.
+    pub fn recovery_scope(self, recovery_scope: RecoveryScope) -> Self {
+        Self { recovery_scope, ..self }
+    }
+
+    /// Whether a recovery stays open for its whole period even after the backup's verdict.
+    pub fn full_period(self, full_period: bool) -> Self {
+        Self { full_period, ..self }
+    }
+
+    /// How many locks may exist, 50 million by default. Each shard gets an equal part.
+    pub fn max_locks(self, max_locks: usize) -> Self {
+        Self { max_locks, ..self }
+    }
+
+    /// Checks the settings, and returns each shard's core.
+    pub(super) fn shard_cores(&self) -> Result<Vec<usize>, Cause> {
+        let cores = self.cores.clone().unwrap_or_else(|| {
+            core_affinity::get_core_ids().into_iter().flatten().map(|core| core.id).collect()
+        });
+        let shards = self.shards.unwrap_or(match self.cores {
+            Some(_) => cores.len(),
+            None => (cores.len() / 2).clamp(1, SHARDS_DEFAULT_MAX),
+        });
+        let bad = |message: String| Err(Cause::Config(message));
+        if !(1..=SHARDS_MAX).contains(&shards) {
+            return bad(format!("cannot run {shards} shards; use 1 to {SHARDS_MAX}"));
+        }
+        if !(1..=LOCKS_MAX).contains(&self.max_locks) {
+            return bad(format!("cannot allow {} locks; use 1 to {LOCKS_MAX}", self.max_locks));
+        }
+        if cores.is_empty() {
+            return bad("there is no core to run on; name some with --cores".into());
+        }
+        if let Some(&core) = cores.iter().find(|&&core| core >= libc::CPU_SETSIZE as usize) {
+            return Err(Cause::Pin(core));
+        }
+        if shards > cores.len() {
+            tracing::warn!(shards, cores = cores.len(), "shards share cores, which adds latency");
+        }
+        Ok(cores.into_iter().cycle().take(shards).collect())
+    }
+}

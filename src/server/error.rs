@@ -1,0 +1,53 @@
+//! Why a server does not start.
+
+use std::io;
+
+use crate::record::OpenError;
+use crate::roster::Exhausted;
+
+/// Why a server did not start. The message names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct StartError(Cause);
+
+impl StartError {
+    /// Whether the settings are at fault, rather than the machine or the record.
+    pub fn is_config(&self) -> bool {
+        matches!(self.0, Cause::Config(_))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error("{0}")]
+    Config(String),
+    #[error("cannot listen on {0:?}: {1}; choose another HOST:PORT with --listen")]
+    Listen(String, io::Error),
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    #[error("cannot write the record in {0}; free some space, or choose another --state-dir")]
+    Write(io::Error),
+    #[error(transparent)]
+    Exhausted(#[from] Exhausted),
+    #[error("cannot pin a shard to core {0}; name cores that this process may use with --cores")]
+    Pin(usize),
+    #[error(
+        "cannot set up io_uring: {0}; it needs Linux 6.1, kernel.io_uring_disabled=0, a seccomp \
+         profile that allows it and enough locked memory (ulimit -l). Or use --io epoll"
+    )]
+    Uring(io::Error),
+    #[error("cannot start: {0}")]
+    System(io::Error),
+}
+
+impl From<Cause> for StartError {
+    fn from(cause: Cause) -> Self {
+        Self(cause)
+    }
+}
+
+impl From<io::Error> for StartError {
+    fn from(error: io::Error) -> Self {
+        Self(Cause::System(error))
+    }
+}

@@ -1,0 +1,132 @@
+//! A shard's answers to operators.
+
+use super::Shard;
+use super::lock::Hold;
+use super::members::{Owner, Slot};
+use super::store::Entry;
+use super::visit::Visit;
+use crate::endpoint::{Outbox, PeerId};
+use crate::mail::ToRoster;
+use crate::model::{LockId, SessionId};
+use crate::wire::operator::{Answer, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json};
+use crate::wire::{Fault, Message};
+
+/// A page ends after this many locks described, or this many entries looked at.
+const PAGE_LOCKS: usize = 64;
+const PAGE_ENTRIES: usize = 16_384;
+
+impl Shard {
+    pub(super) fn handle_query(
+        &mut self,
+        peer: PeerId,
+        query: Query,
+        out: &mut Outbox,
+    ) -> Result<(), Fault> {
+        let mut next_page = None;
+        match query {
+            Query::Locks { cursor, marked_only } => {
+                next_page = self.send_page(peer, cursor, marked_only, out);
+            }
+            Query::Lock { lock: Text(lock) } => {
+                self.admit(lock)?;
+                self.send_row(peer, lock, false, out);
+            }
+            Query::ClearMarks { lock: Text(lock) } => {
+                self.admit(lock)?;
+                if self.send_row(peer, lock, true, out) {
+                    self.visit(lock, out, |visit| visit.clear_marks());
+                    self.mail.push_back(ToRoster::MarksCleared(lock));
+                }
+            }
+            _ => return Err(Fault::Misrouted),
+        }
+        Answer::End(next_page).encode(out.to(peer));
+        Ok(())
+    }
+
+    /// Walks down the table, as the sweep does, and returns where to go on.
+    fn send_page(
+        &mut self,
+        peer: PeerId,
+        cursor: Option<u32>,
+        marked_only: bool,
+        out: &mut Outbox,
+    ) -> Option<u32> {
+        let mut cursor = cursor.map_or(usize::MAX, |cursor| cursor as usize).min(self.store.len());
+        let end = cursor.saturating_sub(PAGE_ENTRIES);
+        let mut described = 0;
+        while cursor > end && described < PAGE_LOCKS {
+            cursor -= 1;
+            match self.store.table[cursor] {
+                Entry::Sole(hold) if marked_only && !self.members.is_void(hold.owner) => {}
+                _ => {
+                    self.send_row(peer, self.store.table.id_at(cursor), marked_only, out);
+                    described += 1;
+                }
+            }
+        }
+        Some(cursor as u32).filter(|&cursor| cursor > 0)
+    }
+
+    fn send_row(
+        &mut self,
+        peer: PeerId,
+        lock: LockId,
+        marked_only: bool,
+        out: &mut Outbox,
+    ) -> bool {
+        let row = self.visit(lock, out, |visit| visit.describe());
+        let in_use = row.holder_count + row.waiter_count > 0 || row.blocked_by.is_some();
+        let wanted = !row.marks.is_empty() || in_use && !marked_only;
+        if wanted {
+            Answer::Row(&to_json(&row)).encode(out.to(peer));
+        }
+        wanted
+    }
+}
+
+impl Visit<'_> {
+    fn describe(&self) -> LockRow {
+        let (lock, members, now) = (&*self.lock, &self.shard.members, self.shard.now);
+        let session = |slot: Slot| Text(members[slot].session);
+        let holder = |hold: &Hold, from: Option<Slot>| HolderRow {
+            node: members[hold.owner.slot].node,
+            session: session(hold.owner.slot),
+            mode: Text(hold.mode),
+            token: Text(hold.token),
+            held_ms: now.milliseconds_since(hold.since),
+            recalled: hold.recalled.iter().next().map(Text),
+            inherited_from: from.map(session),
+        };
+        let waiter = |owner: Owner, mode, since, claims: Option<SessionId>| WaiterRow {
+            node: members[owner.slot].node,
+            session: session(owner.slot),
+            mode: Text(mode),
+            waited_ms: now.milliseconds_since(since),
+            claims: claims.map(Text),
+        };
+        let heirs =
+            lock.bequests.iter().filter_map(|it| Some(holder(it.heir.as_ref()?, Some(it.from))));
+        let holders = heirs.chain(lock.holds.iter().map(|hold| holder(hold, None)));
+        let claims =
+            lock.claims.iter().map(|it| waiter(it.owner, it.mode, it.since, Some(it.from)));
+        let waiters = lock.waiters.iter().map(|it| waiter(it.owner, it.mode, it.since, None));
+        let marks = lock.bequests.iter().filter(|bequest| bequest.marked).map(|bequest| MarkRow {
+            node: members[bequest.from].node,
+            session: session(bequest.from),
+            claimable: bequest.orphan.is_some(),
+        });
+        let protecting = lock.bequests.iter().find(|it| members.protects(it)).map(|it| it.from);
+        let barring = self.shard.barring.first().copied().filter(|_| !lock.waiters.is_empty());
+        LockRow {
+            lock: Text(lock.id),
+            shard: self.shard.config.index,
+            holders: holders.take(LockRow::LIST_MAX).collect(),
+            waiters: waiters.chain(claims).take(LockRow::LIST_MAX).collect(),
+            marks: marks.take(LockRow::LIST_MAX).collect(),
+            holder_count: lock.holds.len() + lock.inherited().count(),
+            waiter_count: lock.waiters.len() + lock.claims.len(),
+            blocked_by: protecting.or(barring).map(session),
+        }
+    }
+}

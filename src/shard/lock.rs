@@ -1,0 +1,161 @@
+//! Everything that a shard knows about one lock.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::members::{Owner, Slot};
+use crate::model::{LockId, Mode, ModeSet, SessionId, Token, Value};
+
+/// Tenths of a second since the shard started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tick(u32);
+
+impl Tick {
+    pub fn after(elapsed: Duration) -> Self {
+        Self(elapsed.as_secs() as u32 * 10 + elapsed.subsec_millis() / 100)
+    }
+
+    pub fn milliseconds_since(self, earlier: Self) -> u64 {
+        u64::from(self.0.wrapping_sub(earlier.0)) * 100
+    }
+}
+
+/// Packed, so that a lock with one holder fits a 40-byte table entry.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, packed(4))]
+pub struct Hold {
+    pub token: Token,
+    pub since: Tick,
+    pub owner: Owner,
+    pub mode: Mode,
+    /// The modes that it has been recalled for and still blocks (G4).
+    pub recalled: ModeSet,
+}
+
+impl Hold {
+    #[inline]
+    pub fn new(owner: Owner, mode: Mode, token: Token, since: Tick) -> Self {
+        Self { token, since, owner, mode, recalled: ModeSet::EMPTY }
+    }
+
+    pub fn lower_to(&mut self, mode: Mode) {
+        self.mode = mode;
+        self.recalled = self.recalled.blocked_by(mode);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Waiter {
+    pub owner: Owner,
+    pub mode: Mode,
+    pub want_value: bool,
+    /// False spares the search for its owner's hold.
+    pub may_upgrade: bool,
+    pub since: Tick,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    pub owner: Owner,
+    pub from: SessionId,
+    pub mode: Mode,
+    pub since: Tick,
+}
+
+/// A failed session's hold, for as long as its backup may take it over.
+#[derive(Clone, Copy, Debug)]
+pub struct Orphan {
+    pub mode: Mode,
+    /// It has had an heir, so `done` does not speak for it (B4).
+    pub claimed: bool,
+}
+
+/// What one failure has left on a lock. It outlasts both mark and orphan while the recovery is
+/// open, because ordinary requests still queue then (B2).
+#[derive(Clone, Copy, Debug)]
+pub struct Bequest {
+    pub from: Slot,
+    pub marked: bool,
+    /// Stays while there is an heir, to go back to if the heir does not settle (B7).
+    pub orphan: Option<Orphan>,
+    pub heir: Option<Hold>,
+    /// Its heir has failed, so the recovery's reprieve covers it (B7).
+    pub reprieved: bool,
+}
+
+impl Bequest {
+    pub fn mark(from: Slot) -> Self {
+        Self { from, marked: true, orphan: None, heir: None, reprieved: false }
+    }
+}
+
+#[derive(Debug)]
+pub struct Lock {
+    pub id: LockId,
+    /// The ordinary holds, at most one per session.
+    pub holds: Vec<Hold>,
+    /// The queue (G2), with at most one request per session.
+    pub waiters: VecDeque<Waiter>,
+    pub claims: Vec<Claim>,
+    pub bequests: Vec<Bequest>,
+    pub value: Option<Value>,
+}
+
+impl Lock {
+    pub fn new(id: LockId) -> Self {
+        let (holds, claims, bequests) = Default::default();
+        Self { id, holds, waiters: VecDeque::new(), claims, bequests, value: None }
+    }
+
+    pub fn hold_of(&self, slot: Slot) -> Option<usize> {
+        self.holds.iter().position(|hold| hold.owner.slot == slot)
+    }
+
+    pub fn waiter_of(&self, slot: Slot) -> Option<usize> {
+        self.waiters.iter().position(|waiter| waiter.owner.slot == slot)
+    }
+
+    pub fn claim_of(&self, slot: Slot, from: SessionId) -> Option<usize> {
+        self.claims.iter().position(|claim| claim.owner.slot == slot && claim.from == from)
+    }
+
+    pub fn bequest_of(&self, from: Slot) -> Option<usize> {
+        self.bequests.iter().position(|bequest| bequest.from == from)
+    }
+
+    pub fn inherited(&self) -> impl Iterator<Item = &Hold> {
+        self.bequests.iter().filter_map(|bequest| bequest.heir.as_ref())
+    }
+
+    /// The modes of all holds but the ordinary one of `except`. An inherited hold counts as
+    /// another session's, also against the heir's own requests (B3).
+    pub fn modes_held(&self, except: Option<Slot>) -> ModeSet {
+        let others = self.holds.iter().filter(|hold| Some(hold.owner.slot) != except);
+        others.chain(self.inherited()).map(|hold| hold.mode).collect()
+    }
+
+    pub fn is_marked(&self) -> bool {
+        self.bequests.iter().any(|bequest| bequest.marked)
+    }
+
+    /// Whether it has a holder or a waiter, and with that a value block (G7).
+    pub fn is_in_use(&self) -> bool {
+        !self.holds.is_empty() || !self.waiters.is_empty() || self.inherited().next().is_some()
+    }
+
+    /// Whether there is nothing to it but its ordinary holds.
+    pub fn is_plain(&self) -> bool {
+        self.waiters.is_empty()
+            && self.claims.is_empty()
+            && self.bequests.is_empty()
+            && self.value.is_none()
+    }
+
+    /// Drops an ordinary hold that was not released properly. A writer may have changed what the
+    /// value block describes (G7).
+    pub fn drop_hold(&mut self, index: usize) -> Hold {
+        let hold = self.holds.swap_remove(index);
+        self.value.take_if(|_| hold.mode.is_dirty());
+        hold
+    }
+}

@@ -1,0 +1,270 @@
+//! The sessions that a shard knows, living and failed, and how much each has in the table.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Index, IndexMut};
+
+use slab::Slab;
+
+use super::lock::{Bequest, Hold, Lock};
+use super::sweep::Pass;
+use crate::endpoint::PeerId;
+use crate::mail::Tally;
+use crate::model::{NodeId, SessionId, Token};
+
+/// A member's place. It is reused only when nothing in the table refers to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Slot(u16);
+
+/// Whose a hold, request or claim is, and on which of their connections it was last stated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub slot: Slot,
+    pub connection: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    Live,
+    /// Ending. Its holds stand until the end is durable.
+    Frozen,
+    /// Ended, leaving no orphan.
+    Gone,
+    /// Ended, and its holds in dirty modes are orphans.
+    Failed,
+}
+
+/// A failed member's recovery.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Recovery {
+    pub open: bool,
+    pub reprieve: bool,
+    pub done: bool,
+    pub lost: bool,
+    pub forgotten: bool,
+    pub reported: Option<Tally>,
+}
+
+/// A member's part of the table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Holds, requests and claims.
+    pub entries: usize,
+    /// Those of them that date from an earlier connection.
+    pub stale: usize,
+    pub waiting: usize,
+    /// Ordinary holds in a dirty mode.
+    pub dirty: usize,
+    pub recalled: usize,
+    /// Inherited holds that stand for a mark, by the failed member.
+    pub inherited: BTreeMap<Slot, usize>,
+
+    // What its own failure has left; `Tally` explains the kinds of marks.
+    pub bequests: usize,
+    pub marks: usize,
+    pub unclaimed: usize,
+    pub loose: usize,
+}
+
+#[derive(Debug)]
+pub struct Member {
+    pub session: SessionId,
+    pub node: NodeId,
+    pub key: u64,
+    pub backup: Option<NodeId>,
+    pub life: Life,
+    /// The table has all of its holds: it joined in this epoch or has restated in it. A member
+    /// that fails without this has a blind recovery (R3).
+    pub known: bool,
+
+    pub peer: Option<PeerId>,
+    /// Counts its connections, wrapping.
+    pub connection: u16,
+    /// No entry is from a connection before this one.
+    pub oldest_connection: u16,
+    /// It has finished restating on the current connection, so stale entries are void (S4).
+    pub restated: bool,
+    /// The highest token that it had read when the current connection began.
+    pub seen: Token,
+
+    pub counts: Counts,
+    pub releases: u64,
+    pub restated_most: usize,
+    /// Once frozen, the failed sessions whose tallies wait for its end.
+    pub benefactors: Vec<SessionId>,
+    pub recovery: Recovery,
+    /// Its counts are exact once this pass of the sweep is over.
+    pub exact_after: Pass,
+}
+
+impl Member {
+    pub fn new(session: SessionId, node: NodeId, life: Life) -> Self {
+        Self {
+            session,
+            node,
+            key: 0,
+            backup: None,
+            life,
+            known: false,
+            peer: None,
+            connection: 0,
+            oldest_connection: 0,
+            restated: false,
+            seen: Token::new(0),
+            counts: Counts::default(),
+            releases: 0,
+            restated_most: 0,
+            benefactors: Vec::new(),
+            recovery: Recovery::default(),
+            exact_after: Pass::default(),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.life, Life::Gone | Life::Failed)
+    }
+}
+
+/// Whether entries are being counted in or out.
+#[derive(Clone, Copy)]
+pub enum Change {
+    Add = 1,
+    Remove = -1,
+}
+
+impl Change {
+    #[inline]
+    fn apply(self, count: &mut usize, condition: bool) {
+        let step = self as isize * isize::from(condition);
+        *count = count.checked_add_signed(step).expect("only what was counted in is counted out");
+    }
+}
+
+#[derive(Default)]
+pub struct Members {
+    slots: Slab<Member>,
+    by_session: BTreeMap<SessionId, Slot>,
+    /// Ended members that may have a tally to report or a slot to give up.
+    pub changed: BTreeSet<Slot>,
+    /// Waiting requests and claims of all members.
+    pub waiting: usize,
+    /// Marked locks.
+    pub marked: usize,
+}
+
+impl Members {
+    /// Whether a client may make the shard remember one more session. The other half of the
+    /// slots is for the roster, whose record is smaller than that.
+    pub fn has_room(&self) -> bool {
+        self.slots.len() < usize::from(u16::MAX / 2)
+    }
+
+    pub fn insert(&mut self, member: Member) -> Slot {
+        let session = member.session;
+        let slot = Slot(self.slots.insert(member).try_into().expect("the record is bounded"));
+        self.by_session.insert(session, slot);
+        slot
+    }
+
+    pub fn remove(&mut self, slot: Slot) {
+        self.by_session.remove(&self.slots.remove(slot.0.into()).session);
+    }
+
+    pub fn find(&self, session: SessionId) -> Option<Slot> {
+        self.by_session.get(&session).copied()
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Whether an entry has not been restated on its member's current connection.
+    #[inline]
+    pub fn is_stale(&self, owner: Owner) -> bool {
+        self[owner.slot].connection != owner.connection
+    }
+
+    /// Whether an entry's member has ended, or has reconnected without it.
+    #[inline]
+    pub fn is_void(&self, owner: Owner) -> bool {
+        let member = &self[owner.slot];
+        member.has_ended() || member.restated && member.connection != owner.connection
+    }
+
+    /// Whether a request or claim may go on waiting.
+    pub fn may_wait(&self, owner: Owner) -> bool {
+        self[owner.slot].life == Life::Live && !self.is_void(owner)
+    }
+
+    /// Whether ordinary requests must queue on account of this bequest (B2, B7).
+    pub fn protects(&self, bequest: &Bequest) -> bool {
+        let recovery = &self[bequest.from].recovery;
+        recovery.open || recovery.reprieve && bequest.reprieved
+    }
+
+    /// Counts a whole lock in or out. Doing that around every visit keeps the counts right
+    /// whatever the visit does.
+    pub fn count_lock(&mut self, lock: &Lock, change: Change) {
+        lock.holds.iter().for_each(|hold| self.count_hold(hold, change));
+        let claimants = lock.claims.iter().map(|claim| claim.owner);
+        for owner in lock.waiters.iter().map(|waiter| waiter.owner).chain(claimants) {
+            change.apply(&mut self.count_entry(owner, change).waiting, true);
+            change.apply(&mut self.waiting, true);
+        }
+        lock.bequests.iter().for_each(|bequest| self.count_bequest(bequest, change));
+        change.apply(&mut self.marked, lock.is_marked());
+    }
+
+    #[inline]
+    pub fn count_hold(&mut self, hold: &Hold, change: Change) {
+        let counts = self.count_entry(hold.owner, change);
+        change.apply(&mut counts.dirty, hold.mode.is_dirty());
+        change.apply(&mut counts.recalled, !hold.recalled.is_empty());
+    }
+
+    fn count_bequest(&mut self, bequest: &Bequest, change: Change) {
+        let Bequest { from, marked, orphan, heir, .. } = *bequest;
+        if let Some(heir) = heir {
+            let counts = self.count_entry(heir.owner, change);
+            change.apply(&mut counts.recalled, !heir.recalled.is_empty());
+            change.apply(counts.inherited.entry(from).or_default(), marked);
+        }
+        let unclaimed = orphan.is_some_and(|orphan| !orphan.claimed);
+        let counts = &mut self[from].counts;
+        change.apply(&mut counts.bequests, true);
+        change.apply(&mut counts.marks, marked);
+        change.apply(&mut counts.unclaimed, marked && unclaimed);
+        change.apply(&mut counts.loose, marked && !unclaimed && heir.is_none());
+        self.changed.insert(from);
+    }
+
+    #[inline]
+    fn count_entry(&mut self, owner: Owner, change: Change) -> &mut Counts {
+        let member = &mut self[owner.slot];
+        change.apply(&mut member.counts.entries, true);
+        change.apply(&mut member.counts.stale, member.connection != owner.connection);
+        &mut member.counts
+    }
+}
+
+impl Counts {
+    /// The failed members whose marks this one's inherited holds stand for.
+    pub fn benefactors(&self) -> Vec<Slot> {
+        self.inherited.iter().filter(|&(_, &holds)| holds > 0).map(|(&from, _)| from).collect()
+    }
+}
+
+impl Index<Slot> for Members {
+    type Output = Member;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &Member {
+        &self.slots[slot.0.into()]
+    }
+}
+
+impl IndexMut<Slot> for Members {
+    #[inline]
+    fn index_mut(&mut self, slot: Slot) -> &mut Member {
+        &mut self.slots[slot.0.into()]
+    }
+}

@@ -1,0 +1,203 @@
+//! A shard's connections: the handshake, and each frame's way to its rule.
+
+use super::Shard;
+use super::members::{Life, Owner, Slot};
+use crate::endpoint::{Endpoint, Outbox, PeerId};
+use crate::model::{LockId, SessionId, Token};
+use crate::wire::operator::Query;
+use crate::wire::{
+    Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest,
+    Welcome,
+};
+
+#[derive(Default)]
+pub struct Peer {
+    deframer: Deframer,
+    speaker: Speaker,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Speaker {
+    #[default]
+    Stranger,
+    Session(Owner),
+    Operator,
+}
+
+impl Endpoint for Shard {
+    fn handle_bytes(&mut self, id: PeerId, bytes: &[u8], out: &mut Outbox) {
+        if self.peers.len() <= id.0 {
+            self.peers.resize_with(id.0 + 1, || None);
+        }
+        let Peer { mut deframer, mut speaker } = self.peers[id.0].take().unwrap_or_default();
+        let mut queries = 0;
+        let outcome = deframer.feed(bytes, |batch| {
+            self.store.table.prefetch(batch.clone().map(|(frame, _)| frame.lock()));
+            for (frame, body) in batch {
+                let outcome = match speaker {
+                    Speaker::Session(owner) => self.handle_request(id, owner, frame, body, out),
+                    Speaker::Stranger => self.greet(id, frame, body, out).map(|it| speaker = it),
+                    // Each may take a while, so they come one at a time.
+                    Speaker::Operator if queries > 0 => Err(Fault::OutOfOrder),
+                    Speaker::Operator => Query::decode(frame, body).and_then(|query| {
+                        queries += 1;
+                        self.handle_query(id, query, out)
+                    }),
+                };
+                Rejection::tolerate_unknown(outcome, || out.to(id))?;
+            }
+            Ok(())
+        });
+        self.peers[id.0] = Some(Peer { deframer, speaker });
+        if let Err(fault) = outcome {
+            Rejection::from(fault).encode(out.to(id));
+            out.close(id);
+            self.handle_closed(id);
+        }
+    }
+
+    /// A broken connection alone is never a failure (S2): the session's entries all stay.
+    fn handle_closed(&mut self, id: PeerId) {
+        if let Some(Peer { speaker: Speaker::Session(owner), .. }) = self.peers[id.0].take() {
+            self.members[owner.slot].peer = None;
+        }
+    }
+}
+
+impl Shard {
+    #[inline(always)]
+    fn handle_request(
+        &mut self,
+        peer: PeerId,
+        owner: Owner,
+        frame: &Frame,
+        body: &[u8],
+        out: &mut Outbox,
+    ) -> Result<(), Fault> {
+        match ShardRequest::decode(frame, body)? {
+            ShardRequest::Acquire(lock, ask) => {
+                self.admit(lock)?;
+                match self.grant_fresh(owner, lock, ask.mode) {
+                    Some(grant) => ShardReply::Granted(grant).encode(out.to(peer)),
+                    None => self.visit(lock, out, |visit| visit.acquire(owner, ask))?,
+                }
+            }
+            ShardRequest::Lower(lowering) => {
+                self.admit(lowering.lock)?;
+                self.lower(owner, lowering, out);
+                if lowering.confirm {
+                    ShardReply::Confirmed(lowering.lock, lowering.token).encode(out.to(peer));
+                }
+            }
+            ShardRequest::Cancel(lock, from) => {
+                self.admit(lock)?;
+                self.visit(lock, out, |visit| match from {
+                    Some(from) => visit.cancel_claim(owner, from),
+                    None => visit.cancel(owner),
+                });
+            }
+            ShardRequest::Claim { lock, from, mode, tell_queued } => {
+                self.admit(lock)?;
+                self.visit(lock, out, |visit| visit.claim(owner, from, mode, tell_queued))?;
+            }
+            ShardRequest::Restate(said) => {
+                self.admit(said.lock)?;
+                self.visit(said.lock, out, |visit| visit.restate(owner, said))?;
+            }
+            ShardRequest::Unsettled(from) => self.handle_unsettled(owner.slot, from),
+            ShardRequest::Restated => {
+                self.finish_restating(owner.slot)?;
+                ShardReply::Ready.encode(out.to(peer));
+            }
+            ShardRequest::Ping => ShardReply::Pong.encode(out.to(peer)),
+        }
+        Ok(())
+    }
+
+    /// Two shards that both served a lock would both grant it.
+    #[inline]
+    pub(super) fn admit(&mut self, lock: LockId) -> Result<(), Fault> {
+        self.requests += 1;
+        let ours = lock.shard(self.config.shards) == self.config.index;
+        if ours { Ok(()) } else { Err(Fault::Misrouted) }
+    }
+
+    fn greet(
+        &mut self,
+        peer: PeerId,
+        frame: &Frame,
+        body: &[u8],
+        out: &mut Outbox,
+    ) -> Result<Speaker, Fault> {
+        let Hello { route, role } = Hello::decode(frame, body)?;
+        let super::ShardConfig { index, shards, cluster, epoch, .. } = self.config;
+        if route != Route::Shard(index) {
+            return Err(Fault::Misrouted);
+        }
+        let mut welcome = Welcome { cluster, epoch, shards, session: SessionId::new(0), node: 0 };
+        let speaker = match role {
+            Role::Join { .. } => return Err(Fault::Misrouted),
+            Role::Operator => Speaker::Operator,
+            Role::Attach { session, key, cluster: their_cluster, epoch: their_epoch, seen } => {
+                if (their_cluster, their_epoch) != (cluster, epoch) {
+                    return Err(Fault::WrongEpoch);
+                }
+                let is_theirs = |&slot: &Slot| {
+                    self.members[slot].life == Life::Live && self.members[slot].key == key
+                };
+                let slot =
+                    self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
+                (welcome.session, welcome.node) = (session, self.members[slot].node);
+                Speaker::Session(self.attach(slot, peer, seen, out)?)
+            }
+        };
+        welcome.encode(out.to(peer));
+        Ok(speaker)
+    }
+
+    /// Makes `peer` the member's connection. All that it has is stale until restated (S4).
+    fn attach(
+        &mut self,
+        slot: Slot,
+        peer: PeerId,
+        seen: Token,
+        out: &mut Outbox,
+    ) -> Result<Owner, Fault> {
+        let member = &mut self.members[slot];
+        if member.counts.stale == 0 {
+            member.oldest_connection = member.connection;
+        }
+        let connection = member.connection.wrapping_add(1);
+        if connection == member.oldest_connection {
+            // After 65,535 connections that never restated, the oldest entry would pass for new.
+            return Err(Fault::Limit);
+        }
+        self.detach(slot, out);
+        let member = &mut self.members[slot];
+        (member.peer, member.connection, member.seen) = (Some(peer), connection, seen);
+        member.restated = false;
+        member.counts.stale = member.counts.entries;
+        Ok(Owner { slot, connection })
+    }
+
+    pub(super) fn detach(&mut self, slot: Slot, out: &mut Outbox) {
+        if let Some(peer) = self.members[slot].peer {
+            out.close(peer);
+            self.handle_closed(peer);
+        }
+    }
+
+    fn finish_restating(&mut self, slot: Slot) -> Result<(), Fault> {
+        let member = &mut self.members[slot];
+        if std::mem::replace(&mut member.restated, true) {
+            return Err(Fault::OutOfOrder);
+        }
+        if member.counts.stale > 0 {
+            self.sweep.request();
+        }
+        if !std::mem::replace(&mut member.known, true) {
+            self.stop_awaiting_one();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! A shard's supply of fencing tokens (G6).
+//!
+//! A lock stays on one shard for a whole epoch, so all shards count through the same reserved
+//! range without ever meeting.
+
+use crate::model::Token;
+
+pub struct Tokens {
+    next: u64,
+    /// The first token that is not durably reserved.
+    limit: u64,
+    /// Where to ask for more; never, while a request is out.
+    low_mark: u64,
+}
+
+impl Tokens {
+    pub fn new(first: u64) -> Self {
+        Self { next: first, limit: first, low_mark: u64::MAX }
+    }
+
+    #[inline]
+    pub fn is_exhausted(&self) -> bool {
+        self.next >= self.limit
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Token {
+        assert!(!self.is_exhausted(), "an unreserved token could be repeated after a restart");
+        self.next += 1;
+        Token::new(self.next - 1)
+    }
+
+    /// Whether this shard or an earlier server can have granted `token`.
+    pub fn is_spent(&self, token: Token) -> bool {
+        token.get() < self.next
+    }
+
+    pub fn extend_to(&mut self, limit: u64) {
+        self.limit = limit;
+        self.low_mark = limit - (limit - self.next) / 2;
+    }
+
+    /// The next token, once, when half of the reservation is used.
+    #[inline]
+    pub fn poll_low(&mut self) -> Option<u64> {
+        (self.next >= self.low_mark).then(|| {
+            self.low_mark = u64::MAX;
+            self.next
+        })
+    }
+}

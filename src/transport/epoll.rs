@@ -1,0 +1,183 @@
+//! Connections on epoll: for the control thread, and for shards where io_uring is forbidden.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use slab::Slab;
+
+use super::sending::Sending;
+use super::{Doorbell, READ_BYTES, TURN_BYTES, TURN_READS, Transport};
+use crate::endpoint::{Endpoint, Outbox, PeerId};
+
+const DOORBELL: Token = Token(usize::MAX);
+
+struct Connection {
+    stream: TcpStream,
+    sending: Sending,
+    // Readiness is edge-triggered, so it is remembered until a call comes up short.
+    readable: bool,
+    writable: bool,
+    /// The peer has hung up, so a short read does not mean that all was read.
+    ending: bool,
+    /// It is in the `ready` queue.
+    queued: bool,
+}
+
+/// See the module.
+pub struct Epoll {
+    poll: Poll,
+    events: Events,
+    connections: Slab<Connection>,
+    /// Connections to read from or write to, in turn. An entry may outlive its connection.
+    ready: VecDeque<usize>,
+    rung: bool,
+    scratch: Box<[u8]>,
+}
+
+impl Epoll {
+    /// An event loop that `doorbell` wakes.
+    pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
+        let epoll = Self {
+            poll: Poll::new()?,
+            events: Events::with_capacity(TURN_READS),
+            connections: Slab::new(),
+            ready: VecDeque::new(),
+            rung: false,
+            scratch: vec![0; READ_BYTES].into(),
+        };
+        epoll.ring_on(doorbell.as_raw_fd())?;
+        Ok(epoll)
+    }
+
+    /// Makes a descriptor's becoming readable count as the doorbell.
+    pub fn ring_on(&self, descriptor: RawFd) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&descriptor), DOORBELL, Interest::READABLE)
+    }
+
+    /// Gives a connection up, for another thread to adopt.
+    pub fn hand_over(&mut self, peer: PeerId) -> io::Result<TcpStream> {
+        let stream = self.connections.remove(peer.0).stream;
+        self.poll.registry().deregister(&mut SourceFd(&stream.as_raw_fd()))?;
+        Ok(stream)
+    }
+
+    fn lose(&mut self, peer: PeerId, endpoint: &mut impl Endpoint, out: &mut Outbox) {
+        self.connections.remove(peer.0);
+        if !out.is_closing(peer) {
+            endpoint.handle_closed(peer);
+        }
+        out.reset(peer);
+    }
+}
+
+impl Connection {
+    fn enqueue(&mut self, key: usize, ready: &mut VecDeque<usize>) {
+        if !std::mem::replace(&mut self.queued, true) {
+            ready.push_back(key);
+        }
+    }
+
+    fn write(&mut self, peer: PeerId, out: &mut Outbox) -> io::Result<()> {
+        while self.writable {
+            let bytes = self.sending.next(peer, out);
+            if bytes.is_empty() {
+                break;
+            }
+            match self.stream.write(bytes) {
+                Ok(count) => self.sending.advance(count),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Transport for Epoll {
+    fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId> {
+        stream.set_nonblocking(true)?;
+        let entry = self.connections.vacant_entry();
+        let (peer, interest) = (PeerId(entry.key()), Interest::READABLE | Interest::WRITABLE);
+        self.poll.registry().register(
+            &mut SourceFd(&stream.as_raw_fd()),
+            Token(peer.0),
+            interest,
+        )?;
+        let sending = Sending::default();
+        entry.insert(Connection {
+            stream,
+            sending,
+            readable: false,
+            writable: true,
+            ending: false,
+            queued: false,
+        });
+        out.reset(peer);
+        Ok(peer)
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
+        let timeout = if self.ready.is_empty() { timeout } else { Some(Duration::ZERO) };
+        match self.poll.poll(&mut self.events, timeout) {
+            Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
+            _ => {}
+        }
+        for event in &self.events {
+            let Some(connection) = self.connections.get_mut(event.token().0) else {
+                self.rung = true;
+                continue;
+            };
+            connection.ending |= event.is_read_closed() || event.is_error();
+            connection.readable |= event.is_readable() || connection.ending;
+            connection.writable |= event.is_writable() || event.is_error();
+            connection.enqueue(event.token().0, &mut self.ready);
+        }
+        Ok(self.rung || !self.ready.is_empty())
+    }
+
+    fn receive(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> bool {
+        let mut budget = TURN_BYTES;
+        for _ in 0..self.ready.len().min(TURN_READS) {
+            let Some(key) = (budget > 0).then(|| self.ready.pop_front()).flatten() else { break };
+            let Some(connection) = self.connections.get_mut(key) else { continue };
+            let peer = PeerId(key);
+            connection.queued = false;
+            // It may have become writable, so `send` is to look at it either way.
+            out.to(peer);
+            if !connection.readable
+                || out.is_closing(peer)
+                || connection.sending.is_backed_up(peer, out)
+            {
+                continue;
+            }
+            match connection.stream.read(&mut self.scratch) {
+                Ok(count @ 1..) => {
+                    connection.readable = count == READ_BYTES || connection.ending;
+                    budget = budget.saturating_sub(count);
+                    endpoint.handle_bytes(peer, &self.scratch[..count], out);
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => connection.readable = false,
+                Ok(0) | Err(_) => self.lose(peer, endpoint, out),
+            }
+        }
+        std::mem::take(&mut self.rung)
+    }
+
+    fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()> {
+        while let Some(peer) = out.next_touched() {
+            let Some(connection) = self.connections.get_mut(peer.0) else { continue };
+            let failed = connection.write(peer, out).is_err();
+            if failed || out.is_closing(peer) || connection.sending.is_overflowing(peer, out) {
+                self.lose(peer, endpoint, out);
+            } else if connection.readable && !connection.sending.is_backed_up(peer, out) {
+                connection.enqueue(peer.0, &mut self.ready);
+            }
+        }
+        Ok(())
+    }
+}

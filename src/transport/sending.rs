@@ -1,0 +1,42 @@
+//! A connection's output on its way out.
+
+use crate::endpoint::{Outbox, PeerId};
+use crate::model::limits::{OUTPUT_BYTES_MAX, OUTPUT_BYTES_PAUSE};
+
+/// The bytes being sent. They stay in place until all are out, while the outbox gathers the next.
+#[derive(Default)]
+pub struct Sending {
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+impl Sending {
+    /// What to send next. Once the last batch is out, it trades buffers with the outbox.
+    pub fn next(&mut self, peer: PeerId, out: &mut Outbox) -> &[u8] {
+        if self.sent == self.bytes.len() {
+            self.bytes.clear();
+            self.bytes.shrink_to(2 * OUTPUT_BYTES_PAUSE);
+            self.sent = 0;
+            std::mem::swap(&mut self.bytes, out.unsent(peer));
+        }
+        &self.bytes[self.sent..]
+    }
+
+    pub fn advance(&mut self, count: usize) {
+        self.sent += count;
+    }
+
+    /// Whether to stop reading from the peer until it has read more itself.
+    pub fn is_backed_up(&self, peer: PeerId, out: &mut Outbox) -> bool {
+        self.backlog(peer, out) > OUTPUT_BYTES_PAUSE
+    }
+
+    /// Whether to drop the peer. A session loses nothing by it: what is due is sent again.
+    pub fn is_overflowing(&self, peer: PeerId, out: &mut Outbox) -> bool {
+        self.backlog(peer, out) > OUTPUT_BYTES_MAX
+    }
+
+    fn backlog(&self, peer: PeerId, out: &mut Outbox) -> usize {
+        self.bytes.len() - self.sent + out.unsent(peer).len()
+    }
+}

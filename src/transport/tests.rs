@@ -1,0 +1,138 @@
+//! Both event loops, held to the same behaviour with an endpoint that echoes.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpListener;
+
+use super::*;
+use crate::model::limits::OUTPUT_BYTES_PAUSE;
+
+#[derive(Default)]
+struct Echo {
+    received: usize,
+    closed: Vec<PeerId>,
+}
+
+impl Endpoint for Echo {
+    fn handle_bytes(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) {
+        self.received += bytes.len();
+        out.to(peer).extend_from_slice(bytes);
+        if bytes == b"bye" {
+            out.close(peer);
+        }
+    }
+
+    fn handle_closed(&mut self, peer: PeerId) {
+        self.closed.push(peer);
+    }
+}
+
+struct Rig<T> {
+    transport: T,
+    doorbell: Doorbell,
+    echo: Echo,
+    out: Outbox,
+}
+
+impl<T: Transport> Rig<T> {
+    fn new(make: fn(&Doorbell) -> io::Result<T>) -> Self {
+        let doorbell = Doorbell::new().unwrap();
+        Self {
+            transport: make(&doorbell).unwrap(),
+            doorbell,
+            echo: Echo::default(),
+            out: Outbox::default(),
+        }
+    }
+
+    fn connect(&mut self) -> (TcpStream, PeerId) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let peer = self.transport.adopt(listener.accept().unwrap().0, &mut self.out).unwrap();
+        self.transport.send(&mut self.echo, &mut self.out).unwrap();
+        (client, peer)
+    }
+
+    fn turn(&mut self, timeout: Option<Duration>) -> bool {
+        self.transport.wait(timeout).unwrap();
+        let rung = self.transport.receive(&mut self.echo, &mut self.out);
+        self.transport.send(&mut self.echo, &mut self.out).unwrap();
+        rung
+    }
+
+    fn turn_until(&mut self, done: impl Fn(&Echo) -> bool) {
+        while !done(&self.echo) {
+            self.turn(None);
+        }
+    }
+}
+
+fn each_ring_of_the_doorbell_wakes_it(mut rig: Rig<impl Transport>) {
+    for _ in 0..3 {
+        rig.doorbell.ring();
+        while !rig.turn(None) {}
+        assert!(!rig.turn(Some(Duration::ZERO)));
+    }
+}
+
+fn only_the_peers_close_is_reported_and_last_words_arrive(mut rig: Rig<impl Transport>) {
+    let ((mut dismissed, _), (leaving, leaver)) = (rig.connect(), rig.connect());
+    dismissed.write_all(b"bye").unwrap();
+    drop(leaving);
+    rig.turn_until(|echo| echo.received == 3 && !echo.closed.is_empty());
+    assert_eq!(io::read_to_string(dismissed).unwrap(), "bye");
+    assert_eq!(rig.echo.closed, [leaver]);
+}
+
+fn a_peer_that_does_not_read_is_paused_and_loses_nothing(mut rig: Rig<impl Transport>) {
+    let (mut client, peer) = rig.connect();
+    client.set_nonblocking(true).unwrap();
+    let byte_at = |offset: usize| (offset % 251) as u8;
+    let pattern: Vec<_> = (0..251 * 256).map(byte_at).collect();
+    let (mut sent, mut refusals) = (0, 0);
+    while refusals < 100 {
+        match client.write(&pattern[sent % 251..]) {
+            Ok(count) => (sent, refusals) = (sent + count, 0),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => refusals += 1,
+            Err(error) => panic!("{error}"),
+        }
+        rig.turn(Some(Duration::ZERO));
+        assert!(rig.out.unsent(peer).len() < 32 * OUTPUT_BYTES_PAUSE);
+    }
+    let (mut buffer, mut read) = (vec![0; 1 << 16], 0);
+    while read < sent {
+        let count = client.read(&mut buffer).unwrap_or(0);
+        assert!(buffer[..count].iter().zip(read..).all(|(&byte, offset)| byte == byte_at(offset)));
+        read += count;
+        rig.turn(Some(Duration::ZERO));
+    }
+    assert_eq!(rig.echo.closed, []);
+}
+
+fn more_senders_than_buffers_are_all_heard(mut rig: Rig<impl Transport>) {
+    let mut clients: Vec<_> = (0..400).map(|_| rig.connect().0).collect();
+    clients.iter_mut().for_each(|client| client.write_all(b"x").unwrap());
+    rig.turn_until(|echo| echo.received == 400);
+    for mut client in clients {
+        let mut byte = [0];
+        client.read_exact(&mut byte).unwrap();
+        assert_eq!(&byte, b"x");
+    }
+}
+
+macro_rules! on_both {
+    ($($test:ident),*) => {
+        mod on_uring {
+            $(#[test] fn $test() { super::$test(super::Rig::new(super::Uring::new)) })*
+        }
+        mod on_epoll {
+            $(#[test] fn $test() { super::$test(super::Rig::new(super::Epoll::new)) })*
+        }
+    };
+}
+
+on_both!(
+    each_ring_of_the_doorbell_wakes_it,
+    only_the_peers_close_is_reported_and_last_words_arrive,
+    a_peer_that_does_not_read_is_paused_and_loses_nothing,
+    more_senders_than_buffers_are_all_heard
+);
