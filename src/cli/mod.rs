@@ -9,6 +9,7 @@ mod operator;
 mod options;
 mod recovery;
 mod serve;
+mod shell;
 mod status;
 
 use std::io::ErrorKind;
@@ -30,6 +31,8 @@ struct Cli {
 enum Command {
     /// Run the lock server
     Serve(serve::Args),
+    /// Drive one session a line at a time, by hand or from a pipe
+    Shell(shell::Args),
     /// Show the server's totals
     Status,
     /// List the live sessions
@@ -51,6 +54,7 @@ pub fn run() -> ExitCode {
     let Cli { shared, command } = Cli::parse();
     let outcome = match command {
         Command::Serve(args) => serve::run(args),
+        Command::Shell(args) => shell::run(&shared, args),
         Command::Status => status::run(&shared),
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),
