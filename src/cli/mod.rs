@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod bench;
 mod evict;
 mod locks;
 mod logging;
@@ -47,6 +48,8 @@ enum Command {
     /// Look at and clear the marks on locks whose data may be incomplete
     #[command(subcommand)]
     Marks(marks::Action),
+    /// Measure a server's throughput and latency
+    Bench(bench::Args),
 }
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
@@ -61,6 +64,7 @@ pub fn run() -> ExitCode {
         Command::Evict(args) => evict::run(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),
         Command::Marks(action) => marks::run(&shared, action),
+        Command::Bench(args) => bench::run(&shared, args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read our output has seen enough, as in `heirlock locks | head`.
