@@ -5,7 +5,7 @@
 
 use super::Roster;
 use super::journal::{Effect, Notice};
-use super::recovery::Recovery;
+use super::recovery::{Period, Recovery};
 use super::session::Stage;
 use crate::endpoint::Outbox;
 use crate::mail::{Leavings, ToShard};
@@ -65,7 +65,7 @@ impl Roster {
 
     fn depart(&mut self, entry: SessionEntry, cause: Cause, leavings: &[Leavings]) {
         let SessionEntry { session, node, backup, .. } = entry;
-        self.journal.change();
+        let period = Period::After(self.journal.change());
         let unknown = leavings.iter().any(|it| it.unknown);
         let may_be_dirty = unknown || leavings.iter().any(|it| it.dirty);
         let was_heir = leavings.iter().any(|it| !it.inherited_from.is_empty());
@@ -78,7 +78,6 @@ impl Roster {
         tracing::warn!(node, %session, %cause, "failed");
 
         // These go first, so that no shard hands on an inherited hold before it has heard.
-        let period = self.new_period();
         for from in leavings.iter().flat_map(|it| &it.inherited_from) {
             self.revise(*from, |recovery| recovery.grant_reprieve(period));
         }

@@ -41,9 +41,14 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Notes that the record has changed.
-    pub fn change(&mut self) {
+    /// Notes that the record has changed, and returns its new version.
+    pub fn change(&mut self) -> u64 {
         self.version += 1;
+        self.version
+    }
+
+    pub fn is_durable(&self, version: u64) -> bool {
+        version <= self.durable
     }
 
     /// Queues an effect behind every change so far.
@@ -53,7 +58,7 @@ impl Journal {
 
     pub fn next_durable(&mut self) -> Option<Effect> {
         let &(version, _) = self.effects.front()?;
-        if version > self.durable {
+        if !self.is_durable(version) {
             return None;
         }
         self.effects.pop_front().map(|(_, effect)| effect)

@@ -101,6 +101,7 @@ impl Roster {
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
         if self.clock.advance(now) {
             self.expire_leases();
+            self.start_periods();
             self.expire_periods();
             self.start_survey();
         }

@@ -12,8 +12,9 @@ use crate::wire::{ControlReply, Message, Verdict};
 /// A span in which the backup goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Period {
-    /// It starts when the last shard's grace ends, since no claim is granted before (R3).
-    AfterGrace,
+    /// It starts once the backup can claim: when this version of the record is durable, and the
+    /// last shard's grace has ended (R3).
+    After(u64),
     Until(Time),
 }
 
@@ -56,7 +57,7 @@ impl Recovery {
 
     pub fn recorded(entry: RecoveryEntry, shards: usize) -> Self {
         let RecoveryEntry { session, node, backup, open, done, lost, .. } = entry;
-        let (open, tallies) = (open.then_some(Period::AfterGrace), vec![Tally::default(); shards]);
+        let (open, tallies) = (open.then_some(Period::After(0)), vec![Tally::default(); shards]);
         Self {
             session,
             node,
@@ -153,14 +154,6 @@ impl Recovery {
 }
 
 impl Roster {
-    pub(super) fn new_period(&self) -> Period {
-        match self.config.recovery_period {
-            _ if self.shards_in_grace > 0 => Period::AfterGrace,
-            Some(period) => Period::Until(self.clock.now() + period),
-            None => Period::Until(Time::NEVER),
-        }
-    }
-
     pub(super) fn begin_recovery(&mut self, recovery: Recovery) {
         let Recovery { node, session, backup, blind, .. } = recovery;
         match backup {
@@ -239,15 +232,18 @@ impl Roster {
 
     pub(super) fn handle_grace_ended(&mut self) {
         self.shards_in_grace -= 1;
-        if self.shards_in_grace > 0 {
-            return;
-        }
-        if self.sessions.values().any(|session| session.watch.restating) {
+        if self.shards_in_grace == 0 && self.sessions.values().any(|it| it.watch.restating) {
             tracing::info!("grace over: every recorded session is back or has failed");
         }
-        let fresh = self.new_period();
-        for recovery in self.recoveries.values_mut() {
-            recovery.open.iter_mut().chain(&mut recovery.reprieve).for_each(|it| *it = fresh);
+    }
+
+    pub(super) fn start_periods(&mut self) {
+        let end = self.config.recovery_period.map_or(Time::NEVER, |it| self.clock.now() + it);
+        let recoveries = self.recoveries.values_mut().filter(|_| self.shards_in_grace == 0);
+        for period in recoveries.flat_map(|it| it.open.iter_mut().chain(&mut it.reprieve)) {
+            if matches!(*period, Period::After(version) if self.journal.is_durable(version)) {
+                *period = Period::Until(end);
+            }
         }
     }
 
