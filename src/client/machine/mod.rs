@@ -179,10 +179,10 @@ impl Machine {
         self.tend_links();
     }
 
-    /// The next answer or notice.
+    /// The next answer or notice. There is none before `Ready`, unless joining fails.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        loop {
+        while self.has_settled_in() {
             if let Some(notice) = self.notices.pop_front() {
                 return Some(notice);
             }
@@ -191,11 +191,13 @@ impl Machine {
                 return Some(event);
             }
         }
+        None
     }
 
     /// Whether [`next_event`](Self::next_event) has anything to look at.
     pub fn has_events(&self) -> bool {
-        !self.notices.is_empty() || self.reads_answers() && self.shards.iter().any(Link::has_frame)
+        self.has_settled_in() && !self.notices.is_empty()
+            || self.reads_answers() && self.shards.iter().any(Link::has_frame)
     }
 
     #[inline]
