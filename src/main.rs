@@ -1,7 +1,6 @@
 //! The `heirlock` command.
 
 mod cli;
-mod load;
 
 fn main() -> std::process::ExitCode {
     cli::run()

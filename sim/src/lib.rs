@@ -1,0 +1,3 @@
+//! Heirlock's real shard, roster, client and codec on virtual time.
+
+pub mod world;

@@ -1,0 +1,167 @@
+//! Client processes: the real state machine, with the world as its sockets.
+
+use std::fmt;
+use std::time::Duration;
+
+use heirlock::internals::client::machine::{Action, Machine};
+use heirlock::internals::model::Time;
+use heirlock::internals::wire::Route;
+use heirlock::{Config, Event};
+
+use super::clock::{Clock, Schedule};
+use super::net::{LinkId, Segment, Way};
+use super::{Step, World, describe};
+
+/// One life of one client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClientId(pub(super) usize);
+
+impl fmt::Display for ClientId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "c{}", self.0)
+    }
+}
+
+pub struct Client {
+    /// None once it has crashed.
+    machine: Option<Machine>,
+    clock: Clock,
+    schedule: Schedule,
+    /// By route number.
+    links: Vec<Option<LinkId>>,
+    /// By direction.
+    pub cut: [bool; 2],
+}
+
+impl Client {
+    pub fn link(&self, route: Route) -> Option<LinkId> {
+        *self.links.get(route.number())?
+    }
+}
+
+impl<Alarm> World<Alarm> {
+    /// Starts a client, which begins to join.
+    pub fn start_client(&mut self, config: Config) -> ClientId {
+        let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
+        let machine =
+            Machine::new(config, 1, self.random.u64(..), self.random.u64(..), clock.read(self.now));
+        let (schedule, links) = (Schedule::IDLE, Vec::new());
+        self.clients.push(Client {
+            machine: Some(machine),
+            clock,
+            schedule,
+            links,
+            cut: [false; 2],
+        });
+        let client = ClientId(self.clients.len() - 1);
+        self.flush(client);
+        client
+    }
+
+    /// Kills a client. If `silent`, as in a power cut, the server's connections stay open.
+    pub fn crash_client(&mut self, client: ClientId, silent: bool) {
+        self.note(format_args!("{client} crashes"));
+        self.clients[client.0].machine = None;
+        for link in std::mem::take(&mut self.clients[client.0].links).into_iter().flatten() {
+            self.sever(link, Way::Up, !silent);
+        }
+    }
+
+    /// Stops a client for a while. Its clock runs on.
+    pub fn pause_client(&mut self, client: ClientId, duration: Duration) {
+        self.note(format_args!("{client} pauses for {duration:?}"));
+        self.clients[client.0].schedule.paused_until = self.now + duration;
+        self.wake_client(client, self.now);
+    }
+
+    /// The state machine of a client that has not crashed. After changing it,
+    /// [`flush`](Self::flush).
+    pub fn machine(&mut self, client: ClientId) -> &mut Machine {
+        self.clients[client.0].machine.as_mut().expect("the client has crashed")
+    }
+
+    /// What a client's clock reads.
+    pub fn time_at(&self, client: ClientId) -> Time {
+        self.clients[client.0].clock.read(self.now)
+    }
+
+    /// Whether a client would trust its holds if it looked now.
+    pub fn is_valid(&self, client: ClientId) -> bool {
+        let machine = self.clients[client.0].machine.as_ref();
+        machine.is_some_and(|machine| self.time_at(client) < machine.valid_until())
+    }
+
+    /// A client's next event.
+    pub fn next_event(&mut self, client: ClientId) -> Option<Event> {
+        let event = self.machine(client).next_event()?;
+        if self.trace.is_on() {
+            self.note(format_args!("{client} event: {}", describe(&event)));
+        }
+        Some(event)
+    }
+
+    /// Sends what a client has to send, and sets its timer.
+    pub fn flush(&mut self, client: ClientId) {
+        self.act(client);
+        for route in self.machine(client).routes() {
+            let bytes = self.machine(client).output(route).to_vec();
+            if let Some(link) = self.clients[client.0].link(route).filter(|_| !bytes.is_empty()) {
+                self.machine(client).handle_written(route, bytes.len());
+                self.send(link, Way::Up, bytes);
+            }
+        }
+        let machine = self.machine(client);
+        let deadline = if machine.has_events() { Time(0) } else { machine.deadline() };
+        self.wake_client(client, self.clients[client.0].clock.when(deadline));
+    }
+
+    pub(super) fn wake_client(&mut self, client: ClientId, time: Time) {
+        if let Some(time) = self.clients[client.0].schedule.wake(time, self.now) {
+            self.schedule(time, Step::Client(client));
+        }
+    }
+
+    /// Gives a client its input and its time, and says whether it did run.
+    pub(super) fn run_client(&mut self, id: ClientId) -> bool {
+        let client = &mut self.clients[id.0];
+        if !client.schedule.take_wake(self.now) || client.machine.is_none() {
+            return false;
+        }
+        if client.schedule.paused_until > self.now {
+            self.wake_client(id, self.now);
+            return false;
+        }
+        let now = self.time_at(id);
+        for route in (0..self.clients[id.0].links.len()).map(Route::numbered) {
+            while let Some(link) = self.clients[id.0].link(route)
+                && let Some(segment) = self.receive(link, Way::Down)
+            {
+                match segment {
+                    Segment::Bytes(bytes) => self.machine(id).handle_bytes(route, &bytes, now),
+                    Segment::End => self.machine(id).handle_closed(route, "closed", now),
+                }
+                self.act(id);
+            }
+        }
+        self.machine(id).handle_time(now);
+        true
+    }
+
+    fn act(&mut self, client: ClientId) {
+        while let Some(action) = self.machine(client).poll_action() {
+            match action {
+                Action::Connect(route, _) => {
+                    let session = self.machine(client).identity().map(|(_, session)| session);
+                    let link = self.open_link(client, route, session);
+                    let links = &mut self.clients[client.0].links;
+                    links.resize(links.len().max(route.number() + 1), None);
+                    links[route.number()] = Some(link);
+                }
+                Action::Disconnect(route) => {
+                    let link = self.clients[client.0].links[route.number()].take();
+                    self.shut(link.expect("only an open connection is dropped"), Way::Up);
+                }
+            }
+        }
+    }
+}

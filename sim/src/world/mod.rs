@@ -1,0 +1,181 @@
+//! A server, its disk, its clients and the network between them, in one thread on virtual time.
+//!
+//! The world knows nothing of what clients want. Its user calls [`World::step`] in a loop, takes
+//! the events of each client that has had a turn, and causes faults through the methods here.
+
+mod client;
+mod clock;
+mod net;
+mod server;
+mod trace;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use heirlock::internals::model::Time;
+use heirlock::internals::record::Record;
+use heirlock::server::RecoveryScope;
+use heirlock::{Grant, SessionId};
+use slab::Slab;
+
+pub use client::ClientId;
+pub use net::Way;
+pub use server::{Disk, Thread};
+pub use trace::{Trace, describe};
+
+/// How the server is run and how the machinery around it behaves. It may change at any time; the
+/// server reads its part when it starts.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The server's shards.
+    pub shards: usize,
+    /// Its recovery period.
+    pub period: Option<Duration>,
+    /// Its recovery scope.
+    pub scope: RecoveryScope,
+    /// Whether it runs with `--full-period`.
+    pub full_period: bool,
+    /// The fewest tokens that it reserves.
+    pub tokens_ahead: u64,
+    /// Its wall clock at virtual time zero, in nanoseconds since 1970.
+    pub wall_nanos: u64,
+    /// The longest that bytes take over the network.
+    pub latency: Duration,
+    /// The longest that a message takes between the server's threads, or a sweep is put off.
+    pub lag: Duration,
+    /// The longest that a write of the record takes.
+    pub write_time: Duration,
+    /// Draw each delay at random up to those bounds, and cut byte streams anywhere.
+    pub erratic: bool,
+    /// How far a process's clock may be off in rate, in parts per million.
+    pub drift_ppm: i64,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            shards: 2,
+            period: Some(Duration::from_secs(8)),
+            scope: RecoveryScope::Held,
+            full_period: false,
+            tokens_ahead: 1 << 26,
+            wall_nanos: 1_800_000_000_000_000_000,
+            latency: Duration::from_micros(50),
+            lag: Duration::from_micros(10),
+            write_time: Duration::from_micros(500),
+            erratic: false,
+            drift_ppm: 0,
+        }
+    }
+}
+
+/// What a step has to tell the world's user.
+pub enum Happened<Alarm> {
+    /// Something in the server or the network.
+    Inside,
+    /// This client has had a turn and may have events.
+    Turn(ClientId),
+    /// An alarm that the user set is due.
+    Alarm(Alarm),
+}
+
+enum Step<Alarm> {
+    Arrival(net::LinkId, Way),
+    Thread(Thread),
+    Client(ClientId),
+    /// A write of the record ends, if the server with this number still runs.
+    Written(u64),
+    Alarm(Alarm),
+}
+
+/// See the module.
+pub struct World<Alarm> {
+    /// True time.
+    pub now: Time,
+    /// The source of every choice.
+    pub random: Rng,
+    /// See [`Setup`].
+    pub setup: Setup,
+    /// The story so far.
+    pub trace: Trace,
+    /// Where the record is kept.
+    pub disk: Disk,
+    /// Each grant as it leaves a shard, for the user to drain.
+    pub grants_sent: Vec<(SessionId, Grant)>,
+
+    agenda: BinaryHeap<Reverse<(Time, u64, usize)>>,
+    steps: Slab<Step<Alarm>>,
+    scheduled: u64,
+    links: Vec<net::Link>,
+    clients: Vec<client::Client>,
+    server: Option<server::Server>,
+    servers_started: u64,
+}
+
+impl<Alarm> World<Alarm> {
+    /// A world with no process in it yet, and this record on its disk.
+    pub fn new(setup: Setup, record: Record, random: Rng, trace: Trace) -> Self {
+        Self {
+            now: Time(0),
+            random,
+            setup,
+            trace,
+            disk: Disk { record, failing: false, stalled_until: Time(0) },
+            grants_sent: Vec::new(),
+            agenda: BinaryHeap::new(),
+            steps: Slab::new(),
+            scheduled: 0,
+            links: Vec::new(),
+            clients: Vec::new(),
+            server: None,
+            servers_started: 0,
+        }
+    }
+
+    /// Has [`step`](Self::step) hand `alarm` back after `delay`.
+    pub fn set_alarm(&mut self, delay: Duration, alarm: Alarm) {
+        self.schedule(self.now + delay, Step::Alarm(alarm));
+    }
+
+    /// Does the next thing that is due by `limit`. With nothing left, it moves the time there.
+    pub fn step(&mut self, limit: Time) -> Option<Happened<Alarm>> {
+        let Some(&Reverse((time, _, key))) = self.agenda.peek().filter(|next| next.0.0 <= limit)
+        else {
+            self.now = limit;
+            return None;
+        };
+        self.agenda.pop();
+        self.now = time;
+        match self.steps.remove(key) {
+            Step::Arrival(link, Way::Up) => self.wake_owner(link),
+            Step::Arrival(link, Way::Down) => self.wake_client(self.links[link].client, time),
+            Step::Thread(thread) => self.run_thread(thread),
+            Step::Written(server) => self.finish_write(server),
+            Step::Client(client) if self.run_client(client) => return Some(Happened::Turn(client)),
+            Step::Client(_) => {}
+            Step::Alarm(alarm) => return Some(Happened::Alarm(alarm)),
+        }
+        Some(Happened::Inside)
+    }
+
+    /// Adds a line to the trace.
+    pub fn note(&mut self, line: std::fmt::Arguments<'_>) {
+        self.trace.add(self.now, line);
+    }
+
+    /// A duration up to `bound`: the bound itself, unless the setup is erratic. Most are short.
+    pub fn delay(&mut self, bound: Duration) -> Duration {
+        if !self.setup.erratic {
+            return bound;
+        }
+        let nanos = self.random.u64(..=bound.as_nanos() as u64);
+        Duration::from_nanos(nanos >> (2 * self.random.u32(..4)))
+    }
+
+    fn schedule(&mut self, time: Time, step: Step<Alarm>) {
+        self.scheduled += 1;
+        self.agenda.push(Reverse((time.max(self.now), self.scheduled, self.steps.insert(step))));
+    }
+}

@@ -1,0 +1,8 @@
+//! Scripted stories on virtual time, each for a case that a plainer rule gets wrong.
+
+mod backup_first;
+mod granting;
+mod reconnect;
+mod restart;
+mod script;
+mod sessions;
