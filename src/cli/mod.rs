@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod bench;
 mod evict;
 mod locks;
 mod logging;
@@ -9,6 +10,7 @@ mod operator;
 mod options;
 mod recovery;
 mod serve;
+mod shell;
 mod status;
 
 use std::io::ErrorKind;
@@ -30,6 +32,8 @@ struct Cli {
 enum Command {
     /// Run the lock server
     Serve(serve::Args),
+    /// Drive one session a line at a time, by hand or from a pipe
+    Shell(shell::Args),
     /// Show the server's totals
     Status,
     /// List the live sessions
@@ -44,6 +48,8 @@ enum Command {
     /// Look at and clear the marks on locks whose data may be incomplete
     #[command(subcommand)]
     Marks(marks::Action),
+    /// Measure a server's throughput and latency
+    Bench(bench::Args),
 }
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
@@ -51,12 +57,14 @@ pub fn run() -> ExitCode {
     let Cli { shared, command } = Cli::parse();
     let outcome = match command {
         Command::Serve(args) => serve::run(args),
+        Command::Shell(args) => shell::run(&shared, args),
         Command::Status => status::run(&shared),
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),
         Command::Evict(args) => evict::run(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),
         Command::Marks(action) => marks::run(&shared, action),
+        Command::Bench(args) => bench::run(&shared, args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read our output has seen enough, as in `heirlock locks | head`.

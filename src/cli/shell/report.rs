@@ -1,0 +1,153 @@
+//! What the shell prints, for a script and for a person.
+
+use heirlock::{Backup, Grant, Mode, NodeId, Refusal, SessionId};
+use serde_json::json;
+
+use super::command::HELP;
+
+#[derive(Clone, Copy)]
+pub enum Report<'a> {
+    Ready { node: NodeId, session: SessionId },
+    Granted { lock: &'a str, grant: Grant, wants_value: bool },
+    Queued { lock: &'a str },
+    Refused { lock: &'a str, reason: Refusal },
+    Recall { lock: &'a str, wanted: Mode },
+    Released { lock: &'a str },
+    Downgraded { lock: &'a str },
+    NodeFailed { node: NodeId, session: SessionId },
+    Done { session: SessionId },
+    GaveUp { session: SessionId },
+    VerdictRefused { session: SessionId, reason: Refusal },
+    BackupSet { backup: Backup },
+    KnowledgeLost { node: NodeId, session: SessionId },
+    Jeopardy,
+    Resumed,
+    Closed,
+    Lost,
+    Error { line: u64, cause: &'a anyhow::Error },
+    Help,
+}
+
+impl Report<'_> {
+    /// `None` for what only a person is told: a script sees one answer to each command.
+    pub fn to_json(self) -> Option<String> {
+        let object = match self {
+            Self::Queued { .. } | Self::Closed => return None,
+            Self::Ready { node, session } => {
+                json!({"event": "ready", "node": node, "session": session.to_string()})
+            }
+            Self::Granted { lock, grant, wants_value } => {
+                let mut object = json!({
+                    "event": "granted",
+                    "lock": lock,
+                    "mode": grant.mode.name(),
+                    "token": grant.token.to_string(),
+                });
+                for (flag, is_set) in flags(&grant) {
+                    object[flag] = is_set.into();
+                }
+                if wants_value {
+                    object["value"] = grant.value.map(hex::encode).into();
+                }
+                object
+            }
+            Self::Refused { lock, reason } => {
+                json!({"event": "refused", "lock": lock, "reason": reason.name()})
+            }
+            Self::Recall { lock, wanted } => {
+                json!({"event": "recall", "lock": lock, "mode": wanted.name()})
+            }
+            Self::Released { lock } => json!({"event": "released", "lock": lock}),
+            Self::Downgraded { lock } => json!({"event": "downgraded", "lock": lock}),
+            Self::NodeFailed { node, session } => {
+                json!({"event": "node-failed", "node": node, "session": session.to_string()})
+            }
+            Self::Done { session } => json!({"event": "done", "session": session.to_string()}),
+            Self::GaveUp { session } => json!({"event": "gave-up", "session": session.to_string()}),
+            Self::VerdictRefused { session, reason } => {
+                json!({"event": "refused", "session": session.to_string(), "reason": reason.name()})
+            }
+            Self::BackupSet { backup } => json!({
+                "event": "backup-set",
+                "backup": backup.node(),
+                "write_through": backup == Backup::WriteThrough,
+            }),
+            Self::KnowledgeLost { node, session } => {
+                json!({"event": "knowledge-lost", "node": node, "session": session.to_string()})
+            }
+            Self::Jeopardy => json!({"event": "jeopardy"}),
+            Self::Resumed => json!({"event": "resumed"}),
+            Self::Lost => json!({"event": "lost"}),
+            Self::Error { line, cause } => {
+                json!({"event": "error", "message": cause.to_string(), "line": line})
+            }
+            Self::Help => json!({"event": "help", "message": HELP}),
+        };
+        Some(object.to_string())
+    }
+
+    pub fn to_prose(self) -> String {
+        let text = match self {
+            Self::Help => return HELP.into(),
+            Self::Ready { node, session } => format!("ready as node {node}, session {session}"),
+            Self::Granted { lock, grant, wants_value } => {
+                let mut parts =
+                    vec![format!("granted {lock} {}, token {}", grant.mode, grant.token)];
+                parts.extend(flags(&grant).iter().filter(|it| it.1).map(|it| it.0.into()));
+                if wants_value {
+                    let value = grant.value.map_or("invalid".into(), hex::encode);
+                    parts.push(format!("value {value}"));
+                }
+                parts.join(", ")
+            }
+            Self::Queued { lock } => format!("waiting for {lock}"),
+            Self::Refused { lock, reason } => format!("refused {lock}: {reason}"),
+            Self::Recall { lock, wanted } => format!("recall {lock}: someone wants {wanted}"),
+            Self::Released { lock } => format!("released {lock}"),
+            Self::Downgraded { lock } => format!("downgraded {lock}"),
+            Self::NodeFailed { node, session } => {
+                format!("node {node} failed: claim its locks, then say `done {session}`")
+            }
+            Self::Done { session } => format!("done with session {session}"),
+            Self::GaveUp { session } => format!("gave up on session {session}"),
+            Self::VerdictRefused { session, reason } => {
+                format!("refused for session {session}: {reason}")
+            }
+            Self::BackupSet { backup: Backup::Node(node) } => format!("backup is node {node}"),
+            Self::BackupSet { backup: Backup::WriteThrough } => "writing through".into(),
+            Self::BackupSet { .. } => "no backup".into(),
+            Self::KnowledgeLost { node, session } => format!(
+                "knowledge lost: the server cannot name the locks that node {node} left \
+                 unrecovered in session {session}"
+            ),
+            Self::Jeopardy => "jeopardy: the lease has run out; stop using every lock".into(),
+            Self::Resumed => "resumed: every lock still stands".into(),
+            Self::Closed => "closed".into(),
+            Self::Lost => "lost".into(),
+            Self::Error { line, cause } => format!("error in line {line}: {cause}"),
+        };
+        escape_controls(&text)
+    }
+}
+
+fn flags(grant: &Grant) -> [(&'static str, bool); 4] {
+    [
+        ("inherited", grant.inherited_from.is_some()),
+        ("unrecovered", grant.unrecovered),
+        ("unverified", grant.unverified),
+        ("suspect", grant.suspect),
+    ]
+}
+
+/// A lock's name must not be able to drive the terminal.
+fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}

@@ -1,0 +1,17 @@
+//! The `heirlock` command as its users run it: real processes, real sockets, a real disk.
+//!
+//! A test waits for an event or polls for a condition. It may assert that something took at least
+//! so long, never at most: to show that a wait was not for the recovery period, it makes the
+//! period unlimited. `harness::environment` says how to run the suite in another setting.
+
+mod harness;
+
+mod backup_first;
+mod bench;
+mod frames;
+mod leases;
+mod operator;
+mod restart;
+mod serve;
+mod shell_locks;
+mod shell_text;
