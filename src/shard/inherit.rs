@@ -106,11 +106,10 @@ impl Visit<'_> {
     ) -> Result<(), Fault> {
         let mut claim = Claim { owner, from, mode, since: self.shard.now };
         if let Some(index) = self.lock.claim_of(owner.slot, from) {
-            let earlier = self.lock.claims.remove(index);
-            if earlier.owner == owner {
+            if self.lock.claims[index].owner == owner {
                 return Err(Fault::OutOfOrder);
             }
-            claim.since = earlier.since;
+            claim.since = self.lock.claims.remove(index).since;
         }
         if self.answer(claim) {
             return Ok(());

@@ -1,0 +1,310 @@
+//! Does each step to a real shard and to the model, and compares what they say.
+
+use std::collections::BTreeMap;
+
+use heirlock::internals::endpoint::{Endpoint, Outbox, PeerId};
+use heirlock::internals::mail::{Joined, Leavings, Load, RecoveryState, Tally, ToRoster, ToShard};
+use heirlock::internals::model::Time;
+use heirlock::internals::shard::{RecoveryScope, Shard, ShardConfig};
+use heirlock::internals::wire::operator::{Query, Text};
+use heirlock::internals::wire::{
+    Ask, Fault, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest, split_frame,
+};
+use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
+
+use crate::lock::{Reply, Said};
+use crate::model::{Life, Model, Session};
+
+const OPERATOR: PeerId = PeerId(0);
+const FIRST_TOKEN: u64 = 1_000_000;
+/// More locks than one slice of the sweep looks at.
+const PADDING: usize = 4200;
+
+pub struct Driver {
+    pub model: Model,
+    /// What the shard has reported of each frozen session.
+    pub leavings: BTreeMap<SessionId, Leavings>,
+    /// What it last reported of each recovery.
+    pub tallies: BTreeMap<SessionId, Tally>,
+    pub steps: Vec<String>,
+    shard: Shard,
+    out: Outbox,
+    /// The session whose locks only fill the table.
+    padder: Option<SessionId>,
+    /// There has been news since the sweep last ran to its end.
+    is_behind: bool,
+    is_mid_pass: bool,
+    real_tokens: BTreeMap<Token, Token>,
+    highest_tokens: BTreeMap<LockId, Token>,
+}
+
+fn peer_of(session: SessionId) -> PeerId {
+    PeerId(session.get() as usize)
+}
+
+impl Driver {
+    pub fn new(scope: RecoveryScope, seed: u64) -> Self {
+        let config = ShardConfig {
+            index: 0,
+            shards: 1,
+            cluster: 1,
+            epoch: 1,
+            first_token: FIRST_TOKEN,
+            scope,
+            locks_max: usize::MAX,
+            seed,
+        };
+        let mut driver = Self {
+            model: Model::default(),
+            leavings: BTreeMap::new(),
+            tallies: BTreeMap::new(),
+            steps: Vec::new(),
+            shard: Shard::new(config, vec![ToShard::Tokens(1 << 40)], Time(0)),
+            out: Outbox::default(),
+            padder: None,
+            is_behind: false,
+            is_mid_pass: false,
+            real_tokens: BTreeMap::new(),
+            highest_tokens: BTreeMap::new(),
+        };
+        driver.model.world.scope = scope;
+        driver.connect(OPERATOR, Role::Operator);
+        driver
+    }
+
+    /// Fills the bottom of the table. The sweep walks down, so a pass does the model's locks in
+    /// its first slice and is then still under way.
+    pub fn pad(&mut self) {
+        let padder = self.join(NodeId::MAX, Backup::WriteThrough);
+        for number in 0..PADDING as u64 {
+            let request = ShardRequest::Acquire(LockId::pair(1, number), Ask::new(Mode::Null));
+            self.send(peer_of(padder), request);
+        }
+        self.out.unsent(peer_of(padder)).clear();
+        self.padder = Some(padder);
+    }
+
+    pub fn padder(&self) -> Option<SessionId> {
+        self.padder
+    }
+
+    fn connect(&mut self, peer: PeerId, role: Role) {
+        self.out.reset(peer);
+        self.send(peer, Hello { route: Route::Shard(0), role });
+        assert!(!self.out.is_closing(peer));
+        self.out.unsent(peer).clear();
+    }
+
+    fn send<'a>(&mut self, peer: PeerId, message: impl Message<'a>) {
+        let mut bytes = Vec::new();
+        message.encode(&mut bytes);
+        self.shard.handle_bytes(peer, &bytes, &mut self.out);
+    }
+
+    fn tell(&mut self, news: ToShard) {
+        self.steps.push(format!("{news:?}"));
+        self.shard.handle_mail(news, &mut self.out);
+        self.is_behind = true;
+    }
+
+    pub fn join(&mut self, node: NodeId, backup: Backup) -> SessionId {
+        let session = SessionId::new(self.model.world.sessions.len() as u64 + 1);
+        self.model.world.sessions.insert(session, Session { node, backup, life: Life::Live });
+        self.tell(ToShard::Joined(Joined { session, node, key: 7, backup, recorded: false }));
+        let role = Role::Attach { session, key: 7, cluster: 1, epoch: 1, seen: Token::new(0) };
+        self.connect(peer_of(session), role);
+        session
+    }
+
+    pub fn set_backup(&mut self, session: SessionId, backup: Backup) {
+        self.model.session(session).backup = backup;
+        self.tell(ToShard::BackupChanged(session, backup));
+    }
+
+    pub fn freeze(&mut self, session: SessionId) {
+        self.model.freeze(session);
+        self.tell(ToShard::Freeze(session));
+    }
+
+    /// Ends a frozen session as the roster would.
+    pub fn end(&mut self, session: SessionId) {
+        let Leavings { dirty, inherited_from, .. } = self.leavings.remove(&session).unwrap();
+        for from in inherited_from {
+            let recovery = self.model.world.recovery(from).expect("its marks keep it remembered");
+            self.revise(RecoveryState { reprieve: true, ..recovery });
+        }
+        let Session { node, backup, .. } = *self.model.session(session);
+        if dirty && backup != Backup::WriteThrough {
+            let (backup, open) = (backup.node(), backup.node().is_some());
+            let (reprieve, done, lost) = Default::default();
+            self.revise(RecoveryState { session, node, backup, open, reprieve, done, lost });
+        } else {
+            self.model.world.reached.extend(dirty.then_some("write-through failure"));
+            self.model.set_life(session, Life::Gone);
+            self.tell(ToShard::Gone(session));
+        }
+    }
+
+    pub fn revise(&mut self, recovery: RecoveryState) {
+        self.model.set_life(recovery.session, Life::Failed(recovery));
+        self.tell(ToShard::Recovery(recovery));
+    }
+
+    pub fn forget(&mut self, session: SessionId) {
+        self.tallies.remove(&session);
+        self.model.set_life(session, Life::Gone);
+        self.tell(ToShard::Forget(session));
+    }
+
+    pub fn clear_marks(&mut self, lock: LockId) {
+        self.steps.push(format!("clear the marks of {lock}"));
+        self.model.clear_marks(lock);
+        self.send(OPERATOR, Query::ClearMarks { lock: Text(lock) });
+        self.out.unsent(OPERATOR).clear();
+        self.compare();
+    }
+
+    /// Any token in `request` is one of the model's.
+    pub fn request(&mut self, session: SessionId, mut request: ShardRequest) {
+        self.steps.push(format!("{session}: {request:?}"));
+        let is_breach = self.model.request(session, request).is_err();
+        if let ShardRequest::Lower(lowering) = &mut request {
+            lowering.token = self.real(lowering.token);
+        }
+        self.send(peer_of(session), request);
+        assert_eq!(self.out.is_closing(peer_of(session)), is_breach, "a breach, and only that");
+        if is_breach {
+            let mut rejection = Vec::new();
+            Rejection::from(Fault::OutOfOrder).encode(&mut rejection);
+            let unsent = self.out.unsent(peer_of(session));
+            assert!(unsent.ends_with(&rejection));
+            unsent.truncate(unsent.len() - rejection.len());
+        }
+        self.compare();
+        if is_breach {
+            self.freeze(session);
+        }
+    }
+
+    /// Lets the sweep reach the model's locks, and if `to_the_end` lets it finish.
+    pub fn work(&mut self, to_the_end: bool) {
+        let to_the_end = to_the_end || self.is_mid_pass;
+        self.steps.push(format!("work (to the end: {to_the_end})"));
+        self.model.serve_all();
+        self.is_mid_pass = self.shard.work(&mut self.out);
+        while to_the_end && self.is_mid_pass {
+            self.is_mid_pass = self.shard.work(&mut self.out);
+        }
+        self.model.world.reached.extend(self.is_mid_pass.then_some("pass is left half done"));
+        self.is_behind = self.is_mid_pass;
+        self.compare();
+        self.compare_reports();
+    }
+
+    fn real(&self, token: Token) -> Token {
+        self.real_tokens.get(&token).copied().unwrap_or(token)
+    }
+
+    fn compare(&mut self) {
+        let mut heard = self.read_replies();
+        let mut expected = std::mem::take(&mut self.model.world.said);
+        // A frozen session has lost its connection.
+        expected.retain(|&((session, ..), _)| self.model.session(session).life == Life::Live);
+        self.pair_tokens(&expected, &heard);
+        for (_, reply) in &mut expected {
+            if let Reply::Granted { token, .. } | Reply::Confirmed(token) = reply {
+                *token = self.real(*token);
+            }
+        }
+        // Stable, so the order within a topic counts.
+        heard.sort_by_key(|&(topic, _)| topic);
+        expected.sort_by_key(|&(topic, _)| topic);
+        assert_eq!(heard, expected, "the shard (left) and the model (right) reply differently");
+        if !self.is_behind {
+            let mut load = self.model.load();
+            load.locks += self.padder.map_or(0, |_| PADDING);
+            assert_eq!(self.shard.load(), load);
+        }
+    }
+
+    /// Learns the shard's token for each new grant of the model, and checks G6.
+    fn pair_tokens(&mut self, expected: &[Said], heard: &[Said]) {
+        let grant = |&(topic, reply): &Said| match reply {
+            Reply::Granted { token, .. } => Some((topic, token)),
+            _ => None,
+        };
+        let mut heard: Vec<_> = heard.iter().filter_map(grant).collect();
+        for (topic @ (_, lock, _), token) in expected.iter().filter_map(grant) {
+            let Some(index) = heard.iter().position(|&(about, _)| about == topic) else { return };
+            let (_, real) = heard.remove(index);
+            self.real_tokens.entry(token).or_insert_with(|| {
+                let earlier = self.highest_tokens.insert(lock, real);
+                assert!(earlier < Some(real), "token {real} of {lock} does not rise");
+                real
+            });
+        }
+    }
+
+    fn read_replies(&mut self) -> Vec<Said> {
+        let mut heard = Vec::new();
+        while let Some(peer) = self.out.next_touched() {
+            let bytes = std::mem::take(self.out.unsent(peer));
+            let mut unread = &bytes[..];
+            while let Some((frame, body)) = split_frame(&mut unread) {
+                let (from, reply) = match ShardReply::decode(frame, body).unwrap() {
+                    ShardReply::Granted(grant) => {
+                        let Grant { mode, token, unrecovered, value, .. } = grant;
+                        assert!(!grant.suspect && !grant.unverified, "there was no restart");
+                        (grant.inherited_from, Reply::Granted { mode, token, unrecovered, value })
+                    }
+                    ShardReply::Refused(_, from, refusal) => (from, Reply::Refused(refusal)),
+                    ShardReply::Queued(_, from) => (from, Reply::Queued),
+                    ShardReply::Recall(_, from, wanted) => (from, Reply::Recall(wanted)),
+                    ShardReply::Confirmed(_, token) => (None, Reply::Confirmed(token)),
+                    other => panic!("nobody asked for {other:?}"),
+                };
+                heard.push(((SessionId::new(peer.0 as u64), frame.lock(), from), reply));
+            }
+        }
+        heard
+    }
+
+    fn compare_reports(&mut self) {
+        while let Some(report) = self.shard.poll_mail() {
+            match report {
+                ToRoster::Frozen(session, mut leavings) => {
+                    leavings.inherited_from.sort();
+                    assert_eq!(leavings, self.model.leavings(session), "of session {session}");
+                    self.leavings.insert(session, leavings);
+                }
+                ToRoster::Tally(session, tally) => _ = self.tallies.insert(session, tally),
+                _ => {}
+            }
+        }
+        for (&id, session) in self.model.world.sessions.iter().filter(|_| !self.is_behind) {
+            match session.life {
+                Life::Frozen => assert!(self.leavings.contains_key(&id), "{id} is unreported"),
+                Life::Failed(recovery) if !self.has_frozen_heir(id) => {
+                    assert_eq!(self.tallies.get(&id), Some(&self.model.tally(recovery)), "of {id}");
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The shard keeps back such a session's tally until the heir has ended.
+    pub fn has_frozen_heir(&self, session: SessionId) -> bool {
+        self.leavings.values().any(|leavings| leavings.inherited_from.contains(&session))
+    }
+
+    pub fn assert_nothing_is_left(&mut self) {
+        if let Some(padder) = self.padder {
+            self.freeze(padder);
+            self.work(true);
+            self.end(padder);
+            self.padder = None;
+            self.work(true);
+        }
+        assert_eq!((self.shard.load(), self.shard.members()), (Load::default(), 0));
+    }
+}

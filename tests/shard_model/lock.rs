@@ -1,0 +1,273 @@
+//! One lock of the model, and the rules of granting it (G1 to G8).
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use heirlock::internals::wire::{Ask, Lowering};
+use heirlock::{LockId, Mode, Refusal, SessionId, Token, Value};
+
+use crate::estate::Estate;
+use crate::model::{Breach, World};
+
+/// G1, copied from the rules rather than taken from the crate.
+pub fn fits(one: Mode, other: Mode) -> bool {
+    const TABLE: [&[u8; 6]; 6] = [b"yyyyyy", b"yyyyy-", b"yyy---", b"yy-y--", b"yy----", b"y-----"];
+    TABLE[one as usize][other as usize] == b'y'
+}
+
+fn covers(strong: Mode, weak: Mode) -> bool {
+    Mode::ALL.into_iter().all(|mode| !fits(strong, mode) || fits(weak, mode))
+}
+
+/// Who is told, about which lock, and for a claim the failed session.
+pub type Topic = (SessionId, LockId, Option<SessionId>);
+pub type Said = (Topic, Reply);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reply {
+    Granted { mode: Mode, token: Token, unrecovered: bool, value: Option<Value> },
+    Refused(Refusal),
+    Queued,
+    Recall(Mode),
+    Confirmed(Token),
+}
+
+#[derive(Clone, Debug)]
+pub struct Hold {
+    pub session: SessionId,
+    pub from: Option<SessionId>,
+    pub mode: Mode,
+    pub token: Token,
+    recalled: Vec<Mode>,
+}
+
+#[derive(Debug)]
+pub struct Lock {
+    id: LockId,
+    pub holds: Vec<Hold>,
+    pub queue: Vec<(SessionId, Ask)>,
+    /// The claimant, and the session that it names.
+    pub claims: Vec<(SessionId, SessionId)>,
+    pub estates: BTreeMap<SessionId, Estate>,
+    pub value: Option<Value>,
+}
+
+impl Lock {
+    pub fn new(id: LockId) -> Self {
+        let (holds, queue, claims, estates, value) = Default::default();
+        Self { id, holds, queue, claims, estates, value }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.holds.len() + self.queue.len() + self.claims.len() + self.estates.len() > 0
+    }
+
+    pub fn say(
+        &self,
+        world: &mut World,
+        session: SessionId,
+        from: Option<SessionId>,
+        reply: Reply,
+    ) {
+        world.said.push(((session, self.id, from), reply));
+    }
+
+    pub fn refuse(
+        &self,
+        world: &mut World,
+        session: SessionId,
+        from: Option<SessionId>,
+        why: Refusal,
+    ) {
+        world.reached.push(why.name());
+        self.say(world, session, from, Reply::Refused(why));
+    }
+
+    fn own_hold(&self, session: SessionId) -> Option<&Hold> {
+        self.holds.iter().find(|hold| hold.is_own(session))
+    }
+
+    fn is_free_for(&self, session: SessionId, mode: Mode) -> bool {
+        self.holds.iter().all(|hold| hold.is_own(session) || fits(hold.mode, mode))
+    }
+
+    pub fn acquire(
+        &mut self,
+        world: &mut World,
+        session: SessionId,
+        ask: Ask,
+    ) -> Result<(), Breach> {
+        if self.queue.iter().any(|&(waiter, _)| waiter == session) {
+            return Err(Breach);
+        }
+        let old = self.own_hold(session).map_or(Mode::Null, |hold| hold.mode);
+        if let Some(hold) = self.own_hold(session).filter(|_| covers(old, ask.mode)) {
+            self.tell_grant(world, hold, ask.want_value);
+            return Ok(());
+        }
+        if !covers(ask.mode, old) {
+            world.reached.push("between PR and CW");
+            return Err(Breach);
+        }
+        let first_blocked = self.queue.iter().position(|(_, waiter)| !fits(old, waiter.mode));
+        let place = first_blocked.unwrap_or(self.queue.len());
+        let is_next = place == 0 && self.is_free_for(session, ask.mode);
+        let blocks = |&(behind, _): &(SessionId, Ask)| {
+            self.own_hold(behind).is_some_and(|hold| !fits(hold.mode, ask.mode))
+        };
+        let held_back = self.is_held_back(world);
+        if !held_back && (is_next || ask.mode == Mode::Null) {
+            self.grant(world, session, ask);
+        } else if ask.nowait {
+            self.refuse(world, session, None, Refusal::WouldBlock);
+            if !held_back {
+                self.recall(world, session, ask.mode);
+            }
+        } else if self.queue[place..].iter().any(blocks) {
+            self.refuse(world, session, None, Refusal::Deadlock);
+        } else {
+            world.reached.extend(first_blocked.map(|_| "upgrade passes a waiter"));
+            self.queue.insert(place, (session, ask));
+            if ask.tell_queued {
+                self.say(world, session, None, Reply::Queued);
+            }
+        }
+        Ok(())
+    }
+
+    fn grant(&mut self, world: &mut World, session: SessionId, ask: Ask) {
+        let recalled = self.own_hold(session).map(|hold| hold.recalled.clone()).unwrap_or_default();
+        if !recalled.is_empty() {
+            world.reached.push("recall outlasts an upgrade");
+        }
+        self.holds.retain(|hold| !hold.is_own(session));
+        let hold = Hold { recalled, ..Hold::new(world, session, None, ask.mode) };
+        self.tell_grant(world, &hold, ask.want_value);
+        self.holds.push(hold);
+        // B5. An inherited hold is no orphan while its heir may still write.
+        for (&from, estate) in &mut self.estates {
+            let is_writing = |hold: &Hold| hold.from == Some(from) && hold.mode.is_dirty();
+            if ask.mode != Mode::Null && !self.holds.iter().any(is_writing) {
+                estate.orphan = None;
+            }
+        }
+    }
+
+    pub fn tell_grant(&self, world: &mut World, hold: &Hold, want_value: bool) {
+        let Hold { session, from, mode, token, .. } = *hold;
+        let unrecovered = self.estates.iter().any(|(&of, it)| it.marked && Some(of) != from);
+        let value = self.value.filter(|_| want_value);
+        world.reached.extend(value.map(|_| "value is read"));
+        if unrecovered {
+            world.reached.push(from.map_or("unrecovered grant", |_| "claim beside an older mark"));
+        }
+        self.say(world, session, from, Reply::Granted { mode, token, unrecovered, value });
+        for wanted in Mode::ALL.into_iter().rev().filter(|mode| hold.recalled.contains(mode)) {
+            self.say(world, session, from, Reply::Recall(wanted));
+        }
+    }
+
+    fn recall(&mut self, world: &mut World, asker: SessionId, wanted: Mode) {
+        for hold in self.holds.iter_mut().filter(|hold| !hold.is_own(asker)) {
+            if !fits(hold.mode, wanted) && !hold.recalled.iter().any(|&it| covers(it, wanted)) {
+                hold.recalled.push(wanted);
+                world.reached.extend(hold.from.map(|_| "heir is recalled"));
+                world.said.push(((hold.session, self.id, hold.from), Reply::Recall(wanted)));
+            }
+        }
+    }
+
+    pub fn lower(&mut self, world: &mut World, session: SessionId, lowering: Lowering) {
+        let Lowering { token, keep, settled, value, .. } = lowering;
+        let is_named = |hold: &Hold| hold.session == session && hold.token == token;
+        let Some(index) = self.holds.iter().position(is_named) else {
+            return world.reached.push("outdated token");
+        };
+        let Hold { mode, from, .. } = self.holds[index];
+        match keep {
+            Some(keep) if !covers(mode, keep) => return,
+            Some(keep) => {
+                self.holds[index].mode = keep;
+                self.holds[index].recalled.retain(|&wanted| !fits(keep, wanted));
+            }
+            None => _ = self.holds.remove(index),
+        }
+        if !mode.is_dirty() {
+            return;
+        }
+        self.value = value.copied().or(self.value);
+        let is_marked = self.is_marked();
+        match from.map(|from| self.estates.get_mut(&from).unwrap()) {
+            Some(estate) if settled => {
+                world.reached.push("heir settles");
+                (estate.marked, estate.orphan) = (false, None);
+            }
+            // Readers may join it in PW, so that is all that a later heir can have.
+            Some(estate) => {
+                estate.orphan =
+                    estate.orphan.map(|it| keep.filter(|keep| keep.is_dirty()).unwrap_or(it))
+            }
+            None if settled && is_marked => {
+                world.reached.push("application settles");
+                self.clear_marks();
+            }
+            None => {}
+        }
+    }
+
+    pub fn cancel(&mut self, world: &mut World, session: SessionId, from: Option<SessionId>) {
+        let before = self.queue.len() + self.claims.len();
+        match from {
+            None => self.queue.retain(|&(waiter, _)| waiter != session),
+            Some(from) => self.claims.retain(|&claim| claim != (session, from)),
+        }
+        if self.queue.len() + self.claims.len() < before {
+            self.refuse(world, session, from, Refusal::Cancelled);
+        }
+    }
+
+    /// Does whatever is due: answers, grants and recalls.
+    pub fn serve(&mut self, world: &mut World) {
+        for (from, estate) in self.estates.clone() {
+            if !estate.marked && self.heir_of(from).is_none() && !self.is_protected_for(world, from)
+            {
+                self.estates.remove(&from);
+            }
+        }
+        for (session, from) in std::mem::take(&mut self.claims) {
+            if self.answer(world, session, from) {
+                world.reached.push("waiting claim is answered");
+            } else {
+                self.claims.push((session, from));
+            }
+        }
+        if !self.is_held_back(world) {
+            // NL has no turn to wait for. The sort is stable.
+            self.queue.sort_by_key(|(_, ask)| ask.mode != Mode::Null);
+            while let Some(&(session, ask)) = self.queue.first()
+                && self.is_free_for(session, ask.mode)
+            {
+                self.queue.remove(0);
+                self.grant(world, session, ask);
+            }
+            let mut waiters = self.queue.clone();
+            waiters.sort_by_key(|(_, ask)| Reverse(ask.mode as u8));
+            waiters.into_iter().for_each(|(session, ask)| self.recall(world, session, ask.mode));
+        }
+        if self.holds.is_empty() && self.queue.is_empty() {
+            self.value = None;
+        }
+    }
+}
+
+impl Hold {
+    pub fn new(world: &mut World, session: SessionId, from: Option<SessionId>, mode: Mode) -> Self {
+        world.tokens += 1;
+        Self { session, from, mode, token: Token::new(world.tokens), recalled: Vec::new() }
+    }
+
+    /// An inherited hold counts as another session's (B3).
+    fn is_own(&self, session: SessionId) -> bool {
+        self.session == session && self.from.is_none()
+    }
+}
