@@ -4,6 +4,7 @@
 //! range without ever meeting.
 
 use crate::model::Token;
+use crate::model::limits::TOKENS_AHEAD_MAX;
 
 pub struct Tokens {
     next: u64,
@@ -37,7 +38,9 @@ impl Tokens {
 
     pub fn extend_to(&mut self, limit: u64) {
         self.limit = limit;
-        self.low_mark = limit - (limit - self.next) / 2;
+        // A busier shard may have pushed the limit far ahead. Asking from too far below it would
+        // not raise it, so there would be no answer, and this shard asks only once.
+        self.low_mark = limit - (limit - self.next).min(TOKENS_AHEAD_MAX) / 2;
     }
 
     /// The next token, once, when half of the reservation is used.
@@ -47,5 +50,21 @@ impl Tokens {
             self.low_mark = u64::MAX;
             self.next
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shard_far_behind_the_others_asks_only_when_that_would_raise_the_limit() {
+        let limit = 10 * TOKENS_AHEAD_MAX;
+        let mut tokens = Tokens::new(0);
+        tokens.extend_to(limit);
+        tokens.next = limit - TOKENS_AHEAD_MAX;
+        assert_eq!(tokens.poll_low(), None);
+        tokens.next = limit - TOKENS_AHEAD_MAX / 2;
+        assert_eq!(tokens.poll_low(), Some(tokens.next));
     }
 }
