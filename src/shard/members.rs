@@ -166,7 +166,11 @@ impl Members {
     }
 
     pub fn remove(&mut self, slot: Slot) {
-        self.by_session.remove(&self.slots.remove(slot.0.into()).session);
+        let session = self.slots.remove(slot.0.into()).session;
+        // A client may have restated an inheritance from an id that a real session has got since.
+        if self.find(session) == Some(slot) {
+            self.by_session.remove(&session);
+        }
     }
 
     pub fn find(&self, session: SessionId) -> Option<Slot> {
