@@ -178,17 +178,18 @@ impl Shard {
     fn report_on_ended(&mut self, slot: Slot) -> bool {
         let Member { session, life, ref counts, ref mut recovery, exact_after, .. } =
             self.members[slot];
-        if !self.sweep.has_finished(exact_after) {
-            return false;
-        }
+        let is_swept = self.sweep.has_finished(exact_after);
         if life == Life::Gone || recovery.forgotten {
-            if counts.entries + counts.bequests == 0 {
+            if is_swept && counts.entries + counts.bequests == 0 {
                 self.members.remove(slot);
             }
-            return true;
+            return is_swept;
         }
         // Until the grace is over and its claims are judged, marks may still come in.
-        if self.awaited > 0 || !self.sweep.has_finished(self.grace_swept) {
+        let is_exact = is_swept && self.awaited == 0 && self.sweep.has_finished(self.grace_swept);
+        // A loose mark cannot wait for that: the heir that left it may be about to close, and
+        // after a crash nobody would speak of it (R4).
+        if !is_exact && counts.loose == 0 {
             return false;
         }
         let tally = Tally {
@@ -199,7 +200,7 @@ impl Shard {
         if recovery.reported.replace(tally) != Some(tally) {
             self.mail.push_back(ToRoster::Tally(session, tally));
         }
-        true
+        is_exact
     }
 
     /// Answers `Freeze`, unless holds that the session has given up are still counted.

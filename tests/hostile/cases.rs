@@ -51,3 +51,32 @@ fn inheriting_from_a_session_that_is_yet_to_join_does_that_session_no_harm() {
     let line = attach(&mut rig, unborn, 2);
     token_of(&rig.ask(line, ACQUIRE));
 }
+
+#[test]
+fn a_mark_left_by_an_heir_that_closes_during_the_grace_is_reported_after_a_crash() {
+    let mut rig = Rig::new(Setup::default());
+    let (primary, primary_control) = rig.join(1, Backup::Node(2), None);
+    let (heir, control) = rig.join(2, Backup::None, None);
+    // It never returns, so the next server's grace lasts.
+    rig.join(3, Backup::WriteThrough, None);
+    let line = attach(&mut rig, primary, 1);
+    rig.send(line, ACQUIRE);
+    rig.send(primary_control, ControlRequest::Abandon);
+    rig.turns(5);
+    let line = attach(&mut rig, heir, 2);
+    let token = token_of(&rig.ask(line, claim(LOCK, primary)));
+    rig.send(control, ControlRequest::Conclude(primary, Verdict::Done));
+    rig.turns(5);
+
+    rig.crash();
+    let (control, line) = (rig.attach(Route::Control, heir, 2), attach(&mut rig, heir, 2));
+    for request in [restate_inherited(primary, token), ShardRequest::Restated, release(token)] {
+        rig.send(line, request);
+    }
+    rig.send(control, ControlRequest::Close);
+    rig.turns(5);
+    assert!(rig.read(control).contains(&ControlReply::Closed));
+
+    rig.crash();
+    assert!(rig.record.recoveries[0].lost);
+}
