@@ -111,7 +111,7 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn is_over_limit(&self, slot: Slot) -> bool {
+    pub fn is_over_limit(&self, slot: Slot) -> bool {
         let is_new = self.lock.holds.is_empty() && self.lock.is_plain();
         is_new && !self.shard.has_room_for(slot)
             || self.shard.members[slot].counts.entries >= LOCKS_PER_SESSION_MAX

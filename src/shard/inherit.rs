@@ -114,7 +114,12 @@ impl Visit<'_> {
         if self.answer(claim) {
             return Ok(());
         }
-        if self.shard.members[owner.slot].counts.waiting >= WAITING_PER_SESSION_MAX {
+        let members = &self.shard.members;
+        // A real orphan is in the table already, unless the recovery is blind.
+        let is_blind = members.find(from).is_some_and(|from| !members[from].known);
+        if members[owner.slot].counts.waiting >= WAITING_PER_SESSION_MAX
+            || !is_blind && self.is_over_limit(owner.slot)
+        {
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
         }

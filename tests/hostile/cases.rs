@@ -80,3 +80,16 @@ fn a_mark_left_by_an_heir_that_closes_during_the_grace_is_reported_after_a_crash
     rig.crash();
     assert!(rig.record.recoveries[0].lost);
 }
+
+#[test]
+fn waiting_claims_do_not_grow_the_table_past_its_limit() {
+    let mut rig = Rig::new(Setup { locks_max: 1, ..Setup::default() });
+    let (session, _) = rig.join(1, Backup::Node(1), None);
+    let line = attach(&mut rig, session, 1);
+    token_of(&rig.ask(line, ACQUIRE));
+
+    let (from, other) = (Some(session), LockId::new(2));
+    let refused = ShardReply::Refused(other, from, Refusal::Limit);
+    assert_eq!(rig.ask(line, claim(other, session)), [refused]);
+    assert_eq!(rig.ask(line, claim(LOCK, session)), [ShardReply::Queued(LOCK, from)]);
+}
