@@ -6,7 +6,7 @@ use crate::model::Time;
 
 const TICK: Duration = Duration::from_millis(10);
 /// A longer gap between two looks at the clock was a stall, in which no heartbeat could be read.
-const STEP_MAX: Duration = Duration::from_millis(20);
+pub const STEP_MAX: Duration = Duration::from_millis(20);
 
 /// It never runs faster than the real clock, so a stall can only make a lease last longer.
 pub struct Clock {

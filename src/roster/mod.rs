@@ -73,6 +73,8 @@ pub struct Roster {
     journal: Journal,
     peers: Peers,
     survey: Option<Survey>,
+    /// How late the answers to surveys have been, in all.
+    shards_stalled: Duration,
     mail: VecDeque<ToShard>,
     /// Replies that wait for every shard to answer the `Sync` with their number.
     unsynced: VecDeque<(u64, Owed)>,

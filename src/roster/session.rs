@@ -144,7 +144,7 @@ impl Roster {
 
     /// Makes `peer` the session's control connection; an older one is dead from now on.
     pub(super) fn attach(&mut self, id: SessionId, peer: PeerId, out: &mut Outbox) {
-        let now = self.clock.now();
+        let now = self.watch_time();
         let session = self.session_mut(id);
         session.watch.note_return(now);
         let is_admitted = !matches!(session.stage, Stage::Joining);

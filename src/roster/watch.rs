@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Roster;
+use super::clock::STEP_MAX;
 use super::ending::Cause;
 use super::session::Session;
 use crate::mail::{Progress, ToShard};
@@ -30,6 +31,7 @@ impl Watch {
 
 /// The answers so far, summed over the shards.
 pub struct Survey {
+    asked: Time,
     awaited: usize,
     totals: BTreeMap<SessionId, Progress>,
 }
@@ -69,6 +71,12 @@ impl Session {
 }
 
 impl Roster {
+    /// The time for which the shards have been answering. While one is stalled it reads no
+    /// release and no restatement, so that time is held against nobody (S2).
+    pub(super) fn watch_time(&self) -> Time {
+        Time(self.clock.now().0 - self.shards_stalled.as_nanos() as u64)
+    }
+
     pub(super) fn start_survey(&mut self) {
         if self.survey.is_some() {
             return;
@@ -76,7 +84,11 @@ impl Roster {
         let watched = self.sessions.values().filter(|session| session.is_watched());
         let watched: Vec<_> = watched.map(|session| session.entry.session).collect();
         if !watched.is_empty() {
-            self.survey = Some(Survey { awaited: self.config.shards, totals: BTreeMap::new() });
+            self.survey = Some(Survey {
+                asked: self.clock.now(),
+                awaited: self.config.shards,
+                totals: BTreeMap::new(),
+            });
             self.mail.push_back(ToShard::Survey(watched));
         }
     }
@@ -94,9 +106,12 @@ impl Roster {
         }
         survey.awaited -= 1;
         let Some(survey) = self.survey.take_if(|survey| survey.awaited == 0) else { return };
+        let late_by = (self.clock.now() - survey.asked).saturating_sub(STEP_MAX);
+        self.shards_stalled += late_by;
+        let now = self.watch_time();
         for (id, total) in survey.totals {
             if let Some(session) = self.sessions.get_mut(&id).filter(|it| it.is_watched()) {
-                session.judge(total, self.clock.now());
+                session.judge(total, now);
             }
         }
     }

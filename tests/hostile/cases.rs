@@ -93,3 +93,24 @@ fn waiting_claims_do_not_grow_the_table_past_its_limit() {
     assert_eq!(rig.ask(line, claim(other, session)), [refused]);
     assert_eq!(rig.ask(line, claim(LOCK, session)), [ShardReply::Queued(LOCK, from)]);
 }
+
+#[test]
+fn a_stalled_shard_does_not_use_up_a_recall_timeout() {
+    let mut rig = Rig::new(Setup::default());
+    let (holder, control) = rig.join(1, Backup::None, Some(std::time::Duration::from_millis(200)));
+    let (waiter, _) = rig.join(2, Backup::None, None);
+    for (session, node) in [(holder, 1), (waiter, 2)] {
+        let line = attach(&mut rig, session, node);
+        rig.send(line, ACQUIRE);
+    }
+    let mut heartbeat_after = |turns, stalled| {
+        rig.shards_are_stalled = stalled;
+        rig.turns(turns);
+        rig.send(control, ControlRequest::Heartbeat(1));
+        rig.read::<ControlReply>(control)
+    };
+    heartbeat_after(3, false);
+    heartbeat_after(100, true);
+    assert_eq!(heartbeat_after(3, false), [ControlReply::Renewed(1)]);
+    assert_eq!(heartbeat_after(20, false), [ControlReply::NotRenewed]);
+}
