@@ -27,7 +27,10 @@ mod shard;
 #[cfg(feature = "server")]
 mod transport;
 
-pub use client::{Config, Connection, Error, Event, Held, Release, Request};
+pub use client::{
+    Acquire, Claimed, Client, ClientBuilder, Config, Connection, Error, Event, Flush,
+    FlushCompletion, Guard, Held, Inherited, LockError, Notice, Pending, Release, Request, Upgrade,
+};
 pub use model::{
     Backup, Grant, LockId, Mode, NodeId, ParseModeError, Refusal, SessionId, Token, Value,
 };

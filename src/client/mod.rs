@@ -8,6 +8,7 @@ mod event;
 pub mod machine;
 mod request;
 mod servers;
+mod shared;
 mod sockets;
 
 pub use config::Config;
@@ -17,3 +18,7 @@ pub use event::Event;
 pub use request::{Held, Release, Request};
 #[cfg(feature = "server")]
 pub use servers::resolve_servers;
+pub use shared::{
+    Acquire, Claimed, Client, ClientBuilder, Flush, FlushCompletion, Guard, Inherited, LockError,
+    Notice, Pending, Upgrade,
+};

@@ -22,6 +22,26 @@ pub const REQUEST_BODY_BYTES_MAX: usize = 1024;
 /// Bytes that a client reads ahead of its application, per connection.
 pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
 
+/// Idle locks that a `Client` keeps, unless it is told otherwise.
+pub const CACHE_CAPACITY_DEFAULT: usize = 1 << 16;
+/// Unfinished operations at which a `Client` lets no more lock requests wait.
+pub const CLIENT_WAITING_MAX: usize = 1 << 22;
+/// Verdicts of one `Client` that the server has not answered.
+pub const CLIENT_VERDICTS_MAX: usize = 1 << 14;
+/// Unread notices of recalled inherited holds. Later ones are dropped; their guards still know.
+pub const RECALL_NOTICES_MAX: usize = 1 << 16;
+/// Commands, events, claims or evictions that a `Client`'s driver handles between two looks at
+/// its sockets, so that bulk work cannot delay a heartbeat.
+pub const DRIVER_SLICE: usize = 1024;
+/// Deferred flushes that have begun and not finished. The rest queue, one per lock.
+pub const FLUSHES_IN_FLIGHT_MAX: usize = 1024;
+/// The pause after a flush's first failure. It doubles with each further one.
+pub const FLUSH_BACKOFF_MIN: Duration = Duration::from_millis(10);
+/// The longest pause between two attempts at a flush.
+pub const FLUSH_BACKOFF_MAX: Duration = Duration::from_secs(1);
+/// Failures of one flush in a row at which a waiting `release` or `close` reports the error.
+pub const FLUSH_FAILURES_REPORTED: u32 = 5;
+
 #[cfg(feature = "server")]
 pub use server::*;
 

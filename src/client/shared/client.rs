@@ -1,0 +1,173 @@
+//! The handle that applications hold.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::inherited::Claims;
+use super::pending::Answer;
+use super::session::Handle;
+use super::state::{State, Ticket};
+use super::{Acquire, Claimed, ClientBuilder, Inherited, Notice, Pending};
+use crate::client::{Config, Error};
+use crate::model::{Backup, LockId, Mode, NodeId, SessionId};
+use crate::wire::Verdict;
+
+/// One session, shared by any number of threads and tasks. Clones are cheap.
+///
+/// Every operation returns a future that runs on any executor and has a blocking `wait`. A thread
+/// of the library's renews the lease and mends broken connections.
+///
+/// Dropping the last clone, guard and future without [`close`](Self::close) flushes nothing and
+/// stops the heartbeats, so the session fails once its lease has run out.
+///
+/// ```
+/// use heirlock::{Client, Mode};
+///
+/// # let server = heirlock::server::Server::start_temporary()?;
+/// # let url = server.url();
+/// let client = Client::connect(url)?;
+/// let guard = client.lock("volume/7", Mode::Exclusive).wait()?;
+/// println!("writing with token {}", guard.token());
+/// drop(guard);
+/// client.close().wait()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    pub(super) handle: Arc<Handle>,
+    pub(super) node: NodeId,
+    pub(super) session: SessionId,
+}
+
+impl Client {
+    /// Joins with no flush hook and the default cache, and blocks until the session is ready.
+    pub fn connect(config: impl Into<Config>) -> Result<Self, Error> {
+        Self::builder(config).connect()
+    }
+
+    /// For a client with a flush hook or another cache size.
+    pub fn builder(config: impl Into<Config>) -> ClientBuilder {
+        ClientBuilder::new(config.into())
+    }
+
+    /// This session's node.
+    pub fn node(&self) -> NodeId {
+        self.node
+    }
+
+    /// This session's id.
+    pub fn session(&self) -> SessionId {
+        self.session
+    }
+
+    /// As [`Guard::is_valid`](super::Guard::is_valid), for all of the session's locks.
+    pub fn is_valid(&self) -> bool {
+        self.handle.is_valid()
+    }
+
+    /// Takes a lock. One that the session has cached costs no system call and no allocation.
+    ///
+    /// Local users obey the mode table among themselves, first come first served. Locks are not
+    /// reentrant: asking again while holding a guard can wait for ever, even in a shared mode.
+    #[inline]
+    pub fn lock(&self, lock: impl Into<LockId>, mode: Mode) -> Acquire {
+        Acquire::new(self.handle.clone(), lock.into(), mode)
+    }
+
+    /// The next notice. Once the session has ended and all are read, the error says how it ended:
+    /// [`Error::Closed`] after a clean close.
+    ///
+    /// Each notice goes to one caller, and dropping the future loses none.
+    pub fn next_notice(&self) -> Pending<Result<Notice, Error>> {
+        let handle = self.handle.clone();
+        Pending::new(async move {
+            loop {
+                match handle.with(State::take_notice) {
+                    Ok(notice) => return notice,
+                    // Whatever the answer, the next look finds the reason for it.
+                    Err(ticket) => _ = Answer::new(handle.clone(), ticket).await,
+                }
+            }
+        })
+    }
+
+    /// As the backup of `session`, takes over its hold on a lock, ahead of every waiter. If that
+    /// session has not failed yet, the claim waits until it does. Dropping the future withdraws it.
+    pub fn claim(
+        &self,
+        session: SessionId,
+        lock: impl Into<LockId>,
+    ) -> Pending<Result<Inherited, Error>> {
+        let claims = Claims::start(self.handle.clone(), session, vec![lock.into()]);
+        Pending::new(async {
+            let (_, answer) = claims.finish().await?.pop().expect("one answer for one lock");
+            answer.map_err(Error::Refused)
+        })
+    }
+
+    /// [Claims](Self::claim) many locks, and gives their outcomes in the same order. Dropping the
+    /// future withdraws the claims, and releases those already granted unsettled.
+    pub fn claim_all(
+        &self,
+        session: SessionId,
+        locks: impl IntoIterator<Item: Into<LockId>>,
+    ) -> Pending<Result<Vec<Claimed>, Error>> {
+        let locks = locks.into_iter().map(Into::into).collect();
+        Pending::new(Claims::start(self.handle.clone(), session, locks).finish())
+    }
+
+    /// Vouches that this node's mirror of `session` is unbroken since it was named, and that it
+    /// has claimed every lock that it has data for. That ends the recovery period and clears the
+    /// marks on the unclaimed locks. Dropping the future does not stop it.
+    ///
+    /// It is sent once the claims under way are answered, and is refused with `Cancelled` if one
+    /// of them is withdrawn first.
+    pub fn done(&self, session: SessionId) -> Pending<Result<(), Error>> {
+        self.start(|state| state.conclude(session, Verdict::Done))
+    }
+
+    /// Ends the recovery period of `session` like [`done`](Self::done), but vouches for nothing:
+    /// the unclaimed locks stay marked. Say this if the mirror was ever broken or lost.
+    pub fn give_up(&self, session: SessionId) -> Pending<Result<(), Error>> {
+        self.start(|state| state.conclude(session, Verdict::GiveUp))
+    }
+
+    /// Changes this session's backup, and finishes when that is durable. One change may be under
+    /// way at a time. Dropping the future does not stop it.
+    pub fn set_backup(&self, backup: Backup) -> Pending<Result<(), Error>> {
+        self.start(|state| state.set_backup(backup))
+    }
+
+    /// Ends the session cleanly, for every clone. It refuses waiting and new requests, recalls the
+    /// guards and **waits until all are dropped**, flushes, releases, and has the server confirm.
+    /// With no server in reach it waits for one. Dropping the future does not stop it.
+    ///
+    /// A lock is never released unflushed. After five failed flushes of one lock in a row this
+    /// reports [`Error::FlushFailed`], while the session lives on and keeps retrying. Call `close`
+    /// again to go on waiting, or [`abandon`](Self::abandon) to leave the data to the backup.
+    pub fn close(&self) -> Pending<Result<(), Error>> {
+        self.start(State::close)
+    }
+
+    /// Fails the session now, so that its backup need not wait for the lease. Call it only once
+    /// this node has stopped writing, flushes included.
+    ///
+    /// Guards are invalid from this call on, and nothing more is flushed. It finishes when the
+    /// session has ended; with no server in reach it waits for one.
+    pub fn abandon(&self) -> Pending<()> {
+        let answer = Answer::to(self.handle.clone(), State::abandon);
+        // The error only says that the session has failed, as it was meant to.
+        Pending::new(async { answer.await.unwrap_or(()) })
+    }
+
+    fn start(&self, operation: impl FnOnce(&mut State) -> Ticket) -> Pending<Result<(), Error>> {
+        Pending::new(Answer::to(self.handle.clone(), operation))
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Client");
+        fields.field("node", &self.node).field("session", &self.session).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,112 @@
+//! The thread that owns the connection: it sends, receives, renews the lease and runs the timers.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use super::session::Session;
+use super::state::{Command, State};
+use crate::client::{Connection, Error};
+use crate::model::Time;
+use crate::model::limits::DRIVER_SLICE;
+use crate::wire::Verdict;
+
+pub fn run(session: &Session, connection: Connection) {
+    // A waker is the application's code and may panic. Nobody must wait for a dead driver.
+    let outcome = catch_unwind(AssertUnwindSafe(|| drive(session, connection)));
+    let error = outcome.ok().and_then(Result::err).unwrap_or(Error::Lost);
+    session.with(|state| state.end(error));
+}
+
+fn drive(session: &Session, mut connection: Connection) -> Result<(), Error> {
+    loop {
+        let ended = session.with(|state| {
+            take_turn(state, &mut connection)?;
+            Ok::<_, Error>(state.has_ended())
+        })?;
+        connection.flush();
+        if ended {
+            return Ok(());
+        }
+        sleep(session, &connection)?;
+        connection.poll(Some(Duration::ZERO))?;
+    }
+}
+
+/// Moves one slice of work between the state and the connection's buffers.
+fn take_turn(state: &mut State, connection: &mut Connection) -> Result<(), Error> {
+    state.handle_turn(Time::now(), connection.valid_until());
+    for _ in 0..2 * DRIVER_SLICE {
+        // Commands go first, so that each event meets a connection that believes what the state
+        // does: a grant never comes for a request that the state has cancelled.
+        if let Some(command) = state.next_command() {
+            carry_out(command, state, connection)?;
+        } else if let Some(event) = connection.next_event() {
+            state.handle_event(event);
+        } else {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn carry_out(
+    command: Command,
+    state: &mut State,
+    connection: &mut Connection,
+) -> Result<(), Error> {
+    let outcome = match command {
+        Command::Request(lock, None, request) => connection.acquire(lock, request),
+        Command::Request(lock, Some(from), request) => connection.claim(from, lock, request),
+        Command::Cancel(lock, from) => {
+            // Where there is no request any more, its refusal is already among the events.
+            match from {
+                None => connection.cancel(lock),
+                Some(from) => connection.cancel_claim(from, lock),
+            };
+            Ok(())
+        }
+        Command::Lower(lock, None, how) => connection.release(lock, how),
+        Command::Lower(lock, Some(keep), how) => connection.downgrade(lock, keep, how),
+        Command::Conclude(session, Verdict::Done) => connection.done(session),
+        Command::Conclude(session, Verdict::GiveUp) => connection.give_up(session),
+        Command::SetBackup(backup) => connection.set_backup(backup),
+        Command::Close => connection.close(),
+        Command::Abandon => {
+            connection.abandon();
+            Ok(())
+        }
+    };
+    match (outcome, command) {
+        (Err(Error::Refused(reason)), Command::Request(lock, from, _)) => {
+            state.handle_refused(lock, from, reason);
+            Ok(())
+        }
+        // The event that says how the session ended is still to come.
+        (Err(Error::Closed), _) => Ok(()),
+        (outcome, _) => outcome,
+    }
+}
+
+fn sleep(session: &Session, connection: &Connection) -> io::Result<()> {
+    let now = Time::now();
+    let latest = now + connection.poll_timeout();
+    let timeout = session.with(|state| state.driver_sleeps(now, latest)) - now;
+    if timeout.is_zero() {
+        return Ok(());
+    }
+    let doorbell = session.doorbell();
+    let mut sources =
+        [PollFd::new(&doorbell, PollFlags::IN), PollFd::new(connection, PollFlags::IN)];
+    match poll(&mut sources, Timespec::try_from(timeout).ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    if !sources[0].revents().is_empty() {
+        rustix::io::read(doorbell, &mut [0; 8])?;
+    }
+    Ok(())
+}

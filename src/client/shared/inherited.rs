@@ -1,0 +1,126 @@
+//! A backup's claims, and the guards that they give.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Pending;
+use super::pending::Answer;
+use super::session::Handle;
+use super::state::{Bequest, Ticket};
+use crate::client::Error;
+use crate::model::{LockId, Mode, Refusal, SessionId, Token};
+
+/// One lock's outcome in [`Client::claim_all`](super::Client::claim_all).
+pub type Claimed = (LockId, Result<Inherited, Refusal>);
+
+/// A failed session's hold, taken over by its backup. Flush that session's data under it, write
+/// nothing new, then [`settle`](Self::settle).
+///
+/// Dropping it releases the lock *unsettled*: it stays marked, and later grants are unrecovered.
+/// The flush hook is not called for it. Claims of the same hold share it, and it is released with
+/// the last of their guards, as settled if any of them said so.
+#[must_use = "dropping it releases the lock and leaves it marked"]
+pub struct Inherited {
+    /// Gone only during `settle`.
+    handle: Option<Arc<Handle>>,
+    from: SessionId,
+    lock: LockId,
+    bequest: Bequest,
+}
+
+impl Inherited {
+    /// The lock.
+    pub fn lock(&self) -> LockId {
+        self.lock
+    }
+
+    /// The failed session.
+    pub fn inherited_from(&self) -> SessionId {
+        self.from
+    }
+
+    /// The failed session's mode, or PW if the claim is [unverified](Self::is_unverified).
+    pub fn mode(&self) -> Mode {
+        self.bequest.mode
+    }
+
+    /// The fencing token, which is higher than the failed session's.
+    pub fn token(&self) -> Token {
+        self.bequest.token
+    }
+
+    /// Whether a restarted server took the claim on trust, not knowing what the session held.
+    pub fn is_unverified(&self) -> bool {
+        self.bequest.unverified
+    }
+
+    /// As [`Guard::is_valid`](super::Guard::is_valid).
+    pub fn is_valid(&self) -> bool {
+        self.session().is_valid()
+    }
+
+    /// Whether someone waits for this lock, or this session is closing or has ended. Flush such
+    /// locks first.
+    pub fn is_recalled(&self) -> bool {
+        self.session().with(|state| state.is_claim_recalled(self.from, self.lock))
+    }
+
+    /// Vouches that storage has all of the failed session's data for this lock, and releases it.
+    /// Finishes when the server has confirmed, or at once if another guard shares the hold.
+    /// Dropping the future does not stop it.
+    pub fn settle(mut self) -> Pending<Result<(), Error>> {
+        let handle = self.handle.take().expect("a guard is settled once");
+        Pending::new(Answer::to(handle, |state| state.settle_claim(self.from, self.lock)))
+    }
+
+    fn session(&self) -> &Handle {
+        self.handle.as_ref().expect("`settle` consumes the guard")
+    }
+}
+
+impl Drop for Inherited {
+    fn drop(&mut self) {
+        if let Some(handle) = &self.handle {
+            handle.with(|state| state.leave_claim(self.from, self.lock));
+        }
+    }
+}
+
+impl fmt::Debug for Inherited {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Inherited");
+        fields.field("lock", &self.lock).field("from", &self.from).field("token", &self.token());
+        fields.finish_non_exhaustive()
+    }
+}
+
+/// Claims that are under way. Dropping them gives back whatever they have won.
+pub struct Claims {
+    handle: Arc<Handle>,
+    from: SessionId,
+    ticket: Ticket,
+    answer: Answer,
+}
+
+impl Claims {
+    pub fn start(handle: Arc<Handle>, from: SessionId, locks: Vec<LockId>) -> Self {
+        let ticket = handle.with(|state| state.claim(from, locks));
+        Self { answer: Answer::new(handle.clone(), ticket), handle, from, ticket }
+    }
+
+    pub async fn finish(mut self) -> Result<Vec<Claimed>, Error> {
+        (&mut self.answer).await?;
+        let answers = self.handle.with(|state| state.collect_claims(self.ticket))?;
+        let guard = |lock, bequest| {
+            let handle = Some(self.handle.clone());
+            Inherited { handle, from: self.from, lock, bequest }
+        };
+        Ok(answers.map(|(lock, answer)| (lock, answer.map(|it| guard(lock, it)))).collect())
+    }
+}
+
+impl Drop for Claims {
+    fn drop(&mut self) {
+        self.handle.with(|state| state.withdraw_claims(self.ticket));
+    }
+}

@@ -1,0 +1,86 @@
+//! What a session's threads share, and the one way in.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::state::State;
+use crate::client::Error;
+use crate::model::Time;
+
+pub struct Session {
+    state: Mutex<State>,
+    /// A copy of the state's, so that a guard can check it without the mutex.
+    valid_until: AtomicU64,
+    doorbell: OwnedFd,
+}
+
+impl Session {
+    pub fn new(state: State) -> io::Result<Self> {
+        Ok(Self {
+            valid_until: AtomicU64::new(state.valid_until().0),
+            state: Mutex::new(state),
+            doorbell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    /// Changes the state, then, with the mutex free again, wakes whoever the change concerns.
+    #[inline]
+    pub fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock().unwrap_or_else(|poisoned| {
+            // A state that broke an invariant may believe in locks that it does not hold.
+            let mut state = poisoned.into_inner();
+            state.end(Error::Lost);
+            state
+        });
+        let result = change(&mut state);
+        if self.valid_until.load(Ordering::Relaxed) != state.valid_until().0 {
+            self.valid_until.store(state.valid_until().0, Ordering::Release);
+        }
+        let (ring, woken) = (state.take_driver_call(), state.take_woken());
+        drop(state);
+        if ring {
+            // It fails only when the counter is full, and then the bell is ringing already.
+            let _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
+        }
+        if let Some(woken) = woken {
+            woken.into_iter().for_each(Waker::wake);
+        }
+        result
+    }
+
+    #[inline]
+    pub fn is_valid(&self) -> bool {
+        // The clock is read last, so that a pause between the two errs towards invalid.
+        let valid_until = Time(self.valid_until.load(Ordering::Acquire));
+        Time::now() < valid_until
+    }
+
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
+    }
+}
+
+/// The application's interest in a session, shared by its clients, guards and futures. The
+/// library's own threads have none, so they stop when it goes.
+pub struct Handle(pub Arc<Session>);
+
+impl Deref for Handle {
+    type Target = Session;
+
+    #[inline]
+    fn deref(&self) -> &Session {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.with(|state| state.end(Error::Lost));
+    }
+}

@@ -1,0 +1,89 @@
+//! Orders of events that a real server cannot be made to produce on demand.
+
+use super::*;
+use crate::model::Mode::{Exclusive as EX, ProtectedRead as PR};
+use crate::model::{Grant, Token};
+
+const LOCK: LockId = LockId::new(1);
+const NOW: Time = Time(1);
+const LEASE_END: Time = Time(100);
+
+fn wish(mode: Mode) -> Wish {
+    Wish { lock: LOCK, mode, held: None, nowait: false, timeout: None }
+}
+
+fn grant(state: &mut State, mode: Mode) {
+    state.handle_granted(&Grant {
+        lock: LOCK,
+        mode,
+        token: Token::new(1),
+        inherited_from: None,
+        unrecovered: false,
+        unverified: false,
+        suspect: false,
+        value: None,
+    });
+}
+
+fn commands(state: &mut State) -> Vec<String> {
+    let describe = |command| match command {
+        Command::Request(_, _, request) => format!("acquire {}", request.ask.mode),
+        Command::Cancel(..) => "cancel".into(),
+        Command::Lower(_, None, _) => "release".into(),
+        other => format!("{other:?}"),
+    };
+    state.commands.drain(..).map(describe).collect()
+}
+
+fn with_cached_reader() -> State {
+    let mut state = State::new(8, false, LEASE_END, 0);
+    let place = state.enqueue(&wish(PR), NOW).unwrap();
+    grant(&mut state, PR);
+    state.withdraw(place, &mut None);
+    assert_eq!(commands(&mut state), ["acquire pr"]);
+    state
+}
+
+#[test]
+fn a_deadlock_on_the_librarys_own_upgrade_is_resolved_inside() {
+    let mut state = with_cached_reader();
+    let place = state.enqueue(&wish(EX), NOW).unwrap();
+    state.handle_refused(LOCK, None, Refusal::Deadlock);
+    assert_eq!(commands(&mut state), ["acquire ex", "release", "acquire ex"]);
+    grant(&mut state, EX);
+    assert!(state.collect(place, Waker::noop(), &mut None).map(Result::unwrap).is_ready());
+}
+
+#[test]
+fn a_recall_cancels_an_upgrade_before_it_releases() {
+    let mut state = with_cached_reader();
+    state.enqueue(&wish(EX), NOW).unwrap();
+    state.handle_recall(LOCK, EX);
+    assert_eq!(commands(&mut state), ["acquire ex", "cancel"]);
+    state.handle_refused(LOCK, None, Refusal::Cancelled);
+    assert_eq!(commands(&mut state), ["release", "acquire ex"]);
+}
+
+#[test]
+fn a_caller_that_runs_before_the_driver_sees_the_lease_has_ended() {
+    let mut state = with_cached_reader();
+    assert!(state.admit_from_cache(&wish(PR), LEASE_END).is_none());
+    let place = state.enqueue(&wish(PR), LEASE_END).unwrap();
+    assert!(state.collect(place, Waker::noop(), &mut None).is_pending());
+    state.handle_turn(LEASE_END, Time::NEVER);
+    assert!(state.collect(place, Waker::noop(), &mut None).is_ready());
+}
+
+#[test]
+fn the_driver_is_called_once_for_many_requests_and_never_for_a_cached_lock() {
+    let mut state = with_cached_reader();
+    state.driver_sleeps(NOW, LEASE_END);
+    let admission = state.admit_from_cache(&wish(PR), NOW).unwrap();
+    state.leave(admission.slot, PR);
+    assert!(!state.take_driver_call());
+    let calls = [2_u64, 3, 4].map(|lock| {
+        state.enqueue(&Wish { lock: lock.into(), ..wish(EX) }, NOW).unwrap();
+        state.take_driver_call()
+    });
+    assert_eq!(calls, [true, false, false]);
+}

@@ -1,0 +1,99 @@
+//! Which locks stay with the session, and at what cost.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use heirlock::Client;
+
+use crate::support::*;
+
+#[test]
+fn an_idle_lock_is_kept_until_it_is_recalled() {
+    let server = server();
+    let (here, there) = (client(&server), client(&server));
+    let token = take(&here, LOCK, EX).token();
+    assert!(here.lock(LOCK, EX).poll_once().is_ready());
+    assert_eq!(take(&here, LOCK, PR).token(), token);
+    drop(take(&there, LOCK, EX));
+    assert!(take(&here, LOCK, PR).token() > token);
+}
+
+#[test]
+fn a_recall_leaves_the_strongest_mode_that_fits() {
+    let server = server();
+    let (here, there) = (client(&server), client(&server));
+    for (lock, (wanted, kept)) in (10_u64..).zip([(CR, PW), (CW, CW), (PR, PR), (PW, CR)]) {
+        let token = take(&here, lock, EX).token();
+        let _other = take(&there, lock, wanted);
+        assert_eq!(take(&here, lock, kept).token(), token, "{wanted}");
+    }
+}
+
+#[test]
+fn the_lock_that_has_been_idle_longest_is_evicted() {
+    let server = server();
+    let client = Client::builder(config(&server)).cache_capacity(2).connect().unwrap();
+    let token = |lock: u64| take(&client, lock, EX).token();
+    let (one, two) = (token(1), token(2));
+    assert_eq!(token(1), one);
+    token(3);
+    assert_eq!(token(1), one);
+    assert!(token(2) > two);
+}
+
+#[test]
+fn with_no_capacity_nothing_is_kept() {
+    let server = server();
+    let client = Client::builder(config(&server)).cache_capacity(0).connect().unwrap();
+    drop(take(&client, LOCK, EX));
+    sync(&client, LOCK);
+    assert!(Peer::new(&server).is_granted_at_once(LOCK, EX));
+}
+
+#[test]
+fn release_gives_the_lock_back_with_its_last_guard() {
+    let server = server();
+    let (client, mut peer) = (client(&server), Peer::new(&server));
+    take(&client, LOCK, EX).release().wait().unwrap();
+    assert!(peer.is_granted_at_once(LOCK, EX));
+
+    let (first, second) = (take(&client, OTHER, PR), take(&client, OTHER, PR));
+    first.release().wait().unwrap();
+    drop(second);
+    sync(&client, OTHER);
+    assert!(peer.is_granted_at_once(OTHER, EX));
+}
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: every call is passed on to the system allocator unchanged.
+#[allow(unsafe_code)]
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are those that `System` needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above, and the block came from `System`.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_cached_lock_costs_no_allocation() {
+    let server = server();
+    let client = client(&server);
+    drop(take(&client, LOCK, EX));
+    let before = ALLOCATIONS.get();
+    for mode in [EX, PR, EX] {
+        drop(client.lock(LOCK, mode).wait().unwrap());
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+}
