@@ -44,3 +44,13 @@ pub mod internals {
     }
     expose!(client, endpoint, mail, model, record, roster, shard, table, transport, wire);
 }
+
+/// The README's program compiles, and is the text of the example.
+///
+/// ```
+/// let example = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/quickstart.rs"));
+/// assert!(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/README.md")).contains(example));
+/// ```
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
