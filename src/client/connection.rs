@@ -154,7 +154,8 @@ impl Connection {
 
     /// Vouches that this node's mirror of `session` is unbroken since it was named, and that it
     /// has claimed every lock that it has data for. That ends the recovery period and clears the
-    /// marks on the unclaimed locks. It is sent once those claims are answered.
+    /// marks on the unclaimed locks. It is sent once those claims are answered, and is refused
+    /// instead if one of them is cancelled, times out or meets a limit.
     pub fn done(&mut self, session: SessionId) -> Result<(), Error> {
         self.machine.conclude(session, Verdict::Done)
     }

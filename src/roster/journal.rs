@@ -34,6 +34,8 @@ pub struct Journal {
     durable: u64,
     writing: Option<u64>,
     retry_at: Time,
+    /// When the first try at the write that is still owed began.
+    awaiting_since: Option<Time>,
     /// Why the last write failed.
     pub error: Option<String>,
     /// In order, each with the version that it waits for.
@@ -68,10 +70,15 @@ impl Journal {
         self.durable == self.version
     }
 
+    pub fn awaiting_since(&self) -> Time {
+        self.awaiting_since.unwrap_or(Time::NEVER)
+    }
+
     pub fn start_write(&mut self, now: Time) -> bool {
         let due = !self.is_written() && self.writing.is_none() && now >= self.retry_at;
         if due {
             self.writing = Some(self.version);
+            self.awaiting_since.get_or_insert(now);
         }
         due
     }
@@ -79,7 +86,7 @@ impl Journal {
     pub fn finish_write(&mut self, outcome: Result<(), String>, now: Time) {
         let version = self.writing.take().expect("a write was started");
         match &outcome {
-            Ok(()) => self.durable = version,
+            Ok(()) => (self.durable, self.awaiting_since) = (version, None),
             Err(_) => self.retry_at = now + RETRY_DELAY,
         }
         let error = outcome.err();

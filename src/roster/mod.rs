@@ -73,8 +73,6 @@ pub struct Roster {
     journal: Journal,
     peers: Peers,
     survey: Option<Survey>,
-    /// How late the answers to surveys have been, in all.
-    shards_stalled: Duration,
     mail: VecDeque<ToShard>,
     /// Replies that wait for every shard to answer the `Sync` with their number.
     unsynced: VecDeque<(u64, Owed)>,
@@ -101,7 +99,8 @@ impl Roster {
     /// Runs the timers and acts on all that is durable. Call it last in a turn, with a time read
     /// after the turn's input.
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
-        if self.clock.advance(now) {
+        let surveyed_at = self.survey.as_ref().map_or(Time::NEVER, |survey| survey.asked);
+        if self.clock.advance(now, surveyed_at.min(self.journal.awaiting_since())) {
             self.expire_leases();
             self.start_periods();
             self.expire_periods();

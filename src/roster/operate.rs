@@ -17,7 +17,7 @@ impl Roster {
         query: Query,
         out: &mut Outbox,
     ) -> Result<(), Fault> {
-        let now = self.clock.now();
+        let (now, serving) = (self.clock.now(), self.clock.serving());
         let outcome = match query {
             Query::Status => {
                 // It does not wait for the record, which may be the very thing that is stuck.
@@ -31,7 +31,7 @@ impl Roster {
                 Ok(())
             }
             Query::Recoveries => {
-                send_rows(self.recoveries.values().map(|recovery| recovery.row(now)), out.to(peer));
+                send_rows(self.recoveries.values().map(|recovery| recovery.row(serving)), out.to(peer));
                 Ok(())
             }
             Query::Evict { node, fenced } => self.evict(peer, node, fenced, out),
@@ -107,7 +107,7 @@ impl Roster {
         session: SessionId,
         change: impl FnOnce(&mut Recovery) -> Result<(), String>,
     ) -> Result<(), String> {
-        let now = self.clock.now();
+        let now = self.clock.serving();
         let mut row =
             Err(format!("session {session} has no recovery; see `heirlock recovery list`"));
         self.revise(session, |recovery| row = change(recovery).map(|()| recovery.row(now)));

@@ -34,7 +34,7 @@ impl Porter {
         if self.lobby.len() >= HANDSHAKES_MAX
             && let Some((&slowest, _)) = self.lobby.iter().min_by_key(|(_, it)| it.give_up_at)
         {
-            self.reject(slowest, Fault::Limit, out);
+            self.show_out(slowest, out);
         }
         self.lobby.insert(peer, Visitor { bytes: Vec::new(), give_up_at: now + HANDSHAKE_TIMEOUT });
     }
@@ -49,7 +49,7 @@ impl Porter {
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
         let overdue = self.lobby.iter().filter(|(_, visitor)| visitor.give_up_at <= now);
         for peer in overdue.map(|(&peer, _)| peer).collect::<Vec<_>>() {
-            self.reject(peer, Fault::Limit, out);
+            self.show_out(peer, out);
         }
         self.roster.handle_time(now, out);
     }
@@ -64,6 +64,11 @@ impl Porter {
 
     fn reject(&mut self, peer: PeerId, fault: Fault, out: &mut Outbox) {
         Rejection::from(fault).encode(out.to(peer));
+        self.show_out(peer, out);
+    }
+
+    /// With no rejection, the client simply tries again.
+    fn show_out(&mut self, peer: PeerId, out: &mut Outbox) {
         out.close(peer);
         self.handle_closed(peer);
     }

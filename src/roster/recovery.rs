@@ -238,7 +238,7 @@ impl Roster {
     }
 
     pub(super) fn start_periods(&mut self) {
-        let end = self.config.recovery_period.map_or(Time::NEVER, |it| self.clock.now() + it);
+        let end = self.config.recovery_period.map_or(Time::NEVER, |it| self.clock.serving() + it);
         let recoveries = self.recoveries.values_mut().filter(|_| self.shards_in_grace == 0);
         for period in recoveries.flat_map(|it| it.open.iter_mut().chain(&mut it.reprieve)) {
             if matches!(*period, Period::After(version) if self.journal.is_durable(version)) {
@@ -248,7 +248,7 @@ impl Roster {
     }
 
     pub(super) fn expire_periods(&mut self) {
-        let now = self.clock.now();
+        let now = self.clock.serving();
         let is_over =
             |period: Option<Period>| matches!(period, Some(Period::Until(end)) if end <= now);
         let due = self.recoveries.values().filter(|it| is_over(it.open) || is_over(it.reprieve));

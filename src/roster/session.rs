@@ -101,7 +101,9 @@ impl Roster {
             return Ok(session.entry.session);
         }
         if let Some(rival) = self.by_node.get(&terms.node) {
-            let patience = self.sessions[rival].entry.lease;
+            let rival = &self.sessions[rival];
+            let may_live = rival.is_live() && rival.evicted.is_none() && !rival.watch.is_absent();
+            let patience = if may_live { rival.entry.lease } else { Duration::ZERO };
             return Err(Rejection { fault: Fault::NodeInUse, patience });
         }
         if self.sessions.len() >= SESSIONS_MAX
@@ -144,7 +146,7 @@ impl Roster {
 
     /// Makes `peer` the session's control connection; an older one is dead from now on.
     pub(super) fn attach(&mut self, id: SessionId, peer: PeerId, out: &mut Outbox) {
-        let now = self.watch_time();
+        let now = self.clock.serving();
         let session = self.session_mut(id);
         session.watch.note_return(now);
         let is_admitted = !matches!(session.stage, Stage::Joining);

@@ -72,7 +72,6 @@ impl Start {
             journal: Default::default(),
             peers: Default::default(),
             survey: None,
-            shards_stalled: Default::default(),
             mail: VecDeque::new(),
             unsynced: VecDeque::new(),
             syncs_sent: 0,

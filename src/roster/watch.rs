@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Roster;
-use super::clock::STEP_MAX;
 use super::ending::Cause;
+use super::recovery::Recovery;
 use super::session::Session;
 use crate::mail::{Progress, ToShard};
 use crate::model::{SessionId, Time};
@@ -24,6 +24,11 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// Whether it is from the record and has not come back.
+    pub fn is_absent(&self) -> bool {
+        self.restating && self.restated.is_none()
+    }
+
     pub fn note_return(&mut self, now: Time) {
         self.restated.get_or_insert((0, now));
     }
@@ -31,7 +36,7 @@ impl Watch {
 
 /// The answers so far, summed over the shards.
 pub struct Survey {
-    asked: Time,
+    pub asked: Time,
     awaited: usize,
     totals: BTreeMap<SessionId, Progress>,
 }
@@ -71,19 +76,14 @@ impl Session {
 }
 
 impl Roster {
-    /// The time for which the shards have been answering. While one is stalled it reads no
-    /// release and no restatement, so that time is held against nobody (S2).
-    pub(super) fn watch_time(&self) -> Time {
-        Time(self.clock.now().0 - self.shards_stalled.as_nanos() as u64)
-    }
-
     pub(super) fn start_survey(&mut self) {
         if self.survey.is_some() {
             return;
         }
         let watched = self.sessions.values().filter(|session| session.is_watched());
         let watched: Vec<_> = watched.map(|session| session.entry.session).collect();
-        if !watched.is_empty() {
+        // While a period runs, even an empty survey shows whether the shards keep up.
+        if !watched.is_empty() || self.recoveries.values().any(Recovery::is_timed) {
             self.survey = Some(Survey {
                 asked: self.clock.now(),
                 awaited: self.config.shards,
@@ -106,9 +106,7 @@ impl Roster {
         }
         survey.awaited -= 1;
         let Some(survey) = self.survey.take_if(|survey| survey.awaited == 0) else { return };
-        let late_by = (self.clock.now() - survey.asked).saturating_sub(STEP_MAX);
-        self.shards_stalled += late_by;
-        let now = self.watch_time();
+        let now = self.clock.serving();
         for (id, total) in survey.totals {
             if let Some(session) = self.sessions.get_mut(&id).filter(|it| it.is_watched()) {
                 session.judge(total, now);

@@ -44,7 +44,8 @@ pub enum Fault {
 pub struct Rejection {
     /// What was wrong.
     pub fault: Fault,
-    /// For `NodeInUse`, how long the other session could last if it is dead.
+    /// For `NodeInUse`, how long the other session could last if it is dead. Zero if it shows
+    /// no sign of life, so that only the server's own delays keep it.
     pub patience: Duration,
 }
 

@@ -73,6 +73,39 @@ fn b2_the_period_starts_only_once_the_backup_can_be_told() {
 }
 
 #[test]
+fn b2_the_period_stands_still_while_the_server_keeps_the_backup_waiting() {
+    for disk_stalls in [true, false] {
+        let mut script = Script::new();
+        let (p1, c) = (script.join(primary(1, 1)), script.join(node(3)));
+        script.take(p1, 1, EX);
+        script.ask(c, 1, EX);
+        script.fail(p1);
+        match disk_stalls {
+            true => script.world.disk.stalled_until = script.world.now + 2 * PERIOD,
+            false => script.world.pause_thread(script.shard_of(1), 2 * PERIOD),
+        }
+        let p2 = script.world.start_client(primary(1, 1).connect_timeout(3 * PERIOD));
+        script.wait(2 * PERIOD + LEASE);
+        let p2 = script.joined(p2);
+        script.claim(p2, p1, 1);
+        script.hears(p2, &["node 1 failed", "granted 1 ex inherited"]);
+    }
+}
+
+#[test]
+fn b4_done_is_refused_if_a_claim_that_it_waited_for_went_unheard() {
+    let mut script = Script::new();
+    let [p, b, _] = script.bereaved_trio();
+    script.world.pause_thread(script.shard_of(1), LEASE / 10);
+    script.claim(b, p, 1);
+    script.conclude(b, p, Done);
+    assert!(script.act(b, |it| it.cancel(1.into(), Some(p.session))));
+    script.wait(LEASE / 5);
+    script.hears(b, &["refused 1 cancelled", "verdict refused cancelled"]);
+    assert!(script.world.disk.record.recoveries[0].open);
+}
+
+#[test]
 fn b3_a_claim_is_granted_in_the_orphans_mode() {
     let mut script = Script::new();
     let [p, b, c] = script.trio();

@@ -159,6 +159,21 @@ fn g8_a_release_that_an_upgrade_has_outdated_is_ignored() {
 }
 
 #[test]
+fn g8_the_value_of_an_outdated_release_is_written_all_the_same() {
+    let mut script = Script::new();
+    let [a, d] = [1, 2].map(|number| script.join(node(number)));
+    script.take(d, 1, NL);
+    script.take(a, 1, PW);
+    script.world.hold(a.client, script.shard_of(1), Way::Down, true);
+    script.ask(a, 1, EX);
+    script.lower(a, 1, None, Release::new().value([5; 32]));
+    script.cancel(a, 1);
+    script.world.hold(a.client, script.shard_of(1), Way::Down, false);
+    script.ask(d, 1, Request::new(PR).with_value());
+    script.hears(d, &["granted 1 pr value 5"]);
+}
+
+#[test]
 fn g8_a_recall_answered_by_an_outdated_release_comes_again() {
     let mut script = Script::new();
     let [a, d] = [1, 2].map(|number| script.join(node(number)));

@@ -59,7 +59,7 @@ fn a_lost_release_frees_the_lock_voids_the_value_and_is_not_taken_for_a_lost_gra
     let first = script.token(a, 1);
 
     script.world.hold(a.client, script.shard_of(1), Way::Up, true);
-    script.lower(a, 1, None, Release::new().value([2; 32]));
+    script.release(a, 1);
     script.ask(a, 1, Request::new(EX).with_value());
     script.break_link(a, 1);
     script.hears(a, &["granted 1 ex"]);

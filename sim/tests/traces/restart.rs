@@ -123,6 +123,20 @@ fn r2_a_million_holds_are_restated_though_the_server_dies_again_halfway() {
 }
 
 #[test]
+fn s5_a_node_waits_out_its_earlier_life_however_often_the_server_restarts() {
+    let mut script = Script::new();
+    let first = script.join(node(1));
+    script.crash(first);
+    let second = script.world.start_client(node(1));
+    for _ in 0..10 {
+        script.wait(LEASE / 2);
+        script.restart();
+    }
+    script.wait(LEASE_AND_A_BIT);
+    script.joined(second);
+}
+
+#[test]
 fn g6_order_holds_when_every_counter_starts_just_under_its_limit() {
     let record = Record {
         epoch: u64::MAX - 3,

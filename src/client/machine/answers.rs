@@ -4,7 +4,7 @@ use super::ledger::{Hold, Key, Pending};
 use super::link::Unconfirmed;
 use super::{Machine, Phase};
 use crate::client::{Event, Release};
-use crate::model::{Grant, Mode, ModeSet, Refusal, Time};
+use crate::model::{Grant, Mode, ModeSet, Refusal, Time, Value};
 use crate::wire::{Fault, Message, Rejection, Route, ShardReply, split_frame};
 
 impl Machine {
@@ -62,7 +62,7 @@ impl Machine {
         let Grant { lock, mode, token, inherited_from: from, .. } = grant;
         let key = Key { lock, from };
         if !self.withdrawn.is_empty() && self.withdrawn.contains_key(&key) {
-            return self.give_back(key, grant);
+            return self.give_back(shard, key, grant);
         }
         let pending = self.ledger.update(key, |entry| {
             let pending = entry.pending.take()?;
@@ -71,21 +71,41 @@ impl Machine {
             Some(pending)
         })?;
         self.finish_request(key, pending);
-        let granted = Event::Granted { grant, context: pending.context };
         if !pending.raced {
-            return Some(granted);
+            return Some(Event::Granted { grant, context: pending.context });
         }
-        // The grant overtook a release, which the shard will ignore for its outdated token (G8).
-        // The outcome is that of the release coming first, so the host is told in that order.
-        let overtaken = self.shards[shard].unconfirmed.iter_mut().filter(|it| it.key == key);
-        self.notices.extend(overtaken.filter_map(Unconfirmed::take_event));
-        self.notices.push_back(granted);
+        let value = self.redo_overtaken(shard, key, grant);
+        let value = value.filter(|_| pending.ask.want_value).or(grant.value);
+        self.notices.push_back(Event::Granted {
+            grant: Grant { value, ..grant },
+            context: pending.context,
+        });
         None
+    }
+
+    /// The grant overtook releases or downgrades, which the shard will ignore for their outdated
+    /// token (G8). So what they said is said again under the new one, and the host is told that
+    /// they came first, which has the same outcome. Returns the value that they wrote.
+    #[cold]
+    fn redo_overtaken(&mut self, shard: usize, key: Key, grant: Grant) -> Option<Value> {
+        let mut again = Release::new();
+        for overtaken in self.shards[shard].unconfirmed.iter_mut().filter(|it| it.key == key) {
+            self.notices.extend(overtaken.take_event());
+            again.settled |= overtaken.settled;
+            again.value = overtaken.value.as_deref().copied().or(again.value);
+        }
+        if again.settled || again.value.is_some() {
+            self.send_lowering(key, grant.token, Some(grant.mode), again);
+        }
+        again.value
     }
 
     /// Undoes a grant that won the race against its cancel (G5).
     #[cold]
-    fn give_back(&mut self, key: Key, grant: Grant) -> Option<Event> {
+    fn give_back(&mut self, shard: usize, key: Key, grant: Grant) -> Option<Event> {
+        if self.ledger.get(key).pending.is_some_and(|pending| pending.raced) {
+            self.redo_overtaken(shard, key, grant);
+        }
         let kept = self.ledger.update(key, |entry| {
             let hold = entry.hold.as_mut()?;
             hold.token = grant.token;
@@ -105,6 +125,11 @@ impl Machine {
         }
         let withdrawn = self.withdrawn.remove(&key);
         let reason = withdrawn.filter(|_| reason == Refusal::Cancelled).unwrap_or(reason);
+        if let (Some(from), Refusal::Cancelled | Refusal::Timeout | Refusal::Limit) =
+            (key.from, reason)
+        {
+            self.retract_done(from, reason);
+        }
         self.finish_request(key, pending);
         let Key { lock, from: inherited_from } = key;
         Some(Event::Refused { lock, inherited_from, reason, context: pending.context })

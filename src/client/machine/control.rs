@@ -38,8 +38,6 @@ impl Machine {
             self.end(Event::Closed);
             return Ok(());
         }
-        // A verdict that waits for claims vouches for them, and they are about to be cancelled.
-        self.verdicts.retain(|&(session, ..)| !self.ledger.has_unanswered_claims(session));
         let keys: Vec<_> = self.ledger.iter().map(|(key, _)| key).collect();
         for key in keys {
             self.withdraw(key, Refusal::Cancelled);
@@ -88,6 +86,12 @@ impl Machine {
             self.phase = Phase::Closing;
             self.control.send(ControlRequest::Close);
         }
+    }
+
+    /// A claim has ended undecided, so a `done` that waited for it would vouch for too much.
+    pub(super) fn retract_done(&mut self, session: SessionId, reason: Refusal) {
+        let waiting = self.verdicts.extract_if(.., |it| *it == (session, Verdict::Done, false));
+        self.notices.extend(waiting.map(|_| Event::Done { session, result: Err(reason) }));
     }
 
     pub(super) fn send_verdicts(&mut self) {

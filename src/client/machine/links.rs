@@ -13,8 +13,10 @@ use crate::wire::{
 
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
 const BACKOFF_MAX: Duration = Duration::from_millis(50);
-/// A join waits for the server's disk, and there is no lease yet that calls for haste.
-const JOIN_PATIENCE: Duration = Duration::from_secs(1);
+/// However long the lease, a handshake gets no longer than this.
+const HANDSHAKE_PATIENCE_MAX: Duration = Duration::from_secs(2);
+/// Added to a rival's lease, for its failure to be declared and recorded.
+const RIVAL_SLACK: Duration = Duration::from_secs(1);
 
 impl Machine {
     /// The routes that may have a connection.
@@ -119,18 +121,18 @@ impl Machine {
 
     fn connect(&mut self, route: Route) {
         let Self { key, ref config, .. } = *self;
-        let (role, patience) = match self.welcome {
+        let role = match self.welcome {
             Some(Welcome { session, cluster, epoch, .. }) => {
                 let seen = self.link(route).seen;
-                (Role::Attach { session, key, cluster, epoch, seen }, config.lease / 5)
+                Role::Attach { session, key, cluster, epoch, seen }
             }
             None => {
                 let crate::Config { node, backup, lease, recall_timeout, .. } = *config;
                 let node = node.unwrap_or(0);
-                (Role::Join { node, key, backup, lease, recall_timeout }, JOIN_PATIENCE)
+                Role::Join { node, key, backup, lease, recall_timeout }
             }
         };
-        let give_up_at = self.now + patience;
+        let give_up_at = self.now + HANDSHAKE_PATIENCE_MAX.min(config.lease / 5);
         let link = self.link_mut(route);
         link.state = State::Greeting { give_up_at };
         Hello { route, role }.encode(&mut link.output.bytes);
@@ -175,10 +177,18 @@ impl Machine {
             Fault::UnknownSession if route == Route::Control => self.handle_forgotten(),
             Fault::Limit if joining => self.end(Event::Lost(Error::Refused(crate::Refusal::Limit))),
             Fault::NodeInUse if joining => {
-                if !std::mem::replace(&mut self.node_in_use, true) {
-                    self.phase = Phase::Joining(self.now + rejection.patience + JOIN_PATIENCE);
+                // Only a rival that seems alive for a whole lease, with no break, is one.
+                let seems_alive = !rejection.patience.is_zero();
+                if !(seems_alive && self.node_in_use) {
+                    let wait = if seems_alive {
+                        rejection.patience + RIVAL_SLACK
+                    } else {
+                        self.config.connect_timeout
+                    };
+                    self.phase = Phase::Joining(self.now + wait);
                 }
-                self.fail_link(route, &fault.to_string());
+                self.node_in_use = seems_alive;
+                self.disconnect(route);
             }
             Fault::UnknownSession | Fault::WrongEpoch | Fault::Limit | Fault::Version => {
                 self.fail_link(route, &fault.to_string());
@@ -192,6 +202,9 @@ impl Machine {
     pub(super) fn fail_link(&mut self, route: Route, cause: &str) {
         if route == Route::Control && !self.control.is_up() {
             self.server = (self.server + 1) % self.servers;
+        }
+        if std::mem::take(&mut self.node_in_use) {
+            self.phase = Phase::Joining(self.now + self.config.connect_timeout);
         }
         cause.clone_into(&mut self.last_failure);
         self.disconnect(route);

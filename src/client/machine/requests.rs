@@ -58,7 +58,12 @@ impl Machine {
 
     /// Downgrades a hold to `keep`, or releases it.
     #[inline]
-    pub fn lower(&mut self, lock: LockId, keep: Option<Mode>, how: Release) -> Result<(), Error> {
+    pub fn lower(
+        &mut self,
+        lock: LockId,
+        keep: Option<Mode>,
+        mut how: Release,
+    ) -> Result<(), Error> {
         self.check_open()?;
         let key = Key { lock, from: how.inherited_from };
         let backlog = self.link_of(lock).map_or(0, |link| link.unconfirmed.len());
@@ -66,7 +71,7 @@ impl Machine {
             return Err(Error::Refused(Refusal::Limit));
         }
         // The belief goes before the frame does, so a restatement never overstates (S4).
-        let (token, settled) = self.ledger.update(key, |entry| {
+        let (token, settled, is_writer) = self.ledger.update(key, |entry| {
             let hold = entry.hold.as_mut().ok_or(Error::NotHeld(lock))?;
             if let Some(wanted) = keep.filter(|&wanted| !hold.mode.covers(wanted)) {
                 return Err(Error::NotADowngrade { held: hold.mode, wanted });
@@ -77,8 +82,9 @@ impl Machine {
                 Some(pending) => pending.raced = true,
                 None => {}
             }
-            hold.settled |= how.settled && hold.mode.is_dirty();
-            let lowered = (hold.lower_to(keep.unwrap_or(Mode::Null)), hold.settled);
+            let is_writer = hold.mode.is_dirty();
+            hold.settled |= how.settled && is_writer;
+            let lowered = (hold.lower_to(keep.unwrap_or(Mode::Null)), hold.settled, is_writer);
             if keep.is_none() {
                 entry.hold = None;
             }
@@ -86,6 +92,9 @@ impl Machine {
         })?;
         if !settled && !keep.is_some_and(Mode::is_dirty) {
             self.unsettled.extend(key.from);
+        }
+        if !is_writer {
+            (how.settled, how.value) = (false, None);
         }
         self.send_lowering(key, token, keep, how);
         Ok(())
@@ -126,8 +135,10 @@ impl Machine {
     /// any grant that it led to.
     fn refuse_unheard(&mut self, key: Key, reason: Refusal) {
         self.unsettled.extend(key.from);
-        let refused = self.handle_refused(key, reason);
-        self.notices.extend(refused);
+        let place = self.notices.len();
+        if let Some(refused) = self.handle_refused(key, reason) {
+            self.notices.insert(place, refused);
+        }
     }
 
     #[inline]
@@ -139,7 +150,7 @@ impl Machine {
         how: Release,
     ) {
         let Release { settled, ref value, confirm: report, .. } = how;
-        let confirm = report.is_some() || settled;
+        let confirm = report.is_some() || settled || value.is_some();
         let link = self.link_of(key.lock).expect("a hold came from a shard");
         let lock = key.lock;
         let lowering = Lowering { lock, token, keep, settled, confirm, value: value.as_ref() };
