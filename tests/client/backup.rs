@@ -122,12 +122,6 @@ fn claims_in_bulk() {
 }
 
 #[test]
-#[ignore = "slow in a debug build"]
-fn a_million_claims() {
-    inherit(1_000_000);
-}
-
-#[test]
 fn a_backup_can_be_named_later() {
     let server = server();
     let [primary, backup] = [1, 2].map(|node| Client::connect(config(&server).node(node)).unwrap());

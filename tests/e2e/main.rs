@@ -12,6 +12,7 @@ mod frames;
 mod leases;
 mod operator;
 mod restart;
+mod restart_under_load;
 mod serve;
 mod shell_locks;
 mod shell_text;

@@ -115,6 +115,11 @@ impl<Alarm> World<Alarm> {
         self.wake_client(client, self.clients[client.0].clock.when(deadline));
     }
 
+    /// Gives a client a turn as soon as it is not paused.
+    pub fn nudge(&mut self, client: ClientId) {
+        self.wake_client(client, self.now);
+    }
+
     pub(super) fn wake_client(&mut self, client: ClientId, time: Time) {
         if let Some(time) = self.clients[client.0].schedule.wake(time, self.now) {
             self.schedule(time, Step::Client(client));

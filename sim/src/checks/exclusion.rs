@@ -1,0 +1,66 @@
+//! No two clients believe in conflicting valid holds, and tokens only rise.
+
+use heirlock::{Grant, Mode, SessionId, Token};
+
+use super::{Checked, Invariant};
+use crate::scenario::LOCKS_MAX;
+
+/// The holds that one session believes in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Beliefs {
+    /// By lock.
+    pub ordinary: [Option<Mode>; LOCKS_MAX],
+    /// A lock, the failed session and the mode.
+    pub inherited: Vec<(usize, SessionId, Mode)>,
+}
+
+impl Beliefs {
+    fn holds(&self) -> impl Iterator<Item = (usize, Mode)> {
+        let ordinary = (0..LOCKS_MAX).filter_map(|lock| Some((lock, self.ordinary[lock]?)));
+        ordinary.chain(self.inherited.iter().map(|&(lock, _, mode)| (lock, mode)))
+    }
+
+    /// Checks the beliefs of all sessions whose lease is valid at one instant.
+    pub fn check_together<'a>(valid: impl Iterator<Item = (SessionId, &'a Self)>) -> Checked {
+        let mut seen: [[Option<SessionId>; 6]; LOCKS_MAX] = Default::default();
+        for (session, beliefs) in valid {
+            for (lock, mode) in beliefs.holds() {
+                for other_mode in Mode::ALL.into_iter().filter(|other| !other.fits(mode)) {
+                    if let Some(other) = seen[lock][other_mode as usize] {
+                        return Invariant::Exclusion.broken(format!(
+                            "on lock {lock}, session {session} trusts {mode} while {other} trusts {other_mode}"
+                        ));
+                    }
+                }
+                seen[lock][mode as usize] = Some(session);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// By lock and mode: the highest token granted, and to whom.
+#[derive(Default)]
+pub struct Tokens([[Option<(Token, SessionId)>; 6]; LOCKS_MAX]);
+
+impl Tokens {
+    /// Clients may hear of grants that stand together in any order, so a token is compared with
+    /// those that it conflicts with, and with its session's own.
+    pub fn check(&mut self, session: SessionId, grant: &Grant, is_repeat: bool) -> Checked {
+        let highest = &mut self.0[grant.lock.get() as usize];
+        for mode in Mode::ALL {
+            let Some((token, holder)) = highest[mode as usize] else { continue };
+            let must_follow =
+                !mode.fits(grant.mode) || holder == session && grant.inherited_from.is_none();
+            if !is_repeat && (token == grant.token || must_follow && token > grant.token) {
+                return Invariant::Tokens.broken(format!(
+                    "on lock {}, session {session} got token {} after {holder} got {token}",
+                    grant.lock, grant.token
+                ));
+            }
+        }
+        let entry = &mut highest[grant.mode as usize];
+        *entry = (*entry).max(Some((grant.token, session)));
+        Ok(())
+    }
+}

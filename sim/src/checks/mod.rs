@@ -1,0 +1,52 @@
+//! One small checker per invariant. They see what clients believe, what leaves the shards, the
+//! durable record and the store, and nothing inside the server.
+
+mod backup_first;
+mod data;
+mod exclusion;
+
+use std::fmt;
+
+pub use backup_first::BackupFirst;
+pub use data::{Acknowledged, Version};
+pub use exclusion::{Beliefs, Tokens};
+
+/// What must always be so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Invariant {
+    /// No two clients believe in conflicting valid holds.
+    Exclusion,
+    /// A lock's tokens only rise.
+    Tokens,
+    /// No ordinary request is granted ahead of the backup while a recovery is open.
+    BackupFirst,
+    /// No acknowledged write is lost without a word, and none at all in a gentle run.
+    Data,
+    /// Once faults stop every request is answered, and once everyone closes nothing is left.
+    Liveness,
+    /// Neither side panics or finds fault with the other's frames.
+    Protocol,
+}
+
+/// An invariant that a run broke.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Violation {
+    /// Which one.
+    pub invariant: Invariant,
+    /// How.
+    pub detail: String,
+}
+
+pub type Checked = Result<(), Violation>;
+
+impl Invariant {
+    pub(crate) fn broken(self, detail: String) -> Checked {
+        Err(Violation { invariant: self, detail })
+    }
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?}: {}", self.invariant, self.detail)
+    }
+}

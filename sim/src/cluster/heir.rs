@@ -1,0 +1,125 @@
+//! A model node as a backup: it seals, claims, gives its verdict, flushes and settles.
+
+use heirlock::internals::wire::Verdict;
+use heirlock::{Mode, Refusal, Release, SessionId, Token};
+
+use super::stripe::lock_id;
+use super::{Cluster, Fenced, Life, Message, Seat, StoreRequest};
+use crate::checks::Version;
+use crate::scenario::LOCKS_MAX;
+use crate::tally::Path;
+
+/// What one life of a backup is doing about one session.
+#[derive(Default)]
+pub struct Estate {
+    /// By lock: the copy that it has claimed for, and has not finished with.
+    pub claimed: [Option<Version>; LOCKS_MAX],
+    /// It has been told of the failure.
+    told: bool,
+}
+
+impl Estate {
+    pub fn is_active(&self) -> bool {
+        self.told || self.claimed.iter().any(Option::is_some)
+    }
+}
+
+impl Life {
+    /// An early claim does not count: its session may never fail.
+    pub fn has_estate_work(&self) -> bool {
+        self.estates.values().any(|it| it.told && it.claimed.iter().any(Option::is_some))
+    }
+}
+
+impl Cluster {
+    pub(super) fn mourn(&mut self, seat: Seat, failed: SessionId) {
+        let dawdles = self.is_wild() && self.world.random.u8(..3) == 0;
+        let delay =
+            self.world.delay(if dawdles { 4 * self.scenario.lease } else { self.scenario.io_time });
+        self.remind(seat, delay, Message::Mourn(failed));
+    }
+
+    /// Claims on a hunch that one of the sessions that it backs has died.
+    pub(super) fn claim_early(&mut self, seat: Seat) {
+        let unsealed = self.nodes[seat].copies.iter().rfind(|(_, copies)| !copies.sealed);
+        if let Some((&session, copies)) = unsealed
+            && copies.versions.iter().any(Option::is_some)
+        {
+            self.tally.reach(Path::EarlyClaim);
+            self.claim_estate(seat, session, false);
+        }
+    }
+
+    pub(super) fn claim_estate(&mut self, seat: Seat, failed: SessionId, told: bool) {
+        let copies = self.nodes[seat].copies.get_mut(&failed).map(|copies| {
+            copies.sealed = true;
+            copies.versions
+        });
+        let client = self.life(seat).client;
+        let now = self.world.time_at(client);
+        self.life(seat).estates.entry(failed).or_default().told |= told;
+        for (lock, copy) in copies.into_iter().flatten().enumerate().filter(|(_, it)| it.is_some())
+        {
+            let claimed = &mut self.estate(seat, failed).claimed[lock];
+            if claimed.is_none() {
+                *claimed = copy;
+                // PW, since it cannot know whether there were CR readers beside the writer.
+                let request = Mode::ProtectedWrite.into();
+                self.machine(seat)
+                    .request(lock_id(lock), Some(failed), request, || now)
+                    .expect("open");
+            }
+        }
+        if told {
+            let verdict = if copies.is_some() { Verdict::Done } else { Verdict::GiveUp };
+            self.observe_verdict(failed);
+            self.machine(seat).conclude(failed, verdict).expect("open");
+        }
+    }
+
+    pub(super) fn flush_copy(&mut self, seat: Seat, failed: SessionId, lock: usize, token: Token) {
+        // Now and then it cannot reach the store, and lets go with its copy unflushed.
+        if self.is_wild() && self.world.random.u8(..8) == 0 {
+            return self.handle_copy_flushed(seat, failed, lock, Err(Fenced));
+        }
+        let write = self.estate(seat, failed).claimed[lock];
+        self.ask_store(seat, StoreRequest { lock, token, write, for_estate: Some(failed) });
+    }
+
+    pub(super) fn handle_copy_flushed(
+        &mut self,
+        seat: Seat,
+        failed: SessionId,
+        lock: usize,
+        result: Result<Version, Fenced>,
+    ) {
+        let mut how = Release::new().inherited_from(failed);
+        if result.is_ok() {
+            self.drop_copy(seat, failed, lock);
+            how = how.settled();
+        }
+        self.estate(seat, failed).claimed[lock] = None;
+        self.machine(seat).lower(lock_id(lock), None, how).expect("it holds what it flushed");
+    }
+
+    pub(super) fn handle_claim_refused(
+        &mut self,
+        seat: Seat,
+        failed: SessionId,
+        lock: usize,
+        reason: Refusal,
+    ) {
+        self.estate(seat, failed).claimed[lock] = None;
+        if matches!(reason, Refusal::NotHeld | Refusal::TooLate) {
+            self.drop_copy(seat, failed, lock);
+        }
+    }
+
+    fn drop_copy(&mut self, seat: Seat, failed: SessionId, lock: usize) {
+        self.nodes[seat].copies.entry(failed).and_modify(|copies| copies.versions[lock] = None);
+    }
+
+    fn estate(&mut self, seat: Seat, failed: SessionId) -> &mut Estate {
+        self.life(seat).estates.get_mut(&failed).expect("it has claimed")
+    }
+}

@@ -1,0 +1,276 @@
+//! Model cache nodes over a model store, with the checkers watching them.
+//!
+//! Each lock guards one stripe, whose data is a version number. The nodes follow the duties of a
+//! cache node in `docs/semantics.md`, and within those they do whatever the seed says.
+
+mod heir;
+mod lives;
+mod mirror;
+mod observe;
+mod stripe;
+mod workload;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use heirlock::internals::client::machine::Machine;
+use heirlock::{Event, NodeId, SessionId, Token};
+
+use crate::checks::{Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Tokens, Version};
+use crate::faults::Repair;
+use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
+use crate::tally::{Path, Tally};
+use crate::world::{ClientId, World};
+use heir::Estate;
+use mirror::{Call, Copies, Mirroring};
+use stripe::Stripe;
+
+/// A node's index.
+pub type Seat = usize;
+
+pub enum Alarm {
+    /// A node is to start a new life, unless it has one.
+    Start(Seat),
+    /// A message reaches one life of a node. It is lost if that life is over.
+    Message(Seat, ClientId, Message),
+    /// A call reaches whichever life of a backup there is.
+    Call(Seat, Call),
+    /// A request reaches the store.
+    Store(Seat, ClientId, StoreRequest),
+    Fault,
+    Repair(Repair),
+}
+
+pub enum Message {
+    /// Time to do something of its own accord.
+    Whim,
+    Stored(StoreRequest, Result<Version, Fenced>),
+    Call(Call),
+    /// The answer to the call with this number, or its timeout.
+    Answer(u64, bool),
+    /// Time to act on the notice of this session's failure.
+    Mourn(SessionId),
+}
+
+#[derive(Clone, Copy)]
+pub struct StoreRequest {
+    lock: usize,
+    token: Token,
+    /// None for a read.
+    write: Option<Version>,
+    /// It flushes a copy of this failed session's.
+    for_estate: Option<SessionId>,
+}
+
+pub struct Fenced;
+
+pub struct Node {
+    pub spec: NodeSpec,
+    pub life: Option<Life>,
+    /// What it keeps as a backup, by session.
+    copies: BTreeMap<SessionId, Copies>,
+}
+
+/// What a node has for the length of one session.
+pub struct Life {
+    pub client: ClientId,
+    /// None until it is ready.
+    pub session: Option<SessionId>,
+    beliefs: Beliefs,
+    stripes: [Stripe; LOCKS_MAX],
+    mirroring: Mirroring,
+    estates: BTreeMap<SessionId, Estate>,
+    /// Messages wait here for its next turn, which a pause puts off.
+    inbox: VecDeque<Message>,
+    /// It is to flush everything and close.
+    leaving: bool,
+    /// It has closed or abandoned its session, and does nothing more.
+    ended: bool,
+    has_seen_restart: bool,
+}
+
+/// What the nodes do of their own accord.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mood {
+    Busy,
+    /// They ask for nothing new and give up nothing unless it is recalled.
+    Quiet,
+    /// They close, and start no new life.
+    Leaving,
+}
+
+pub struct Cluster {
+    pub world: World<Alarm>,
+    pub scenario: Scenario,
+    pub nodes: Vec<Node>,
+    pub mood: Mood,
+    pub tally: Tally,
+    /// The next node to be seen holding an inherited lock is to crash.
+    pub heirs_beware: bool,
+    /// By lock: the data, and the highest token seen.
+    store: [(Version, Token); LOCKS_MAX],
+    last_version: Version,
+    last_call: u64,
+    /// Locks and failed sessions that have had an heir, and which.
+    heirs: BTreeMap<(usize, SessionId), SessionId>,
+
+    tokens: Tokens,
+    backup_first: BackupFirst,
+    acknowledged: Acknowledged,
+}
+
+impl Cluster {
+    pub fn new(scenario: Scenario, world: World<Alarm>) -> Self {
+        let node = |&spec| Node { spec, life: None, copies: BTreeMap::new() };
+        let mut cluster = Self {
+            nodes: scenario.nodes.iter().map(node).collect(),
+            world,
+            scenario,
+            mood: Mood::Busy,
+            heirs_beware: false,
+            tally: Tally::of_one_run(),
+            store: [(0, Token::new(0)); LOCKS_MAX],
+            last_version: 0,
+            last_call: 0,
+            heirs: BTreeMap::new(),
+            tokens: Tokens::default(),
+            backup_first: BackupFirst::default(),
+            acknowledged: Acknowledged::default(),
+        };
+        cluster.world.start_server();
+        (0..cluster.nodes.len()).for_each(|seat| cluster.start(seat));
+        cluster
+    }
+
+    pub fn deliver(&mut self, seat: Seat, client: ClientId, message: Message) {
+        if let Some(life) = self.nodes[seat].life.as_mut().filter(|life| life.client == client) {
+            life.inbox.push_back(message);
+            self.world.nudge(client);
+        }
+    }
+
+    /// The store refuses a write with a lower token than it has seen, on a read or a write.
+    pub fn serve_store(&mut self, seat: Seat, client: ClientId, request: StoreRequest) {
+        let StoreRequest { lock, token, write, .. } = request;
+        let (data, highest) = &mut self.store[lock];
+        let fenced = token < *highest;
+        *highest = token.max(*highest);
+        *data = write.filter(|_| !fenced).unwrap_or(*data);
+        let result = if fenced { Err(Fenced) } else { Ok(*data) };
+        if let Some(version) = write {
+            let verb = if fenced { "refuses" } else { "takes" };
+            self.world
+                .note(format_args!("the store {verb} v{version} on lock {lock} from {client}"));
+            if fenced {
+                self.tally.reach(Path::Fenced);
+            }
+        }
+        let delay = self.io_delay();
+        self.world.set_alarm(delay, Alarm::Message(seat, client, Message::Stored(request, result)));
+    }
+
+    /// Runs a node whose client has had a turn.
+    pub fn turn(&mut self, client: ClientId) -> Checked {
+        let is_it = |node: &Node| node.life.as_ref().is_some_and(|life| life.client == client);
+        let seat = self.nodes.iter().position(is_it).expect("ended clients are crashed");
+        while let Some(event) = self.world.next_event(client) {
+            self.observe_event(seat, &event)?;
+            match event {
+                Event::Closed | Event::Lost(_) => return self.end_life(seat, event),
+                event => self.handle_event(seat, event),
+            }
+        }
+        while let Some(message) = self.life(seat).inbox.pop_front() {
+            match message {
+                _ if self.life(seat).ended => {}
+                Message::Whim => self.follow_whim(seat)?,
+                Message::Stored(request, result) => match request.for_estate {
+                    Some(failed) => self.handle_copy_flushed(seat, failed, request.lock, result),
+                    None => self.handle_stored(seat, request.lock, result)?,
+                },
+                Message::Call(call) => self.answer_call(seat, call),
+                Message::Answer(number, accepted) => self.handle_answer(seat, number, accepted),
+                Message::Mourn(failed) => self.claim_estate(seat, failed, true),
+            }
+        }
+        if self.life(seat).session.is_some() && !self.life(seat).ended {
+            (0..self.scenario.locks).for_each(|lock| self.advance_stripe(seat, lock));
+            self.advance_mirroring(seat);
+            self.close_if_ready(seat);
+        }
+        self.world.flush(client);
+        self.observe_beliefs(seat)?;
+        let is_heir = !self.life(seat).beliefs.inherited.is_empty();
+        if is_heir && self.heirs_beware && self.is_wild() && self.world.random.bool() {
+            self.heirs_beware = false;
+            let downtime = self.world.delay(2 * self.scenario.lease);
+            self.crash(seat, false, downtime);
+        }
+        Ok(())
+    }
+
+    fn handle_event(&mut self, seat: Seat, event: Event) {
+        let index = |lock: heirlock::LockId| lock.get() as usize;
+        match event {
+            _ if self.life(seat).ended => {}
+            Event::Ready { session, .. } => self.life(seat).session = Some(session),
+            Event::Granted { grant, .. } => match grant.inherited_from {
+                Some(failed) => self.flush_copy(seat, failed, index(grant.lock), grant.token),
+                None => self.life(seat).stripes[index(grant.lock)].note_grant(&grant),
+            },
+            Event::Refused { lock, inherited_from, reason, .. } => match inherited_from {
+                Some(failed) => self.handle_claim_refused(seat, failed, index(lock), reason),
+                None => self.life(seat).stripes[index(lock)].asking = false,
+            },
+            // An inherited hold is released as soon as it is flushed anyway.
+            Event::Recall { lock, inherited_from: None, wanted, .. } => {
+                self.life(seat).stripes[index(lock)].recalled.insert(wanted);
+            }
+            Event::NodeFailed { session, .. } => self.mourn(seat, session),
+            Event::BackupSet { backup, .. } => self.handle_backup_set(seat, backup),
+            _ => {}
+        }
+    }
+
+    fn ask_store(&mut self, seat: Seat, request: StoreRequest) {
+        let (delay, client) = (self.io_delay(), self.life(seat).client);
+        self.world.set_alarm(delay, Alarm::Store(seat, client, request));
+    }
+
+    /// Now and then a message lingers for longer than a lease.
+    fn io_delay(&mut self) -> Duration {
+        let lingers = self.is_wild() && self.world.random.u8(..100) == 0;
+        self.world.delay(if lingers { 4 * self.scenario.lease } else { self.scenario.io_time })
+    }
+
+    /// Whether nodes may be slow, or give up where they need not.
+    fn is_wild(&self) -> bool {
+        self.mood == Mood::Busy && !self.scenario.gentle
+    }
+
+    fn remind(&mut self, seat: Seat, delay: Duration, message: Message) {
+        let client = self.life(seat).client;
+        self.world.set_alarm(delay, Alarm::Message(seat, client, message));
+    }
+
+    fn life(&mut self, seat: Seat) -> &mut Life {
+        self.nodes[seat].life.as_mut().expect("only a living node acts")
+    }
+
+    fn machine(&mut self, seat: Seat) -> &mut Machine {
+        let client = self.life(seat).client;
+        self.world.machine(client)
+    }
+
+    fn session(&mut self, seat: Seat) -> SessionId {
+        self.life(seat).session.expect("a node acts only once it is ready")
+    }
+}
+
+pub fn node_at(seat: Seat) -> NodeId {
+    seat as NodeId + 1
+}
+
+fn protocol_error(error: heirlock::Error) -> Checked {
+    Invariant::Protocol.broken(error.to_string())
+}

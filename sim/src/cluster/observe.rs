@@ -1,0 +1,145 @@
+//! Shows the checkers what happens, and counts the paths reached.
+
+use heirlock::internals::model::Time;
+use heirlock::internals::wire::Route;
+use heirlock::internals::wire::operator::{Query, Text};
+use heirlock::{Event, Grant, Refusal, SessionId};
+
+use super::stripe::lock_id;
+use super::{Cluster, Seat};
+use crate::checks::{Beliefs, Checked, Invariant};
+use crate::tally::Path;
+
+impl Cluster {
+    pub(super) fn observe_event(&mut self, seat: Seat, event: &Event) -> Checked {
+        let path = match event {
+            Event::Granted { grant, .. } => return self.observe_grant(seat, grant),
+            Event::Refused { reason: Refusal::TooLate, .. } => Path::TooLate,
+            Event::Refused { reason: Refusal::Deadlock, .. } => Path::Deadlock,
+            Event::KnowledgeLost { .. } => Path::KnowledgeLost,
+            Event::Resumed => Path::Resumed,
+            _ => return Ok(()),
+        };
+        self.tally.reach(path);
+        Ok(())
+    }
+
+    fn observe_grant(&mut self, seat: Seat, grant: &Grant) -> Checked {
+        let (session, lock) = (self.session(seat), grant.lock.get() as usize);
+        let earlier_heir =
+            grant.inherited_from.and_then(|from| self.heirs.insert((lock, from), session));
+        let paths = [
+            (grant.inherited_from.is_some(), Path::Inherited),
+            (earlier_heir.is_some_and(|earlier| earlier != session), Path::Reinherited),
+            (grant.unverified, Path::BlindClaim),
+            (grant.unrecovered, Path::Unrecovered),
+            (grant.suspect, Path::Suspect),
+        ];
+        paths
+            .into_iter()
+            .filter(|(reached, _)| *reached)
+            .for_each(|(_, path)| self.tally.reach(path));
+        if self.scenario.gentle && grant.suspect {
+            return Invariant::Data
+                .broken(format!("lock {lock} is suspect though nothing is lost"));
+        }
+        let held = self.life(seat).beliefs.ordinary[lock];
+        let is_repeat =
+            grant.inherited_from.is_none() && held.is_some_and(|it| it.covers(grant.mode));
+        self.tokens.check(session, grant, is_repeat)?;
+        self.observe_beliefs(seat)
+    }
+
+    pub(super) fn observe_beliefs(&mut self, seat: Seat) -> Checked {
+        let life = self.nodes[seat].life.as_mut().expect("it has just had a turn");
+        let Some(session) = life.session else { return Ok(()) };
+        let machine = self.world.machine(life.client);
+        // Once the session has ended its ledger is empty, which says nothing of what it left.
+        if machine.failure().is_some() {
+            return Ok(());
+        }
+        let mode = |lock, from| machine.held(lock_id(lock), from).map(|held| held.mode);
+        let claimed = life.estates.iter().flat_map(|(&from, estate)| {
+            (0..estate.claimed.len())
+                .filter(|&lock| estate.claimed[lock].is_some())
+                .map(move |lock| (lock, from))
+        });
+        let beliefs = Beliefs {
+            ordinary: std::array::from_fn(|lock| mode(lock, None)),
+            inherited: claimed
+                .filter_map(|(lock, from)| Some((lock, from, mode(lock, Some(from))?)))
+                .collect(),
+        };
+        if beliefs != life.beliefs {
+            self.backup_first.note_beliefs(session, &beliefs);
+            life.beliefs = beliefs;
+        }
+        let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
+        let valid = lives.filter(|life| self.world.is_valid(life.client));
+        Beliefs::check_together(valid.filter_map(|life| Some((life.session?, &life.beliefs))))
+    }
+
+    /// Looks at what the server has just done.
+    pub fn observe_server(&mut self) -> Checked {
+        let record = &self.world.disk.record;
+        // Without a backup nothing was promised, and the report is all that there is (R4).
+        let reported = record.recoveries.iter().filter(|it| it.lost && it.backup.is_none());
+        reported.for_each(|recovery| self.acknowledged.excuse_session(recovery.session));
+        for (session, grant) in self.world.grants_sent.drain(..) {
+            self.backup_first.check(session, &grant, record, self.world.now)?;
+            if record
+                .recoveries
+                .iter()
+                .any(|it| Some(it.session) == grant.inherited_from && !it.open)
+            {
+                self.tally.reach(Path::LateClaim);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn observe_crash(&mut self, seat: Seat) {
+        let life = self.nodes[seat].life.as_ref().expect("only a living node crashes");
+        // A restarted server knows of an inherited hold only if it was restated in time.
+        if self.world.is_valid(life.client) && !life.has_seen_restart {
+            let period = self.scenario.setup.period.map(|period| period.mul_f64(0.99));
+            let period_end = period.map_or(Time::NEVER, |period| self.world.now + period);
+            self.backup_first.note_heir_crashed(&life.beliefs, period_end);
+        }
+    }
+
+    pub(super) fn observe_verdict(&mut self, failed: SessionId) {
+        self.backup_first.end_reprieves(Some(failed));
+    }
+
+    pub fn crash_server(&mut self, silent: bool) {
+        let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
+        if lives.flat_map(|life| life.beliefs.ordinary).any(|hold| hold.is_some()) {
+            self.tally.reach(Path::Restated);
+        }
+        let lives = self.nodes.iter_mut().filter_map(|node| node.life.as_mut());
+        lives.for_each(|life| life.has_seen_restart = true);
+        self.backup_first.end_reprieves(None);
+        self.world.crash_server(silent);
+    }
+
+    pub fn close_recovery(&mut self, failed: SessionId) {
+        self.backup_first.end_reprieves(Some(failed));
+        self.world.order(Route::Control, Query::CloseRecovery { session: Text(failed) });
+    }
+
+    /// The operator takes a loss on board, so grants need no longer warn of it.
+    pub fn acknowledge_loss(&mut self, failed: SessionId) {
+        if self.world.order(Route::Control, Query::Acknowledge { session: Text(failed) }) {
+            self.acknowledged.excuse_session(failed);
+        }
+    }
+
+    pub fn clear_marks(&mut self, lock: usize) {
+        let shards = self.world.shards().len();
+        let query = Query::ClearMarks { lock: Text(lock_id(lock)) };
+        if shards > 0 && self.world.order(Route::Shard(lock_id(lock).shard(shards)), query) {
+            self.acknowledged.excuse_lock(lock, self.last_version);
+        }
+    }
+}

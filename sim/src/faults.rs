@@ -1,0 +1,216 @@
+//! What goes wrong, and how it is put right.
+
+use std::time::Duration;
+
+use heirlock::internals::wire::Route;
+use heirlock::internals::wire::operator::Query;
+
+use crate::cluster::{Alarm, Cluster, Mood, Seat, node_at};
+use crate::scenario::{Protection, pick};
+use crate::world::{ClientId, Way};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    CrashNode,
+    /// A node and its backup, at one instant.
+    CrashPair,
+    /// Whichever node holds an inherited lock.
+    CrashHeir,
+    /// A node and the server, at one instant.
+    CrashWithServer,
+    CrashServer,
+    /// A node crashes, and an operator vouches for it.
+    Fence,
+    PauseNode,
+    PauseThread,
+    PauseServer,
+    /// A connection breaks, and both ends hear of it.
+    Reset,
+    /// A connection breaks, and one end or neither hears of it.
+    SilentReset,
+    /// One way or both.
+    Partition,
+    StallDisk,
+    FailDisk,
+    Abandon,
+    Leave,
+    Evict,
+    /// An operator closes a recovery or acknowledges a loss.
+    Operator,
+}
+
+impl Fault {
+    pub const ALL: &[Self] = {
+        use Fault::*;
+        &[
+            CrashNode,
+            CrashPair,
+            CrashHeir,
+            CrashWithServer,
+            CrashServer,
+            Fence,
+            PauseNode,
+            PauseThread,
+            PauseServer,
+            Reset,
+            SilentReset,
+            Partition,
+            StallDisk,
+            FailDisk,
+            Abandon,
+            Leave,
+            Evict,
+            Operator,
+        ]
+    };
+
+    /// Those that fail no session, or only the one that they pick.
+    pub const GENTLE: &[Self] = {
+        use Fault::*;
+        &[
+            CrashWithServer,
+            CrashServer,
+            PauseNode,
+            PauseThread,
+            PauseServer,
+            Reset,
+            StallDisk,
+            FailDisk,
+            Abandon,
+        ]
+    };
+
+    fn fails_a_node(self) -> bool {
+        matches!(self, Self::CrashNode | Self::CrashWithServer | Self::PauseNode | Self::Abandon)
+    }
+}
+
+pub enum Repair {
+    StartServer,
+    Heal(ClientId, Way),
+    MendDisk,
+}
+
+impl Cluster {
+    pub fn schedule_fault(&mut self) {
+        let delay = self.world.delay(3 * self.scenario.lease);
+        self.world.set_alarm(delay, Alarm::Fault);
+    }
+
+    pub fn cause_fault(&mut self) {
+        if self.mood != Mood::Busy {
+            return;
+        }
+        self.schedule_fault();
+        let fault = pick(&mut self.world.random, &self.scenario.faults);
+        let seat = self.world.random.usize(..self.nodes.len());
+        let Some(client) = self.nodes[seat].life.as_ref().map(|life| life.client) else { return };
+        if self.scenario.gentle && fault.fails_a_node() {
+            // The one failure is saved for a node that has something to lose.
+            if !self.has_dirty_data(seat) {
+                return;
+            }
+            self.scenario.faults.retain(|fault| !fault.fails_a_node());
+            self.scenario.faults.push(Fault::Reset);
+        }
+        let lease = self.scenario.lease;
+        // A backup that is its own node is timely only if it is back soon.
+        let longest = if self.scenario.gentle { 2 * lease } else { 4 * lease };
+        let (span, silent) =
+            (longest.mul_f64(self.world.random.f64().powi(2)), self.world.random.bool());
+        let threads: Vec<_> = self.world.threads().chain([Route::Control]).collect();
+        let route = pick(&mut self.world.random, &threads);
+        let is_up = !self.world.shards().is_empty();
+        match fault {
+            Fault::CrashNode => self.crash(seat, silent, span),
+            Fault::CrashPair => {
+                self.crash(seat, silent, span);
+                if let Protection::Mirror(backup) = self.nodes[seat].spec.protection {
+                    self.crash(backup as Seat - 1, silent, span / 2);
+                }
+            }
+            Fault::CrashHeir => self.heirs_beware = true,
+            Fault::CrashWithServer => {
+                self.crash(seat, silent, span);
+                self.bounce_server(silent);
+            }
+            Fault::CrashServer => self.bounce_server(silent),
+            Fault::Fence => {
+                self.crash(seat, silent, span);
+                self.world
+                    .order(Route::Control, Query::Evict { node: node_at(seat), fenced: true });
+            }
+            Fault::PauseNode => self.world.pause_client(client, span),
+            Fault::PauseThread if is_up => self.world.pause_thread(route, span),
+            Fault::PauseServer => {
+                self.world.threads().for_each(|it| self.world.pause_thread(it, span))
+            }
+            Fault::Reset => self.world.reset(client, route, &[Way::Up, Way::Down]),
+            Fault::SilentReset => {
+                let told = pick(&mut self.world.random, &[&[][..], &[Way::Up], &[Way::Down]]);
+                self.world.reset(client, route, told);
+            }
+            Fault::Partition => {
+                for &way in pick(
+                    &mut self.world.random,
+                    &[&[Way::Up][..], &[Way::Down], &[Way::Up, Way::Down]],
+                ) {
+                    self.world.partition(client, way, true);
+                    self.world.set_alarm(span, Alarm::Repair(Repair::Heal(client, way)));
+                }
+            }
+            Fault::StallDisk => {
+                self.world.note(format_args!("the disk stalls for {:?}", 3 * span));
+                self.world.disk.stalled_until = self.world.now + 3 * span;
+            }
+            Fault::FailDisk => {
+                self.world.note(format_args!("the disk fails for {span:?}"));
+                self.world.disk.failing = true;
+                self.world.set_alarm(span, Alarm::Repair(Repair::MendDisk));
+            }
+            Fault::Abandon => self.abandon(seat),
+            Fault::Leave => self.leave(seat),
+            Fault::Evict => {
+                _ = self
+                    .world
+                    .order(Route::Control, Query::Evict { node: node_at(seat), fenced: false })
+            }
+            Fault::Operator => self.operate(silent),
+            Fault::PauseThread => {}
+        }
+    }
+
+    /// Acknowledges every reported loss, and perhaps closes every recovery.
+    pub fn operate(&mut self, closes: bool) {
+        for recovery in self.world.disk.record.recoveries.clone() {
+            if recovery.lost {
+                self.acknowledge_loss(recovery.session);
+            }
+            if closes {
+                self.close_recovery(recovery.session);
+            }
+        }
+    }
+
+    pub fn repair(&mut self, repair: Repair) {
+        match repair {
+            Repair::Heal(client, way) => self.world.partition(client, way, false),
+            Repair::MendDisk => self.world.disk.failing = false,
+            Repair::StartServer if self.world.disk.failing => {
+                self.world.set_alarm(self.scenario.lease / 4, Alarm::Repair(Repair::StartServer));
+            }
+            Repair::StartServer if self.world.shards().is_empty() => {
+                self.world.setup.shards = self.world.random.usize(1..=3);
+                self.world.start_server();
+            }
+            Repair::StartServer => {}
+        }
+    }
+
+    fn bounce_server(&mut self, silent: bool) {
+        self.crash_server(silent);
+        let longest = pick(&mut self.world.random, &[Duration::ZERO, 2 * self.scenario.lease]);
+        let downtime = self.world.delay(longest);
+        self.world.set_alarm(downtime, Alarm::Repair(Repair::StartServer));
+    }
+}

@@ -1,0 +1,99 @@
+//! Runs seeds until a count or a time is reached, or replays one with its trace.
+
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use heirlock_sim::{Scenario, Tally, Violation, simulate};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Heirlock's deterministic simulator.
+#[derive(Parser)]
+#[command(name = "simulate")]
+struct Args {
+    /// Replay this seed and print its trace
+    #[arg(long, conflicts_with_all = ["time", "seeds", "from"])]
+    seed: Option<u64>,
+    /// Stop after this long [default: 1m, or no limit with --seeds]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    time: Option<Duration>,
+    /// Stop after this many seeds
+    #[arg(long)]
+    seeds: Option<u64>,
+    /// The first seed [default: a random one]
+    #[arg(long)]
+    from: Option<u64>,
+    /// How many seeds to run at once [default: one per core]
+    #[arg(long)]
+    threads: Option<std::num::NonZeroUsize>,
+}
+
+struct Progress {
+    tally: Tally,
+    failure: Option<(u64, Violation)>,
+    reported_at: Instant,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let failure = match args.seed {
+        Some(seed) => {
+            let outcome = simulate(Scenario::draw(seed), true);
+            print!("{}", outcome.trace);
+            outcome.result.err().map(|violation| (seed, violation))
+        }
+        None => search(&args),
+    };
+    let Some((seed, violation)) = failure else { return ExitCode::SUCCESS };
+    println!("seed {seed} breaks {violation}\nreplay it with: scripts/simulate --seed {seed}");
+    ExitCode::FAILURE
+}
+
+fn search(args: &Args) -> Option<(u64, Violation)> {
+    let first = args.from.unwrap_or_else(|| fastrand::u64(..1 << 48));
+    let count = args.seeds.unwrap_or(u64::MAX);
+    let time = args.time.unwrap_or(if args.seeds.is_some() {
+        Duration::MAX
+    } else {
+        Duration::from_secs(60)
+    });
+    let threads = args.threads.or(std::thread::available_parallelism().ok()).map_or(1, Into::into);
+    let (started, taken) = (Instant::now(), AtomicU64::new(0));
+    let progress =
+        Mutex::new(Progress { tally: Tally::default(), failure: None, reported_at: started });
+    let work = || {
+        while let index = taken.fetch_add(1, Ordering::Relaxed)
+            && index < count
+            && started.elapsed() < time
+        {
+            let seed = first.wrapping_add(index);
+            let outcome = simulate(Scenario::draw(seed), false);
+            let progress = &mut *progress.lock().expect("a run's panic is caught");
+            progress.tally.add(&outcome.tally);
+            progress.failure =
+                progress.failure.take().or(outcome.result.err().map(|it| (seed, it)));
+            if progress.failure.is_some() {
+                break;
+            }
+            if progress.reported_at.elapsed() >= PROGRESS_INTERVAL {
+                progress.reported_at = Instant::now();
+                eprintln!(
+                    "{:>6} s: {} seeds clean",
+                    started.elapsed().as_secs(),
+                    progress.tally.runs
+                );
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    let Progress { tally, failure, .. } = progress.into_inner().expect("a run's panic is caught");
+    println!(
+        "{} seeds from {first} in {:.0?}. Runs in which:\n{tally}",
+        tally.runs,
+        started.elapsed()
+    );
+    failure
+}

@@ -1,0 +1,146 @@
+//! The configuration that a seed draws.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use heirlock::NodeId;
+use heirlock::internals::record::Record;
+use heirlock::server::RecoveryScope;
+
+use crate::faults::Fault;
+use crate::world::Setup;
+
+/// Few, so that they are fought over.
+pub const LOCKS_MAX: usize = 4;
+
+/// Where a node keeps what it has acknowledged and not yet flushed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protection {
+    /// Also at this node, which may be itself.
+    Mirror(NodeId),
+    /// It has nothing of the kind.
+    WriteThrough,
+    /// Nowhere else, and it names no backup.
+    Reckless,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NodeSpec {
+    pub protection: Protection,
+    /// The copies that it keeps for others survive its crash.
+    pub has_journal: bool,
+    pub lease: Duration,
+    pub recall_timeout: Option<Duration>,
+}
+
+/// Everything about a run but its timing.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub(crate) seed: u64,
+    pub(crate) setup: Setup,
+    pub(crate) record: Record,
+    /// Node `n` is at index `n - 1`.
+    pub(crate) nodes: Vec<NodeSpec>,
+    pub(crate) locks: usize,
+    /// The longest lease, which every other duration is drawn around.
+    pub(crate) lease: Duration,
+    /// The longest that a node waits between two things that it does of its own accord.
+    pub(crate) think_time: Duration,
+    /// The longest that a message to the store or to a backup takes, faults aside.
+    pub(crate) io_time: Duration,
+    pub(crate) fault_time: Duration,
+    /// The kinds of fault that occur. Leaving some out lets the others get further.
+    pub(crate) faults: Vec<Fault>,
+    /// One node fails at most and its backup is timely, so nothing at all may be lost.
+    pub(crate) gentle: bool,
+    /// Backups go on accepting a session's copies after they have begun to claim, which breaks
+    /// their duty. No seed draws it.
+    pub careless_backups: bool,
+}
+
+impl Scenario {
+    /// The scenario of a seed.
+    pub fn draw(seed: u64) -> Self {
+        let random = &mut Rng::with_seed(seed);
+        let gentle = random.u8(..4) == 0;
+        let lease = Duration::from_millis(pick(random, &[100, 200, 400]));
+        let part = |random: &mut Rng, calm: &[u32], wild: &[u32]| {
+            let wild = if gentle { &[] } else { wild };
+            lease / pick(random, &[calm, wild].concat())
+        };
+        let period = match random.u8(..5) {
+            0 => None,
+            _ if gentle => Some(4 * lease),
+            _ => Some(pick(random, &[lease / 20, lease / 2, lease, 3 * lease])),
+        };
+        let setup = Setup {
+            shards: random.usize(1..=3),
+            period,
+            scope: pick(random, &[RecoveryScope::Held, RecoveryScope::Held, RecoveryScope::Shard]),
+            full_period: random.u8(..5) == 0 && !(gentle && period.is_none()),
+            tokens_ahead: pick(random, &[2, 16, 1 << 26, 1 << 26]),
+            wall_nanos: 1000,
+            latency: part(random, &[1000, 100, 50], &[15]),
+            lag: part(random, &[10_000, 200], &[20]),
+            write_time: part(random, &[200, 20], &[3]),
+            erratic: true,
+            drift_ppm: pick(random, &[0, 7500]),
+        };
+        let record = match random.u8(..10) {
+            0 => Record {
+                epoch: u64::MAX - 1000,
+                token_limit: (1 << 63) - (1 << 40),
+                next_session: u64::MAX - 10_000,
+                ..Record::default()
+            },
+            _ => Record::default(),
+        };
+        let count = random.u32(2..=4);
+        let nodes = (1..=count).map(|node| draw_node(random, node, count, lease, gentle)).collect();
+        let possible = if gentle { Fault::GENTLE } else { Fault::ALL };
+        let mut faults: Vec<_> = possible.iter().copied().filter(|_| random.bool()).collect();
+        faults.push(Fault::CrashNode);
+        Self {
+            seed,
+            setup,
+            record,
+            nodes,
+            locks: random.usize(1..=LOCKS_MAX),
+            lease,
+            think_time: part(random, &[30, 8, 3], &[]),
+            io_time: part(random, &[500, 50], &[10]),
+            fault_time: lease * random.u32(4..=12),
+            faults,
+            gentle,
+            careless_backups: false,
+        }
+    }
+}
+
+fn draw_node(
+    random: &mut Rng,
+    node: NodeId,
+    count: u32,
+    lease: Duration,
+    gentle: bool,
+) -> NodeSpec {
+    // Neighbours back each other up in pairs, or in a ring.
+    let partner = if node % 2 == 0 { node - 1 } else { node % count + 1 };
+    let protection = match random.u8(..10) {
+        0 => Protection::WriteThrough,
+        1 if !gentle => Protection::Reckless,
+        2 | 3 => Protection::Mirror(node),
+        4 | 5 => Protection::Mirror(node % count + 1),
+        _ => Protection::Mirror(partner),
+    };
+    NodeSpec {
+        protection,
+        has_journal: protection == Protection::Mirror(node) || random.bool(),
+        lease: if gentle || random.bool() { lease } else { lease * 3 / 4 },
+        recall_timeout: (!gentle && random.u8(..6) == 0).then_some(2 * lease),
+    }
+}
+
+pub fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}

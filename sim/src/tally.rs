@@ -1,0 +1,73 @@
+//! How many runs reached each of the paths that matter.
+
+use std::fmt;
+
+macro_rules! paths {
+    ($($path:ident: $name:literal,)*) => {
+        /// Something that a run may or may not come to.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Path {
+            $(#[doc = $name] $path,)*
+        }
+
+        impl Path {
+            /// Every path, with its description.
+            pub const ALL: &[(Self, &str)] = &[$((Self::$path, $name),)*];
+        }
+    };
+}
+
+paths! {
+    Inherited: "a backup inherited a lock",
+    BlindClaim: "blind recovery: a claim was taken on trust",
+    LateClaim: "late claim: granted after the recovery had closed",
+    EarlyClaim: "a claim was made before the failure was declared",
+    TooLate: "a claim came too late",
+    SecondFailure: "second failure: an heir ended with an inherited hold",
+    Reinherited: "a later life of an heir claimed the same lock",
+    Unrecovered: "a grant said unrecovered",
+    KnowledgeLost: "knowledge was lost",
+    Suspect: "a grant said suspect",
+    Resumed: "a session resumed after jeopardy",
+    Restated: "holds were kept across a server restart",
+    Deadlock: "an upgrade was refused as a deadlock",
+    Fenced: "the store refused a stale write",
+}
+
+/// See the module.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Runs counted.
+    pub runs: u64,
+    reached: [u64; Path::ALL.len()],
+}
+
+impl Tally {
+    pub(crate) fn of_one_run() -> Self {
+        Self { runs: 1, ..Self::default() }
+    }
+
+    pub(crate) fn reach(&mut self, path: Path) {
+        self.reached[path as usize] = 1;
+    }
+
+    /// How many runs reached a path.
+    pub fn count(&self, path: Path) -> u64 {
+        self.reached[path as usize]
+    }
+
+    /// Counts other runs in.
+    pub fn add(&mut self, other: &Self) {
+        self.runs += other.runs;
+        self.reached.iter_mut().zip(other.reached).for_each(|(sum, count)| *sum += count);
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Path::ALL.iter().try_for_each(|&(path, name)| {
+            let share = 100.0 * self.count(path) as f64 / self.runs.max(1) as f64;
+            writeln!(formatter, "{:>9} {share:>5.1} %  {name}", self.count(path))
+        })
+    }
+}

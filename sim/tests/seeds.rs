@@ -1,0 +1,34 @@
+//! The simulator itself: it repeats, it reaches the rare paths, and it notices a broken duty.
+
+use heirlock_sim::{Invariant, Path, Scenario, Tally, simulate};
+
+#[test]
+fn a_seed_replays_exactly_with_or_without_its_trace() {
+    for seed in 0..20 {
+        let [first, second] = [(); 2].map(|()| simulate(Scenario::draw(seed), true));
+        assert!(first.trace.lines().count() > 100 && first.trace == second.trace, "seed {seed}");
+        assert_eq!(simulate(Scenario::draw(seed), false).tally, first.tally, "seed {seed}");
+    }
+}
+
+#[test]
+fn the_first_seeds_are_clean_and_reach_every_path() {
+    let mut tally = Tally::default();
+    for seed in 0..1000 {
+        let outcome = simulate(Scenario::draw(seed), false);
+        assert_eq!(outcome.result, Ok(()), "seed {seed}");
+        tally.add(&outcome.tally);
+    }
+    assert!(Path::ALL.iter().all(|&(path, _)| tally.count(path) > 0), "{tally}");
+}
+
+/// It claims v1, accepts v2 from a primary that was only paused, and flushes v1.
+#[test]
+fn a_backup_that_accepts_copies_after_its_first_claim_loses_data() {
+    let violation = (0..20_000).find_map(|seed| {
+        let mut scenario = Scenario::draw(seed);
+        scenario.careless_backups = true;
+        simulate(scenario, false).result.err()
+    });
+    assert_eq!(violation.map(|violation| violation.invariant), Some(Invariant::Data));
+}
