@@ -120,8 +120,9 @@ impl Client {
     /// has claimed every lock that it has data for. That ends the recovery period and clears the
     /// marks on the unclaimed locks. Dropping the future does not stop it.
     ///
-    /// It is sent once the claims under way are answered, and is refused with `Cancelled` if one
-    /// of them is withdrawn first.
+    /// It is sent once the claims under way are answered. It is refused with `Cancelled` if one
+    /// of them is withdrawn first, and with `Limit` if one of them is refused so. A claim that you
+    /// have seen refused with `Limit` is undecided too: repeat it, or [give up](Self::give_up).
     pub fn done(&self, session: SessionId) -> Pending<Result<(), Error>> {
         self.start(|state| state.conclude(session, Verdict::Done))
     }

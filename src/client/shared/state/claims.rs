@@ -53,6 +53,8 @@ pub struct Claims {
     by_session: BTreeMap<SessionId, Table<Claim>>,
     batches: BTreeMap<Ticket, Batch>,
     unanswered_batches: BTreeSet<(SessionId, Ticket)>,
+    /// Batches with a `Limit` among their outcomes, which the application has yet to see.
+    limited_batches: BTreeSet<(SessionId, Ticket)>,
     /// Batches that can take a step.
     runnable: VecDeque<Ticket>,
     /// Batches that wait for the answer to one claim.
@@ -66,6 +68,7 @@ impl Claims {
             by_session: BTreeMap::new(),
             batches: BTreeMap::new(),
             unanswered_batches: BTreeSet::new(),
+            limited_batches: BTreeSet::new(),
             runnable: VecDeque::new(),
             parked: BTreeSet::new(),
         }
@@ -81,8 +84,11 @@ impl Claims {
     }
 
     pub fn are_unanswered(&self, from: SessionId) -> bool {
-        let mut batches = self.unanswered_batches.range((from, Ticket(0))..);
-        batches.next().is_some_and(|&(session, _)| session == from)
+        has_batch(&self.unanswered_batches, from)
+    }
+
+    pub fn have_met_limit(&self, from: SessionId) -> bool {
+        has_batch(&self.limited_batches, from)
     }
 
     fn get(&mut self, from: SessionId, lock: LockId) -> &mut Claim {
@@ -109,6 +115,10 @@ impl Claims {
     }
 }
 
+fn has_batch(batches: &BTreeSet<(SessionId, Ticket)>, from: SessionId) -> bool {
+    batches.range((from, Ticket(0))..).next().is_some_and(|&(session, _)| session == from)
+}
+
 impl State {
     /// Starts a batch. It must be collected or withdrawn.
     pub fn claim(&mut self, from: SessionId, locks: Vec<LockId>) -> Ticket {
@@ -130,6 +140,7 @@ impl State {
     ) -> Result<impl Iterator<Item = (LockId, Outcome)> + use<>, Error> {
         self.check_alive()?;
         let batch = self.claims.batches.remove(&ticket).expect("a batch is collected once");
+        self.claims.limited_batches.remove(&(batch.from, ticket));
         Ok(batch.locks.into_iter().zip(batch.outcomes))
     }
 
@@ -142,8 +153,9 @@ impl State {
             self.claims.parked.remove(&(from, lock, ticket));
         }
         self.claims.runnable.push_back(ticket);
+        self.claims.limited_batches.remove(&(from, ticket));
         if self.claims.unanswered_batches.remove(&(from, ticket)) {
-            self.retract_done(from);
+            self.retract_done(from, Refusal::Cancelled);
             self.send_verdicts(from);
         }
     }
@@ -191,6 +203,10 @@ impl State {
                 batch.outcomes.push(outcome);
                 if outcome.is_err() {
                     self.leave_claim(from, lock);
+                }
+                if matches!(outcome, Err(Refusal::Limit)) {
+                    self.claims.limited_batches.insert((from, ticket));
+                    self.retract_done(from, Refusal::Limit);
                 }
             }
             Stage::Unanswered => {

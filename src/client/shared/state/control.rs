@@ -35,7 +35,9 @@ impl State {
         if let Err(error) = self.check_alive() {
             return self.tickets.issue_answered(Err(error));
         }
-        if self.conclusions.len() >= CLIENT_VERDICTS_MAX {
+        // The caller cannot know yet that one of its claims went undecided (B4).
+        let overstates = verdict == Verdict::Done && self.claims.have_met_limit(session);
+        if overstates || self.conclusions.len() >= CLIENT_VERDICTS_MAX {
             return self.tickets.issue_answered(Err(Error::Refused(Refusal::Limit)));
         }
         let ticket = self.tickets.issue();
@@ -57,11 +59,11 @@ impl State {
     }
 
     /// A waiting `done` vouches for the claims under way, so it falls with any of them.
-    pub(super) fn retract_done(&mut self, session: SessionId) {
+    pub(super) fn retract_done(&mut self, session: SessionId, reason: Refusal) {
         let vouches =
             |it: &mut Conclusion| it.session == session && it.verdict == Verdict::Done && !it.sent;
         for conclusion in self.conclusions.extract_if(.., vouches) {
-            self.tickets.answer(conclusion.ticket, Err(Error::Refused(Refusal::Cancelled)));
+            self.tickets.answer(conclusion.ticket, Err(Error::Refused(reason)));
         }
     }
 

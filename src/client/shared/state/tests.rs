@@ -87,3 +87,26 @@ fn the_driver_is_called_once_for_many_requests_and_never_for_a_cached_lock() {
     });
     assert_eq!(calls, [true, false, false]);
 }
+
+#[test]
+fn done_does_not_vouch_for_a_claim_that_met_a_limit_unseen() {
+    let failed = SessionId::new(1);
+    for done_comes_first in [true, false] {
+        let mut state = State::new(8, false, LEASE_END, 0);
+        let batch = state.claim(failed, vec![LOCK]);
+        let early = done_comes_first.then(|| state.conclude(failed, Verdict::Done));
+        state.handle_turn(NOW, LEASE_END);
+        commands(&mut state);
+        state.handle_refused(LOCK, Some(failed), Refusal::Limit);
+        state.handle_turn(NOW, LEASE_END);
+        let done = early.unwrap_or_else(|| state.conclude(failed, Verdict::Done));
+        assert_eq!(commands(&mut state), [""; 0]);
+        let answer = state.tickets.discard(done, &mut None);
+        assert!(matches!(answer, Some(Err(Error::Refused(Refusal::Limit)))));
+
+        // Once the application has seen the refusal, the verdict is its own to make.
+        drop(state.collect_claims(batch).unwrap());
+        state.conclude(failed, Verdict::Done);
+        assert!(matches!(state.next_command(), Some(Command::Conclude(_, Verdict::Done))));
+    }
+}
