@@ -6,7 +6,7 @@ use heirlock::internals::mail::Load;
 use heirlock::internals::record::Record;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::Query;
-use heirlock::{Backup, Release};
+use heirlock::{Backup, Event, Release};
 use heirlock_sim::world::{Setup, Way};
 
 use crate::script::*;
@@ -51,6 +51,18 @@ fn a_paused_holder_reads_invalid_before_it_does_anything_else() {
     script.wait(2 * LEASE - MILLISECOND);
     assert!(!script.world.is_valid(a.client));
     script.hears(a, &["jeopardy", "lost"]);
+}
+
+#[test]
+fn a_clock_reading_from_before_a_pause_does_not_end_jeopardy() {
+    let mut script = Script::new();
+    let a = script.join(node(1));
+    let before = script.world.time_at(a.client);
+    let machine = script.world.machine(a.client);
+    machine.handle_closed(Route::Control, "reset", before + 2 * LEASE);
+    machine.handle_time(before);
+    let events: Vec<_> = std::iter::from_fn(|| machine.next_event()).collect();
+    assert!(matches!(events[..], [Event::Jeopardy]), "{events:?}");
 }
 
 #[test]

@@ -222,8 +222,9 @@ impl Machine {
     }
 
     fn advance(&mut self, now: Time) {
-        self.now = now;
-        let expired = now >= self.valid_until;
+        // A driver may hand in a reading from before a pause, which must not revive the lease.
+        self.now = self.now.max(now);
+        let expired = self.now >= self.valid_until;
         if self.trusts_lease() && expired != self.jeopardy {
             self.jeopardy = expired;
             self.notices.push_back(if expired { Event::Jeopardy } else { Event::Resumed });
