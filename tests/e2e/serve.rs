@@ -9,7 +9,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::harness::environment::fresh_address;
-use crate::harness::{Server, assert_fits};
+use crate::harness::{Server, assert_fits, eventually};
 
 #[test]
 fn sigterm_and_sigint_stop_it_cleanly() {
@@ -45,6 +45,26 @@ fn a_damaged_record_is_refused_and_left_untouched() {
     }
     fs::write(&path, whole).unwrap();
     server.restart("");
+}
+
+#[test]
+fn a_record_that_cannot_be_written_is_logged_and_holders_carry_on() {
+    let mut server = Server::start("");
+    let [mut holder, mut changer] = [(); 2].map(|()| server.shell(""));
+    // Unlike a permission, this stops root too.
+    let obstacle = server.state_dir.path().join("record.new");
+    fs::create_dir(&obstacle).unwrap();
+    changer.send("backup 9");
+    eventually(|| {
+        let status = server.rows("status");
+        status[0]["record_error"].is_string().then_some(()).ok_or(status.to_string())
+    });
+    holder.acquire("disk", "ex");
+
+    fs::remove_dir(obstacle).unwrap();
+    changer.expect(json!({"event": "backup-set"}));
+    let log = server.process.end_with(Signal::TERM).succeeds().stderr;
+    assert!(log.contains("cannot write the record") && log.contains("Is a directory"), "{log}");
 }
 
 #[test]
