@@ -1,5 +1,6 @@
 //! A lock server for storage clusters, where a failed node's backup goes first, and its client.
 //!
+//! - [`Client`] is one session for any number of threads and tasks, with a cache. Start there.
 //! - [`Connection`] is one session, driven by your own event loop.
 //! - The `server` module, behind the feature of that name, starts a server in your process.
 //!

@@ -34,8 +34,9 @@ impl ClientBuilder {
     /// flush, and only once that guard is gone.
     ///
     /// It runs on a thread of its own, one call at a time, recalled locks first, and never starts
-    /// in jeopardy. The lock admits nobody meanwhile, so the hook must not wait for it. An error
-    /// or a panic keeps the lock, and the call is repeated after 10 ms, doubling up to 1 s.
+    /// in jeopardy. The lock admits nobody meanwhile, so the hook must not wait for it; and
+    /// during a close it gets no other lock either. An error or a panic keeps the lock, and the
+    /// call is repeated after 10 ms, doubling up to 1 s.
     pub fn on_flush<F>(self, hook: F) -> Self
     where
         F: Fn(&Flush) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,

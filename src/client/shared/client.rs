@@ -17,8 +17,8 @@ use crate::wire::Verdict;
 /// Every operation returns a future that runs on any executor and has a blocking `wait`. A thread
 /// of the library's renews the lease and mends broken connections.
 ///
-/// Dropping the last clone, guard and future without [`close`](Self::close) flushes nothing and
-/// stops the heartbeats, so the session fails once its lease has run out.
+/// Dropping the last clone, guard and future before [`close`](Self::close) has finished stops
+/// everything, flushes and heartbeats too, so the session fails once its lease has run out.
 ///
 /// ```
 /// use heirlock::{Client, Mode};
@@ -141,7 +141,8 @@ impl Client {
 
     /// Ends the session cleanly, for every clone. It refuses waiting and new requests, recalls the
     /// guards and **waits until all are dropped**, flushes, releases, and has the server confirm.
-    /// With no server in reach it waits for one. Dropping the future does not stop it.
+    /// With no server in reach it waits for one. Dropping the future does not stop it, as long as
+    /// a clone of the client remains.
     ///
     /// A lock is never released unflushed. After five failed flushes of one lock in a row this
     /// reports [`Error::FlushFailed`], while the session lives on and keeps retrying. Call `close`
