@@ -125,7 +125,7 @@ fn draw_node(
     gentle: bool,
 ) -> NodeSpec {
     // Neighbours back each other up in pairs, or in a ring.
-    let partner = if node % 2 == 0 { node - 1 } else { node % count + 1 };
+    let partner = if node.is_multiple_of(2) { node - 1 } else { node % count + 1 };
     let protection = match random.u8(..10) {
         0 => Protection::WriteThrough,
         1 if !gentle => Protection::Reckless,
