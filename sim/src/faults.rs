@@ -85,7 +85,9 @@ impl Fault {
     }
 }
 
-pub enum Repair {
+/// A later step of a fault.
+pub enum Sequel {
+    Cut(ClientId, Way),
     StartServer,
     Heal(ClientId, Way),
     MendDisk,
@@ -155,8 +157,11 @@ impl Cluster {
                     &mut self.world.random,
                     &[&[Way::Up][..], &[Way::Down], &[Way::Up, Way::Down]],
                 ) {
-                    self.world.partition(client, way, true);
-                    self.world.set_alarm(span, Alarm::Repair(Repair::Heal(client, way)));
+                    // Each way has its own times, so an answer may get through long after it was sent.
+                    let start = (lease / 4).mul_f64(self.world.random.f64());
+                    let end = start + pick(&mut self.world.random, &[lease / 4, span, 2 * lease]);
+                    self.world.set_alarm(start, Alarm::Sequel(Sequel::Cut(client, way)));
+                    self.world.set_alarm(end, Alarm::Sequel(Sequel::Heal(client, way)));
                 }
             }
             Fault::StallDisk => {
@@ -166,7 +171,7 @@ impl Cluster {
             Fault::FailDisk => {
                 self.world.note(format_args!("the disk fails for {span:?}"));
                 self.world.disk.failing = true;
-                self.world.set_alarm(span, Alarm::Repair(Repair::MendDisk));
+                self.world.set_alarm(span, Alarm::Sequel(Sequel::MendDisk));
             }
             Fault::Abandon => self.abandon(seat),
             Fault::Leave => self.leave(seat),
@@ -192,18 +197,19 @@ impl Cluster {
         }
     }
 
-    pub fn repair(&mut self, repair: Repair) {
-        match repair {
-            Repair::Heal(client, way) => self.world.partition(client, way, false),
-            Repair::MendDisk => self.world.disk.failing = false,
-            Repair::StartServer if self.world.disk.failing => {
-                self.world.set_alarm(self.scenario.lease / 4, Alarm::Repair(Repair::StartServer));
+    pub fn continue_fault(&mut self, sequel: Sequel) {
+        match sequel {
+            Sequel::Cut(client, way) => self.world.partition(client, way, true),
+            Sequel::Heal(client, way) => self.world.partition(client, way, false),
+            Sequel::MendDisk => self.world.disk.failing = false,
+            Sequel::StartServer if self.world.disk.failing => {
+                self.world.set_alarm(self.scenario.lease / 4, Alarm::Sequel(Sequel::StartServer));
             }
-            Repair::StartServer if self.world.shards().is_empty() => {
+            Sequel::StartServer if self.world.shards().is_empty() => {
                 self.world.setup.shards = self.world.random.usize(1..=3);
                 self.world.start_server();
             }
-            Repair::StartServer => {}
+            Sequel::StartServer => {}
         }
     }
 
@@ -211,6 +217,6 @@ impl Cluster {
         self.crash_server(silent);
         let longest = pick(&mut self.world.random, &[Duration::ZERO, 2 * self.scenario.lease]);
         let downtime = self.world.delay(longest);
-        self.world.set_alarm(downtime, Alarm::Repair(Repair::StartServer));
+        self.world.set_alarm(downtime, Alarm::Sequel(Sequel::StartServer));
     }
 }

@@ -112,7 +112,7 @@ impl Cluster {
                     self.serve_store(seat, client, request)
                 }
                 Happened::Alarm(Alarm::Fault) => self.cause_fault(),
-                Happened::Alarm(Alarm::Repair(repair)) => self.repair(repair),
+                Happened::Alarm(Alarm::Sequel(sequel)) => self.continue_fault(sequel),
             }
         }
         Ok(())

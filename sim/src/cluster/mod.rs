@@ -17,7 +17,7 @@ use heirlock::internals::client::machine::Machine;
 use heirlock::{Event, NodeId, SessionId, Token};
 
 use crate::checks::{Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Tokens, Version};
-use crate::faults::Repair;
+use crate::faults::Sequel;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
 use crate::tally::{Path, Tally};
 use crate::world::{ClientId, World};
@@ -38,7 +38,7 @@ pub enum Alarm {
     /// A request reaches the store.
     Store(Seat, ClientId, StoreRequest),
     Fault,
-    Repair(Repair),
+    Sequel(Sequel),
 }
 
 pub enum Message {

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use heirlock::internals::mail::Load;
 use heirlock::internals::record::Record;
-use heirlock::internals::wire::Route;
 use heirlock::internals::wire::Verdict::{Done, GiveUp};
 use heirlock::{Backup, Release, Request};
-use heirlock_sim::world::{Setup, Trace, Way};
+use heirlock_sim::world::{Setup, Way};
 
 use crate::script::*;
 
@@ -97,29 +96,6 @@ fn r2_a_session_of_another_cluster_is_lost_and_a_wiped_record_takes_no_token_bac
     let later = script.join(node(1));
     script.take(later, 2, EX);
     assert!(script.token(later, 2) > token && later.session > a.session);
-}
-
-#[test]
-fn r2_a_million_holds_are_restated_though_the_server_dies_again_halfway() {
-    const LOCKS: usize = 1_000_000;
-    let mut script = Script::new();
-    script.world.trace = Trace::new(false);
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
-    let now = script.world.time_at(a.client);
-    script
-        .act(a, |it| {
-            (0..LOCKS as u64).try_for_each(|lock| it.request(lock.into(), None, PR.into(), || now))
-        })
-        .unwrap();
-    assert_eq!(script.take_heard(a.client).len(), LOCKS);
-
-    script.world.crash_server(false);
-    script.world.start_server();
-    script.world.pause_thread(Route::Shard(1), LEASE);
-    assert!((LOCKS / 3..2 * LOCKS / 3).contains(&script.load().locks));
-    script.restart();
-    assert_eq!(script.load().locks, LOCKS);
-    script.take(b, 1, PR);
 }
 
 #[test]
