@@ -54,6 +54,19 @@ impl Outbox {
         *pending = Pending { listed: pending.listed, ..Pending::default() };
     }
 
+    /// For transports: a connection is gone, whichever end has ended it.
+    pub fn forget(&mut self, peer: PeerId, endpoint: &mut impl Endpoint) {
+        if !self.is_closing(peer) {
+            endpoint.handle_closed(peer);
+        }
+        self.reset(peer);
+    }
+
+    /// For transports: the peers that [`next_touched`](Self::next_touched) will give.
+    pub fn touched(&self) -> &[PeerId] {
+        &self.touched
+    }
+
     /// For transports: a peer with new output or a close. It may be one that is gone.
     pub fn next_touched(&mut self) -> Option<PeerId> {
         let peer = self.touched.pop()?;

@@ -10,6 +10,7 @@
 
 mod client;
 mod model;
+mod rdma;
 mod table;
 mod wire;
 
@@ -43,7 +44,7 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(client, endpoint, mail, model, record, roster, shard, table, transport, wire);
+    expose!(client, endpoint, mail, model, rdma, record, roster, shard, table, transport, wire);
 }
 
 /// The README's program compiles, and is the text of the example.

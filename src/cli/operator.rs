@@ -1,12 +1,13 @@
 //! An operator's connection, and the printing of its answers.
 
 use std::io::{self, BufWriter, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use heirlock::LockId;
-use heirlock::internals::client::resolve_servers;
+use heirlock::internals::client::{Address, resolve_servers};
+use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::wire::operator::{Answer, Query};
 use heirlock::internals::wire::{
     Frame, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
@@ -19,9 +20,26 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Some answers wait for the server's disk.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
+trait Stream: Read + Write {
+    fn set_timeout(&mut self, timeout: Duration) -> io::Result<()>;
+}
+
+impl Stream for TcpStream {
+    fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
+        self.set_read_timeout(Some(timeout))
+    }
+}
+
+impl Stream for BlockingStream {
+    fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
+        self.timeout = timeout;
+        Ok(())
+    }
+}
+
 pub struct Operator {
-    address: SocketAddr,
-    stream: TcpStream,
+    address: Address,
+    stream: Box<dyn Stream>,
     input: Vec<u8>,
     /// How much of `input` has been parsed.
     taken: usize,
@@ -70,15 +88,19 @@ impl Operator {
         }
     }
 
-    fn open(address: SocketAddr, route: Route) -> anyhow::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
+    fn open(address: Address, route: Route) -> anyhow::Result<Self> {
+        let mut stream: Box<dyn Stream> = match address {
+            Address::Tcp(address) => {
+                Box::new(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?)
+            }
+            Address::Rdma(address) => Box::new(BlockingStream::connect(address, route.number())?),
+        };
+        stream.set_timeout(CONNECT_TIMEOUT)?;
         let mut operator = Self { address, stream, input: Vec::new(), taken: 0, shards: 0 };
         operator.send(Hello { route, role: Role::Operator })?;
         let (frame, body) = operator.next_frame()?;
         operator.shards = Welcome::decode(frame, body)?.shards;
-        operator.stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        operator.stream.set_timeout(ANSWER_TIMEOUT)?;
         Ok(operator)
     }
 

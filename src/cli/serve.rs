@@ -18,6 +18,14 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7420")]
     listen: String,
 
+    /// Also listen for RDMA, on the address of an RDMA device's interface
+    #[arg(long, env = "HEIRLOCK_RDMA_LISTEN", value_name = "ADDR")]
+    rdma_listen: Option<String>,
+
+    /// Accept that anyone who can reach the RDMA listener can take locks and evict nodes
+    #[arg(long, env = "HEIRLOCK_INSECURE", value_parser = BoolishValueParser::new())]
+    insecure: bool,
+
     /// Where to keep the record [default: $XDG_STATE_HOME/heirlock or ~/.local/state/heirlock]
     #[arg(long, env = "HEIRLOCK_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -70,7 +78,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let _logs = logging::start();
     let server = Server::start(args.into_config()?)?;
     // A server whose output nobody reads still serves.
-    let _ = writeln!(std::io::stdout(), "listening on {}", server.url());
+    for url in [server.url()].into_iter().chain(server.rdma_url()) {
+        let _ = writeln!(std::io::stdout(), "listening on {url}");
+    }
     signals.forever().next();
     drop(server);
     tracing::info!("stopped");
@@ -83,9 +93,13 @@ impl Args {
         let mut config = ServerConfig::new()
             .listen(self.listen.strip_prefix("tcp://").unwrap_or(&self.listen))
             .state_dir(state_dir.context("there is no home directory; name a --state-dir")?)
+            .insecure(self.insecure)
             .io(self.io)
             .recovery_scope(self.recovery_scope)
             .full_period(self.full_period);
+        if let Some(address) = &self.rdma_listen {
+            config = config.rdma_listen(address.strip_prefix("rdma://").unwrap_or(address));
+        }
         if let Some(shards) = self.shards {
             config = config.shards(shards);
         }

@@ -27,8 +27,9 @@ pub struct Config {
 impl Config {
     /// A temporary node with no backup and a lease of 3 s.
     ///
-    /// `servers` is a URL (`tcp://host:port`, or a bare `host:port`), or several with commas
-    /// between them, which are tried in turn. Names are resolved once, on connecting.
+    /// `servers` is a URL (`tcp://host:port`, `rdma://host:port` or a bare `host:port`), or
+    /// several with commas between them,
+    /// which are tried in turn. Names are resolved once, on connecting.
     pub fn new(servers: impl Into<String>) -> Self {
         Self {
             servers: servers.into(),
@@ -90,6 +91,12 @@ pub(super) fn check_backup(backup: Backup) -> Result<(), Error> {
 
 impl From<&str> for Config {
     fn from(servers: &str) -> Self {
+        Self::new(servers)
+    }
+}
+
+impl From<&String> for Config {
+    fn from(servers: &String) -> Self {
         Self::new(servers)
     }
 }

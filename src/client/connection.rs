@@ -68,10 +68,10 @@ impl Connection {
     pub fn start(config: impl Into<Config>) -> Result<Self, Error> {
         let config = config.into();
         config.check()?;
-        let servers = resolve_servers(&config.servers)?;
+        let sockets = Sockets::new(resolve_servers(&config.servers)?)?;
         let random = || getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()));
-        let machine = Machine::new(config, servers.len(), random()?, random()?, Time::now());
-        let mut connection = Self { machine, sockets: Sockets::new(servers)? };
+        let machine = Machine::new(config, sockets.servers(), random()?, random()?, Time::now());
+        let mut connection = Self { machine, sockets };
         connection.flush();
         Ok(connection)
     }
@@ -198,8 +198,9 @@ impl Connection {
         self.sockets.write(&mut self.machine);
     }
 
-    /// How long the host may wait on the descriptor before it must poll anyway.
-    pub fn poll_timeout(&self) -> Duration {
+    /// How long the host may wait on the descriptor before it must poll anyway. Call it just
+    /// before each wait: over RDMA, it is what makes the descriptor announce the next answer.
+    pub fn poll_timeout(&mut self) -> Duration {
         if self.machine.has_events() { Duration::ZERO } else { self.until_deadline() }
     }
 
@@ -213,17 +214,18 @@ impl Connection {
         self.machine.valid_until()
     }
 
-    fn until_deadline(&self) -> Duration {
-        if self.sockets.has_unread(&self.machine) {
+    fn until_deadline(&mut self) -> Duration {
+        if !self.sockets.prepare_to_sleep(&self.machine) {
             return Duration::ZERO;
         }
         self.machine.deadline() - Time::now()
     }
 
-    fn exchange(&mut self, timeout: impl FnOnce(&Self) -> Duration) -> Result<(), Error> {
+    fn exchange(&mut self, timeout: impl FnOnce(&mut Self) -> Duration) -> Result<(), Error> {
         // First, since a failed write moves the deadline up to the reconnect.
         self.flush();
-        self.sockets.wait(timeout(self))?;
+        let timeout = timeout(self);
+        self.sockets.wait(timeout)?;
         let now = Time::now();
         self.sockets.read(&mut self.machine, now);
         self.machine.handle_time(now);

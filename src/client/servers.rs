@@ -1,37 +1,65 @@
 //! From a list of URLs to addresses.
 
+use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use super::Error;
 
+/// One way to reach one server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Address {
+    /// `tcp://`, or no scheme.
+    Tcp(SocketAddr),
+    /// `rdma://`.
+    Rdma(SocketAddr),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => write!(formatter, "tcp://{address}"),
+            Self::Rdma(address) => write!(formatter, "rdma://{address}"),
+        }
+    }
+}
+
 /// Every address of every URL in a comma-separated list, in order.
 ///
 /// A name that does not resolve is an error only if none does: one of several servers may be gone.
-pub fn resolve_servers(list: &str) -> Result<Vec<SocketAddr>, Error> {
+pub fn resolve_servers(list: &str) -> Result<Vec<Address>, Error> {
     let mut addresses = Vec::new();
     let mut unresolved = None;
     for url in list.split(',').map(str::trim).filter(|url| !url.is_empty()) {
-        match host_and_port(url)?.to_socket_addrs() {
-            Ok(found) => addresses.extend(found),
+        let (with_scheme, host_and_port) = split_url(url)?;
+        match host_and_port.to_socket_addrs() {
+            Ok(found) => addresses.extend(found.map(with_scheme)),
             Err(error) => unresolved = Some(Error::Unreachable(format!("{url:?}: {error}"))),
         }
     }
     if addresses.is_empty() {
-        let none = || Error::Config("no server is named; use tcp://HOST:PORT".into());
+        let none = || Error::Config(format!("no server is named; {REMEDY}"));
         return Err(unresolved.unwrap_or_else(none));
     }
     Ok(addresses)
 }
 
-fn host_and_port(url: &str) -> Result<&str, Error> {
-    let bad = |cause| Error::Config(format!("server {url:?} {cause}; use tcp://HOST:PORT"));
-    let address = match url.split_once("://") {
-        None => url,
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => rest.trim_end_matches('/'),
-        Some(_) => return Err(bad("has an unknown scheme")),
+const REMEDY: &str = "use tcp://HOST:PORT or rdma://HOST:PORT";
+
+type Scheme = fn(SocketAddr) -> Address;
+
+fn split_url(url: &str) -> Result<(Scheme, &str), Error> {
+    let bad = |cause| Error::Config(format!("server {url:?} {cause}; {REMEDY}"));
+    let (scheme, rest) = url.split_once("://").unwrap_or(("tcp", url));
+    let scheme = match scheme.to_ascii_lowercase().as_str() {
+        "tcp" => Address::Tcp,
+        "rdma" => Address::Rdma,
+        _ => return Err(bad("has an unknown scheme")),
     };
+    let address = rest.trim_end_matches('/');
     match address.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(address),
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
+            Ok((scheme, address))
+        }
         _ => Err(bad("lacks a host or a valid port")),
     }
 }
@@ -42,16 +70,16 @@ mod tests {
 
     #[test]
     fn urls_may_be_bare_ipv6_or_several() {
-        let found = resolve_servers("tcp://127.0.0.1:1/, [::1]:2,TCP://127.0.0.2:3,").unwrap();
-        let expected = ["127.0.0.1:1", "[::1]:2", "127.0.0.2:3"].map(|text| text.parse().unwrap());
-        assert_eq!(found, expected);
+        let found = resolve_servers("tcp://127.0.0.1:1/, [::1]:2,RDMA://127.0.0.2:3,").unwrap();
+        let found: Vec<_> = found.iter().map(Address::to_string).collect();
+        assert_eq!(found, ["tcp://127.0.0.1:1", "tcp://[::1]:2", "rdma://127.0.0.2:3"]);
     }
 
     #[test]
     fn a_bad_url_names_the_remedy() {
         for list in ["", "http://127.0.0.1:1", "127.0.0.1", ":1", "127.0.0.1:70000"] {
             let error = resolve_servers(list).unwrap_err().to_string();
-            assert!(error.ends_with("use tcp://HOST:PORT"), "{list}: {error}");
+            assert!(error.ends_with(REMEDY), "{list}: {error}");
         }
     }
 }

@@ -1,23 +1,30 @@
-//! The machine's connections as non-blocking TCP sockets. It uses epoll, because a client must
-//! work where io_uring is forbidden.
+//! The machine's connections, as non-blocking TCP sockets or RDMA streams. It uses epoll, because
+//! a client must work where io_uring is forbidden.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use mio::net::TcpStream;
+use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::machine::{Action, Machine};
+use super::servers::Address;
 use crate::model::Time;
+use crate::model::limits::SHARDS_MAX;
+use crate::rdma::{Fabric, Happening, Sizing, StreamKey};
 use crate::wire::Route;
 
 const READ_BYTES: usize = 64 << 10;
+const FABRIC: Token = Token(usize::MAX);
+/// Twice the routes, since a connection may still be ending when the next is made.
+const SIZING: Sizing = Sizing { streams_max: 2 * SHARDS_MAX + 8, spare_buffers: 32 };
 
 struct Socket {
     stream: TcpStream,
-    server: SocketAddr,
     // Readiness is edge-triggered, so it is remembered until a call comes up short.
     readable: bool,
     writable: bool,
@@ -25,32 +32,62 @@ struct Socket {
     ending: bool,
 }
 
+enum Link {
+    Tcp(Socket),
+    /// None once it has ended by itself.
+    Rdma(Option<StreamKey>),
+}
+
 pub struct Sockets {
-    servers: Vec<SocketAddr>,
+    servers: Vec<Address>,
     poll: Poll,
     events: Events,
     /// By route number.
-    open: Vec<Option<Socket>>,
+    open: Vec<Option<(Address, Link)>>,
     scratch: Box<[u8]>,
+    fabric: Option<Fabric>,
 }
 
 impl Sockets {
-    pub fn new(servers: Vec<SocketAddr>) -> io::Result<Self> {
-        let scratch = vec![0; READ_BYTES].into();
-        let events = Events::with_capacity(64);
-        Ok(Self { servers, poll: Poll::new()?, events, open: Vec::new(), scratch })
+    /// A host that cannot do RDMA passes over those servers, unless there are no others.
+    pub fn new(mut servers: Vec<Address>) -> io::Result<Self> {
+        let is_tcp = |server: &Address| matches!(server, Address::Tcp(_));
+        let poll = Poll::new()?;
+        let fabric = match (!servers.iter().all(is_tcp)).then(|| Fabric::new(SIZING)) {
+            Some(Ok(fabric)) => {
+                let descriptor = fabric.as_fd().as_raw_fd();
+                poll.registry().register(&mut SourceFd(&descriptor), FABRIC, Interest::READABLE)?;
+                Some(fabric)
+            }
+            Some(Err(error)) if !servers.iter().any(is_tcp) => return Err(error),
+            Some(Err(error)) => {
+                tracing::warn!(%error, "passing over the RDMA servers");
+                servers.retain(is_tcp);
+                None
+            }
+            None => None,
+        };
+        let (events, scratch) = (Events::with_capacity(64), vec![0; READ_BYTES].into());
+        Ok(Self { servers, poll, events, open: Vec::new(), scratch, fabric })
+    }
+
+    pub fn servers(&self) -> usize {
+        self.servers.len()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.poll.registry().as_fd()
     }
 
-    /// Whether a read is due that no readiness event will announce.
-    pub fn has_unread(&self, machine: &Machine) -> bool {
-        machine.routes().any(|route| {
-            let socket = self.open.get(route.number()).and_then(Option::as_ref);
-            socket.is_some_and(|socket| socket.readable) && machine.wants_input(route)
-        })
+    /// Says whether the descriptor will announce the next thing to read, so that sleeping is safe.
+    pub fn prepare_to_sleep(&mut self, machine: &Machine) -> bool {
+        let has_unread = |route: Route| {
+            let link = self.open.get(route.number()).and_then(Option::as_ref);
+            matches!(link, Some((_, Link::Tcp(Socket { readable: true, .. }))))
+                && machine.wants_input(route)
+        };
+        !machine.routes().any(has_unread)
+            && self.fabric.as_mut().is_none_or(Fabric::prepare_to_sleep)
     }
 
     pub fn wait(&mut self, timeout: Duration) -> io::Result<()> {
@@ -59,7 +96,9 @@ impl Sockets {
             _ => {}
         }
         for event in &self.events {
-            if let Some(socket) = &mut self.open[event.token().0] {
+            if event.token() == FABRIC {
+                self.fabric.iter_mut().for_each(Fabric::read_events);
+            } else if let Some((_, Link::Tcp(socket))) = &mut self.open[event.token().0] {
                 socket.ending |= event.is_read_closed() || event.is_error();
                 socket.readable |= event.is_readable() || socket.ending;
                 socket.writable |= event.is_writable();
@@ -70,20 +109,21 @@ impl Sockets {
 
     pub fn read(&mut self, machine: &mut Machine, now: Time) {
         self.act(machine);
+        self.read_fabric(machine, now);
         for number in 0..self.open.len() {
             let route = Route::numbered(number);
-            while let Some(socket) = &mut self.open[number]
+            while let Some((server, Link::Tcp(socket))) = &mut self.open[number]
                 && socket.readable
                 && machine.wants_input(route)
             {
                 match socket.stream.read(&mut self.scratch) {
-                    Ok(0) => close(machine, route, socket.server, &"connection closed"),
+                    Ok(0) => close(machine, route, *server, &"connection closed"),
                     Ok(count) => {
                         socket.readable = count == READ_BYTES || socket.ending;
                         machine.handle_bytes(route, &self.scratch[..count], now);
                     }
                     Err(error) if error.kind() == ErrorKind::WouldBlock => socket.readable = false,
-                    Err(error) => close(machine, route, socket.server, &error),
+                    Err(error) => close(machine, route, *server, &error),
                 }
                 self.act(machine);
             }
@@ -94,7 +134,13 @@ impl Sockets {
         self.act(machine);
         for number in 0..self.open.len() {
             let route = Route::numbered(number);
-            while let Some(socket) = &mut self.open[number]
+            if let (Some((_, Link::Rdma(Some(key)))), Some(fabric)) =
+                (&self.open[number], &mut self.fabric)
+            {
+                let count = fabric.write(*key, machine.output(route), !machine.wants_input(route));
+                machine.handle_written(route, count);
+            }
+            while let Some((server, Link::Tcp(socket))) = &mut self.open[number]
                 && socket.writable
                 && !machine.output(route).is_empty()
             {
@@ -102,7 +148,7 @@ impl Sockets {
                     Ok(count) => machine.handle_written(route, count),
                     Err(error) if error.kind() == ErrorKind::WouldBlock => socket.writable = false,
                     Err(error) => {
-                        close(machine, route, socket.server, &error);
+                        close(machine, route, *server, &error);
                         self.act(machine);
                     }
                 }
@@ -110,36 +156,77 @@ impl Sockets {
         }
     }
 
+    fn read_fabric(&mut self, machine: &mut Machine, now: Time) {
+        let Some(fabric) = &mut self.fabric else { return };
+        fabric.poll(|key, happening| {
+            let found = self.open.iter_mut().enumerate().find_map(|(number, link)| match link {
+                Some((server, Link::Rdma(stream))) if *stream == Some(key) => {
+                    Some((number, *server, stream))
+                }
+                _ => None,
+            });
+            let (number, server, stream) = found.expect("a closed stream is not reported");
+            if let Happening::Ended(_) = happening {
+                *stream = None;
+            }
+            let route = Route::numbered(number);
+            match happening {
+                // What came earlier in this batch has made the machine drop the connection.
+                _ if machine.is_dropping(route) => {}
+                Happening::Bytes(bytes) => machine.handle_bytes(route, bytes, now),
+                Happening::Writable => {}
+                Happening::Ended(cause) => close(machine, route, server, &cause),
+            }
+        });
+        self.act(machine);
+    }
+
     #[inline]
     fn act(&mut self, machine: &mut Machine) {
         while let Some(action) = machine.poll_action() {
             match action {
-                Action::Disconnect(route) => self.open[route.number()] = None,
+                Action::Disconnect(route) => {
+                    let link = self.open[route.number()].take();
+                    if let (Some((_, Link::Rdma(Some(key)))), Some(fabric)) =
+                        (link, &mut self.fabric)
+                    {
+                        fabric.close(key, &[]);
+                    }
+                }
                 Action::Connect(route, server) => {
-                    let server = self.servers[server];
-                    if let Err(error) = self.connect(route.number(), server) {
-                        close(machine, route, server, &error);
+                    let (number, server) = (route.number(), self.servers[server]);
+                    if self.open.len() <= number {
+                        self.open.resize_with(number + 1, || None);
+                    }
+                    match self.connect(number, server) {
+                        Ok(link) => self.open[number] = Some((server, link)),
+                        Err(error) => close(machine, route, server, &error),
                     }
                 }
             }
         }
     }
 
-    fn connect(&mut self, number: usize, server: SocketAddr) -> io::Result<()> {
-        if self.open.len() <= number {
-            self.open.resize_with(number + 1, || None);
+    fn connect(&mut self, number: usize, server: Address) -> io::Result<Link> {
+        match (server, &mut self.fabric) {
+            (Address::Tcp(address), _) => self.connect_tcp(number, address).map(Link::Tcp),
+            (Address::Rdma(address), Some(fabric)) => {
+                Ok(Link::Rdma(Some(fabric.connect(address, number)?)))
+            }
+            (Address::Rdma(_), None) => unreachable!("such servers were passed over"),
         }
-        let mut stream = TcpStream::connect(server)?;
+    }
+
+    fn connect_tcp(&self, number: usize, address: SocketAddr) -> io::Result<Socket> {
+        let mut stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut stream, Token(number), interest)?;
-        self.open[number] =
-            Some(Socket { stream, server, readable: false, writable: false, ending: false });
-        Ok(())
+        Ok(Socket { stream, readable: false, writable: false, ending: false })
     }
 }
 
 #[cold]
-fn close(machine: &mut Machine, route: Route, server: SocketAddr, cause: &dyn std::fmt::Display) {
+fn close(machine: &mut Machine, route: Route, server: Address, cause: &dyn Display) {
     machine.handle_closed(route, &format!("{server}: {cause}"), Time::now());
 }

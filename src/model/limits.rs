@@ -69,6 +69,8 @@ mod server {
     pub const TOKENS_AHEAD_MAX: u64 = 1 << 32;
     /// Connections that have not yet said where they want to go.
     pub const HANDSHAKES_MAX: usize = 4096;
+    /// RDMA connections of one server thread on one device: every session's, and operators'.
+    pub const RDMA_STREAMS_MAX: usize = SESSIONS_MAX + 256;
     /// How long a new connection may take over its `Hello`.
     pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
     /// Unread output at which the server stops reading from a connection.

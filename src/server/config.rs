@@ -48,6 +48,8 @@ impl Io {
 #[must_use]
 pub struct ServerConfig {
     pub(super) listen: String,
+    pub(super) rdma_listen: Option<String>,
+    pub(super) insecure: bool,
     pub(super) state_dir: Option<PathBuf>,
     shards: Option<usize>,
     cores: Option<Vec<usize>>,
@@ -70,6 +72,8 @@ impl ServerConfig {
     pub fn new() -> Self {
         Self {
             listen: "127.0.0.1:0".into(),
+            rdma_listen: None,
+            insecure: false,
             state_dir: None,
             shards: None,
             cores: None,
@@ -85,6 +89,17 @@ impl ServerConfig {
     /// The `host:port` to listen on. Port 0 picks a free one.
     pub fn listen(self, address: impl Into<String>) -> Self {
         Self { listen: address.into(), ..self }
+    }
+
+    /// Also listens for RDMA connections, on the `host:port` of an RDMA device's interface. That
+    /// is never loopback, so it takes [`insecure`](Self::insecure), and the `rdma` feature.
+    pub fn rdma_listen(self, address: impl Into<String>) -> Self {
+        Self { rdma_listen: Some(address.into()), ..self }
+    }
+
+    /// Accepts that anyone who can reach an RDMA listener can take locks and evict nodes.
+    pub fn insecure(self, insecure: bool) -> Self {
+        Self { insecure, ..self }
     }
 
     /// Where to keep the record. Without one, a restarted server knows nothing of the locks that
@@ -149,6 +164,9 @@ impl ServerConfig {
         }
         if !(1..=LOCKS_MAX).contains(&self.max_locks) {
             return bad(format!("cannot allow {} locks; use 1 to {LOCKS_MAX}", self.max_locks));
+        }
+        if self.rdma_listen.is_some() && !self.insecure {
+            return bad("anyone who can reach an RDMA listener can take locks and evict nodes; pass --insecure to accept that".into());
         }
         if cores.is_empty() {
             return bad("there is no core to run on; name some with --cores".into());

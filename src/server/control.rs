@@ -1,25 +1,24 @@
 //! The control thread: it accepts connections and drives the roster.
 
 use std::io::{self, ErrorKind};
-use std::net::TcpListener;
-use std::os::fd::AsRawFd;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use super::listeners::Listeners;
 use super::shard_thread::Delivery;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::endpoint::Outbox;
 use crate::mail::ToRoster;
 use crate::model::Time;
+use crate::rdma::Fabric;
 use crate::record::Record;
 use crate::roster::{Porter, Roster};
-use crate::transport::{Epoll, Transport};
+use crate::transport::{Dual, Epoll, Transport};
+use crate::wire::Route;
 
 /// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
-/// After a restart every client comes back at once. The kernel may allow less.
-const BACKLOG: i32 = 4096;
 
 pub enum ToControl {
     Report(usize, ToRoster),
@@ -28,9 +27,9 @@ pub enum ToControl {
 
 pub struct Control {
     porter: Porter,
-    transport: Epoll,
+    transport: Dual<Epoll>,
     out: Outbox,
-    listener: TcpListener,
+    listeners: Listeners,
     /// When to accept again though the listener has not rung.
     accept_at: Time,
     accept_failing: bool,
@@ -42,20 +41,19 @@ pub struct Control {
 impl Control {
     pub fn new(
         roster: Roster,
-        listener: TcpListener,
+        listeners: Listeners,
+        fabric: Option<Fabric>,
         inbox: Inbox<ToControl>,
         shards: Vec<Mailbox<Delivery>>,
         records: mpsc::Sender<Record>,
     ) -> io::Result<Self> {
-        let transport = Epoll::new(&inbox.doorbell)?;
-        rustix::net::listen(&listener, BACKLOG)?;
-        listener.set_nonblocking(true)?;
-        transport.ring_on(listener.as_raw_fd())?;
+        let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
+        listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
         Ok(Self {
             porter: Porter::new(roster, shards.len()),
             transport,
             out: Outbox::default(),
-            listener,
+            listeners,
             accept_at: Time::NEVER,
             accept_failing: false,
             inbox,
@@ -97,8 +95,11 @@ impl Control {
         let news: Vec<_> = std::iter::from_fn(|| self.porter.roster.poll_mail()).collect();
         self.shards.iter().for_each(|shard| shard.send(news.iter().cloned().map(Delivery::News)));
         while let Some((peer, shard, opening)) = self.porter.poll_handover() {
-            self.shards[shard]
-                .send([Delivery::Connection(self.transport.hand_over(peer)?, opening)]);
+            match self.transport.tcp.hand_over(peer)? {
+                Some(stream) => self.shards[shard].send([Delivery::Tcp(stream, opening)]),
+                // It asked for the control thread when it connected, and cannot be moved.
+                None => self.out.close(peer),
+            }
         }
         self.transport.send(&mut self.porter, &mut self.out)
     }
@@ -106,12 +107,22 @@ impl Control {
     fn accept(&mut self) {
         let now = Time::now();
         self.accept_at = now;
+        // Setting a queue pair up takes far longer than accepting a socket.
+        if let Some((route, incoming)) = self.listeners.next_rdma_request() {
+            match route {
+                Route::Shard(shard) => self.shards[shard].send([Delivery::Rdma(incoming)]),
+                Route::Control => {
+                    let peer = self.transport.accept(incoming, &mut self.out);
+                    peer.into_iter()
+                        .for_each(|it| self.porter.handle_accepted(it, now, &mut self.out));
+                }
+            }
+            // So there is one to a turn, and the next turn follows at once.
+            self.inbox.doorbell.ring();
+        }
         for _ in 0..ACCEPTS_PER_TURN {
-            let accepted = self.listener.accept().and_then(|(stream, _)| {
-                stream.set_nodelay(true)?;
-                self.transport.adopt(stream, &mut self.out)
-            });
-            match accepted {
+            let accepted = self.listeners.accept_tcp();
+            match accepted.and_then(|stream| self.transport.adopt(stream, &mut self.out)) {
                 Ok(peer) => self.porter.handle_accepted(peer, now, &mut self.out),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {

@@ -23,6 +23,8 @@ pub(super) enum Cause {
     Config(String),
     #[error("cannot listen on {0:?}: {1}; choose another HOST:PORT with --listen")]
     Listen(String, io::Error),
+    #[error("cannot listen for RDMA on {0:?}: {1}")]
+    ListenRdma(String, io::Error),
     #[error(transparent)]
     Open(#[from] OpenError),
     #[error("cannot write the record in {0}; free some space, or choose another --state-dir")]

@@ -12,10 +12,11 @@
 mod config;
 mod control;
 mod error;
+mod listeners;
 mod shard_thread;
 mod threads;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -30,6 +31,7 @@ use crate::roster::{RosterConfig, Start};
 use crate::shard::{Shard, ShardConfig};
 use control::{Control, ToControl};
 use error::Cause;
+use listeners::Listeners;
 use shard_thread::ShardThread;
 use threads::{Mailbox, Threads};
 
@@ -41,6 +43,7 @@ use threads::{Mailbox, Threads};
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
+    rdma_address: Option<SocketAddr>,
     _threads: Threads,
 }
 
@@ -55,9 +58,9 @@ impl Server {
         let cores = config.shard_cores()?;
         let io = config.io.resolve()?;
         let (mut store, record) = open_record(&config)?;
-        let listener = TcpListener::bind(&config.listen)
-            .map_err(|error| Cause::Listen(config.listen.clone(), error))?;
-        let address = listener.local_addr()?;
+        let mut listeners = Listeners::bind(&config)?;
+        let (address, rdma_address) = listeners.addresses()?;
+        let control_fabric = listeners.next_fabric(&config)?;
 
         let roster_config = RosterConfig {
             shards: cores.len(),
@@ -88,13 +91,15 @@ impl Server {
                 seed: random()?,
             };
             let shard = Shard::new(shard_config, opening.clone(), Time::now());
-            let thread = ShardThread { index, shard, spin: config.spin, control: control.clone() };
+            let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);
+            let thread = ShardThread { index, shard, spin, fabric, control: control.clone() };
             shards.push(thread.spawn(core, io, &mut threads)?);
         }
         let records = spawn_writer(store, control.clone(), &mut threads)?;
-        Control::new(roster, listener, control_inbox, shards, records)?.spawn(&mut threads)?;
+        Control::new(roster, listeners, control_fabric, control_inbox, shards, records)?
+            .spawn(&mut threads)?;
         tracing::info!(shards = cores.len(), ?cores, io = io.name(), epoch, "started");
-        Ok(Self { address, _threads: threads })
+        Ok(Self { address, rdma_address, _threads: threads })
     }
 
     /// The address that it listens on.
@@ -105,6 +110,11 @@ impl Server {
     /// The URL to give clients.
     pub fn url(&self) -> String {
         format!("tcp://{}", self.address)
+    }
+
+    /// The URL to give clients that use RDMA, if it listens for them.
+    pub fn rdma_url(&self) -> Option<String> {
+        self.rdma_address.map(|address| format!("rdma://{address}"))
     }
 }
 

@@ -12,20 +12,23 @@ use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::endpoint::{Endpoint, Outbox};
 use crate::mail::ToShard;
 use crate::model::Time;
+use crate::rdma::{Fabric, Incoming};
 use crate::shard::Shard;
-use crate::transport::{Epoll, Transport, Uring};
+use crate::transport::{Dual, Epoll, Transport, Uring};
 
 /// News and connections share a queue, so a shard hears of a session before it meets it.
 pub enum Delivery {
     News(ToShard),
     /// A connection, and what has been read from it so far.
-    Connection(TcpStream, Vec<u8>),
+    Tcp(TcpStream, Vec<u8>),
+    Rdma(Incoming),
 }
 
 pub struct ShardThread {
     pub index: usize,
     pub shard: Shard,
     pub spin: Duration,
+    pub fabric: Option<Fabric>,
     pub control: Mailbox<ToControl>,
 }
 
@@ -61,13 +64,14 @@ impl ShardThread {
 
     fn run(
         self,
-        mut transport: impl Transport,
+        sockets: impl Transport,
         inbox: &Inbox<Delivery>,
         stop: &Stop,
         complaint: mpsc::Sender<Cause>,
     ) -> io::Result<()> {
         drop(complaint);
-        let Self { index, mut shard, spin, control } = self;
+        let Self { index, mut shard, spin, fabric, control } = self;
+        let mut transport = Dual::new(sockets, fabric)?;
         let mut out = Outbox::default();
         let (mut has_work, mut spin_until, mut now) = (true, Time(0), Time(0));
         loop {
@@ -88,7 +92,7 @@ impl ShardThread {
                 }
             }
             has_work = shard.work(&mut out);
-            transport.send(&mut shard, &mut out)?;
+            transport.send(&mut shard, &mut out).expect("the event loop has failed");
             control.send(
                 std::iter::from_fn(|| shard.poll_mail()).map(|it| ToControl::Report(index, it)),
             );
@@ -104,13 +108,14 @@ impl ShardThread {
 fn deliver(
     delivery: Delivery,
     shard: &mut Shard,
-    transport: &mut impl Transport,
+    transport: &mut Dual<impl Transport>,
     out: &mut Outbox,
 ) {
     match delivery {
         Delivery::News(news) => shard.handle_mail(news, out),
+        Delivery::Rdma(incoming) => _ = transport.accept(incoming, out),
         // If it cannot be adopted it is dropped, and its client tries again.
-        Delivery::Connection(stream, opening) => {
+        Delivery::Tcp(stream, opening) => {
             if let Ok(peer) = transport.adopt(stream, out) {
                 shard.handle_bytes(peer, &opening, out);
             }

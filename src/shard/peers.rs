@@ -58,7 +58,8 @@ impl Endpoint for Shard {
 
     /// A broken connection alone is never a failure (S2): the session's entries all stay.
     fn handle_closed(&mut self, id: PeerId) {
-        if let Some(Peer { speaker: Speaker::Session(owner), .. }) = self.peers[id.0].take() {
+        let peer = self.peers.get_mut(id.0).and_then(Option::take);
+        if let Some(Peer { speaker: Speaker::Session(owner), .. }) = peer {
             self.members[owner.slot].peer = None;
         }
     }

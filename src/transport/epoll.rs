@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Doorbell, READ_BYTES, TURN_BYTES, TURN_READS, Transport};
+use super::{Doorbell, Lane, READ_BYTES, TURN_BYTES, TURN_READS, Transport};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
 
 const DOORBELL: Token = Token(usize::MAX);
@@ -42,7 +42,7 @@ pub struct Epoll {
 impl Epoll {
     /// An event loop that `doorbell` wakes.
     pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
-        let epoll = Self {
+        let mut epoll = Self {
             poll: Poll::new()?,
             events: Events::with_capacity(TURN_READS),
             connections: Slab::new(),
@@ -54,24 +54,17 @@ impl Epoll {
         Ok(epoll)
     }
 
-    /// Makes a descriptor's becoming readable count as the doorbell.
-    pub fn ring_on(&self, descriptor: RawFd) -> io::Result<()> {
-        self.poll.registry().register(&mut SourceFd(&descriptor), DOORBELL, Interest::READABLE)
-    }
-
-    /// Gives a connection up, for another thread to adopt.
-    pub fn hand_over(&mut self, peer: PeerId) -> io::Result<TcpStream> {
-        let stream = self.connections.remove(peer.0).stream;
+    /// Gives a socket up, for another thread to adopt. There is none behind an RDMA peer.
+    pub fn hand_over(&mut self, peer: PeerId) -> io::Result<Option<TcpStream>> {
+        let Some(key) = Lane::Tcp.key(peer) else { return Ok(None) };
+        let stream = self.connections.remove(key).stream;
         self.poll.registry().deregister(&mut SourceFd(&stream.as_raw_fd()))?;
-        Ok(stream)
+        Ok(Some(stream))
     }
 
-    fn lose(&mut self, peer: PeerId, endpoint: &mut impl Endpoint, out: &mut Outbox) {
-        self.connections.remove(peer.0);
-        if !out.is_closing(peer) {
-            endpoint.handle_closed(peer);
-        }
-        out.reset(peer);
+    fn lose(&mut self, key: usize, endpoint: &mut impl Endpoint, out: &mut Outbox) {
+        self.connections.remove(key);
+        out.forget(Lane::Tcp.peer(key), endpoint);
     }
 }
 
@@ -102,12 +95,8 @@ impl Transport for Epoll {
     fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId> {
         stream.set_nonblocking(true)?;
         let entry = self.connections.vacant_entry();
-        let (peer, interest) = (PeerId(entry.key()), Interest::READABLE | Interest::WRITABLE);
-        self.poll.registry().register(
-            &mut SourceFd(&stream.as_raw_fd()),
-            Token(peer.0),
-            interest,
-        )?;
+        let (key, interest) = (entry.key(), Interest::READABLE | Interest::WRITABLE);
+        self.poll.registry().register(&mut SourceFd(&stream.as_raw_fd()), Token(key), interest)?;
         let sending = Sending::default();
         entry.insert(Connection {
             stream,
@@ -117,8 +106,13 @@ impl Transport for Epoll {
             ending: false,
             queued: false,
         });
+        let peer = Lane::Tcp.peer(key);
         out.reset(peer);
         Ok(peer)
+    }
+
+    fn ring_on(&mut self, descriptor: RawFd) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&descriptor), DOORBELL, Interest::READABLE)
     }
 
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
@@ -145,7 +139,7 @@ impl Transport for Epoll {
         for _ in 0..self.ready.len().min(TURN_READS) {
             let Some(key) = (budget > 0).then(|| self.ready.pop_front()).flatten() else { break };
             let Some(connection) = self.connections.get_mut(key) else { continue };
-            let peer = PeerId(key);
+            let peer = Lane::Tcp.peer(key);
             connection.queued = false;
             // It may have become writable, so `send` is to look at it either way.
             out.to(peer);
@@ -162,7 +156,7 @@ impl Transport for Epoll {
                     endpoint.handle_bytes(peer, &self.scratch[..count], out);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => connection.readable = false,
-                Ok(0) | Err(_) => self.lose(peer, endpoint, out),
+                Ok(0) | Err(_) => self.lose(key, endpoint, out),
             }
         }
         std::mem::take(&mut self.rung)
@@ -170,12 +164,13 @@ impl Transport for Epoll {
 
     fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()> {
         while let Some(peer) = out.next_touched() {
-            let Some(connection) = self.connections.get_mut(peer.0) else { continue };
+            let Some(key) = Lane::Tcp.key(peer) else { continue };
+            let Some(connection) = self.connections.get_mut(key) else { continue };
             let failed = connection.write(peer, out).is_err();
             if failed || out.is_closing(peer) || connection.sending.is_overflowing(peer, out) {
-                self.lose(peer, endpoint, out);
+                self.lose(key, endpoint, out);
             } else if connection.readable && !connection.sending.is_backed_up(peer, out) {
-                connection.enqueue(peer.0, &mut self.ready);
+                connection.enqueue(key, &mut self.ready);
             }
         }
         Ok(())

@@ -1,15 +1,18 @@
 //! The server's event loops. They know bytes, not locks.
 
 mod doorbell;
+mod dual;
 mod epoll;
 mod sending;
 mod uring;
 
 use std::io;
 use std::net::TcpStream;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 pub use doorbell::Doorbell;
+pub use dual::Dual;
 pub use epoll::Epoll;
 pub use uring::Uring;
 
@@ -21,10 +24,30 @@ const READ_BYTES: usize = 16 << 10;
 const TURN_BYTES: usize = 128 << 10;
 const TURN_READS: usize = 128;
 
+/// TCP and RDMA number their connections apart, and share one outbox.
+#[derive(Clone, Copy)]
+enum Lane {
+    Tcp,
+    Rdma,
+}
+
+impl Lane {
+    fn peer(self, key: usize) -> PeerId {
+        PeerId(key << 1 | self as usize)
+    }
+
+    fn key(self, peer: PeerId) -> Option<usize> {
+        (peer.0 & 1 == self as usize).then_some(peer.0 >> 1)
+    }
+}
+
 /// One thread's connections. A turn is `wait`, `receive`, the caller's own work, and `send`.
 pub trait Transport {
     /// Takes a connection on.
     fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId>;
+
+    /// Makes a descriptor's becoming readable count as the doorbell. It must outlive the loop.
+    fn ring_on(&mut self, descriptor: RawFd) -> io::Result<()>;
 
     /// Waits up to `timeout` for something to `receive`, and says whether there is.
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool>;

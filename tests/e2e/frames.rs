@@ -23,7 +23,7 @@ struct Raw {
 
 impl Raw {
     fn connect(server: &Server) -> Self {
-        let stream = TcpStream::connect(server.tcp_address).unwrap();
+        let stream = TcpStream::connect(server.listeners.tcp).unwrap();
         stream.set_read_timeout(Some(patience())).unwrap();
         Self { stream, input: Vec::new() }
     }

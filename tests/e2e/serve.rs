@@ -8,8 +8,8 @@ use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::environment::fresh_address;
-use crate::harness::{Server, assert_fits, eventually};
+use crate::harness::environment::Listeners;
+use crate::harness::{Process, Server, assert_fits, eventually, heirlock};
 
 #[test]
 fn sigterm_and_sigint_stop_it_cleanly() {
@@ -24,8 +24,8 @@ fn sigterm_and_sigint_stop_it_cleanly() {
 #[test]
 fn a_second_server_on_one_directory_or_port_is_refused() {
     let first = Server::start("");
-    Server::attempt(fresh_address(), first.state_dir.path(), "").fails(1, "another server");
-    Server::attempt(first.tcp_address, TempDir::new().unwrap().path(), "").fails(1, "--listen");
+    Server::attempt(Listeners::fresh(), first.state_dir.path(), "").fails(1, "another server");
+    Server::attempt(first.listeners, TempDir::new().unwrap().path(), "").fails(1, "--listen");
     first.shell("").acquire("disk", "ex");
 }
 
@@ -40,7 +40,7 @@ fn a_damaged_record_is_refused_and_left_untouched() {
 
     for damaged in [&flipped, &whole[..whole.len() - 1], b"", b"something else"] {
         fs::write(&path, damaged).unwrap();
-        Server::attempt(fresh_address(), server.state_dir.path(), "").fails(1, "damaged");
+        Server::attempt(Listeners::fresh(), server.state_dir.path(), "").fails(1, "damaged");
         assert_eq!(fs::read(&path).unwrap(), damaged);
     }
     fs::write(&path, whole).unwrap();
@@ -77,7 +77,7 @@ fn a_bad_setting_names_its_remedy() {
         ("--cores 3-1", 2, "2,4-7"),
         ("--cores 60000", 1, "--cores"),
     ] {
-        Server::attempt(fresh_address(), state_dir.path(), flags).fails(code, remedy);
+        Server::attempt(Listeners::fresh(), state_dir.path(), flags).fails(code, remedy);
     }
 }
 
@@ -121,5 +121,20 @@ fn sequential_strided_and_named_ids_spread_over_the_shards() {
         let expected = json!([{"lock": id.to_string(), "shard": id.shard(4)}]);
         assert_fits(&server.rows(&format!("locks {name}")), expected);
         shell.process.finish().succeeds();
+    }
+}
+
+#[test]
+fn an_rdma_listener_asks_for_insecure_and_for_a_build_that_has_it() {
+    let state_dir = TempDir::new().unwrap();
+    let listeners = Listeners { rdma: None, ..Listeners::fresh() };
+    let attempt = |flags| Server::attempt(listeners, state_dir.path(), flags);
+    attempt("--rdma-listen 127.0.0.1:0").fails(2, "--insecure");
+    if cfg!(not(feature = "rdma")) {
+        attempt("--rdma-listen 127.0.0.1:0 --insecure").fails(1, "--features rdma");
+        for command in ["status", "shell"] {
+            let mut client = heirlock(&format!("{command} --server rdma://127.0.0.1:1"));
+            Process::run(&mut client).fails(1, "--features rdma");
+        }
     }
 }

@@ -72,7 +72,8 @@ impl<'a> Session<'a> {
             if patience.is_zero() {
                 return self.give_up();
             }
-            doorbell.wait(&self.connection, self.connection.poll_timeout().min(patience))?;
+            let timeout = self.connection.poll_timeout().min(patience);
+            doorbell.wait(&self.connection, timeout)?;
         }
     }
 

@@ -36,6 +36,11 @@ impl Machine {
         output.compact();
     }
 
+    /// Whether an action that the driver has yet to take drops a route's connection.
+    pub fn is_dropping(&self, route: Route) -> bool {
+        self.actions.contains(&Action::Disconnect(route))
+    }
+
     /// Whether the driver should read from a route's connection.
     pub fn wants_input(&self, route: Route) -> bool {
         self.link(route).input.unread().len() < CLIENT_INPUT_BYTES_MAX

@@ -31,7 +31,7 @@ fn drive(session: &Session, mut connection: Connection) -> Result<(), Error> {
         if ended {
             return Ok(());
         }
-        sleep(session, &connection)?;
+        sleep(session, &mut connection)?;
         connection.poll(Some(Duration::ZERO))?;
     }
 }
@@ -91,7 +91,7 @@ fn carry_out(
     }
 }
 
-fn sleep(session: &Session, connection: &Connection) -> io::Result<()> {
+fn sleep(session: &Session, connection: &mut Connection) -> io::Result<()> {
     let now = Time::now();
     let latest = now + connection.poll_timeout();
     let timeout = session.with(|state| state.driver_sleeps(now, latest)) - now;

@@ -8,7 +8,7 @@ mod buffers;
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use io_uring::types::{Fd, SubmitArgs, Timespec};
@@ -17,7 +17,7 @@ use rustix::net::SendFlags;
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Doorbell, TURN_BYTES, TURN_READS, Transport};
+use super::{Doorbell, Lane, TURN_BYTES, TURN_READS, Transport};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
 use buffers::Buffers;
 
@@ -25,15 +25,16 @@ const SUBMISSIONS: u32 = 256;
 /// The kernel keeps completions that overflow this, at some cost.
 const COMPLETIONS: u32 = 4096;
 
-// A completion's `user_data` is a peer and one of these. A peer's number is not reused until all
-// of its operations have completed, so it needs no generation.
+// A completion's `user_data` is one of these and a connection's key, or for a doorbell its
+// descriptor. A key is not reused until all of its operations have completed, so it needs no
+// generation.
 const RECEIVE: u64 = 0;
 const SEND: u64 = 1;
 const CANCEL: u64 = 2;
 const DOORBELL: u64 = 3;
 
-fn tag(peer: PeerId, kind: u64) -> u64 {
-    (peer.0 as u64) << 2 | kind
+fn tag(key: usize, kind: u64) -> u64 {
+    (key as u64) << 2 | kind
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,8 +58,9 @@ pub struct Uring {
     ring: IoUring,
     buffers: Buffers,
     connections: Slab<Connection>,
-    doorbell: Doorbell,
-    doorbell_armed: bool,
+    _doorbell: Doorbell,
+    /// Descriptors that count as the doorbell and whose poll has ended.
+    unwatched: Vec<RawFd>,
 }
 
 impl Uring {
@@ -73,17 +75,10 @@ impl Uring {
             .build(SUBMISSIONS)?;
         // SAFETY: `drop` waits for every receive to complete.
         let buffers = unsafe { Buffers::register(&ring)? };
-        let (connections, doorbell) = (Slab::new(), doorbell.clone());
-        let mut uring = Self { ring, buffers, connections, doorbell, doorbell_armed: false };
-        uring.arm_doorbell()?;
+        let (connections, unwatched) = (Slab::new(), Vec::new());
+        let mut uring = Self { ring, buffers, connections, _doorbell: doorbell.clone(), unwatched };
+        uring.ring_on(doorbell.as_raw_fd())?;
         Ok(uring)
-    }
-
-    fn arm_doorbell(&mut self) -> io::Result<()> {
-        self.doorbell_armed = true;
-        let poll = opcode::PollAdd::new(Fd(self.doorbell.as_raw_fd()), libc::POLLIN as u32);
-        // SAFETY: a poll refers to no memory.
-        unsafe { push(&mut self.ring, &poll.multi(true).build().user_data(DOORBELL)) }
     }
 
     /// Brings a connection's operations in line with its state.
@@ -93,7 +88,8 @@ impl Uring {
         endpoint: &mut impl Endpoint,
         out: &mut Outbox,
     ) -> io::Result<()> {
-        let Some(connection) = self.connections.get_mut(peer.0) else { return Ok(()) };
+        let Some(key) = Lane::Tcp.key(peer) else { return Ok(()) };
+        let Some(connection) = self.connections.get_mut(key) else { return Ok(()) };
         if !connection.dead
             && (out.is_closing(peer) || connection.sending.is_overflowing(peer, out))
         {
@@ -109,7 +105,7 @@ impl Uring {
         }
         if connection.dead {
             if !connection.send_in_flight && connection.receive == Receive::Off {
-                self.connections.remove(peer.0);
+                self.connections.remove(key);
                 out.reset(peer);
             }
             return Ok(());
@@ -120,7 +116,7 @@ impl Uring {
             && let bytes @ [_, ..] = connection.sending.next(peer, out)
         {
             let send = opcode::Send::new(socket, bytes.as_ptr(), bytes.len() as u32);
-            let send = send.flags(libc::MSG_NOSIGNAL).build().user_data(tag(peer, SEND));
+            let send = send.flags(libc::MSG_NOSIGNAL).build().user_data(tag(key, SEND));
             // SAFETY: `sending` is not touched or dropped while `send_in_flight` is set.
             unsafe { push(&mut self.ring, &send)? };
             connection.send_in_flight = true;
@@ -129,11 +125,11 @@ impl Uring {
         let entry = match (connection.receive, connection.sending.is_backed_up(peer, out)) {
             (Receive::Off, false) => {
                 connection.receive = Receive::Armed;
-                opcode::RecvMulti::new(socket, buffers::GROUP).build().user_data(tag(peer, RECEIVE))
+                opcode::RecvMulti::new(socket, buffers::GROUP).build().user_data(tag(key, RECEIVE))
             }
             (Receive::Armed, true) => {
                 connection.receive = Receive::Cancelling;
-                opcode::AsyncCancel::new(tag(peer, RECEIVE)).build().user_data(tag(peer, CANCEL))
+                opcode::AsyncCancel::new(tag(key, RECEIVE)).build().user_data(tag(key, CANCEL))
             }
             _ => return Ok(()),
         };
@@ -148,8 +144,8 @@ impl Uring {
         endpoint: &mut impl Endpoint,
         out: &mut Outbox,
     ) -> usize {
-        let peer = PeerId((completion.user_data() >> 2) as usize);
-        let connection = &mut self.connections[peer.0];
+        let key = (completion.user_data() >> 2) as usize;
+        let (peer, connection) = (Lane::Tcp.peer(key), &mut self.connections[key]);
         let (result, flags) = (completion.result(), completion.flags());
         let count = result.max(0) as usize;
         // Whatever has happened, `tend` decides what comes next.
@@ -203,10 +199,16 @@ impl Transport for Uring {
             receive: Receive::Off,
             dead: false,
         };
-        let peer = PeerId(self.connections.insert(connection));
+        let peer = Lane::Tcp.peer(self.connections.insert(connection));
         out.reset(peer);
         out.to(peer);
         Ok(peer)
+    }
+
+    fn ring_on(&mut self, descriptor: RawFd) -> io::Result<()> {
+        let poll = opcode::PollAdd::new(Fd(descriptor), libc::POLLIN as u32).multi(true).build();
+        // SAFETY: a poll refers to no memory.
+        unsafe { push(&mut self.ring, &poll.user_data(tag(descriptor as usize, DOORBELL))) }
     }
 
     #[inline]
@@ -245,7 +247,9 @@ impl Transport for Uring {
                 CANCEL => {}
                 DOORBELL => {
                     rung = true;
-                    self.doorbell_armed = cqueue::more(completion.flags());
+                    let has_ended = !cqueue::more(completion.flags());
+                    self.unwatched
+                        .extend(has_ended.then_some((completion.user_data() >> 2) as RawFd));
                 }
                 _ => {
                     let count = self.complete(&completion, endpoint, out);
@@ -261,8 +265,8 @@ impl Transport for Uring {
         while let Some(peer) = out.next_touched() {
             self.tend(peer, endpoint, out)?;
         }
-        if !self.doorbell_armed {
-            self.arm_doorbell()?;
+        while let Some(descriptor) = self.unwatched.pop() {
+            self.ring_on(descriptor)?;
         }
         if self.ring.submission().is_empty() { Ok(()) } else { entered(self.ring.submit()) }
     }
@@ -271,6 +275,10 @@ impl Transport for Uring {
 impl Drop for Uring {
     /// The kernel may use the buffers until each operation's last completion.
     fn drop(&mut self) {
+        // A panic may have come between a completion and its bookkeeping; waiting could hang.
+        if std::thread::panicking() {
+            std::process::abort();
+        }
         struct Deaf;
         impl Endpoint for Deaf {
             fn handle_bytes(&mut self, _: PeerId, _: &[u8], _: &mut Outbox) {}
@@ -278,8 +286,8 @@ impl Drop for Uring {
         }
         let mut out = Outbox::default();
         for (key, connection) in &mut self.connections {
-            out.reset(PeerId(key));
-            connection.kill(PeerId(key), &mut Deaf, &out);
+            out.reset(Lane::Tcp.peer(key));
+            connection.kill(Lane::Tcp.peer(key), &mut Deaf, &out);
         }
         while self.connections.iter().any(|(_, it)| it.send_in_flight || it.receive != Receive::Off)
         {

@@ -1,6 +1,5 @@
 //! A running `heirlock serve`, and commands aimed at it.
 
-use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -8,12 +7,12 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::environment::{self, LONG_LEASE};
+use super::environment::{LONG_LEASE, Listeners};
 use super::{Outcome, Process, Shell, eventually, fits, heirlock};
 
 pub struct Server {
     pub process: Process,
-    pub tcp_address: SocketAddr,
+    pub listeners: Listeners,
     pub url: String,
     pub state_dir: TempDir,
 }
@@ -21,21 +20,24 @@ pub struct Server {
 impl Server {
     /// With two shards, unless `flags` say otherwise.
     pub fn start(flags: &str) -> Self {
+        Self::start_on(Listeners::fresh(), flags)
+    }
+
+    pub fn start_on(listeners: Listeners, flags: &str) -> Self {
         let state_dir = TempDir::new().unwrap();
-        let (process, (tcp_address, url)) =
-            launch(environment::fresh_address(), state_dir.path(), flags);
-        Self { process, tcp_address, url, state_dir }
+        let (process, listeners) = launch(listeners, state_dir.path(), flags);
+        Self { process, listeners, url: listeners.url(), state_dir }
     }
 
     /// Starts again on the same port and directory. The process must have ended.
     pub fn restart(&mut self, flags: &str) {
-        (self.process, _) = launch(self.tcp_address, self.state_dir.path(), flags);
+        (self.process, _) = launch(self.listeners, self.state_dir.path(), flags);
     }
 
     /// Runs a server that is expected not to start.
     #[track_caller]
-    pub fn attempt(address: SocketAddr, state_dir: &Path, flags: &str) -> Outcome {
-        Process::run(&mut serve(address, state_dir, flags))
+    pub fn attempt(listeners: Listeners, state_dir: &Path, flags: &str) -> Outcome {
+        Process::run(&mut serve(listeners, state_dir, flags))
     }
 
     pub fn command(&self, words: &str) -> Command {
@@ -103,15 +105,15 @@ impl Server {
     }
 }
 
-fn serve(address: SocketAddr, state_dir: &Path, flags: &str) -> Command {
+fn serve(listeners: Listeners, state_dir: &Path, flags: &str) -> Command {
     let mut command = heirlock(&format!("serve {flags}"));
-    command.args(environment::listen_flags(address)).arg("--state-dir").arg(state_dir);
+    command.args(listeners.flags()).arg("--state-dir").arg(state_dir);
     command.env("HEIRLOCK_SHARDS", "2");
     command
 }
 
-fn launch(address: SocketAddr, state_dir: &Path, flags: &str) -> (Process, (SocketAddr, String)) {
-    let mut process = Process::spawn(&mut serve(address, state_dir, flags));
-    let listeners = environment::read_announcement(|| process.next_line().expect("it has exited"));
+fn launch(listeners: Listeners, state_dir: &Path, flags: &str) -> (Process, Listeners) {
+    let mut process = Process::spawn(&mut serve(listeners, state_dir, flags));
+    let listeners = listeners.announced(|| process.next_line().expect("it has exited"));
     (process, listeners)
 }

@@ -1,0 +1,52 @@
+//! Byte streams over RDMA, for server and client alike. `docs/rdma.md` has the design.
+//!
+//! A stream is a reliable-connected queue pair that carries two-sided messages: a small header,
+//! then the next bytes. Frames are cut and joined above, just as over TCP.
+
+#[cfg(not(feature = "rdma"))]
+mod absent;
+mod blocking;
+#[cfg(feature = "rdma")]
+mod credits;
+#[cfg(feature = "rdma")]
+mod device;
+#[cfg(feature = "rdma")]
+mod fabric;
+#[cfg(feature = "rdma")]
+mod framing;
+#[cfg(feature = "rdma")]
+mod listener;
+#[cfg(feature = "rdma")]
+pub mod verbs;
+
+#[cfg(not(feature = "rdma"))]
+pub use absent::{Channel, Fabric, Incoming, Listener};
+pub use blocking::BlockingStream;
+#[cfg(feature = "rdma")]
+pub use {
+    fabric::Fabric,
+    listener::{Incoming, Listener},
+    verbs::Channel,
+};
+
+/// Names a stream, until it is closed or reported [`Ended`](Happening::Ended).
+pub type StreamKey = usize;
+
+/// What [`Fabric::poll`] has to tell about a stream.
+pub enum Happening<'a> {
+    /// Its next bytes.
+    Bytes(&'a [u8]),
+    /// [`Fabric::write`] is due, even with nothing to write: it also returns credits.
+    Writable,
+    /// It has ended, for this reason.
+    Ended(&'a str),
+}
+
+/// How much a [`Fabric`] is to provide for.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizing {
+    /// Streams on one device, as far as the device goes.
+    pub streams_max: usize,
+    /// Buffers for busy streams to borrow, for receiving and again for sending.
+    pub spare_buffers: usize,
+}
