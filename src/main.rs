@@ -1,5 +1,6 @@
 //! The `heirlock` command.
 
+mod cache;
 mod cli;
 mod load;
 

@@ -1,6 +1,9 @@
 //! The command line: one file per command.
 
 mod bench;
+mod cache_node;
+mod daemon;
+mod demo;
 mod evict;
 mod locks;
 mod logging;
@@ -12,6 +15,7 @@ mod recovery;
 mod serve;
 mod shell;
 mod status;
+mod store;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -30,6 +34,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Kill a cache node, and watch its backup save its data
+    Demo,
     /// Run the lock server
     Serve(serve::Args),
     /// Drive one session a line at a time, by hand or from a pipe
@@ -50,12 +56,19 @@ enum Command {
     Marks(marks::Action),
     /// Measure a server's throughput and latency
     Bench(bench::Args),
+    /// Run the reference block store, which fences
+    Store(store::Args),
+    /// Run a reference cache node, which exports the store over NBD
+    CacheNode(cache_node::Args),
 }
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
 pub fn run() -> ExitCode {
     let Cli { shared, command } = Cli::parse();
     let outcome = match command {
+        Command::Demo => demo::run(&shared),
+        Command::Store(args) => store::run(args),
+        Command::CacheNode(args) => cache_node::run(&shared, args),
         Command::Serve(args) => serve::run(args),
         Command::Shell(args) => shell::run(&shared, args),
         Command::Status => status::run(&shared),

@@ -20,3 +20,9 @@ pub struct Shared {
 pub fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 500ms, 8s or 2m"))
 }
+
+/// Reads `4096`, `64KiB`, `256M` and the like, in powers of 1,024.
+pub fn size(text: &str) -> Result<u64, String> {
+    let parsed = parse_size::Config::new().with_binary().parse_size(text);
+    parsed.map_err(|error| format!("{error}; write it as 4096, 64KiB or 256M"))
+}

@@ -1,16 +1,13 @@
 //! `heirlock serve`
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
-use super::{logging, options};
+use super::{daemon, logging, options};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,6 +61,9 @@ pub struct Args {
     /// How many locks may exist; each shard gets an equal part [default: 50000000]
     #[arg(long, env = "HEIRLOCK_MAX_LOCKS", value_name = "N")]
     max_locks: Option<usize>,
+
+    #[command(flatten)]
+    log: logging::Args,
 }
 
 #[derive(Clone)]
@@ -73,15 +73,11 @@ struct Cores(Vec<usize>);
 struct Period(Option<Duration>);
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    // Before anything is announced, so that no signal finds the default handler.
-    let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    let _logs = logging::start();
+    let stop = daemon::stop_signal()?;
+    let _logs = logging::start(&args.log);
     let server = Server::start(args.into_config()?)?;
-    // A server whose output nobody reads still serves.
-    for url in [server.url()].into_iter().chain(server.rdma_url()) {
-        let _ = writeln!(std::io::stdout(), "listening on {url}");
-    }
-    signals.forever().next();
+    [server.url()].into_iter().chain(server.rdma_url()).for_each(|url| daemon::announce(&url));
+    pollster::block_on(stop);
     drop(server);
     tracing::info!("stopped");
     Ok(())

@@ -8,6 +8,7 @@ mod harness;
 
 mod backup_first;
 mod bench;
+mod demo;
 mod frames;
 mod leases;
 mod operator;

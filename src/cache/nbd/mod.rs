@@ -1,0 +1,44 @@
+//! A server for the Network Block Device protocol: fixed newstyle, simple replies.
+
+mod handshake;
+mod transmission;
+
+use std::net::TcpListener;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::net;
+
+/// The longest read or write, which is the most that the protocol lets a client assume.
+const REQUEST_BYTES_MAX: usize = 32 << 20;
+
+/// The protocol's error numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Io = 5,
+    Invalid = 22,
+    NoSpace = 28,
+    ShuttingDown = 108,
+}
+
+/// What is exported. Requests are within its size, and a write is safe once it has finished.
+pub trait Device: 'static {
+    fn size(&self) -> u64;
+    async fn read(&self, offset: u64, length: usize) -> Result<Vec<Bytes>, Failure>;
+    async fn write(&self, offset: u64, data: Bytes) -> Result<(), Failure>;
+}
+
+/// Serves the device under any export name.
+pub async fn serve(listener: TcpListener, device: Rc<impl Device>) {
+    net::accept(listener, |mut reader, writer| {
+        let device = device.clone();
+        async move {
+            if handshake::negotiate(&mut reader, &writer, device.size()).await? {
+                transmission::serve(reader, writer, device).await?;
+            }
+            Ok(())
+        }
+    })
+    .await;
+}

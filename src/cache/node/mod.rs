@@ -1,0 +1,133 @@
+//! A cache node. As a *primary* it caches stripes and mirrors the dirty ones; as a *backup* it
+//! keeps other nodes' copies, and flushes them if their owner fails.
+
+mod backup;
+mod copies;
+mod export;
+mod flush;
+mod life;
+mod mirror;
+mod stripes;
+
+use std::net::{SocketAddr, TcpListener};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Context;
+use heirlock::{Backup, Config, Error, NodeId};
+use tokio::sync::watch;
+
+use super::store::StoreClient;
+use super::{STRIPE_BYTES, nbd, net, rpc};
+use copies::Copies;
+use life::Life;
+
+const REJOIN_DELAY: Duration = Duration::from_millis(100);
+/// How long a node that is told to stop waits for the lock server, the store and its primaries.
+const LEAVING_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Settings {
+    pub servers: String,
+    pub node: NodeId,
+    pub lease: Duration,
+    pub store: SocketAddr,
+    pub backup: Option<(NodeId, SocketAddr)>,
+    pub flush_interval: Duration,
+    pub cache_bytes: u64,
+    /// False only to show what is lost without a backup that claims.
+    pub claims: bool,
+}
+
+impl Settings {
+    fn stripes_max(&self) -> usize {
+        (self.cache_bytes / STRIPE_BYTES as u64) as usize
+    }
+
+    /// Also the most copies that it keeps for another node.
+    fn dirty_max(&self) -> usize {
+        self.stripes_max() / 2
+    }
+}
+
+/// What outlasts a session.
+struct Node {
+    settings: Settings,
+    store: StoreClient,
+    copies: Copies,
+    presence: watch::Sender<Presence>,
+}
+
+enum Presence {
+    Joining,
+    Alive(Rc<Life>),
+    Leaving,
+}
+
+/// Serves until `stop` finishes, then flushes and leaves.
+pub async fn run(
+    settings: Settings,
+    nbd_listener: TcpListener,
+    mirror_listener: Option<TcpListener>,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    tokio::pin!(stop);
+    let store = tokio::select! {
+        store = StoreClient::connect(settings.store) => store,
+        () = &mut stop => return Ok(()),
+    };
+    let copies = Copies::new(settings.node, store.volume, settings.dirty_max());
+    let node =
+        Rc::new(Node { settings, store, copies, presence: watch::Sender::new(Presence::Joining) });
+    tokio_uring::spawn(nbd::serve(nbd_listener, node.clone()));
+    if let Some(listener) = mirror_listener {
+        tokio_uring::spawn(node.clone().serve_primaries(listener));
+    }
+    loop {
+        let life = tokio::select! {
+            life = node.join() => life?,
+            () = &mut stop => return Ok(()),
+        };
+        node.presence.send_replace(Presence::Alive(life.clone()));
+        let living = life.live();
+        tokio::pin!(living);
+        tokio::select! {
+            cause = &mut living => tracing::warn!(%cause, "dropping the cache and joining again"),
+            () = &mut stop => {
+                node.presence.send_replace(Presence::Leaving);
+                let leaving = tokio::time::timeout(LEAVING_PATIENCE, life.leave());
+                tokio::pin!(leaving);
+                let left = tokio::select! { left = &mut leaving => left, _ = living => leaving.await };
+                let left = left.context("gave up waiting to leave; the backup has what was not flushed")?;
+                return left.context("cannot leave cleanly; the backup has what was not flushed");
+            }
+        }
+        node.presence.send_replace(Presence::Joining);
+    }
+}
+
+impl Node {
+    /// Tries for as long as the lock server is away, or an earlier life of this node lingers.
+    async fn join(self: &Rc<Self>) -> Result<Rc<Life>, Error> {
+        let Settings { ref servers, node, lease, .. } = self.settings;
+        // It names its backup only once that has agreed.
+        let config = Config::new(servers).node(node).lease(lease).backup(Backup::WriteThrough);
+        loop {
+            match Life::begin(self.clone(), config.clone()).await {
+                Err(error @ Error::Unreachable(_)) => {
+                    tracing::warn!(%error, "waiting for the lock server")
+                }
+                outcome => return outcome,
+            }
+            tokio::time::sleep(REJOIN_DELAY).await;
+        }
+    }
+
+    async fn serve_primaries(self: Rc<Self>, listener: TcpListener) {
+        net::accept(listener, |reader, writer| {
+            let node = self.clone();
+            node.copies.note_connection(&writer);
+            rpc::serve(reader, writer, move |call| std::future::ready(node.copies.answer(call)))
+        })
+        .await;
+    }
+}

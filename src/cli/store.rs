@@ -1,0 +1,38 @@
+//! `heirlock store`
+
+use std::path::PathBuf;
+
+use super::{daemon, logging, options};
+use crate::cache::{self, store::Store};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The volume, as a raw image. Its tokens are kept beside it, in FILE.tokens
+    #[arg(long)]
+    file: PathBuf,
+
+    /// The size of a new volume, such as 1073741824 or 1GiB
+    #[arg(long, value_name = "BYTES", value_parser = options::size)]
+    size: Option<u64>,
+
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7430")]
+    listen: String,
+
+    #[command(flatten)]
+    log: logging::Args,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let stop = daemon::stop_signal()?;
+    let _logs = logging::start(&args.log);
+    cache::run(async {
+        let store = Store::open(&args.file, args.size)?;
+        let listener = daemon::listen("tcp", &args.listen, "--listen")?;
+        // Whatever has been answered is durable, so there is nothing to finish.
+        tokio::select! {
+            () = store.serve(listener) => Ok(()),
+            () = stop => Ok(()),
+        }
+    })
+}
