@@ -97,7 +97,7 @@ impl Process {
         Outcome { status, lines, stderr: self.read_stderr() }
     }
 
-    fn read_stderr(&self) -> String {
+    pub fn read_stderr(&self) -> String {
         fs::read_to_string(&self.stderr).unwrap_or_default()
     }
 }

@@ -1,0 +1,141 @@
+//! A lock server, a store and nodes 1 to 3, on addresses that stay the same across restarts.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::environment::LONG_LEASE;
+use crate::harness::{Outcome, Process, Server, eventually, heirlock};
+
+pub const STRIPE: usize = 64 << 10;
+pub const A: usize = 1;
+pub const B: usize = 2;
+pub const C: usize = 3;
+
+pub struct Cluster {
+    nodes: [Option<Process>; 4],
+    pub store: Option<Process>,
+    pub server: Server,
+    pub directory: TempDir,
+    /// Where nodes that start from now on look for the store, if not at its own address.
+    pub store_relay: Option<String>,
+    size: usize,
+}
+
+impl Cluster {
+    /// With only the lock server running.
+    pub fn bare(size: usize) -> Self {
+        let server = Server::start("--recovery-period unlimited");
+        Self {
+            nodes: Default::default(),
+            store: None,
+            server,
+            directory: TempDir::new().unwrap(),
+            store_relay: None,
+            size,
+        }
+    }
+
+    /// A mirrors to B, and flushes nothing in the background. C has no backup.
+    pub fn trio(size: usize, lease_of_a: Duration) -> Self {
+        let mut cluster = Self::bare(size);
+        cluster.start_store();
+        cluster.start_node(A, Some(B), lease_of_a, "--flush-interval 1h");
+        [B, C].into_iter().for_each(|node| cluster.start_node(node, None, LONG_LEASE, ""));
+        cluster.await_backups(&[Some(B), None, None]);
+        cluster
+    }
+
+    pub fn start_store(&mut self) {
+        let mut command =
+            heirlock(&format!("store --listen {} --size {}", self.address(0), self.size));
+        let mut store = Process::spawn(command.arg("--file").arg(self.volume()));
+        assert_eq!(store.next_line().unwrap(), format!("listening on tcp://{}", self.address(0)));
+        self.store = Some(store);
+    }
+
+    pub fn start_node(&mut self, node: usize, backup: Option<usize>, lease: Duration, flags: &str) {
+        let backup =
+            backup.map(|it| format!("--backup {it}@{}", self.address(10 + it))).unwrap_or_default();
+        let store = self.store_relay.clone().unwrap_or(self.address(0));
+        let (nbd, mirror) = (self.address(node), self.address(10 + node));
+        let mut process = Process::spawn(&mut self.server.command(&format!(
+            "cache-node --node {node} --store {store} --nbd-listen {nbd} --mirror-listen {mirror} \
+             --lease {}ms {backup} {flags}",
+            lease.as_millis()
+        )));
+        assert_eq!(process.next_line().unwrap(), format!("listening on nbd://{nbd}"));
+        assert_eq!(process.next_line().unwrap(), format!("listening on tcp://{mirror}"));
+        self.nodes[node] = Some(process);
+    }
+
+    pub fn node(&mut self, node: usize) -> &mut Process {
+        self.nodes[node].as_mut().unwrap()
+    }
+
+    /// Kills a node and fails its session, without the wait for its lease.
+    pub fn fence(&mut self, node: usize) {
+        self.node(node).end_with(Signal::KILL);
+        self.server.run(&format!("evict {node} --fenced")).succeeds();
+    }
+
+    /// Waits until exactly these nodes are live, in order, with these backups.
+    #[track_caller]
+    pub fn await_backups(&self, backups: &[Option<usize>]) {
+        let rows: Vec<_> =
+            backups.iter().map(|it| json!({"state": "live", "backup": it})).collect();
+        self.server.await_rows("nodes", rows.into());
+    }
+
+    #[track_caller]
+    pub fn await_log(&mut self, node: usize, text: &str) {
+        let process = self.node(node);
+        eventually(|| {
+            process.read_stderr().contains(text).then_some(()).ok_or(format!("no {text:?}"))
+        });
+    }
+
+    /// The lock server's loopback address is this test's alone, and these ports are never handed
+    /// out as ephemeral ones.
+    pub fn address(&self, number: usize) -> String {
+        format!("{}:{}", self.server.listeners.tcp.ip(), 17_430 + number)
+    }
+
+    pub fn url(&self, node: usize) -> String {
+        format!("nbd://{}", self.address(node))
+    }
+
+    pub fn volume(&self) -> PathBuf {
+        self.directory.path().join("volume")
+    }
+
+    pub fn stored(&self) -> Vec<u8> {
+        std::fs::read(self.volume()).unwrap()
+    }
+
+    /// Runs a program in the cluster's directory. Its words are those of `line`.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> Outcome {
+        let mut words = line.split_whitespace();
+        Process::run(Command::new(words.next().unwrap()).args(words).current_dir(&self.directory))
+    }
+
+    /// Runs qemu-io, whose commands stand between semicolons.
+    #[track_caller]
+    pub fn qemu_io(&self, node: usize, commands: &str) -> Outcome {
+        let mut command = Command::new("qemu-io");
+        command
+            .args(["-f", "raw", &self.url(node)])
+            .args(commands.split(';').flat_map(|it| ["-c", it.trim()]));
+        Process::run(&mut command)
+    }
+}
+
+/// The trio, for a test that does not wait for a lease.
+pub fn trio() -> Cluster {
+    Cluster::trio(32 * STRIPE, LONG_LEASE)
+}

@@ -1,0 +1,44 @@
+//! NBD's corners, and bad input.
+
+use std::io::Write;
+
+use crate::cluster::*;
+use crate::harness::environment::LONG_LEASE;
+use crate::nbd::{Nbd, WRITE};
+
+const EINVAL: u8 = 22;
+const ENOSPC: u8 = 28;
+
+#[test]
+fn bad_requests_get_errors_or_cost_only_their_connection() {
+    // The last stripe is short.
+    const SIZE: u64 = STRIPE as u64 + 10;
+    let cluster = Cluster::trio(SIZE as usize, LONG_LEASE);
+    let connect = || Nbd::connect(&cluster.address(A)).unwrap();
+    let mut nbd = connect();
+    assert_eq!(nbd.write(SIZE - 12, b"the very end").unwrap(), Ok(()));
+    assert_eq!(nbd.write(SIZE - 1, b"xx").unwrap(), Err(ENOSPC));
+    assert_eq!(nbd.read(u64::MAX, 2).unwrap(), Err(EINVAL));
+    assert_eq!(nbd.read(0, u32::MAX as usize).unwrap(), Err(EINVAL));
+    assert_eq!(nbd.read(5, 0).unwrap(), Ok(Vec::new()));
+    nbd.send(99, 0, 0, &[]).unwrap();
+    assert_eq!(nbd.reply(0).unwrap(), Err(EINVAL));
+
+    let (mut oversized, mut garbled) = (connect(), connect());
+    oversized.send(WRITE, 0, u32::MAX as usize, &[]).unwrap();
+    garbled.0.write_all(&[0; 28]).unwrap();
+    assert!(oversized.take(1).is_err() && garbled.take(1).is_err());
+    assert_eq!(nbd.read(SIZE - 12, 12).unwrap().unwrap(), b"the very end");
+}
+
+#[test]
+fn an_unknown_or_malformed_option_is_refused_and_the_next_one_is_heard() {
+    let cluster = trio();
+    let mut nbd = Nbd::greet(&cluster.address(A)).unwrap();
+    for (option, data, error) in [(999, &b"x"[..], 1), (7, b"\xff\xff\xff\xff", 3), (3, b"x", 3)] {
+        nbd.send_option(option, data).unwrap();
+        assert_eq!(nbd.take(20).unwrap()[12..], [0x80, 0, 0, error, 0, 0, 0, 0]);
+    }
+    nbd.send_option(1, b"").unwrap();
+    assert_eq!(nbd.take(8).unwrap(), (32 * STRIPE as u64).to_be_bytes());
+}
