@@ -35,6 +35,8 @@ fn what_a_killed_node_acknowledged_is_read_through_another() {
     write_through_a_only(&cluster);
     cluster.node(A).end_with(Signal::KILL);
     cluster.qemu_io(C, READS).succeeds();
+    // The other tests rely on qemu-io to notice a wrong byte.
+    assert!(!cluster.qemu_io(C, "read -P 0xa2 200001 778").status.success());
     cluster.server.await_status(json!({"marks": 0, "open_recoveries": 0}));
 }
 
@@ -117,12 +119,13 @@ fn a_converted_image_survives_its_node() {
 fn fio_verifies_through_one_node_and_then_through_another() {
     let mut cluster = Cluster::trio(8 << 20, LONG_LEASE);
     let fio = |cluster: &Cluster, node, more: &str| {
-        let job =
-            "--rw=randwrite --bsrange=512-200k --iodepth=16 --serialize_overlap=1 --verify=crc32c";
+        let job = "--rw=randwrite --bsrange=1000-200000 --bs_unaligned --iodepth=16 \
+                   --serialize_overlap=1 --verify=crc32c";
         let uri = cluster.url(node);
-        cluster
+        let outcome = cluster
             .run(&format!("fio --name=job --ioengine=nbd --uri={uri} --size=8M {job} {more}"))
             .succeeds();
+        assert!(outcome.lines.concat().contains("READ:"), "it verified nothing: {outcome:#?}");
     };
     fio(&cluster, A, "");
     cluster.fence(A);

@@ -1,6 +1,7 @@
 //! NBD's corners, and bad input.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
+use std::net::Shutdown;
 
 use crate::cluster::*;
 use crate::harness::environment::LONG_LEASE;
@@ -8,6 +9,12 @@ use crate::nbd::{Nbd, WRITE};
 
 const EINVAL: u8 = 22;
 const ENOSPC: u8 = 28;
+
+/// Not just any error: a server that waited for more would give a timeout.
+fn assert_hung_up(mut nbd: Nbd) {
+    let kind = nbd.take(1).unwrap_err().kind();
+    assert!(matches!(kind, ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset), "{kind}");
+}
 
 #[test]
 fn bad_requests_get_errors_or_cost_only_their_connection() {
@@ -27,7 +34,10 @@ fn bad_requests_get_errors_or_cost_only_their_connection() {
     let (mut oversized, mut garbled) = (connect(), connect());
     oversized.send(WRITE, 0, u32::MAX as usize, &[]).unwrap();
     garbled.0.write_all(&[0; 28]).unwrap();
-    assert!(oversized.take(1).is_err() && garbled.take(1).is_err());
+    let mut cut_short = connect();
+    cut_short.send(WRITE, SIZE - 12, 4, b"xxx").unwrap();
+    cut_short.0.shutdown(Shutdown::Write).unwrap();
+    [oversized, garbled, cut_short].into_iter().for_each(assert_hung_up);
     assert_eq!(nbd.read(SIZE - 12, 12).unwrap().unwrap(), b"the very end");
 }
 
@@ -41,4 +51,15 @@ fn an_unknown_or_malformed_option_is_refused_and_the_next_one_is_heard() {
     }
     nbd.send_option(1, b"").unwrap();
     assert_eq!(nbd.take(8).unwrap(), (32 * STRIPE as u64).to_be_bytes());
+}
+
+#[test]
+fn an_option_with_a_bad_magic_or_of_4_gib_costs_only_its_connection() {
+    let cluster = trio();
+    for header in [b"IHAVENOT\0\0\0\x07\0\0\0\0", b"IHAVEOPT\0\0\0\x07\xff\xff\xff\xff"] {
+        let mut nbd = Nbd::greet(&cluster.address(A)).unwrap();
+        nbd.0.write_all(header).unwrap();
+        assert_hung_up(nbd);
+    }
+    cluster.qemu_io(A, "read -P 0 0 1").succeeds();
 }
