@@ -1,5 +1,5 @@
 //! Writers on three nodes share stripes while nodes and the lock server are killed and stopped.
-//! `scripts/soak` runs it for longer.
+//! `SOAK_SEED` and `SOAK_FAULTS` vary it.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};

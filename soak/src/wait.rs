@@ -1,0 +1,63 @@
+//! Waits that end early on Ctrl-C, or when a client has found something wrong.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::{bail, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+/// After this long the cluster is taken to hang.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Default)]
+pub struct Waiter {
+    interrupted: Arc<AtomicBool>,
+    failure: Arc<OnceLock<anyhow::Error>>,
+}
+
+impl Waiter {
+    pub fn catching_signals() -> io::Result<Self> {
+        let waiter = Self::default();
+        for signal in [SIGHUP, SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, waiter.interrupted.clone())?;
+        }
+        Ok(waiter)
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Ordering::Relaxed)
+    }
+
+    /// Ends every wait from now on. The first error is the one reported.
+    pub fn fail(&self, error: anyhow::Error) {
+        let _ = self.failure.set(error);
+    }
+
+    pub fn until(
+        &self,
+        what: &str,
+        mut probe: impl FnMut() -> anyhow::Result<bool>,
+    ) -> anyhow::Result<()> {
+        let give_up_at = Instant::now() + PATIENCE;
+        loop {
+            // Before the failure is looked at, since a thread that fails also finishes.
+            let is_done = probe()?;
+            ensure!(!self.is_interrupted(), "interrupted");
+            if let Some(error) = self.failure.get() {
+                bail!("{error:#}");
+            } else if is_done {
+                return Ok(());
+            }
+            ensure!(Instant::now() < give_up_at, "waited {PATIENCE:?} for {what}");
+            thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    pub fn sleep(&self, duration: Duration) -> anyhow::Result<()> {
+        let end = Instant::now() + duration;
+        self.until("a pause to end", || Ok(Instant::now() >= end))
+    }
+}

@@ -1,0 +1,178 @@
+//! Clients that read and write one small volume through every node, and tell the ledger.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use fastrand::Rng;
+
+use crate::cluster::NODES;
+use crate::ledger::{Ledger, SECTOR_BYTES, Sectors};
+use crate::nbd::{Answer, Nbd};
+use crate::wait::{PATIENCE, POLL_INTERVAL, Waiter};
+
+const STRIPE_SECTORS: usize = (64 << 10) / SECTOR_BYTES;
+const STRIPES: usize = 48;
+const SECTORS: usize = STRIPES * STRIPE_SECTORS;
+pub const VOLUME_BYTES: usize = SECTORS * SECTOR_BYTES;
+
+const CLIENTS_PER_NODE: usize = 3;
+/// The longest pause between a client's requests. It leaves a small machine time for heartbeats.
+const PAUSE_MAX: Duration = Duration::from_millis(10);
+/// The one error that a node may give: it has been told to stop.
+const ESHUTDOWN: u32 = 108;
+
+pub struct Workload {
+    addresses: [SocketAddr; NODES],
+    ledger: Mutex<Ledger>,
+    waiter: Waiter,
+    stopping: AtomicBool,
+    writes: [AtomicU64; NODES],
+    reads: AtomicU64,
+}
+
+impl Workload {
+    pub fn new(addresses: [SocketAddr; NODES], waiter: Waiter) -> Arc<Self> {
+        let (stopping, writes, reads) = Default::default();
+        let ledger = Mutex::new(Ledger::new(SECTORS));
+        Arc::new(Self { addresses, ledger, waiter, stopping, writes, reads })
+    }
+
+    pub fn start_clients(self: &Arc<Self>, rng: &mut Rng) -> Vec<JoinHandle<()>> {
+        let start = |client| {
+            let (node, rng) = (client % NODES, rng.fork());
+            self.spawn(node, move |workload| workload.run_client(node, rng))
+        };
+        (0..NODES * CLIENTS_PER_NODE).map(start).collect()
+    }
+
+    pub fn stop_clients(&self, clients: &[JoinHandle<()>]) -> anyhow::Result<()> {
+        self.stopping.store(true, Relaxed);
+        self.waiter.until("the clients to finish", || Ok(clients.iter().all(|it| it.is_finished())))
+    }
+
+    /// Acknowledged writes, by node.
+    pub fn writes(&self) -> [u64; NODES] {
+        self.writes.each_ref().map(|count| count.load(Relaxed))
+    }
+
+    pub fn reads(&self) -> u64 {
+        self.reads.load(Relaxed)
+    }
+
+    /// Waits until every node has acknowledged `count` more writes.
+    pub fn await_writes(&self, count: u64) -> anyhow::Result<()> {
+        let goals = self.writes().map(|done| done + count);
+        self.waiter.until("writes through every node", || {
+            Ok(self.writes().iter().zip(&goals).all(|(done, goal)| done >= goal))
+        })
+    }
+
+    /// Checks the whole volume through one node.
+    pub fn sweep(self: &Arc<Self>, node: usize) -> anyhow::Result<()> {
+        let sweep = self.spawn(node, move |workload| {
+            let mut nbd = Nbd::connect(workload.addresses[node], PATIENCE)?;
+            workload.read(&mut nbd, 0..SECTORS)?.context("the node left during a sweep")
+        });
+        self.waiter.until("a read of the whole volume", || Ok(sweep.is_finished()))
+    }
+
+    pub fn check_image(&self, image: &[u8]) -> anyhow::Result<()> {
+        let ledger = self.ledger();
+        ledger.check(ledger.begin_read(0..SECTORS), image)
+    }
+
+    /// In a thread, so that a request that hangs cannot hold up Ctrl-C.
+    fn spawn(
+        self: &Arc<Self>,
+        node: usize,
+        work: impl FnOnce(&Self) -> anyhow::Result<()> + Send + 'static,
+    ) -> JoinHandle<()> {
+        let workload = self.clone();
+        thread::spawn(move || {
+            if let Err(error) = work(&workload) {
+                workload.waiter.fail(error.context(format!("through node {}", node + 1)));
+            }
+        })
+    }
+
+    fn run_client(&self, node: usize, mut rng: Rng) -> anyhow::Result<()> {
+        while !self.stopping.load(Relaxed) {
+            if let Ok(mut nbd) = Nbd::connect(self.addresses[node], PATIENCE) {
+                while !self.stopping.load(Relaxed) && self.step(node, &mut nbd, &mut rng)?.is_some()
+                {
+                    thread::sleep(PAUSE_MAX.mul_f32(rng.f32()));
+                }
+            }
+            thread::sleep(POLL_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// One request. Here and below, `None` says that the node has gone.
+    fn step(&self, node: usize, nbd: &mut Nbd, rng: &mut Rng) -> anyhow::Result<Option<()>> {
+        let sectors = draw_sectors(rng);
+        if rng.u8(..4) == 0 { self.read(nbd, sectors) } else { self.write(node, nbd, sectors) }
+    }
+
+    fn read(&self, nbd: &mut Nbd, sectors: Sectors) -> anyhow::Result<Option<()>> {
+        let read = self.ledger().begin_read(sectors.clone());
+        let outcome = judge(nbd.read(offset(&sectors), sectors.len() * SECTOR_BYTES));
+        let Some(data) = outcome.with_context(|| format!("reading sectors {sectors:?}"))? else {
+            return Ok(None);
+        };
+        self.reads.fetch_add(1, Relaxed);
+        self.ledger().check(read, &data).map(Some)
+    }
+
+    fn write(&self, node: usize, nbd: &mut Nbd, sectors: Sectors) -> anyhow::Result<Option<()>> {
+        let write = self.ledger().begin_write(sectors.clone());
+        let outcome = judge(nbd.write(offset(&sectors), &write.data()));
+        let answered = outcome.with_context(|| format!("writing sectors {sectors:?}"))?;
+        if answered.is_some() {
+            self.ledger().acknowledge(write);
+            self.writes[node].fetch_add(1, Relaxed);
+        } else {
+            self.ledger().end(write);
+        }
+        Ok(answered)
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().expect("no client panics")
+    }
+}
+
+/// Mostly a few sectors, so that a lost write is seldom overwritten before a read meets it.
+fn draw_sectors(rng: &mut Rng) -> Sectors {
+    let (start, count) = match rng.u8(..20) {
+        0 => (rng.usize(..STRIPES) * STRIPE_SECTORS, STRIPE_SECTORS),
+        1 => (rng.usize(..SECTORS), rng.usize(1..3 * STRIPE_SECTORS)),
+        _ => (rng.usize(..SECTORS), rng.usize(1..=8)),
+    };
+    start..SECTORS.min(start + count)
+}
+
+fn offset(sectors: &Sectors) -> u64 {
+    (sectors.start * SECTOR_BYTES) as u64
+}
+
+fn judge<T>(outcome: io::Result<Answer<T>>) -> anyhow::Result<Option<T>> {
+    match outcome {
+        Ok(Ok(done)) => Ok(Some(done)),
+        Ok(Err(ESHUTDOWN)) => Ok(None),
+        Ok(Err(number)) => bail!(io::Error::from_raw_os_error(number as i32)),
+        Err(error) => match error.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                Ok(None)
+            }
+            ErrorKind::WouldBlock => bail!("no answer in {PATIENCE:?}"),
+            _ => bail!(error),
+        },
+    }
+}
