@@ -114,6 +114,15 @@ impl Lockspace {
                 self.wanted[session] = Some(mode);
                 self.call(lock, session, Some(mode), kind | queue | VALBLK, [0; 32]);
             }
+            // libdlm's unlock passes no value, and the kernel writes one all the same if the
+            // lock was taken with VALBLK. From NL it writes nothing.
+            (Action::Lower { keep: None, value }, Some(held)) if held.is_dirty() => {
+                let answers =
+                    self.act(lock, session, Action::Lower { keep: Some(Mode::Null), value });
+                let unlock = Action::Lower { keep: None, value: None };
+                assert_eq!(self.act(lock, session, unlock), [None; SESSIONS]);
+                return answers;
+            }
             (Action::Lower { keep, value }, _) => {
                 let flags = keep.map_or(0, |_| CONVERT) | value.map_or(0, |_| VALBLK);
                 self.held[session] = keep;

@@ -48,11 +48,7 @@ fn main() {
         while let Some((session, action)) = history.next_step(STEPS) {
             let expected = kernel.act(seed, session, action);
             let found = ours.act(seed, session, action);
-            assert_eq!(
-                found, expected,
-                "seed {seed}: ours on the left, after {:#?}",
-                history.steps
-            );
+            assert_eq!(found, expected, "seed {seed}: ours on the left, after {:?}", history.steps);
             history
                 .note(session, action, found)
                 .for_each(|kind| *compared.entry(kind).or_default() += 1);
