@@ -12,6 +12,8 @@ use crate::daemon::Daemon;
 use crate::wait::Waiter;
 
 pub const NODES: usize = 3;
+/// Unlike a flag, it can be replaced for a restart.
+pub const SHARDS_VARIABLE: &str = "HEIRLOCK_SHARDS";
 
 /// One node flushes only when recalled, one also by the clock, and one also for lack of room.
 const NODE_FLAGS: [&str; NODES] =
@@ -43,7 +45,7 @@ impl Cluster {
         let program = Program { path: program.canonicalize()?, server };
         let start = |name: &str, listeners, words: String| {
             let mut command = program.command(&words);
-            command.current_dir(directory);
+            command.current_dir(directory).env(SHARDS_VARIABLE, "2");
             Daemon::start(command, listeners, directory.join(format!("{name}.log")))
         };
         let start_node = |index: usize| {
@@ -62,8 +64,7 @@ impl Cluster {
         };
         // With no limit to the period, a slow machine cannot make a backup late.
         let serve = format!(
-            "serve --listen {server} --state-dir state --shards 2 --spin 0s \
-             --recovery-period unlimited"
+            "serve --listen {server} --state-dir state --spin 0s --recovery-period unlimited"
         );
         let keep = format!("store --listen {store} --file volume --size {volume_bytes}");
         Ok(Self {

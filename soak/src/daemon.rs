@@ -37,6 +37,12 @@ impl Daemon {
         Ok(())
     }
 
+    /// Restarts it with another value of an environment variable.
+    pub fn restart_with(&mut self, variable: &str, value: impl ToString) -> anyhow::Result<()> {
+        self.command.env(variable, value.to_string());
+        self.restart()
+    }
+
     pub fn signal(&mut self, signal: Signal) -> anyhow::Result<()> {
         Ok(kill_process(Pid::from_child(self.running()?), signal)?)
     }

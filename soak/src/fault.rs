@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use crate::cluster::{Cluster, NODES};
+use crate::cluster::{Cluster, NODES, SHARDS_VARIABLE};
 use crate::daemon::Daemon;
 use crate::wait::Waiter;
 
@@ -19,11 +19,13 @@ enum Target {
     Node(usize),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 enum Action {
     Kill,
     Terminate,
     Start,
+    /// The server, with this many shards.
+    StartSharded(u8),
     Stop,
     Resume,
 }
@@ -41,10 +43,14 @@ impl Fault {
         let kinds = if targets.len() == 1 { 5 } else { 4 };
         let (mut steps, mut cures) = (Vec::new(), Vec::new());
         for target in targets {
+            let start = match target {
+                Target::Server => Action::StartSharded(rng.u8(1..=3)),
+                Target::Node(_) => Action::Start,
+            };
             let (harm, cure) = match rng.u8(..kinds) {
-                0 | 1 => (Action::Kill, Action::Start),
+                0 | 1 => (Action::Kill, start),
                 2 | 3 => (Action::Stop, Action::Resume),
-                _ => (Action::Terminate, Action::Start),
+                _ => (Action::Terminate, start),
             };
             // A second blow falls at once, or about when the first is being recovered from.
             let is_delayed = !steps.is_empty() && rng.bool();
@@ -68,6 +74,7 @@ impl Fault {
                 Action::Kill => daemon.kill(),
                 Action::Terminate => daemon.terminate(waiter),
                 Action::Start => daemon.restart(),
+                Action::StartSharded(shards) => daemon.restart_with(SHARDS_VARIABLE, shards),
                 Action::Stop => daemon.signal(Signal::STOP),
                 Action::Resume => daemon.signal(Signal::CONT),
             }?;
@@ -82,7 +89,14 @@ impl fmt::Display for Fault {
             if place > 0 {
                 write!(f, ", +{}ms ", pause.as_millis())?;
             }
-            let verb = format!("{action:?}").to_lowercase();
+            let verb = match action {
+                Action::Kill => "kill",
+                Action::Terminate => "terminate",
+                Action::Start => "start",
+                Action::StartSharded(shards) => &format!("start {shards}-shard"),
+                Action::Stop => "stop",
+                Action::Resume => "resume",
+            };
             match target {
                 Target::Server => write!(f, "{verb} server"),
                 Target::Node(index) => write!(f, "{verb} node {}", index + 1),

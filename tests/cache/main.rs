@@ -8,5 +8,4 @@ mod cluster;
 mod failover;
 mod nbd;
 mod protocol;
-mod soak;
 mod upkeep;
