@@ -49,7 +49,12 @@ impl Files {
             ensure!(Instant::now() < give_up_at, "another store is using {path:?}; stop it first");
             std::thread::sleep(Duration::from_millis(5));
         }
+        let tokens_path = with_suffix(path, ".tokens");
         let bytes = match (data.metadata()?.len(), bytes) {
+            // Under its old id, running nodes would take the zeros for their data.
+            (0, _) if tokens_path.exists() => {
+                bail!("{path:?} has lost its data; restore it, or remove {tokens_path:?} too")
+            }
             (0, None | Some(0)) => bail!("{path:?} is empty; give it a --size"),
             (0, Some(wanted)) => {
                 data.set_len(wanted).and_then(|()| data.sync_all()).map(|()| wanted)?
@@ -60,7 +65,6 @@ impl Files {
             (found, _) => found,
         };
 
-        let tokens_path = with_suffix(path, ".tokens");
         let tokens = match options.create(false).open(&tokens_path) {
             Err(error) if error.kind() == ErrorKind::NotFound => create_tokens(&tokens_path, bytes),
             opened => opened,

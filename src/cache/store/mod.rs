@@ -177,4 +177,18 @@ mod tests {
             assert!(error(None).contains("damaged"));
         });
     }
+
+    #[test]
+    fn a_missing_volume_does_not_come_back_as_zeros_under_its_old_id() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("volume");
+        tokio_uring::start(async {
+            drop(Store::open(&path, Some(BYTES)).unwrap());
+            std::fs::remove_file(&path).unwrap();
+            for _ in 0..2 {
+                let error = Store::open(&path, Some(BYTES)).err().expect("it has opened");
+                assert!(error.to_string().contains("has lost its data"), "{error}");
+            }
+        });
+    }
 }
