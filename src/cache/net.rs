@@ -1,5 +1,6 @@
 //! Sockets on `tokio-uring`, as a reading half and a writing half.
 
+use std::cell::Cell;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::rc::Rc;
@@ -25,6 +26,7 @@ pub struct Reader {
 pub struct Writer {
     stream: Rc<TcpStream>,
     turn: Mutex<()>,
+    has_hung_up: Cell<bool>,
 }
 
 pub async fn connect(address: SocketAddr) -> io::Result<(Reader, Rc<Writer>)> {
@@ -72,7 +74,7 @@ fn split(stream: TcpStream) -> io::Result<(Reader, Rc<Writer>)> {
     stream.set_nodelay(true)?;
     let stream = Rc::new(stream);
     let reader = Reader { stream: stream.clone(), buffer: BytesMut::new() };
-    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()) })))
+    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()), has_hung_up: Cell::new(false) })))
 }
 
 impl Reader {
@@ -97,14 +99,52 @@ impl Reader {
 }
 
 impl Writer {
-    /// Sends the parts with nothing between them. Whoever drops this future must hang up.
+    /// Sends the parts with nothing between them. Failing or being dropped halfway ends the
+    /// connection, or the peer would take the next message for the rest of this one.
     pub async fn send(&self, parts: &[&[u8]]) -> io::Result<()> {
         let _turn = self.turn.lock().await;
-        self.stream.write_all(parts.concat()).await.0
+        let unfinished = HangUpOnDrop(self);
+        self.stream.write_all(parts.concat()).await.0?;
+        std::mem::forget(unfinished);
+        Ok(())
     }
 
     /// Ends the connection, and with it a read that is under way.
     pub fn hang_up(&self) {
+        self.has_hung_up.set(true);
         let _ = self.stream.shutdown(Shutdown::Both);
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        self.has_hung_up.get()
+    }
+}
+
+struct HangUpOnDrop<'a>(&'a Writer);
+
+impl Drop for HangUpOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.hang_up();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn nothing_follows_a_message_that_was_cut_short() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        tokio_uring::start(async {
+            let (_reader, writer) = connect(listener.local_addr().unwrap()).await.unwrap();
+            let mut peer = listener.accept().unwrap().0;
+            std::thread::spawn(move || peer.read_to_end(&mut Vec::new()));
+            assert!(writer.send(&[&vec![1; 16 << 20]]).now_or_never().is_none());
+            assert!(writer.send(&[b"next"]).await.is_err());
+        });
     }
 }

@@ -83,12 +83,20 @@ impl Cluster {
         self.server.run(&format!("evict {node} --fenced")).succeeds();
     }
 
-    /// Waits until exactly these nodes are live, in order, with these backups.
+    /// Waits until exactly the first nodes are live, with these backups.
     #[track_caller]
     pub fn await_backups(&self, backups: &[Option<usize>]) {
         let rows: Vec<_> =
             backups.iter().map(|it| json!({"state": "live", "backup": it})).collect();
         self.server.await_rows("nodes", rows.into());
+        // A primary hears after the server, and writes through until then.
+        for (node, _) in self.nodes[A..].iter().zip(backups).filter(|(_, it)| it.is_some()) {
+            eventually(|| {
+                let log = node.as_ref().unwrap().read_stderr();
+                let last_change = log.rfind("writing through").max(log.rfind("joined"));
+                (log.rfind("mirroring") > last_change).then_some(()).ok_or(log)
+            });
+        }
     }
 
     #[track_caller]

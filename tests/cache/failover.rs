@@ -8,6 +8,7 @@ use std::thread;
 
 use rustix::process::Signal;
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::cluster::*;
 use crate::harness::environment::{LONG_LEASE, short_lease};
@@ -41,6 +42,24 @@ fn what_a_killed_node_acknowledged_is_read_through_another() {
 }
 
 #[test]
+fn an_heir_that_is_recalled_keeps_the_lock_until_the_store_has_the_copy() {
+    let mut cluster = Cluster::bare(32 * STRIPE);
+    cluster.start_store();
+    cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
+    cluster.start_node(B, None, LONG_LEASE, "--log-level debug");
+    cluster.start_node(C, None, LONG_LEASE, "");
+    cluster.await_backups(&[Some(B), None, None]);
+    write_through_a_only(&cluster);
+    cluster.store.take().unwrap().end_with(Signal::KILL);
+    cluster.fence(A);
+    let mut reader = Nbd::connect(&cluster.address(C)).unwrap();
+    reader.send(READ, 0, 1, &[]).unwrap();
+    cluster.await_log(B, "recalled");
+    cluster.start_store();
+    assert_eq!(reader.reply(1).unwrap(), Ok(vec![0xa1]));
+}
+
+#[test]
 fn so_it_is_when_the_lock_server_dies_with_it() {
     let mut cluster = trio();
     write_through_a_only(&cluster);
@@ -48,6 +67,17 @@ fn so_it_is_when_the_lock_server_dies_with_it() {
     cluster.node(A).end_with(Signal::KILL);
     cluster.server.restart("--recovery-period unlimited");
     cluster.server.run("evict 1 --fenced").succeeds();
+    cluster.qemu_io(C, READS).succeeds();
+}
+
+#[test]
+fn a_node_that_the_lock_server_has_forgotten_flushes_before_it_joins_again() {
+    let mut cluster = trio();
+    write_through_a_only(&cluster);
+    cluster.server.process.end_with(Signal::KILL);
+    cluster.server.state_dir = TempDir::new().unwrap();
+    cluster.server.restart("");
+    cluster.await_backups(&[Some(B), None, None]);
     cluster.qemu_io(C, READS).succeeds();
 }
 

@@ -1,6 +1,7 @@
 //! Starting, stopping, flushing, and parts that come and go.
 
 use std::io::ErrorKind;
+use std::net::Shutdown;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -9,7 +10,7 @@ use serde_json::json;
 use crate::cluster::*;
 use crate::harness::environment::{LONG_LEASE, short_lease};
 use crate::harness::eventually;
-use crate::nbd::{Nbd, READ};
+use crate::nbd::{Nbd, READ, WRITE};
 
 #[test]
 fn nodes_start_in_any_order_and_write_through_while_their_backup_is_away() {
@@ -96,6 +97,20 @@ fn io_waits_in_jeopardy_even_for_cached_data() {
 }
 
 #[test]
+fn a_waiting_write_is_dropped_when_its_client_hangs_up() {
+    let mut cluster = Cluster::trio(STRIPE, short_lease());
+    cluster.server.process.signal(Signal::STOP);
+    cluster.await_log(A, "in jeopardy");
+    let mut nbd = Nbd::connect(&cluster.address(A)).unwrap();
+    nbd.send(WRITE, 0, 1, &[7]).unwrap();
+    nbd.0.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(nbd.take(1).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    cluster.server.process.signal(Signal::CONT);
+    // This queues behind the write.
+    cluster.qemu_io(A, "read -P 0 0 1").succeeds();
+}
+
+#[test]
 fn io_waits_for_a_store_that_restarts() {
     let mut cluster = trio();
     cluster.qemu_io(C, "write -P 7 0 1").succeeds();
@@ -112,4 +127,15 @@ fn a_backup_at_the_wrong_address_is_not_trusted() {
     cluster.await_log(A, "this is node 2, not 3");
     cluster.await_backups(&[None, None]);
     cluster.server.run("cache-node --node 1 --backup 1@127.0.0.1:1").fails(2, "another");
+}
+
+#[test]
+fn a_backup_that_cannot_reach_the_lock_server_is_not_trusted() {
+    let mut cluster = Cluster::bare(STRIPE);
+    cluster.start_store();
+    cluster.start_node(B, None, LONG_LEASE, &format!("--server {}", cluster.address(20)));
+    cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
+    cluster.qemu_io(A, "write -P 7 0 1").succeeds();
+    assert_eq!(cluster.stored()[0], 7);
+    cluster.await_log(A, "could not claim");
 }

@@ -26,7 +26,13 @@ pub enum Failure {
 pub trait Device: 'static {
     fn size(&self) -> u64;
     async fn read(&self, offset: u64, length: usize) -> Result<Vec<Bytes>, Failure>;
-    async fn write(&self, offset: u64, data: Bytes) -> Result<(), Failure>;
+    /// Once `is_abandoned`, the client may be writing newer data by another path.
+    async fn write(
+        &self,
+        offset: u64,
+        data: Bytes,
+        is_abandoned: &impl Fn() -> bool,
+    ) -> Result<(), Failure>;
 }
 
 /// Serves the device under any export name.

@@ -62,7 +62,7 @@ pub async fn serve(
         let data = reader.take(if is_write { length } else { 0 }).await?;
         let (writer, device) = (writer.clone(), device.clone());
         tokio_uring::spawn(async move {
-            let outcome = carry_out(&*device, &request, data).await;
+            let outcome = carry_out(&*device, &request, data, &writer).await;
             let header = [REPLY_MAGIC, outcome.as_ref().err().map_or(0, |&it| it as u32)]
                 .map(u32::to_be_bytes);
             let mut parts = vec![header.as_flattened(), &request.cookie];
@@ -78,13 +78,16 @@ async fn carry_out(
     device: &impl Device,
     request: &Request,
     data: Bytes,
+    writer: &Writer,
 ) -> Result<Vec<Bytes>, Failure> {
     let (offset, length) = (request.offset.get(), request.length.get() as usize);
     let is_within = offset.checked_add(length as u64).is_some_and(|end| end <= device.size());
     match request.command.get() {
         _ if request.flags.get() & !FLAG_FUA != 0 => Err(Failure::Invalid),
         CMD_READ if is_within && length <= REQUEST_BYTES_MAX => device.read(offset, length).await,
-        CMD_WRITE if is_within => device.write(offset, data).await.map(|()| Vec::new()),
+        CMD_WRITE if is_within => {
+            device.write(offset, data, &|| writer.has_hung_up()).await.map(|()| Vec::new())
+        }
         CMD_WRITE => Err(Failure::NoSpace),
         // Every write is safe once it is answered, so neither this nor FUA has anything to add.
         CMD_FLUSH => Ok(Vec::new()),

@@ -24,6 +24,8 @@ enum Setback {
     SessionEnded,
     /// The store's data cannot be trusted.
     Untrusted,
+    /// The client has hung up.
+    Abandoned,
 }
 
 impl From<Fenced> for Setback {
@@ -44,10 +46,17 @@ impl Device for Node {
         finish_all(reads).await
     }
 
-    async fn write(&self, offset: u64, mut data: Bytes) -> Result<(), Failure> {
+    async fn write(
+        &self,
+        offset: u64,
+        mut data: Bytes,
+        is_abandoned: &impl Fn() -> bool,
+    ) -> Result<(), Failure> {
         let writes = pieces(offset, data.len()).map(|(stripe, range)| {
             let piece = data.split_to(range.len());
-            self.in_some_life(async move |life| life.write(stripe, range.start, &piece).await)
+            self.in_some_life(async move |life| {
+                life.write(stripe, range.start, &piece, is_abandoned).await
+            })
         });
         finish_all(writes).await.map(drop)
     }
@@ -90,7 +99,7 @@ impl Node {
             if let Some(life) = life {
                 match life.unless_ended(work(&life)).await {
                     Some(Ok(done)) => return Ok(done),
-                    Some(Err(Setback::Untrusted)) => return Err(Failure::Io),
+                    Some(Err(Setback::Untrusted | Setback::Abandoned)) => return Err(Failure::Io),
                     Some(Err(Setback::SessionEnded)) | None => {}
                 }
             }
@@ -105,8 +114,18 @@ impl Life {
         self.fetch(stripe, &guard).await
     }
 
-    async fn write(&self, stripe: Stripe, start: usize, piece: &[u8]) -> Result<(), Setback> {
+    async fn write(
+        &self,
+        stripe: Stripe,
+        start: usize,
+        piece: &[u8],
+        is_abandoned: &impl Fn() -> bool,
+    ) -> Result<(), Setback> {
         let guard = self.lock(stripe, Mode::Exclusive).await?;
+        // Asked under the lock, so that what the client writes after hanging up comes later.
+        if is_abandoned() {
+            return Err(Setback::Abandoned);
+        }
         let data = if piece.len() == self.node.store.volume.stripe_bytes(stripe) {
             Bytes::copy_from_slice(piece)
         } else {
@@ -171,7 +190,8 @@ impl Life {
         let stream =
             stream.filter(|it| has_copy || !guard.is_unrecovered() && self.has_room(it.copies_max));
         let Some(stream) = stream else {
-            self.node.store.write(stripe, token, data.clone()).await?;
+            let written = self.node.store.write(stripe, token, data.clone()).await;
+            written.inspect_err(|fenced| tracing::warn!(stripe, %fenced, "a write was refused"))?;
             self.stripes.put(stripe, Cached { data, token, is_dirty: false, copied_on: None });
             return Ok(true);
         };

@@ -29,6 +29,21 @@ impl Life {
         outcomes.fold(true, async |all, outcome| all && outcome.is_ok()).await
     }
 
+    /// Offers the store what a lost session leaves dirty. Mostly the backup has seen to it, and the
+    /// store refuses. But a lock server that has forgotten the session tells no backup.
+    pub async fn salvage(&self) {
+        let writes = self.stripes.oldest_unsettled(0).into_iter().filter_map(|stripe| {
+            let cached = self.stripes.get(stripe).filter(|it| it.is_dirty)?;
+            Some(self.node.store.write(stripe, cached.token, cached.data))
+        });
+        let outcomes: Vec<_> =
+            stream::iter(writes).buffer_unordered(FLUSHES_IN_FLIGHT_MAX).collect().await;
+        if !outcomes.is_empty() {
+            let fenced = outcomes.iter().filter(|it| it.is_err()).count();
+            tracing::warn!(stripes = outcomes.len(), fenced, "flushed a lost session's stripes");
+        }
+    }
+
     pub async fn flush_in_background(&self) -> Error {
         let interval = self.node.settings.flush_interval;
         let mut due = tokio::time::Instant::now() + interval;

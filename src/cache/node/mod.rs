@@ -17,6 +17,7 @@ use anyhow::Context;
 use heirlock::{Backup, Config, Error, NodeId};
 use tokio::sync::watch;
 
+use super::rpc::{Message, Verb};
 use super::store::StoreClient;
 use super::{STRIPE_BYTES, nbd, net, rpc};
 use copies::Copies;
@@ -91,7 +92,7 @@ pub async fn run(
         let living = life.live();
         tokio::pin!(living);
         tokio::select! {
-            cause = &mut living => tracing::warn!(%cause, "dropping the cache and joining again"),
+            cause = &mut living => tracing::warn!(%cause, "the session is over; joining again"),
             () = &mut stop => {
                 node.presence.send_replace(Presence::Leaving);
                 let leaving = tokio::time::timeout(LEAVING_PATIENCE, life.leave());
@@ -102,6 +103,10 @@ pub async fn run(
             }
         }
         node.presence.send_replace(Presence::Joining);
+        tokio::select! {
+            () = life.salvage() => {}
+            () = &mut stop => return Ok(()),
+        }
     }
 }
 
@@ -126,8 +131,20 @@ impl Node {
         net::accept(listener, |reader, writer| {
             let node = self.clone();
             node.copies.note_connection(&writer);
-            rpc::serve(reader, writer, move |call| std::future::ready(node.copies.answer(call)))
+            rpc::serve(reader, writer, move |call| std::future::ready(node.answer_primary(call)))
         })
         .await;
+    }
+
+    /// A copy makes a write safe only at a node that could claim its lock.
+    fn answer_primary(&self, call: Message) -> Message {
+        let can_claim = match &*self.presence.borrow() {
+            Presence::Alive(life) => life.client.is_valid(),
+            Presence::Joining | Presence::Leaving => false,
+        };
+        if !can_claim && call.verb != Verb::Drop {
+            return Message::refusal("the backup has no valid session, so it could not claim");
+        }
+        self.copies.answer(call)
     }
 }
