@@ -28,11 +28,11 @@ fn it_tells_both_stories_in_order_and_cleans_up() {
     let scratch = TempDir::new().unwrap();
     let lines = start(scratch.path()).finish().succeeds().lines;
     let mut rest = lines.iter();
+    // Only steps that cause one another. B flushes unasked, so it may outrun its recall; and the
+    // demo notes that C is queued when it happens to look.
     for step in [
         "killed with SIGKILL",
-        "its request is queued",
         "inherited the locks",
-        "recalled",
         "flushed the copy",
         "granted; its read returns the new data",
         "Checked",
@@ -44,14 +44,21 @@ fn it_tells_both_stories_in_order_and_cleans_up() {
     ] {
         assert!(rest.any(|line| line.contains(step)), "no {step:?} in its place: {lines:#?}");
     }
+    assert_eq!(lines.iter().filter(|line| line.contains("its request is queued")).count(), 2);
     assert_nothing_is_left(scratch.path());
 }
 
 #[test]
-fn it_cleans_up_after_ctrl_c() {
-    let scratch = TempDir::new().unwrap();
-    let mut demo = start(scratch.path());
-    eventually(|| (processes_within(scratch.path()) >= 3).then_some(()).ok_or("too few".into()));
-    demo.end_with(Signal::INT).fails(1, "interrupted");
-    assert_nothing_is_left(scratch.path());
+fn it_cleans_up_after_ctrl_c_and_other_signals() {
+    for (signal, children) in
+        [(Signal::INT, 1), (Signal::INT, 4), (Signal::TERM, 3), (Signal::HUP, 2)]
+    {
+        let scratch = TempDir::new().unwrap();
+        let mut demo = start(scratch.path());
+        eventually(|| {
+            (processes_within(scratch.path()) >= children).then_some(()).ok_or("too few".into())
+        });
+        demo.end_with(signal).fails(1, "interrupted");
+        assert_nothing_is_left(scratch.path());
+    }
 }

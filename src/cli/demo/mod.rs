@@ -104,9 +104,14 @@ fn play(claims: bool, timeline: &Timeline, interrupt: &cluster::Interrupt) -> Re
     timeline.add("C", format!("granted; its read returns {outcome}"));
     let stored = std::fs::read(cluster.volume())?;
     timeline.add("store", format!("has {}", spell(&stored)));
-    let last_line =
-        if claims { ("B", "flushed the copy") } else { ("C", "the stripe is unrecovered") };
-    cluster.await_condition("the logs", || Ok(timeline.has(last_line.0, last_line.1)))?;
+    // Each log arrives at its own pace.
+    let last_lines = [
+        ("server", "node A: recovery closed"),
+        if claims { ("B", "flushed the copy") } else { ("C", "the stripe is unrecovered") },
+    ];
+    cluster.await_condition("the logs", || {
+        Ok(last_lines.iter().all(|(who, start)| timeline.has(who, start)))
+    })?;
     Ok(Ending { read, stored })
 }
 
