@@ -35,7 +35,12 @@ impl Device {
         let Sizing { streams_max, spare_buffers: spare } = sizing;
         let mut device = Self {
             context,
-            queues: Queues::new(context, port, spare + WINDOW_MIN * streams_max)?,
+            queues: Queues::new(
+                context,
+                port,
+                spare + WINDOW_MIN * streams_max,
+                SEND_DEPTH * streams_max,
+            )?,
             streams: BTreeMap::new(),
             spare_receives: spare,
             armed: false,

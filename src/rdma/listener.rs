@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use super::Fabric;
 use super::framing::Terms;
-use super::verbs::{Channel, Context, Event, Id};
+use super::verbs::{Channel, Devices, Event, Id};
 
+/// Requests in the kernel, and again those that wait for their thread. Further ones are rejected.
 const BACKLOG: i32 = 1024;
 
 /// A request. Dropping it rejects it.
@@ -16,6 +17,7 @@ const BACKLOG: i32 = 1024;
 pub struct Incoming {
     pub(super) id: Id,
     pub(super) terms: Terms,
+    _waiting: Arc<()>,
 }
 
 /// See the module.
@@ -24,6 +26,8 @@ pub struct Listener {
     id: Option<Id>,
     channel: Arc<Channel>,
     address: SocketAddr,
+    /// Counts the requests that no thread has taken yet.
+    waiting: Arc<()>,
 }
 
 impl Listener {
@@ -38,7 +42,7 @@ impl Listener {
                 _ => error,
             })?;
         address.set_port(port);
-        Ok(Self { id: Some(id), channel, address })
+        Ok(Self { id: Some(id), channel, address, waiting: Arc::default() })
     }
 
     /// The address that it listens on.
@@ -49,13 +53,18 @@ impl Listener {
     /// Sets `fabric` up for the devices that requests may come from, so that a shortage of
     /// locked memory shows at the start.
     pub fn prepare(&self, fabric: &mut Fabric) -> io::Result<()> {
-        let devices = match self.id.as_ref().and_then(Id::device) {
-            Some(device) => vec![device],
-            None => Context::all().into_iter().map(|context| (context, 1)).collect(),
-        };
-        devices
-            .into_iter()
-            .try_for_each(|(context, port)| fabric.open_device(context, port).map(drop))
+        if let Some((context, port)) = self.id.as_ref().and_then(Id::device) {
+            return fabric.open_device(context, port).map(drop);
+        }
+        let (mut any_works, mut outcome) = (false, Ok(()));
+        for context in Devices::list().contexts() {
+            match fabric.open_device(context, 1) {
+                Ok(_) => any_works = true,
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => outcome = Err(error),
+                Err(error) => return Err(error),
+            }
+        }
+        if any_works { Ok(()) } else { outcome }
     }
 
     /// The next request that names one of `channels` by its index, with that index. Its events go
@@ -66,8 +75,13 @@ impl Listener {
                 Event::Request(mut id, private_data) => {
                     let Some(terms) = Terms::parse(&private_data) else { continue };
                     let route = usize::from(terms.route.get());
-                    if channels.get(route).is_some_and(|channel| id.migrate(channel).is_ok()) {
-                        return Some((route, Incoming { id, terms }));
+                    if Arc::strong_count(&self.waiting) <= BACKLOG as usize
+                        && channels.get(route).is_some_and(|channel| id.migrate(channel).is_ok())
+                    {
+                        return Some((
+                            route,
+                            Incoming { id, terms, _waiting: self.waiting.clone() },
+                        ));
                     }
                 }
                 Event::DeviceRemoved => {

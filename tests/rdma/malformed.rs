@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::rdma::verbs::{Channel, Event, Id, QueuePair, Queues};
-use heirlock::internals::wire::{Fault, Hello, Message, Rejection, Role, Route, split_frame};
+use heirlock::internals::wire::{
+    Fault, Hello, Message, Opcode, Rejection, Role, Route, split_frame,
+};
 
+use crate::harness::environment::short_lease;
 use crate::harness::eventually;
 use crate::rig;
 
@@ -33,7 +36,7 @@ impl Raw {
         id.resolve_route().unwrap();
         assert!(matches!(next_event(&channel), Event::RouteResolved));
         let (context, port) = id.device().unwrap();
-        let mut queues = Queues::new(context, port, 64).unwrap();
+        let mut queues = Queues::new(context, port, 64, 64).unwrap();
         queues.register(64).unwrap().for_each(|buffer| queues.receive_into(buffer));
         queues.post_receives().unwrap();
         let queue_pair = QueuePair::new(id, &queues, 64).unwrap();
@@ -82,6 +85,15 @@ fn a_malformed_message_costs_only_its_sender() {
 
     assert_eq!(bystander.acquire("disk", "ex"), grant);
     server.shell("").acquire("other", "ex");
+}
+
+#[test]
+fn half_a_hello_does_not_keep_a_queue_pair() {
+    let server = rig::server("--shards 1");
+    // Its probes wake the shard.
+    let _bystander = server.shell_with_lease(short_lease(), "");
+    let raw = Raw::connect(server.listeners.rdma.unwrap(), TERMS).unwrap();
+    raw.send_until_dropped(&[&[0, 0, Opcode::Hello as u8]]);
 }
 
 #[test]

@@ -24,8 +24,14 @@ impl Fabric {
     /// Accepts a request that a listener has sent to this fabric's channel. The stream is ended
     /// if it has sent nothing by `deadline`.
     pub fn accept(&mut self, incoming: Incoming, deadline: Instant) -> io::Result<StreamKey> {
-        let (key, id) = (self.streams.vacant_key(), incoming.id.key());
-        let mut open = self.open(incoming.id)?;
+        let id = incoming.id.key();
+        // A queue pair for each abandoned request would keep the live ones waiting until they
+        // were abandoned too.
+        self.read_events();
+        if self.abandoned.remove(&id) {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        let (key, mut open) = (self.streams.vacant_key(), self.open(incoming.id)?);
         let ours = self.devices[open.device].queues.limits.message_bytes;
         open.queue_pair
             .id
@@ -53,7 +59,9 @@ impl Fabric {
         let outcome = match (event, &mut self.streams[key]) {
             (Event::AddressResolved, Stream::Resolving(id, _)) => id.resolve_route(),
             (Event::RouteResolved, Stream::Resolving(..)) => self.request(key),
-            (Event::Established(private_data), Stream::Open(open)) if open.message_bytes == 0 => {
+            (Event::Established(private_data), Stream::Open(open))
+                if open.message_bytes == 0 && open.owned =>
+            {
                 let ours = self.devices[open.device].queues.limits.message_bytes;
                 let terms = Terms::parse(&private_data)
                     .ok_or_else(|| io::Error::other("the peer is no Heirlock server"));

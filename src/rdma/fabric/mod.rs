@@ -3,7 +3,7 @@
 mod connect;
 mod transfer;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -56,6 +56,8 @@ enum Stage {
 pub struct Fabric {
     streams: Slab<Stream>,
     by_id: BTreeMap<IdKey, StreamKey>,
+    /// Requests that have ended on their way here.
+    abandoned: BTreeSet<IdKey>,
     devices: Slab<Device>,
     sizing: Sizing,
     channel: Arc<Channel>,
@@ -79,6 +81,7 @@ impl Fabric {
         Ok(Self {
             streams: Slab::new(),
             by_id: BTreeMap::new(),
+            abandoned: BTreeSet::new(),
             devices: Slab::new(),
             sizing,
             channel,
@@ -124,8 +127,9 @@ impl Fabric {
             device.armed = !device.queues.take_event();
         }
         while let Some((id, event)) = self.channel.next_event() {
-            if let Some(&key) = self.by_id.get(&id) {
-                self.handle_event(key, event);
+            match self.by_id.get(&id) {
+                Some(&key) => self.handle_event(key, event),
+                None => _ = self.abandoned.insert(id),
             }
         }
     }

@@ -17,25 +17,35 @@ use super::{checked, created, set_nonblocking};
 const RESOLVE_TIMEOUT_MS: i32 = 10_000;
 const RETRIES_MAX: u8 = 7;
 
-/// An open device. librdmacm opens each once and keeps it for the life of the process.
+/// An open device. librdmacm closes one that has been removed, once no id and no list has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context(pub(super) NonNull<ibv_context>);
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Context {}
 
-impl Context {
-    /// Every device of this host.
-    pub fn all() -> Vec<Self> {
+/// Every device of this host. They stay open for as long as this lives.
+pub struct Devices(Option<NonNull<*mut ibv_context>>, usize);
+
+impl Devices {
+    pub fn list() -> Self {
         let mut count = 0;
-        // SAFETY: the list has `count` entries, which outlive it.
-        unsafe {
-            let Some(list) = NonNull::new(rdma_get_devices(&mut count)) else { return Vec::new() };
-            let all = (0..count as usize).filter_map(|it| NonNull::new(list.add(it).read()));
-            let all = all.map(Self).collect();
-            rdma_free_devices(list.as_ptr());
-            all
-        }
+        // SAFETY: it only writes the count.
+        let list = NonNull::new(unsafe { rdma_get_devices(&mut count) });
+        Self(list, count as usize)
+    }
+
+    pub fn contexts(&self) -> impl Iterator<Item = Context> {
+        // SAFETY: the list has that many entries.
+        let entry = |index| NonNull::new(unsafe { self.0?.add(index).read() });
+        (0..self.1).filter_map(entry).map(Context)
+    }
+}
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours.
+        self.0.inspect(|list| unsafe { rdma_free_devices(list.as_ptr()) });
     }
 }
 

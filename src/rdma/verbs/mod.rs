@@ -13,7 +13,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
-pub use cm::{Channel, Context, Event, Id, IdKey};
+pub use cm::{Channel, Context, Devices, Event, Id, IdKey};
 pub use queue_pair::QueuePair;
 pub use queues::{Buffer, Completion, Queues, Work};
 

@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::{Context, checked, created, set_nonblocking};
+use super::{Context, Devices, checked, created, set_nonblocking};
 
 const POLL_BATCH: usize = 64;
+const COMPLETIONS_FIRST: usize = 1024;
 /// Set in the `wr_id` of a send, whose opcode an error completion does not give.
 pub(super) const SEND: u64 = 1 << 63;
 
@@ -39,6 +40,8 @@ pub(super) struct Handles {
     channel: *mut ibv_comp_channel,
     pub completions: *mut ibv_cq,
     pub receives: *mut ibv_srq,
+    /// Keeps their device open, even if it is removed.
+    _devices: Devices,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -98,8 +101,13 @@ pub struct Queues {
 unsafe impl Send for Queues {}
 
 impl Queues {
-    /// With room for up to `receives` posted buffers, as far as the device goes.
-    pub fn new(Context(context): Context, port: u8, receives: usize) -> io::Result<Self> {
+    /// With room for up to `receives` posted buffers and `sends` sends, as far as the device goes.
+    pub fn new(
+        Context(context): Context,
+        port: u8,
+        receives: usize,
+        sends: usize,
+    ) -> io::Result<Self> {
         let context = context.as_ptr();
         // SAFETY: zero is a valid start for these C structs, and each handle is checked before use.
         unsafe {
@@ -108,17 +116,37 @@ impl Queues {
             checked(ibv_query_device(context, &mut device))?;
             checked(ibv_query_port(context, port, &mut port_state))?;
             if device.max_srq == 0 {
-                return Err(io::Error::other(
+                return Err(io::Error::new(
+                    io::ErrorKind::Unsupported,
                     "the RDMA device has no shared receive queues; use TCP",
                 ));
             }
             let (channel, completions, queue) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
             let domain = created(ibv_alloc_pd(context))?.as_ptr();
-            let mut handles = Handles { domain, channel, completions, receives: queue };
+            let mut handles = Handles {
+                domain,
+                channel,
+                completions,
+                receives: queue,
+                _devices: Devices::list(),
+            };
             handles.channel = created(ibv_create_comp_channel(context))?.as_ptr();
-            let size = device.max_cqe.min(1024);
-            let completions = ibv_create_cq(context, size, ptr::null_mut(), handles.channel, 0);
-            handles.completions = created(completions).map_err(explain_memlock)?.as_ptr();
+            let create = |size: usize| {
+                let size = size.min(device.max_cqe as usize) as i32;
+                let queue = ibv_create_cq(context, size, ptr::null_mut(), handles.channel, 0);
+                created(queue).map(NonNull::as_ptr).map_err(explain_memlock)
+            };
+            handles.completions = create(COMPLETIONS_FIRST / 2)?;
+            let mut completions_max = device.max_cqe;
+            // Many devices cannot resize it, so there it starts at its full size.
+            if ibv_resize_cq(handles.completions, device.max_cqe.min(COMPLETIONS_FIRST as i32)) != 0
+            {
+                ibv_destroy_cq(std::mem::replace(
+                    &mut handles.completions,
+                    create(receives + sends)?,
+                ));
+                completions_max = (*handles.completions).cqe;
+            }
             let mut wanted: ibv_srq_init_attr = zeroed();
             wanted.attr.max_wr = receives.min(device.max_srq_wr as usize) as u32;
             wanted.attr.max_sge = 1;
@@ -126,7 +154,7 @@ impl Queues {
                 created(ibv_create_srq(domain, &mut wanted)).map_err(explain_memlock)?.as_ptr();
             let limits = Limits {
                 receives: wanted.attr.max_wr as usize,
-                completions: device.max_cqe as usize,
+                completions: completions_max as usize,
                 sends: device.max_qp_wr as usize,
                 message_bytes: 128 << port_state.active_mtu.clamp(1, 5),
             };
