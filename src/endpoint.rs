@@ -1,5 +1,7 @@
 //! Where a transport meets a state machine: bytes in, bytes out, and nothing about locks.
 
+use std::collections::VecDeque;
+
 /// One connection of one thread. The number is reused once the connection is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PeerId(pub usize);
@@ -24,7 +26,7 @@ struct Pending {
 #[derive(Default)]
 pub struct Outbox {
     peers: Vec<Pending>,
-    touched: Vec<PeerId>,
+    touched: VecDeque<PeerId>,
 }
 
 impl Outbox {
@@ -34,7 +36,7 @@ impl Outbox {
         let pending = &mut self.peers[peer.0];
         if !pending.listed {
             pending.listed = true;
-            self.touched.push(peer);
+            self.touched.push_back(peer);
         }
         &mut pending.bytes
     }
@@ -43,6 +45,12 @@ impl Outbox {
     pub fn close(&mut self, peer: PeerId) {
         self.to(peer);
         self.peers[peer.0].closing = true;
+    }
+
+    /// Whether the transport has seen to everything. If not, another turn is due at once.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.touched.is_empty()
     }
 
     /// For transports: starts afresh with this peer number.
@@ -63,13 +71,13 @@ impl Outbox {
     }
 
     /// For transports: the peers that [`next_touched`](Self::next_touched) will give.
-    pub fn touched(&self) -> &[PeerId] {
+    pub fn touched(&self) -> &VecDeque<PeerId> {
         &self.touched
     }
 
     /// For transports: a peer with new output or a close. It may be one that is gone.
     pub fn next_touched(&mut self) -> Option<PeerId> {
-        let peer = self.touched.pop()?;
+        let peer = self.touched.pop_front()?;
         self.peers[peer.0].listed = false;
         Some(peer)
     }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use heirlock::Config;
+
 /// Flags that may stand before or after the command.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shared options")]
@@ -14,6 +16,13 @@ pub struct Shared {
     /// Print one JSON object per line
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+impl Shared {
+    /// The terms that every session of a command starts from.
+    pub fn config(&self) -> Config {
+        Config::new(&self.server)
+    }
 }
 
 /// Reads `500ms`, `8s`, `2m` and the like.

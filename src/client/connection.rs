@@ -205,7 +205,7 @@ impl Connection {
     }
 
     /// The next answer or notice among what has been read.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.machine.next_event()
     }

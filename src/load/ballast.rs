@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use heirlock::{Connection, Error, Event, LockId, Mode, Release};
+use heirlock::{Config, Connection, Error, Event, LockId, Mode, Release};
 
-use super::sessions::{Sessions, check_lease};
+use super::sessions::{Sessions, check_event};
 
 /// The longest there is, so that its heartbeats hardly disturb the run.
 const LEASE: Duration = Duration::from_secs(60);
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// Unanswered requests, which bounds the buffers at both ends however many locks there are.
 const WINDOW: u64 = 8192;
 
@@ -19,33 +18,31 @@ pub struct Ballast {
     /// The ids are `prefix:0`, `prefix:1` and so on, and need no memory.
     prefix: u64,
     held: u64,
-    renew_at: Duration,
 }
 
 impl Ballast {
-    /// Takes `count` locks, or fewer if it `is_interrupted`.
-    pub fn take(servers: &str, count: u64, is_interrupted: impl Fn() -> bool) -> Result<Self> {
-        let mut sessions = Sessions::join(servers, usize::from(count > 0), LEASE)?;
+    /// Takes `count` locks, or fewer unless it `goes_on`, which is told how many so far.
+    pub fn take(config: &Config, count: u64, mut goes_on: impl FnMut(u64) -> bool) -> Result<Self> {
+        let mut sessions = Sessions::join(&config.clone().lease(LEASE), usize::from(count > 0))?;
         let prefix = fastrand::u64(..);
         let mut held = 0;
         for connection in sessions.iter_mut() {
-            let locks = ids(prefix, count).take_while(|_| !is_interrupted());
+            let locks = ids(prefix, count)
+                .take_while(|lock| {
+                    let (_, index) = lock.halves();
+                    index % WINDOW != 0 || goes_on(index)
+                })
+                .fuse();
             held = pipeline(connection, locks, |it, lock| it.acquire(lock, Mode::Exclusive))
                 .with_context(|| format!("cannot hold {count} locks"))?;
         }
-        Ok(Self { sessions, prefix, held, renew_at: Duration::ZERO })
+        Ok(Self { sessions, prefix, held })
     }
 
-    /// Keeps the lease. It costs a comparison, but for once in a while.
-    #[inline]
-    pub fn renew(&mut self, elapsed: Duration) -> Result<()> {
-        if elapsed >= self.renew_at {
-            self.renew_at = elapsed + RENEWAL_INTERVAL;
-            for connection in self.sessions.iter_mut() {
-                count_answers(connection, Some(Duration::ZERO))?;
-            }
-        }
-        Ok(())
+    pub fn renew(&mut self) -> Result<()> {
+        self.sessions
+            .iter_mut()
+            .try_for_each(|it| count_answers(it, Some(Duration::ZERO)).map(drop))
     }
 
     /// A bare `close` would buffer every release at once.
@@ -92,9 +89,7 @@ fn count_answers(connection: &mut Connection, timeout: Option<Duration>) -> Resu
             Event::Refused { reason, .. } => {
                 bail!("refused with {reason}; lower --held, or raise the server's --max-locks")
             }
-            Event::Jeopardy => check_lease(connection)?,
-            Event::Lost(error) => return Err(error.into()),
-            _ => {}
+            event => check_event(event, connection)?,
         }
     }
     Ok(answers)

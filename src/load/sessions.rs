@@ -4,7 +4,7 @@ use std::slice::IterMut;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use heirlock::{Backup, Config, Connection, Event};
+use heirlock::{Config, Connection, Event};
 
 /// How long one session is waited for before the others get their heartbeats.
 const TURN: Duration = Duration::from_millis(1);
@@ -13,14 +13,21 @@ const TURN: Duration = Duration::from_millis(1);
 pub struct Sessions(Vec<Connection>);
 
 impl Sessions {
-    pub fn join(servers: &str, count: usize, lease: Duration) -> Result<Self> {
-        // A generator that is killed must leave no marks.
-        let config = Config::new(servers).lease(lease).backup(Backup::WriteThrough);
+    pub fn join(config: &Config, count: usize) -> Result<Self> {
         let connections = (0..count).map(|_| Connection::start(config.clone()));
         let mut sessions = Self(connections.collect::<Result<_, _>>()?);
         // Joining has a timeout of its own.
         sessions.await_all(|event| matches!(event, Event::Ready { .. }), |_| Ok(()))?;
         Ok(sessions)
+    }
+
+    /// Deals them out evenly.
+    pub fn split(mut self, parts: usize) -> Vec<Self> {
+        (1..=parts).rev().map(|left| Self(self.0.drain(..self.0.len() / left).collect())).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub fn iter_mut(&mut self) -> IterMut<'_, Connection> {
@@ -64,8 +71,23 @@ impl Drop for Sessions {
     }
 }
 
+#[inline]
+pub fn poll_now(connection: &mut Connection) -> Result<()> {
+    Ok(connection.poll(Some(Duration::ZERO))?)
+}
+
+/// For the events that answer nothing.
+#[cold]
+pub fn check_event(event: Event, connection: &Connection) -> Result<()> {
+    match event {
+        Event::Jeopardy => check_lease(connection),
+        Event::Lost(error) => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
 /// A session would look for its server for ever; a measurement should not.
-pub fn check_lease(connection: &Connection) -> Result<()> {
+fn check_lease(connection: &Connection) -> Result<()> {
     ensure!(
         connection.is_valid(),
         "the server has not answered for a whole lease; check that it runs, or raise --lease"

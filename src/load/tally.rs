@@ -1,61 +1,56 @@
-//! What a run counts.
+//! A whole run's figures.
 
-use std::fmt;
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
+use super::meter::{Backdrop, Interval, Latencies};
 
-const LATENCY_NANOSECONDS_MAX: u64 = 3_600_000_000_000;
-const SIGNIFICANT_DIGITS: u8 = 3;
-
+/// The sum of the intervals so far.
+#[derive(Default)]
 pub struct Tally {
-    /// Locks that were granted and whose release was confirmed.
-    pub pairs: u64,
     pub elapsed: Duration,
-    latency_nanoseconds: Histogram<u64>,
-    errors: u64,
-    first_error: Option<String>,
+    pub pairs: u64,
+    pub unsent: u64,
+    /// From a request to its answer, acquires and releases alike.
+    pub latencies: Latencies,
+    pub errors: u64,
+    pub first_error: Option<String>,
+    pub failovers: Failovers,
+}
+
+#[derive(Default)]
+pub struct Failovers {
+    /// From a node's abandoning its session to its backup's notice, which includes the disk.
+    pub notice: Latencies,
+    /// From that notice.
+    pub first_grant: Latencies,
+    pub last_grant: Latencies,
+    /// Of the unrelated pairs.
+    pub calm: Latencies,
+    pub recovering: Latencies,
 }
 
 impl Tally {
-    pub(super) fn new() -> Self {
-        let latency_nanoseconds =
-            Histogram::new_with_max(LATENCY_NANOSECONDS_MAX, SIGNIFICANT_DIGITS)
-                .expect("the bounds are valid");
-        Self {
-            pairs: 0,
-            elapsed: Duration::ZERO,
-            latency_nanoseconds,
-            errors: 0,
-            first_error: None,
+    pub(super) fn add(&mut self, interval: &Interval) {
+        self.elapsed = self.elapsed.max(interval.end);
+        self.pairs += interval.pairs;
+        self.unsent += interval.unsent;
+        self.latencies.0 += &interval.latencies.0;
+        self.errors += interval.errors;
+        self.first_error = self.first_error.take().or(interval.first_error.clone());
+        let Failovers { notice, first_grant, last_grant, calm, recovering } = &mut self.failovers;
+        match interval.backdrop {
+            Backdrop::Unknown => {}
+            Backdrop::Calm => calm.0 += &interval.latencies.0,
+            Backdrop::Recovery(times) => {
+                recovering.0 += &interval.latencies.0;
+                for (all, time) in [notice, first_grant, last_grant].into_iter().zip(times) {
+                    all.0.saturating_record(time);
+                }
+            }
         }
-    }
-
-    #[inline]
-    pub(super) fn record_latency(&mut self, nanoseconds: u64) {
-        self.latency_nanoseconds.saturating_record(nanoseconds);
-    }
-
-    #[cold]
-    pub(super) fn record_error(&mut self, cause: fmt::Arguments<'_>) {
-        self.errors += 1;
-        self.first_error.get_or_insert_with(|| cause.to_string());
     }
 
     pub fn pairs_per_second(&self) -> u64 {
         (self.pairs as f64 / self.elapsed.as_secs_f64()).round() as u64
-    }
-
-    /// The time from a request to its answer, acquires and releases alike.
-    pub fn latency_microseconds(&self, quantile: f64) -> f64 {
-        self.latency_nanoseconds.value_at_quantile(quantile) as f64 / 1e3
-    }
-
-    pub fn errors(&self) -> u64 {
-        self.errors
-    }
-
-    pub fn first_error(&self) -> Option<&str> {
-        self.first_error.as_deref()
     }
 }

@@ -11,4 +11,4 @@ pub use grant::{Grant, Refusal, Value};
 pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, Token};
 pub use lock_id::LockId;
 pub use mode::{Mode, ModeSet, ParseModeError};
-pub use time::Time;
+pub use time::{Jiffy, Time};

@@ -21,6 +21,23 @@ impl Time {
     }
 }
 
+/// Changes with the kernel's tick, every 10 ms at most, and is far cheaper to read than the time.
+/// Suspending takes many ticks, so two equal readings were taken moments apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Jiffy(pub i64, pub i64);
+
+impl Jiffy {
+    /// Ten times the longest tick, for when the core that keeps the time is late.
+    pub const LENGTH_MAX: Duration = Duration::from_millis(100);
+
+    /// The present one.
+    #[inline]
+    pub fn now() -> Self {
+        let time = clock_gettime(ClockId::MonotonicCoarse);
+        Self(time.tv_sec, time.tv_nsec)
+    }
+}
+
 impl Add<Duration> for Time {
     type Output = Self;
 

@@ -73,6 +73,7 @@ impl Control {
 
     fn turn(&mut self) -> io::Result<()> {
         let deadline = self.porter.deadline().min(self.accept_at);
+        let deadline = if self.out.is_empty() { deadline } else { Time(0) };
         self.transport.wait((deadline != Time::NEVER).then(|| deadline - Time::now()))?;
         if self.transport.receive(&mut self.porter, &mut self.out) || self.accept_at <= Time::now()
         {
@@ -93,7 +94,9 @@ impl Control {
             self.records.send(record).map_err(io::Error::other)?;
         }
         let news: Vec<_> = std::iter::from_fn(|| self.porter.roster.poll_mail()).collect();
-        self.shards.iter().for_each(|shard| shard.send(news.iter().cloned().map(Delivery::News)));
+        for shard in &self.shards {
+            shard.send(news.iter().cloned().map(Delivery::News));
+        }
         while let Some((peer, shard, opening)) = self.porter.poll_handover() {
             match self.transport.tcp.hand_over(peer)? {
                 Some(stream) => self.shards[shard].send([Delivery::Tcp(stream, opening)]),

@@ -14,6 +14,7 @@ mod control;
 mod error;
 mod listeners;
 mod shard_thread;
+mod stopwatch;
 mod threads;
 
 use std::net::SocketAddr;
@@ -28,7 +29,7 @@ use crate::model::Time;
 use crate::model::limits::TOKENS_AHEAD_MIN;
 use crate::record::{FileStore, Record, Store, Volatile};
 use crate::roster::{RosterConfig, Start};
-use crate::shard::{Shard, ShardConfig};
+use crate::shard::ShardConfig;
 use control::{Control, ToControl};
 use error::Cause;
 use listeners::Listeners;
@@ -90,9 +91,14 @@ impl Server {
                 locks_max: config.max_locks.div_ceil(cores.len()),
                 seed: random()?,
             };
-            let shard = Shard::new(shard_config, opening.clone(), Time::now());
             let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);
-            let thread = ShardThread { index, shard, spin, fabric, control: control.clone() };
+            let thread = ShardThread {
+                config: shard_config,
+                opening: opening.clone(),
+                spin,
+                fabric,
+                control: control.clone(),
+            };
             shards.push(thread.spawn(core, io, &mut threads)?);
         }
         let records = spawn_writer(store, control.clone(), &mut threads)?;

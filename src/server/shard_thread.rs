@@ -8,13 +8,16 @@ use std::time::Duration;
 use super::Io;
 use super::control::ToControl;
 use super::error::{Cause, StartError};
+use super::stopwatch::Stopwatch;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::endpoint::{Endpoint, Outbox};
 use crate::mail::ToShard;
 use crate::model::Time;
 use crate::rdma::{Fabric, Incoming};
-use crate::shard::Shard;
+use crate::shard::{Shard, ShardConfig};
 use crate::transport::{Dual, Epoll, Transport, Uring};
+
+const DELIVERIES_PER_TURN: usize = 64;
 
 /// News and connections share a queue, so a shard hears of a session before it meets it.
 pub enum Delivery {
@@ -25,8 +28,8 @@ pub enum Delivery {
 }
 
 pub struct ShardThread {
-    pub index: usize,
-    pub shard: Shard,
+    pub config: ShardConfig,
+    pub opening: Vec<ToShard>,
     pub spin: Duration,
     pub fabric: Option<Fabric>,
     pub control: Mailbox<ToControl>,
@@ -42,7 +45,7 @@ impl ShardThread {
         let (mailbox, inbox) = Mailbox::new()?;
         // Dropped without a word once the thread is set up.
         let (complaint, complaints) = mpsc::channel();
-        let name = format!("shard-{}", self.index);
+        let name = format!("shard-{}", self.config.index);
         threads.spawn(&name, Some(mailbox.doorbell.clone()), move |stop| {
             let cause = if !core_affinity::set_for_current(core_affinity::CoreId { id: core }) {
                 Cause::Pin(core)
@@ -70,55 +73,69 @@ impl ShardThread {
         complaint: mpsc::Sender<Cause>,
     ) -> io::Result<()> {
         drop(complaint);
-        let Self { index, mut shard, spin, fabric, control } = self;
+        let Self { config, opening, spin, fabric, control } = self;
+        // Made here, so that its memory comes from this thread's arena and this core's node.
+        let mut shard = Shard::new(config, opening, Time::now());
         let mut transport = Dual::new(sockets, fabric)?;
         let mut out = Outbox::default();
-        let (mut has_work, mut spin_until, mut now) = (true, Time(0), Time(0));
+        let mut stopwatch = Stopwatch::if_debugging(config.index);
+        let (mut has_work, mut has_mail, mut spin_until) = (true, false, Time(0));
         loop {
+            stopwatch.iter_mut().for_each(Stopwatch::lap);
+            // The clock is read before the wait, so that a request does not wait for it.
+            let mut now = Time::now();
             let stay_awake = has_work || now < spin_until;
-            let has_input = transport.wait(stay_awake.then_some(Duration::ZERO))?;
-            now = Time::now();
-            if !has_input && !has_work {
+            if !transport.wait(stay_awake.then_some(Duration::ZERO))? && !has_work {
                 continue;
+            }
+            if !stay_awake {
+                now = Time::now();
             }
             shard.set_time(now);
             let requests = shard.requests();
-            if transport.receive(&mut shard, &mut out) {
+            has_mail |= transport.receive(&mut shard, &mut out);
+            if has_mail {
                 if stop.is_due() {
                     return Ok(());
                 }
-                for delivery in inbox.receiver.try_iter() {
-                    deliver(delivery, &mut shard, &mut transport, &mut out);
-                }
+                has_mail = deliver(inbox, &mut shard, &mut transport, &mut out);
             }
-            has_work = shard.work(&mut out);
-            transport.send(&mut shard, &mut out).expect("the event loop has failed");
-            control.send(
-                std::iter::from_fn(|| shard.poll_mail()).map(|it| ToControl::Report(index, it)),
-            );
+            has_work = shard.work(&mut out) || has_mail;
+            transport.send(&mut shard, &mut out)?;
+            has_work |= !out.is_empty();
+            let reports = std::iter::from_fn(|| shard.poll_mail());
+            control.send(reports.map(|it| ToControl::Report(config.index, it)));
             // Probes and news do not count, or an idle cluster would keep the core spinning.
-            if shard.requests() != requests {
-                now = Time::now();
-                spin_until = now + spin;
+            if shard.requests() != requests && !spin.is_zero() {
+                spin_until = Time::now() + spin;
             }
         }
     }
 }
 
+/// Takes a turn's worth of mail, and says whether there may be more.
 fn deliver(
-    delivery: Delivery,
+    inbox: &Inbox<Delivery>,
     shard: &mut Shard,
     transport: &mut Dual<impl Transport>,
     out: &mut Outbox,
-) {
-    match delivery {
-        Delivery::News(news) => shard.handle_mail(news, out),
-        Delivery::Rdma(incoming) => _ = transport.accept(incoming, out),
-        // If it cannot be adopted it is dropped, and its client tries again.
-        Delivery::Tcp(stream, opening) => {
-            if let Ok(peer) = transport.adopt(stream, out) {
-                shard.handle_bytes(peer, &opening, out);
+) -> bool {
+    for _ in 0..DELIVERIES_PER_TURN {
+        match inbox.receiver.try_recv() {
+            Ok(Delivery::News(news)) => shard.handle_mail(news, out),
+            // If it cannot be adopted it is dropped, and its client tries again.
+            Ok(Delivery::Tcp(stream, opening)) => {
+                if let Ok(peer) = transport.adopt(stream, out) {
+                    shard.handle_bytes(peer, &opening, out);
+                }
             }
+            // Making a queue pair takes a turn by itself.
+            Ok(Delivery::Rdma(incoming)) => {
+                transport.accept(incoming, out);
+                break;
+            }
+            Err(_) => return false,
         }
     }
+    true
 }

@@ -22,7 +22,7 @@ impl Shard {
             && self.store.table.find(lock).is_none();
         clear.then(|| {
             let hold = Hold::new(owner, mode, self.tokens.take(), self.now);
-            self.store.table.insert(lock, Entry::Sole(hold));
+            self.store.table.insert(lock, Entry::Sole(hold, None));
             self.members.count_hold(&hold, Change::Add);
             self.plain_grant(lock, mode, hold.token)
         })
@@ -32,7 +32,7 @@ impl Shard {
     pub(super) fn lower(&mut self, owner: Owner, lowering: Lowering<'_>, out: &mut Outbox) {
         let Some(position) = self.store.table.find(lowering.lock) else { return };
         match self.store.table[position] {
-            Entry::Sole(hold)
+            Entry::Sole(hold, None)
                 if hold.owner == owner
                     && { hold.token } == lowering.token
                     && lowering.keep.is_none() =>

@@ -16,6 +16,7 @@ const PAGE_LOCKS: usize = 64;
 const PAGE_ENTRIES: usize = 16_384;
 
 impl Shard {
+    #[cold]
     pub(super) fn handle_query(
         &mut self,
         peer: PeerId,
@@ -58,7 +59,7 @@ impl Shard {
         while cursor > end && described < PAGE_LOCKS {
             cursor -= 1;
             match self.store.table[cursor] {
-                Entry::Sole(hold) if marked_only && !self.members.is_void(hold.owner) => {}
+                Entry::Sole(hold, None) if marked_only && !self.members.is_void(hold.owner) => {}
                 _ => {
                     self.send_row(peer, self.store.table.id_at(cursor), marked_only, out);
                     described += 1;

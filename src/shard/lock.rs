@@ -21,8 +21,8 @@ impl Tick {
 }
 
 /// Packed, so that a lock with one holder fits a 40-byte table entry.
-#[derive(Clone, Copy, Debug)]
-#[repr(C, packed(4))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, packed(2))]
 pub struct Hold {
     pub token: Token,
     pub since: Tick,
@@ -63,7 +63,7 @@ pub struct Claim {
 }
 
 /// A failed session's hold, for as long as its backup may take it over.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Orphan {
     pub mode: Mode,
     /// It has had an heir, so `done` does not speak for it (B4).
@@ -72,7 +72,7 @@ pub struct Orphan {
 
 /// What one failure has left on a lock. It outlasts both mark and orphan while the recovery is
 /// open, because ordinary requests still queue then (B2).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bequest {
     pub from: Slot,
     pub marked: bool,
@@ -86,6 +86,15 @@ pub struct Bequest {
 impl Bequest {
     pub fn mark(from: Slot) -> Self {
         Self { from, marked: true, orphan: None, heir: None, reprieved: false }
+    }
+
+    /// As a claim leaves it.
+    pub fn inherited(from: Slot, heir: Hold) -> Self {
+        Self {
+            orphan: Some(Orphan { mode: heir.mode, claimed: true }),
+            heir: Some(heir),
+            ..Self::mark(from)
+        }
     }
 }
 

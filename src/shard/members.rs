@@ -1,6 +1,7 @@
 //! The sessions that a shard knows, living and failed, and how much each has in the table.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU16;
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
@@ -13,7 +14,14 @@ use crate::model::{NodeId, SessionId, Token};
 
 /// A member's place. It is reused only when nothing in the table refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot(u16);
+pub struct Slot(NonZeroU16);
+
+impl Slot {
+    #[inline]
+    fn index(self) -> usize {
+        usize::from(self.0.get()) - 1
+    }
+}
 
 /// Whose a hold, request or claim is, and on which of their connections it was last stated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,13 +168,14 @@ impl Members {
 
     pub fn insert(&mut self, member: Member) -> Slot {
         let session = member.session;
-        let slot = Slot(self.slots.insert(member).try_into().expect("the record is bounded"));
+        let number = u16::try_from(self.slots.insert(member) + 1).ok().and_then(NonZeroU16::new);
+        let slot = Slot(number.expect("the record is bounded"));
         self.by_session.insert(session, slot);
         slot
     }
 
     pub fn remove(&mut self, slot: Slot) {
-        let session = self.slots.remove(slot.0.into()).session;
+        let session = self.slots.remove(slot.index()).session;
         // A client may have restated an inheritance from an id that a real session has got since.
         if self.find(session) == Some(slot) {
             self.by_session.remove(&session);
@@ -218,7 +227,7 @@ impl Members {
         change.apply(&mut self.marked, lock.is_marked());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count_hold(&mut self, hold: &Hold, change: Change) {
         let counts = self.count_entry(hold.owner, change);
         change.apply(&mut counts.dirty, hold.mode.is_dirty());
@@ -241,7 +250,7 @@ impl Members {
         self.changed.insert(from);
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_entry(&mut self, owner: Owner, change: Change) -> &mut Counts {
         let member = &mut self[owner.slot];
         change.apply(&mut member.counts.entries, true);
@@ -262,13 +271,13 @@ impl Index<Slot> for Members {
 
     #[inline]
     fn index(&self, slot: Slot) -> &Member {
-        &self.slots[slot.0.into()]
+        &self.slots[slot.index()]
     }
 }
 
 impl IndexMut<Slot> for Members {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut Member {
-        &mut self.slots[slot.0.into()]
+        &mut self.slots[slot.index()]
     }
 }

@@ -20,7 +20,7 @@ mod visit;
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::endpoint::Outbox;
+use crate::endpoint::{Outbox, PeerId};
 use crate::mail::{Load, ToRoster, ToShard};
 use crate::model::{ClusterId, Epoch, Time};
 use lock::Tick;
@@ -72,6 +72,8 @@ pub struct Shard {
     store: Store,
     members: Members,
     peers: Vec<Option<Peer>>,
+    /// Connections that may not have finished their handshake, oldest first.
+    strangers: VecDeque<(Tick, PeerId)>,
     tokens: Tokens,
     sweep: Sweep,
 
@@ -101,6 +103,7 @@ impl Shard {
             store: Store::new(config.seed),
             members: Members::default(),
             peers: Vec::new(),
+            strangers: VecDeque::new(),
             tokens: Tokens::new(config.first_token),
             sweep: Sweep::default(),
             // The opening counts as one, so that the grace ends in the usual way.
@@ -120,7 +123,7 @@ impl Shard {
         shard
     }
 
-    /// Sets the time by which holds and waits are dated for operators. No rule depends on it.
+    /// Sets the time by which holds and waits are dated, and handshakes timed. No rule depends on it.
     pub fn set_time(&mut self, now: Time) {
         self.now = Tick::after(now - self.started);
     }
@@ -131,6 +134,7 @@ impl Shard {
         if self.sweep.is_running() {
             self.sweep_slice(out);
         }
+        self.drop_dawdlers(out);
         self.report();
         self.sweep.is_running()
     }

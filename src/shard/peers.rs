@@ -1,8 +1,10 @@
 //! A shard's connections: the handshake, and each frame's way to its rule.
 
 use super::Shard;
+use super::lock::Tick;
 use super::members::{Life, Owner, Slot};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
+use crate::model::limits::HANDSHAKE_TIMEOUT;
 use crate::model::{LockId, SessionId, Token};
 use crate::wire::operator::Query;
 use crate::wire::{
@@ -10,16 +12,15 @@ use crate::wire::{
     Welcome,
 };
 
-#[derive(Default)]
 pub struct Peer {
     deframer: Deframer,
     speaker: Speaker,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 enum Speaker {
-    #[default]
-    Stranger,
+    /// Since its first bytes.
+    Stranger(Tick),
     Session(Owner),
     Operator,
 }
@@ -29,14 +30,17 @@ impl Endpoint for Shard {
         if self.peers.len() <= id.0 {
             self.peers.resize_with(id.0 + 1, || None);
         }
-        let Peer { mut deframer, mut speaker } = self.peers[id.0].take().unwrap_or_default();
+        let Peer { mut deframer, mut speaker } = self.peers[id.0].take().unwrap_or_else(|| {
+            self.strangers.push_back((self.now, id));
+            Peer { deframer: Deframer::default(), speaker: Speaker::Stranger(self.now) }
+        });
         let mut queries = 0;
         let outcome = deframer.feed(bytes, |batch| {
             self.store.table.prefetch(batch.clone().map(|(frame, _)| frame.lock()));
             for (frame, body) in batch {
                 let outcome = match speaker {
                     Speaker::Session(owner) => self.handle_request(id, owner, frame, body, out),
-                    Speaker::Stranger => self.greet(id, frame, body, out).map(|it| speaker = it),
+                    Speaker::Stranger(_) => self.greet(id, frame, body, out).map(|it| speaker = it),
                     // Each may take a while, so they come one at a time.
                     Speaker::Operator if queries > 0 => Err(Fault::OutOfOrder),
                     Speaker::Operator => Query::decode(frame, body).and_then(|query| {
@@ -123,6 +127,23 @@ impl Shard {
         if ours { Ok(()) } else { Err(Fault::Misrouted) }
     }
 
+    /// RDMA connections come straight here, so no porter has timed their handshake.
+    #[inline]
+    pub(super) fn drop_dawdlers(&mut self, out: &mut Outbox) {
+        while let Some(&(since, id)) = self.strangers.front() {
+            if matches!(self.peers[id.0], Some(Peer { speaker: Speaker::Stranger(it), .. }) if it == since)
+            {
+                if u128::from(self.now.milliseconds_since(since)) <= HANDSHAKE_TIMEOUT.as_millis() {
+                    return;
+                }
+                out.close(id);
+                self.handle_closed(id);
+            }
+            self.strangers.pop_front();
+        }
+    }
+
+    #[cold]
     fn greet(
         &mut self,
         peer: PeerId,

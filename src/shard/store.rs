@@ -1,8 +1,9 @@
-//! How locks are kept: inline while they have one holder and nothing else, boxed otherwise.
+//! How locks are kept: inline while they are simple, boxed otherwise.
 
 use slab::Slab;
 
-use super::lock::{Hold, Lock};
+use super::lock::{Bequest, Hold, Lock, Orphan};
+use super::members::Slot;
 use crate::model::LockId;
 use crate::table::Table;
 
@@ -11,9 +12,55 @@ const SPARES_MAX: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub enum Entry {
-    Sole(Hold),
+    /// One hold and nothing else. With a failed member, it is an heir's that has not settled.
+    Sole(Hold, Option<Slot>),
+    /// One failure's mark, and its orphan if that can be claimed.
+    Left {
+        from: Slot,
+        marked: bool,
+        orphan: Option<Orphan>,
+    },
     Boxed(u32),
 }
+
+impl Entry {
+    /// Empties a lock into an entry, if one can say all of it. So the locks of a failed session
+    /// cost no more than they did while it lived.
+    fn pack(lock: &mut Lock) -> Result<Option<Self>, TooComplex> {
+        if !(lock.waiters.is_empty() && lock.claims.is_empty() && lock.value.is_none()) {
+            return Err(TooComplex);
+        }
+        let entry = match (&lock.holds[..], &lock.bequests[..]) {
+            ([], []) => None,
+            (&[hold], []) => Some(Self::Sole(hold, None)),
+            ([], &[Bequest { from, marked, orphan, heir: None, reprieved: false }]) => {
+                Some(Self::Left { from, marked, orphan })
+            }
+            ([], &[bequest @ Bequest { from, heir: Some(heir), .. }])
+                if bequest == Bequest::inherited(from, heir) =>
+            {
+                Some(Self::Sole(heir, Some(from)))
+            }
+            _ => return Err(TooComplex),
+        };
+        lock.holds.clear();
+        lock.bequests.clear();
+        Ok(entry)
+    }
+
+    fn unpack(self, lock: &mut Lock) {
+        match self {
+            Self::Sole(hold, None) => lock.holds.push(hold),
+            Self::Sole(heir, Some(from)) => lock.bequests.push(Bequest::inherited(from, heir)),
+            Self::Left { from, marked, orphan } => {
+                lock.bequests.push(Bequest { marked, orphan, ..Bequest::mark(from) })
+            }
+            Self::Boxed(_) => unreachable!("that is never packed"),
+        }
+    }
+}
+
+struct TooComplex;
 
 const _: () = assert!(Table::<Entry>::ENTRY_BYTES == 40);
 
@@ -43,30 +90,28 @@ impl Store {
     /// Takes a lock out, empty if it does not exist. It must be put back before any other change.
     pub fn take(&mut self, id: LockId) -> Taken {
         let position = self.table.find(id);
-        let sole = match position.map(|position| self.table[position]) {
-            Some(Entry::Boxed(key)) => {
-                return Taken { lock: self.boxed.remove(key as usize), position };
-            }
-            Some(Entry::Sole(hold)) => Some(hold),
-            None => None,
-        };
+        let entry = position.map(|position| self.table[position]);
+        if let Some(Entry::Boxed(key)) = entry {
+            return Taken { lock: self.boxed.remove(key as usize), position };
+        }
         let mut lock = self.spares.pop().unwrap_or_else(|| Box::new(Lock::new(id)));
         lock.id = id;
-        lock.holds.extend(sole);
+        if let Some(entry) = entry {
+            entry.unpack(&mut lock);
+        }
         Taken { lock, position }
     }
 
     pub fn put_back(&mut self, Taken { mut lock, position }: Taken) {
         let id = lock.id;
-        let entry = if lock.is_plain() && lock.holds.len() <= 1 {
-            let sole = lock.holds.pop();
+        let entry = if let Ok(entry) = Entry::pack(&mut lock) {
             if self.spares.len() < SPARES_MAX {
                 self.spares.push(lock);
             }
             if self.boxed.is_empty() && self.boxed.capacity() > SPARES_MAX {
                 self.boxed = Slab::new();
             }
-            sole.map(Entry::Sole)
+            entry
         } else {
             Some(Entry::Boxed(self.boxed.insert(lock) as u32))
         };

@@ -54,7 +54,8 @@ impl Shard {
         while cursor > 0 && cost < SLICE_COST {
             cursor -= 1;
             match self.store.table[cursor] {
-                Entry::Sole(hold) if !self.members.is_void(hold.owner) => cost += 1,
+                // Only its holder's end or reconnect is news to such a lock, inherited or not.
+                Entry::Sole(hold, _) if !self.members.is_void(hold.owner) => cost += 1,
                 _ => {
                     cost += self.visit(self.store.table.id_at(cursor), out, |visit| {
                         VISIT_COST + 4 * (visit.lock.holds.len() + visit.lock.waiters.len())

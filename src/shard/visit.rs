@@ -16,6 +16,7 @@ pub struct Visit<'a> {
 }
 
 impl Shard {
+    #[inline(never)]
     pub(super) fn visit<R>(
         &mut self,
         id: LockId,

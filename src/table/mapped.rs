@@ -64,7 +64,12 @@ impl<T: Copy> MappedVec<T> {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch is a hint and never faults.
         unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(address.cast());
+            if !size_of::<T>().is_power_of_two() {
+                // It may lie across two cache lines.
+                _mm_prefetch::<_MM_HINT_T0>(address.wrapping_add(1).wrapping_byte_sub(1).cast());
+            }
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = address;
@@ -85,12 +90,17 @@ impl<T: Copy> MappedVec<T> {
             };
             self.start = Self::mapped_or_abort(mapping);
             self.mapped_bytes = doubled;
-            if doubled == 2 * STEP_BYTES {
-                // Lookups in a large table are bound by TLB misses.
-                self.advise(0, doubled, Advice::LinuxHugepage);
-            }
         }
-        self.usable_bytes = self.mapped_bytes.min(self.usable_bytes + STEP_BYTES);
+        let step = self.usable_bytes;
+        self.usable_bytes = self.mapped_bytes.min(step + STEP_BYTES);
+        if step >= STEP_BYTES {
+            // Lookups in a large table want huge pages, but faulting one in can take milliseconds.
+            // A step that starts on small pages stays on them until the kernel's own thread
+            // merges them.
+            self.advise(0, self.mapped_bytes, Advice::LinuxNoHugepage);
+            self.advise(step, 1, Advice::LinuxPopulateWrite);
+            self.advise(0, self.mapped_bytes, Advice::LinuxHugepage);
+        }
     }
 
     #[cold]

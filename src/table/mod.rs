@@ -16,8 +16,13 @@ const BUCKETS_MIN: usize = 1024;
 /// Most buckets are empty, so that looking up a new id seldom touches an entry.
 const BUCKETS_PER_ENTRY_MIN: usize = 2;
 const BUCKETS_PER_ENTRY_MAX: usize = 3;
+/// A small table can afford more, which spares it the mispredicted branches of collisions.
+const BUCKETS_PER_ENTRY_SPARSE: usize = 16;
+const BUCKETS_SPARSE_MAX: usize = 1 << 14;
 /// Load that comes and goes within this many buckets causes no splitting and merging.
 const BUCKETS_SLACK: usize = 1 << 15;
+/// Splits and merges go through the buckets in order, so they prefetch this many ahead.
+const LOOKAHEAD: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Entry<V> {
@@ -64,7 +69,7 @@ impl<V: Copy> Table<V> {
     }
 
     /// The position of `id`.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, id: LockId) -> Option<usize> {
         let mut position = self.buckets[self.bucket_of(id)];
         // `NONE` is out of range, which ends the chain.
@@ -84,21 +89,22 @@ impl<V: Copy> Table<V> {
     }
 
     /// Adds an id that is not in the table, and returns its position.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, id: LockId, value: V) -> usize {
         let position = self.len();
         assert!(position < NONE as usize, "callers limit the number of locks");
         let bucket = self.bucket_of(id);
         let next = std::mem::replace(&mut self.buckets[bucket], position as u32);
         self.entries.push(Entry { id, next, value });
-        while self.buckets.len() < self.len() * BUCKETS_PER_ENTRY_MIN {
+        let sparse = BUCKETS_SPARSE_MAX.min(self.len() * BUCKETS_PER_ENTRY_SPARSE);
+        while self.buckets.len() < sparse.max(self.len() * BUCKETS_PER_ENTRY_MIN) {
             self.split();
         }
         position
     }
 
     /// Removes the entry at a position.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, position: usize) {
         *self.link_to(position) = self.entries[position].next;
         let last = self.len() - 1;
@@ -107,6 +113,10 @@ impl<V: Copy> Table<V> {
             self.entries[position] = self.entries[last];
         }
         self.entries.pop();
+        if self.is_large() {
+            // A later removal will move that entry, and rewrite its bucket.
+            self.buckets.prefetch(self.bucket_of(self.id_at(last - LOOKAHEAD)));
+        }
         while self.buckets.len() > self.len() * BUCKETS_PER_ENTRY_MAX + BUCKETS_SLACK {
             self.merge();
         }
@@ -116,14 +126,23 @@ impl<V: Copy> Table<V> {
     /// misses of a batch overlap.
     #[inline]
     pub fn prefetch(&self, ids: impl Iterator<Item = LockId> + Clone) {
-        if self.buckets.len() <= 2 * BUCKETS_SLACK {
+        if !self.is_large() {
             return;
         }
         ids.clone().for_each(|id| self.buckets.prefetch(self.bucket_of(id)));
-        for id in ids {
-            let head = self.buckets[self.bucket_of(id)];
-            self.entries.prefetch(if head == NONE { 0 } else { head as usize });
-        }
+        ids.for_each(|id| self.prefetch_chain(self.bucket_of(id)));
+    }
+
+    /// Whether it has outgrown the processor's cache.
+    #[inline]
+    fn is_large(&self) -> bool {
+        self.buckets.len() > 2 * BUCKETS_SLACK
+    }
+
+    #[inline]
+    fn prefetch_chain(&self, bucket: usize) {
+        let head = self.buckets[bucket];
+        self.entries.prefetch(if head == NONE { 0 } else { head as usize });
     }
 
     #[inline]
@@ -140,7 +159,7 @@ impl<V: Copy> Table<V> {
     }
 
     /// The bucket head or `next` field that points at `position`.
-    #[inline]
+    #[inline(always)]
     fn link_to(&mut self, position: usize) -> &mut u32 {
         let bucket = self.bucket_of(self.id_at(position));
         let mut current = self.buckets[bucket] as usize;
@@ -153,18 +172,23 @@ impl<V: Copy> Table<V> {
         &mut self.entries[current].next
     }
 
+    #[inline(never)]
     fn split(&mut self) {
         let new = self.buckets.len();
         if new > self.mask {
             self.mask = self.mask << 1 | 1;
         }
         self.buckets.push(NONE);
-        let chain = std::mem::replace(&mut self.buckets[new & self.mask >> 1], NONE);
+        let old = new & self.mask >> 1;
+        self.prefetch_chain(old + LOOKAHEAD);
+        let chain = std::mem::replace(&mut self.buckets[old], NONE);
         self.refile(chain);
     }
 
+    #[inline(never)]
     fn merge(&mut self) {
         let chain = self.buckets.pop().expect("the slack keeps some buckets");
+        self.prefetch_chain(self.buckets.len() - LOOKAHEAD);
         self.mask = self.buckets.len().next_power_of_two() - 1;
         self.refile(chain);
     }

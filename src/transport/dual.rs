@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use super::sending::Sending;
-use super::{Lane, Transport};
+use super::{Lane, TURN_SENDS, Transport};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
 use crate::model::limits::HANDSHAKE_TIMEOUT;
 use crate::rdma::{Fabric, Happening, Incoming};
@@ -33,6 +33,9 @@ impl<T: Transport> Dual<T> {
     pub fn accept(&mut self, incoming: Incoming, out: &mut Outbox) -> Option<PeerId> {
         let fabric = self.fabric.as_mut().expect("requests go only to threads with a fabric");
         let accepted = fabric.accept(incoming, Instant::now() + HANDSHAKE_TIMEOUT);
+        if accepted.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::ConnectionAborted) {
+            return None;
+        }
         let was_failing = std::mem::replace(&mut self.accept_failing, accepted.is_err());
         if let (Err(error), false) = (&accepted, was_failing) {
             tracing::warn!(%error, "cannot accept an RDMA connection");
@@ -87,8 +90,9 @@ impl<T: Transport> Transport for Dual<T> {
     }
 
     fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()> {
-        // The sockets' loop empties the list afterwards, and passes over these.
-        for index in 0..if self.fabric.is_some() { out.touched().len() } else { 0 } {
+        // The sockets' loop takes as many off the list afterwards, and passes over these.
+        let due = if self.fabric.is_some() { out.touched().len().min(TURN_SENDS) } else { 0 };
+        for index in 0..due {
             let peer = out.touched()[index];
             let (Some(fabric), Some(key)) = (&mut self.fabric, Lane::Rdma.key(peer)) else {
                 continue;

@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Doorbell, Lane, READ_BYTES, TURN_BYTES, TURN_READS, Transport};
+use super::{Doorbell, Lane, READ_BYTES, TURN_BYTES, TURN_READS, TURN_SENDS, Transport};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
 
 const DOORBELL: Token = Token(usize::MAX);
@@ -163,7 +163,8 @@ impl Transport for Epoll {
     }
 
     fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()> {
-        while let Some(peer) = out.next_touched() {
+        for _ in 0..TURN_SENDS {
+            let Some(peer) = out.next_touched() else { break };
             let Some(key) = Lane::Tcp.key(peer) else { continue };
             let Some(connection) = self.connections.get_mut(key) else { continue };
             let failed = connection.write(peer, out).is_err();

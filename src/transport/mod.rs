@@ -20,9 +20,11 @@ use crate::endpoint::{Endpoint, Outbox, PeerId};
 
 /// Bytes read from one connection at a time, so that a flood takes turns with everyone else.
 const READ_BYTES: usize = 16 << 10;
-/// A turn stops reading after this many bytes, or this many reads, which bounds its length.
-const TURN_BYTES: usize = 128 << 10;
-const TURN_READS: usize = 128;
+/// A turn stops reading after this many bytes or reads, and sends to this many connections at
+/// most, which bounds its length.
+const TURN_BYTES: usize = 64 << 10;
+const TURN_READS: usize = 32;
+const TURN_SENDS: usize = 32;
 
 /// TCP and RDMA number their connections apart, and share one outbox.
 #[derive(Clone, Copy)]
@@ -55,7 +57,8 @@ pub trait Transport {
     /// Hands one turn's input to `endpoint`, and says whether the doorbell rang.
     fn receive(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> bool;
 
-    /// Starts one send on each connection that has output, and ends those that are to close.
+    /// Starts one send on each connection that has output, and ends those that are to close. Those
+    /// beyond one turn's worth stay in the outbox, and go first next time.
     fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()>;
 }
 

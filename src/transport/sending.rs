@@ -36,7 +36,7 @@ impl Sending {
         self.backlog(peer, out) > OUTPUT_BYTES_MAX
     }
 
-    fn backlog(&self, peer: PeerId, out: &mut Outbox) -> usize {
+    pub fn backlog(&self, peer: PeerId, out: &mut Outbox) -> usize {
         self.bytes.len() - self.sent + out.unsent(peer).len()
     }
 }

@@ -1,15 +1,15 @@
 //! What the shards say, turned into beliefs and events.
 
+use super::Machine;
 use super::ledger::{Hold, Key, Pending};
 use super::link::Unconfirmed;
-use super::{Machine, Phase};
 use crate::client::{Event, Release};
 use crate::model::{Grant, Mode, ModeSet, Refusal, Time, Value};
 use crate::wire::{Fault, Message, Rejection, Route, ShardReply, split_frame};
 
 impl Machine {
     /// Acts on a shard's next frame.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_answer(&mut self, shard: usize) -> Option<Event> {
         let link = &mut self.shards[shard];
         let mut unread = link.input.unread();
@@ -17,7 +17,7 @@ impl Machine {
         let reply = ShardReply::decode(frame, body)
             .map_err(|fault| Rejection::decode(frame, body).map_err(|_| fault));
         link.input.take(link.input.unread().len() - unread.len());
-        let event = match reply {
+        match reply {
             Ok(ShardReply::Granted(grant)) => {
                 link.seen = link.seen.max(grant.token);
                 self.handle_granted(shard, grant)
@@ -40,10 +40,13 @@ impl Machine {
                 self.handle_unexpected(Route::Shard(shard), unexpected);
                 None
             }
-        };
-        if self.phase != Phase::Open {
-            self.continue_closing();
         }
+    }
+
+    #[cold]
+    pub(super) fn read_answer_while_closing(&mut self, shard: usize) -> Option<Event> {
+        let event = self.read_answer(shard);
+        self.continue_closing();
         event
     }
 
@@ -57,7 +60,7 @@ impl Machine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle_granted(&mut self, shard: usize, grant: Grant) -> Option<Event> {
         let Grant { lock, mode, token, inherited_from: from, .. } = grant;
         let key = Key { lock, from };

@@ -180,15 +180,19 @@ impl Machine {
     }
 
     /// The next answer or notice. There is none before `Ready`, unless joining fails.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         while self.has_settled_in() {
-            if let Some(notice) = self.notices.pop_front() {
-                return Some(notice);
+            if !self.notices.is_empty() {
+                return self.notices.pop_front();
             }
             let shard = self.shard_with_input()?;
-            if let Some(event) = self.read_answer(shard) {
-                return Some(event);
+            let event = match self.phase {
+                Phase::Open => self.read_answer(shard),
+                _ => self.read_answer_while_closing(shard),
+            };
+            if event.is_some() {
+                return event;
             }
         }
         None
@@ -205,8 +209,10 @@ impl Machine {
         if !self.reads_answers() {
             return None;
         }
-        let mut turn = (self.reading..self.shards.len()).chain(0..self.reading);
-        self.reading = turn.find(|&shard| self.shards[shard].has_frame())?;
+        if !self.shards[self.reading].has_frame() {
+            let mut turn = (self.reading..self.shards.len()).chain(0..self.reading);
+            self.reading = turn.find(|&shard| self.shards[shard].has_frame())?;
+        }
         Some(self.reading)
     }
 

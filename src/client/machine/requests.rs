@@ -18,7 +18,7 @@ impl Machine {
     }
 
     /// Asks for a lock, or with `from` claims that session's hold on it.
-    #[inline]
+    #[inline(always)]
     pub fn request(
         &mut self,
         lock: LockId,
@@ -57,7 +57,7 @@ impl Machine {
     }
 
     /// Downgrades a hold to `keep`, or releases it.
-    #[inline]
+    #[inline(always)]
     pub fn lower(
         &mut self,
         lock: LockId,
@@ -141,7 +141,7 @@ impl Machine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_lowering(
         &mut self,
         key: Key,

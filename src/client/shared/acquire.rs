@@ -11,7 +11,7 @@ use super::pending::block_on;
 use super::session::{Handle, Session};
 use super::state::{Admission, Place, Wish};
 use crate::client::Error;
-use crate::model::{LockId, Mode, Refusal, Time};
+use crate::model::{Jiffy, LockId, Mode, Refusal, Time};
 
 /// Why [`Client::lock`](super::Client::lock) gave no ordinary guard.
 #[derive(Debug, thiserror::Error)]
@@ -82,8 +82,34 @@ impl Acquire {
 
     /// Blocks this thread until the request is answered.
     #[inline]
-    pub fn wait(self) -> Result<Guard, LockError> {
-        block_on(self)
+    pub fn wait(mut self) -> Result<Guard, LockError> {
+        match self.take_from_cache() {
+            Some(guard) => Ok(guard),
+            None => block_on(self),
+        }
+    }
+
+    #[inline(always)]
+    fn take_from_cache(&mut self) -> Option<Guard> {
+        let Wish { lock, mode, .. } = self.attempt.wish;
+        let session = self.handle.as_ref().filter(|_| self.attempt.place.is_none())?;
+        let admission =
+            session.quietly(|state| state.admit_from_cache(lock, mode, Jiffy::now()))?;
+        Some(self.guard(admission))
+    }
+
+    #[inline(always)]
+    fn guard(&mut self, Admission { slot, token, .. }: Admission) -> Guard {
+        let Wish { lock, mode, .. } = self.attempt.wish;
+        Guard { handle: self.handle.take(), slot, lock, mode, token }
+    }
+
+    fn poll_queue(&mut self, waker: &Waker) -> Poll<Result<Guard, LockError>> {
+        let session = self.handle.as_ref().expect("polled after it was ready");
+        let admission =
+            ready!(self.attempt.poll(session, waker)).inspect_err(|_| self.handle = None)?;
+        let guard = self.guard(admission);
+        Poll::Ready(if admission.tainted { Err(LockError::Unrecovered(guard)) } else { Ok(guard) })
     }
 }
 
@@ -91,15 +117,11 @@ impl Future for Acquire {
     type Output = Result<Guard, LockError>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { handle, attempt } = self.get_mut();
-        let session = handle.as_ref().expect("polled after it was ready");
-        let answer = ready!(attempt.poll(session, context.waker()));
-        let handle = handle.take().expect("just seen");
-        let Admission { slot, token, tainted } = answer?;
-        let Wish { lock, mode, .. } = attempt.wish;
-        let guard = Guard { handle: Some(handle), slot, lock, mode, token };
-        Poll::Ready(if tainted { Err(LockError::Unrecovered(guard)) } else { Ok(guard) })
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.take_from_cache() {
+            Some(guard) => Poll::Ready(Ok(guard)),
+            None => self.poll_queue(context.waker()),
+        }
     }
 }
 
@@ -180,21 +202,15 @@ impl Attempt {
         Self { wish: Wish { lock, mode, held, nowait: false, timeout: None }, place: None }
     }
 
-    #[inline]
     fn poll(&mut self, session: &Session, waker: &Waker) -> Poll<Result<Admission, Error>> {
         let mut stale = None;
         let answer = match self.place {
             Some(place) => session.with(|state| state.collect(place, waker, &mut stale)),
-            None => {
-                let now = Time::now();
-                session.with(|state| {
-                    if let Some(admission) = state.admit_from_cache(&self.wish, now) {
-                        return Poll::Ready(Ok(admission));
-                    }
-                    let place = *self.place.insert(state.enqueue(&self.wish, now)?);
-                    state.collect(place, waker, &mut stale)
-                })
-            }
+            None => session.with(|state| {
+                state.check_lease_in(Jiffy::now(), Time::now);
+                let place = *self.place.insert(state.enqueue(&self.wish, Time::now)?);
+                state.collect(place, waker, &mut stale)
+            }),
         };
         if answer.is_ready() {
             self.place = None;

@@ -157,13 +157,11 @@ impl Client {
     /// Guards are invalid from this call on, and nothing more is flushed. It finishes when the
     /// session has ended; with no server in reach it waits for one.
     pub fn abandon(&self) -> Pending<()> {
-        let answer = Answer::to(self.handle.clone(), State::abandon);
-        // The error only says that the session has failed, as it was meant to.
-        Pending::new(async { answer.await.unwrap_or(()) })
+        Answer::to(self.handle.clone(), State::abandon).pending_either_way()
     }
 
     fn start(&self, operation: impl FnOnce(&mut State) -> Ticket) -> Pending<Result<(), Error>> {
-        Pending::new(Answer::to(self.handle.clone(), operation))
+        Answer::to(self.handle.clone(), operation).pending()
     }
 }
 

@@ -59,9 +59,8 @@ impl Guard {
 
     /// Finishes once [`is_recalled`](Self::is_recalled) is true, or the lock has no guard left.
     pub fn recalled(&self) -> Pending<()> {
-        let answer = Answer::to(self.session().clone(), |state| state.watch(self.slot, self.mode));
-        // The only error is the session's end, which counts as a recall.
-        Pending::new(async { answer.await.unwrap_or(()) })
+        Answer::to(self.session().clone(), |state| state.watch(self.slot, self.mode))
+            .pending_either_way()
     }
 
     /// Whether the lock is marked: a writer failed, and storage may lack its data.
@@ -125,7 +124,7 @@ impl Guard {
     /// retries go on.
     pub fn release(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is released once");
-        Pending::new(Answer::to(handle, |state| state.release(self.slot, self.mode)))
+        Answer::to(handle, |state| state.release(self.slot, self.mode)).pending()
     }
 
     #[inline]
@@ -141,7 +140,9 @@ impl Guard {
 impl Drop for Guard {
     #[inline]
     fn drop(&mut self) {
-        if let Some(handle) = &self.handle {
+        if let Some(handle) = &self.handle
+            && handle.quietly(|state| state.leave_in_cache(self.slot, self.mode)).is_none()
+        {
             handle.with(|state| state.leave(self.slot, self.mode));
         }
     }

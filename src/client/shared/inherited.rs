@@ -70,7 +70,7 @@ impl Inherited {
     /// Dropping the future does not stop it.
     pub fn settle(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is settled once");
-        Pending::new(Answer::to(handle, |state| state.settle_claim(self.from, self.lock)))
+        Answer::to(handle, |state| state.settle_claim(self.from, self.lock)).pending()
     }
 
     fn session(&self) -> &Handle {

@@ -13,11 +13,17 @@ use crate::client::Error;
 ///
 /// The call that returned it has started the operation, and says what dropping it does.
 #[must_use = "await it or call `.wait()` to learn the outcome"]
-pub struct Pending<T>(Pin<Box<dyn Future<Output = T> + Send + Sync>>);
+pub struct Pending<T>(Operation<T>);
+
+enum Operation<T> {
+    /// The usual kind, which needs no allocation.
+    Plain(Answer, fn(Result<(), Error>) -> T),
+    Composed(Pin<Box<dyn Future<Output = T> + Send + Sync>>),
+}
 
 impl<T> Pending<T> {
     pub(super) fn new(future: impl Future<Output = T> + Send + Sync + 'static) -> Self {
-        Self(Box::pin(future))
+        Self(Operation::Composed(Box::pin(future)))
     }
 
     /// Blocks this thread until the operation is over.
@@ -30,7 +36,10 @@ impl<T> Future for Pending<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        self.0.as_mut().poll(context)
+        match &mut self.0 {
+            Operation::Plain(answer, finish) => Pin::new(answer).poll(context).map(*finish),
+            Operation::Composed(future) => future.as_mut().poll(context),
+        }
     }
 }
 
@@ -64,6 +73,15 @@ impl Answer {
     pub fn to(handle: Arc<Handle>, start: impl FnOnce(&mut State) -> Ticket) -> Self {
         let ticket = handle.with(start);
         Self::new(handle, ticket)
+    }
+
+    pub fn pending(self) -> Pending<Result<(), Error>> {
+        Pending(Operation::Plain(self, std::convert::identity))
+    }
+
+    /// For an operation whose only error is the session's end, which also ends it.
+    pub fn pending_either_way(self) -> Pending<()> {
+        Pending(Operation::Plain(self, drop))
     }
 }
 

@@ -30,7 +30,6 @@ impl Session {
     }
 
     /// Changes the state, then, with the mutex free again, wakes whoever the change concerns.
-    #[inline]
     pub fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock().unwrap_or_else(|poisoned| {
             // A state that broke an invariant may believe in locks that it does not hold.
@@ -52,6 +51,12 @@ impl Session {
             woken.into_iter().for_each(Waker::wake);
         }
         result
+    }
+
+    /// For a change that concerns no other thread. Where it cannot be made, use [`with`](Self::with).
+    #[inline]
+    pub fn quietly<R>(&self, change: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
+        change(&mut *self.state.lock().ok()?)
     }
 
     #[inline]

@@ -17,7 +17,7 @@ use rustix::net::SendFlags;
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Doorbell, Lane, TURN_BYTES, TURN_READS, Transport};
+use super::{Doorbell, Lane, TURN_BYTES, TURN_READS, TURN_SENDS, Transport};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
 use buffers::Buffers;
 
@@ -148,16 +148,22 @@ impl Uring {
         let (peer, connection) = (Lane::Tcp.peer(key), &mut self.connections[key]);
         let (result, flags) = (completion.result(), completion.flags());
         let count = result.max(0) as usize;
-        // Whatever has happened, `tend` decides what comes next.
-        out.to(peer);
         if completion.user_data() & 3 == SEND {
             connection.send_in_flight = false;
             connection.sending.advance(count);
             if result < 0 {
                 connection.kill(peer, endpoint, out);
             }
+            if connection.dead
+                || connection.receive != Receive::Armed
+                || connection.sending.backlog(peer, out) > 0
+            {
+                out.to(peer);
+            }
             return 0;
         }
+        // Whatever has happened, `tend` decides what comes next.
+        out.to(peer);
         if let Some(buffer) = cqueue::buffer_select(flags) {
             let heard = count > 0 && !connection.dead && !out.is_closing(peer);
             let read = |bytes: &[u8]| _ = heard.then(|| endpoint.handle_bytes(peer, bytes, out));
@@ -262,7 +268,8 @@ impl Transport for Uring {
     }
 
     fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()> {
-        while let Some(peer) = out.next_touched() {
+        for _ in 0..TURN_SENDS {
+            let Some(peer) = out.next_touched() else { break };
             self.tend(peer, endpoint, out)?;
         }
         while let Some(descriptor) = self.unwatched.pop() {

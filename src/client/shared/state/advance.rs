@@ -1,9 +1,10 @@
 //! Moving a lock on. Whatever happens to one is noted in its entry; `advance` does what follows.
 
-use super::entry::{Ask, Departure, Hold, Lowering, Prospect};
+use super::entry::{Ask, Departure, Entry, Hold, Lowering, Prospect};
 use super::flushes::FlushStage;
 use super::{Command, Phase, Slot, State};
 use crate::client::{Error, Release, Request};
+use crate::model::limits::DRIVER_SLICE;
 use crate::model::{Grant, LockId, Mode, Refusal};
 
 impl State {
@@ -181,8 +182,7 @@ impl State {
         }
     }
 
-    #[inline]
-    pub(super) fn keep_idle(&mut self, slot: Slot) {
+    fn keep_idle(&mut self, slot: Slot) {
         self.idle.insert(slot);
         if self.is_overfull() {
             self.evict_one();
@@ -203,7 +203,10 @@ impl State {
 
     fn remove_entry(&mut self, slot: Slot) {
         self.idle.remove(slot);
-        let lock = self.entries.remove(slot).lock;
+        let Entry { lock, queue, .. } = self.entries.remove(slot);
+        if self.spare_queues.len() < DRIVER_SLICE {
+            self.spare_queues.push(queue);
+        }
         self.slots.remove(self.slots.find(lock).expect("every entry is listed"));
     }
 }

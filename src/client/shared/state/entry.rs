@@ -82,12 +82,12 @@ pub struct Lowering {
 }
 
 impl Entry {
-    pub fn new(lock: LockId) -> Self {
+    pub fn new(lock: LockId, queue: VecDeque<Waiter>) -> Self {
         Self {
             lock,
             hold: None,
             users: Users::default(),
-            queue: VecDeque::new(),
+            queue,
             ask: Ask::None,
             flush: FlushStage::None,
             watchers: Vec::new(),

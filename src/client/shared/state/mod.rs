@@ -19,13 +19,13 @@ use slab::Slab;
 
 use crate::client::{Error, Event, Release, Request};
 use crate::model::limits::DRIVER_SLICE;
-use crate::model::{Backup, LockId, Mode, Refusal, SessionId, Time};
+use crate::model::{Backup, Jiffy, LockId, Mode, Refusal, SessionId, Time};
 use crate::table::Table;
 use crate::wire::Verdict;
 pub use claims::Bequest;
 use claims::Claims;
 use control::Conclusion;
-use entry::Entry;
+use entry::{Entry, Waiter};
 pub use flushes::Flush;
 use flushes::Flushes;
 use idle::IdleList;
@@ -78,9 +78,13 @@ pub struct State {
     phase: Phase,
     valid_until: Time,
     jeopardy: bool,
+    /// The lease outlasts this jiffy by a wide margin, so until the next the clock need not be read.
+    leased_through: Option<Jiffy>,
 
     slots: Table<Slot>,
     entries: Slab<Entry>,
+    /// Empty ones, so that a new entry allocates nothing.
+    spare_queues: Vec<VecDeque<Waiter>>,
     idle: IdleList,
     cache_capacity: usize,
     flushes: Flushes,
@@ -106,8 +110,10 @@ impl State {
             phase: Phase::Open,
             valid_until,
             jeopardy: false,
+            leased_through: None,
             slots: Table::new(seed),
             entries: Slab::new(),
+            spare_queues: Vec::new(),
             idle: IdleList::new(),
             cache_capacity,
             flushes: Flushes::new(has_flush_hook),
@@ -222,7 +228,8 @@ impl State {
 
     #[inline]
     pub fn take_woken(&mut self) -> Option<Vec<Waker>> {
-        (!self.tickets.woken.is_empty()).then(|| std::mem::take(&mut self.tickets.woken))
+        let woken = &mut self.tickets.woken;
+        (!woken.is_empty()).then(|| woken.split_off(0))
     }
 
     #[inline]
@@ -246,6 +253,7 @@ impl State {
 
     fn set_jeopardy(&mut self, jeopardy: bool) {
         if std::mem::replace(&mut self.jeopardy, jeopardy) != jeopardy {
+            self.leased_through = None;
             self.slots_where(|entry| !entry.queue.is_empty()).for_each(|slot| self.advance(slot));
             self.wake_flusher();
         }

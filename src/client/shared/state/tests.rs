@@ -6,7 +6,7 @@ use crate::model::{Grant, Token};
 
 const LOCK: LockId = LockId::new(1);
 const NOW: Time = Time(1);
-const LEASE_END: Time = Time(100);
+const LEASE_END: Time = Time(1_000_000_000);
 
 fn wish(mode: Mode) -> Wish {
     Wish { lock: LOCK, mode, held: None, nowait: false, timeout: None }
@@ -25,6 +25,11 @@ fn grant(state: &mut State, mode: Mode) {
     });
 }
 
+fn admit(state: &mut State, jiffy: i64, now: Time) -> Option<Admission> {
+    state.check_lease_in(Jiffy(0, jiffy), || now);
+    state.admit_from_cache(LOCK, PR, Jiffy(0, jiffy))
+}
+
 fn commands(state: &mut State) -> Vec<String> {
     let describe = |command| match command {
         Command::Request(_, _, request) => format!("acquire {}", request.ask.mode),
@@ -37,7 +42,7 @@ fn commands(state: &mut State) -> Vec<String> {
 
 fn with_cached_reader() -> State {
     let mut state = State::new(8, false, LEASE_END, 0);
-    let place = state.enqueue(&wish(PR), NOW).unwrap();
+    let place = state.enqueue(&wish(PR), || NOW).unwrap();
     grant(&mut state, PR);
     state.withdraw(place, &mut None);
     assert_eq!(commands(&mut state), ["acquire pr"]);
@@ -47,7 +52,7 @@ fn with_cached_reader() -> State {
 #[test]
 fn a_deadlock_on_the_librarys_own_upgrade_is_resolved_inside() {
     let mut state = with_cached_reader();
-    let place = state.enqueue(&wish(EX), NOW).unwrap();
+    let place = state.enqueue(&wish(EX), || NOW).unwrap();
     state.handle_refused(LOCK, None, Refusal::Deadlock);
     assert_eq!(commands(&mut state), ["acquire ex", "release", "acquire ex"]);
     grant(&mut state, EX);
@@ -57,7 +62,7 @@ fn a_deadlock_on_the_librarys_own_upgrade_is_resolved_inside() {
 #[test]
 fn a_recall_cancels_an_upgrade_before_it_releases() {
     let mut state = with_cached_reader();
-    state.enqueue(&wish(EX), NOW).unwrap();
+    state.enqueue(&wish(EX), || NOW).unwrap();
     state.handle_recall(LOCK, EX);
     assert_eq!(commands(&mut state), ["acquire ex", "cancel"]);
     state.handle_refused(LOCK, None, Refusal::Cancelled);
@@ -67,22 +72,31 @@ fn a_recall_cancels_an_upgrade_before_it_releases() {
 #[test]
 fn a_caller_that_runs_before_the_driver_sees_the_lease_has_ended() {
     let mut state = with_cached_reader();
-    assert!(state.admit_from_cache(&wish(PR), LEASE_END).is_none());
-    let place = state.enqueue(&wish(PR), LEASE_END).unwrap();
+    assert!(admit(&mut state, 0, LEASE_END).is_none());
+    let place = state.enqueue(&wish(PR), || LEASE_END).unwrap();
     assert!(state.collect(place, Waker::noop(), &mut None).is_pending());
     state.handle_turn(LEASE_END, Time::NEVER);
     assert!(state.collect(place, Waker::noop(), &mut None).is_ready());
 }
 
 #[test]
+fn the_clock_is_skipped_only_within_a_jiffy_and_far_from_the_leases_end() {
+    let mut state = with_cached_reader();
+    assert!(admit(&mut state, 0, NOW).is_some());
+    state.check_lease_in(Jiffy(0, 0), || panic!("the clock was read"));
+    assert!(state.admit_from_cache(LOCK, PR, Jiffy(0, 1)).is_none());
+    assert!(admit(&mut state, 1, Time(LEASE_END.0 - 1000)).is_none());
+}
+
+#[test]
 fn the_driver_is_called_once_for_many_requests_and_never_for_a_cached_lock() {
     let mut state = with_cached_reader();
     state.driver_sleeps(NOW, LEASE_END);
-    let admission = state.admit_from_cache(&wish(PR), NOW).unwrap();
-    state.leave(admission.slot, PR);
+    let admission = admit(&mut state, 0, NOW).unwrap();
+    state.leave_in_cache(admission.slot, PR).unwrap();
     assert!(!state.take_driver_call());
     let calls = [2_u64, 3, 4].map(|lock| {
-        state.enqueue(&Wish { lock: lock.into(), ..wish(EX) }, NOW).unwrap();
+        state.enqueue(&Wish { lock: lock.into(), ..wish(EX) }, || NOW).unwrap();
         state.take_driver_call()
     });
     assert_eq!(calls, [true, false, false]);

@@ -7,7 +7,7 @@ use super::entry::{Departure, Entry, Hold, Waiter};
 use super::{Phase, Slot, State, Ticket, Timer};
 use crate::client::Error;
 use crate::model::limits::{CLIENT_WAITING_MAX, LOCKS_PER_SESSION_MAX};
-use crate::model::{LockId, Mode, Refusal, Time, Token, Value};
+use crate::model::{Jiffy, LockId, Mode, Refusal, Time, Token, Value};
 
 /// A local request.
 #[derive(Clone, Copy, Debug)]
@@ -40,24 +40,51 @@ pub struct Admission {
 impl State {
     /// The fast path: one look-up, and nothing for any other thread to do.
     #[inline]
-    pub fn admit_from_cache(&mut self, wish: &Wish, now: Time) -> Option<Admission> {
-        self.check_lease(now);
-        if self.jeopardy || !matches!(self.phase, Phase::Open) || wish.held.is_some() {
+    pub fn admit_from_cache(
+        &mut self,
+        lock: LockId,
+        mode: Mode,
+        jiffy: Jiffy,
+    ) -> Option<Admission> {
+        if self.leased_through != Some(jiffy) || !matches!(self.phase, Phase::Open) {
             return None;
         }
-        let slot = self.slot_of(wish.lock)?;
+        let slot = self.slot_of(lock)?;
         let entry = &mut self.entries[slot];
-        if !entry.is_quiet() || !entry.users.fit(wish.mode, None) {
+        if !entry.is_quiet() || !entry.users.fit(mode, None) {
             return None;
         }
-        let hold = entry.hold.as_mut().filter(|hold| hold.mode.covers(wish.mode))?;
-        hold.dirty |= wish.mode.is_dirty();
-        entry.users.add(wish.mode);
+        let hold = entry.hold.as_mut().filter(|hold| hold.mode.covers(mode))?;
+        hold.dirty |= mode.is_dirty();
+        entry.users.add(mode);
         self.idle.remove(slot);
         Some(Admission { slot, token: hold.token, tainted: false })
     }
 
-    pub fn enqueue(&mut self, wish: &Wish, now: Time) -> Result<Place, Error> {
+    /// Its counterpart. It does nothing unless that is all there is to leaving.
+    #[inline]
+    pub fn leave_in_cache(&mut self, slot: Slot, mode: Mode) -> Option<()> {
+        let entry = &mut self.entries[slot];
+        (entry.is_quiet() && self.idle.len() < self.cache_capacity).then(|| {
+            entry.users.remove(mode);
+            if entry.users.is_empty() {
+                self.idle.insert(slot);
+            }
+        })
+    }
+
+    /// Reads the clock, unless it was read in this jiffy and the lease's end was far off. Call it
+    /// before [`enqueue`](Self::enqueue).
+    pub fn check_lease_in(&mut self, jiffy: Jiffy, now: impl FnOnce() -> Time) {
+        if self.leased_through != Some(jiffy) {
+            let now = now();
+            self.check_lease(now);
+            let is_ample = !self.jeopardy && now + Jiffy::LENGTH_MAX < self.valid_until;
+            self.leased_through = is_ample.then_some(jiffy);
+        }
+    }
+
+    pub fn enqueue(&mut self, wish: &Wish, now: impl FnOnce() -> Time) -> Result<Place, Error> {
         self.check_open()?;
         if self.tickets.len() >= CLIENT_WAITING_MAX {
             return Err(Error::Refused(Refusal::Limit));
@@ -75,7 +102,7 @@ impl State {
             return Err(Error::Refused(Refusal::WouldBlock));
         }
         let ticket = self.tickets.issue();
-        let deadline = timeout.map_or(Time::NEVER, |timeout| now + timeout);
+        let deadline = timeout.map_or(Time::NEVER, |timeout| now() + timeout);
         entry.queue.insert(position, Waiter { ticket, mode, held, nowait, deadline, owed: false });
         if entry.queue.get(position + 1).is_some_and(|overtaken| overtaken.nowait) {
             self.refuse(slot, position + 1, Error::Refused(Refusal::WouldBlock));
@@ -118,15 +145,9 @@ impl State {
         self.refuse_ticket(slot, ticket, Refusal::Timeout);
     }
 
-    #[inline]
     pub fn leave(&mut self, slot: Slot, mode: Mode) {
-        let entry = &mut self.entries[slot];
-        entry.users.remove(mode);
-        if !entry.is_quiet() {
-            self.advance(slot);
-        } else if entry.users.is_empty() {
-            self.keep_idle(slot);
-        }
+        self.entries[slot].users.remove(mode);
+        self.advance(slot);
     }
 
     pub fn release(&mut self, slot: Slot, mode: Mode) -> Ticket {
@@ -222,7 +243,8 @@ impl State {
         if self.entries.len() >= LOCKS_PER_SESSION_MAX {
             return Err(Error::Refused(Refusal::Limit));
         }
-        let slot = self.entries.insert(Entry::new(lock));
+        let slot =
+            self.entries.insert(Entry::new(lock, self.spare_queues.pop().unwrap_or_default()));
         self.slots.insert(lock, slot);
         self.idle.reserve(slot);
         Ok(slot)

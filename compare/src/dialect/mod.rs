@@ -1,0 +1,59 @@
+//! How to ask each system for a lock, in its own wire protocol and with no client library.
+
+mod frames;
+mod postgres;
+mod redis;
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use anyhow::Result;
+pub use frames::{Echo, Heirlock};
+pub use postgres::Postgres;
+pub use redis::Redis;
+
+/// A request about a lock, and the hold's token once there is one.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Acquire(u128, u64),
+    Release(u128, u64),
+}
+
+pub trait Dialect: Sized {
+    /// A connection that is ready for requests.
+    fn open(address: SocketAddr) -> Result<(Self, TcpStream)>;
+
+    fn encode(&self, step: Step, output: &mut Vec<u8>);
+
+    /// Takes the reply to `step` off `input` if all of it is there, and gives the token, if the
+    /// system has any. Every reply is checked.
+    fn decode(&self, step: Step, input: &mut &[u8]) -> Result<Option<u64>>;
+
+    /// Keeps a lease. `now` is in nanoseconds.
+    fn renew(&mut self, _now: u64) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn connect(address: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect(address)?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    Ok(stream)
+}
+
+/// For the systems whose right reply is always the same bytes.
+#[inline]
+fn take_exactly(input: &mut &[u8], expected: &[u8]) -> Result<Option<u64>> {
+    let Some(found) = input.split_off(..expected.len()) else {
+        anyhow::ensure!(expected.starts_with(input), "a wrong reply: {}", input.escape_ascii());
+        return Ok(None);
+    };
+    anyhow::ensure!(
+        found == expected,
+        "a wrong reply: {}{}",
+        found.escape_ascii(),
+        input.escape_ascii()
+    );
+    Ok(Some(0))
+}

@@ -1,0 +1,75 @@
+//! A shard's longest turn in CPU time, system calls included, as its debug log gives it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use heirlock::{Backup, Config, Connection, Event, LockId, Mode, Release, Request};
+
+use super::await_event;
+use crate::Args;
+use crate::dialect::Heirlock;
+use crate::drive::Ballast;
+use crate::rounds::Target::AtMost;
+use crate::rounds::{interleave, targets};
+use crate::server::{Server, System};
+
+type Ordeal = fn(&Server) -> Result<()>;
+
+const ORDEALS: [(&str, Ordeal); 3] = [
+    ("longest turn in ms, growing to 10 M locks", |server| {
+        server.during(|| Ballast::<Heirlock>::open(server.address)?.hold(10_000_000))
+    }),
+    ("failing a session with 1 M", |server| {
+        server.bench("--failover 1000000 --duration 1ms").map(drop)
+    }),
+    ("serving a queue of 1,000", |server| server.during(|| serve_queues(server))),
+];
+
+pub fn run(args: &Args) -> Result<()> {
+    let figures =
+        interleave(args.rounds, || ORDEALS.iter().map(|&(_, it)| longest_turn(it)).collect())?;
+    targets(ORDEALS.iter().zip(figures).map(|(&(name, _), figure)| (name, figure, AtMost(2.0))));
+    Ok(())
+}
+
+/// Over a fresh server's whole life, so setting the ordeal up counts too.
+fn longest_turn(ordeal: Ordeal) -> Result<f64> {
+    let server =
+        Server::start_with(System::Heirlock, &["--log-level", "debug", "--log-format", "json"])?;
+    ordeal(&server)?;
+    // The log has a thread of its own.
+    server.idle(Duration::from_millis(100))?;
+    let log = server.log()?;
+    let lines = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let longest = lines.filter_map(|line| line["cpu_us"].as_u64()).max();
+    Ok(longest.context("no turn was logged")? as f64 / 1e3)
+}
+
+/// 1,000 readers who are granted all at once, and then 1,000 writers who go one by one.
+fn serve_queues(server: &Server) -> Result<()> {
+    let config = Config::new(server.address.to_string())
+        .lease(Duration::from_secs(60))
+        .backup(Backup::WriteThrough);
+    let sessions = (0..=1000).map(|_| Connection::connect(config.clone()));
+    let mut sessions = sessions.collect::<Result<Vec<_>, _>>()?;
+    let lock = LockId::new(1);
+    for mode in [Mode::ProtectedRead, Mode::Exclusive] {
+        for (index, session) in sessions.iter_mut().enumerate() {
+            session.acquire(
+                lock,
+                Request::new(if index == 0 { Mode::Exclusive } else { mode }).tell_queued(),
+            )?;
+            await_event(session, |event| {
+                matches!(event, Event::Granted { .. } | Event::Queued { .. })
+            })?;
+        }
+        for session in &mut sessions {
+            if session.held(lock).is_none() {
+                await_event(session, |event| matches!(event, Event::Granted { .. }))?;
+            }
+            session.release(lock, Release::new())?;
+            session.flush();
+        }
+    }
+    Ok(())
+}
