@@ -47,6 +47,14 @@ impl Outbox {
         self.peers[peer.0].closing = true;
     }
 
+    /// Ends every connection, and takes back what has not been handed to the transport.
+    pub fn abort_all(&mut self) {
+        for peer in (0..self.peers.len()).map(PeerId) {
+            self.to(peer).clear();
+            self.close(peer);
+        }
+    }
+
     /// Whether the transport has seen to everything. If not, another turn is due at once.
     #[inline]
     pub fn is_empty(&self) -> bool {

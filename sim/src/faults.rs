@@ -7,7 +7,7 @@ use heirlock::internals::wire::operator::Query;
 
 use crate::cluster::{Alarm, Cluster, Mood, Seat, node_at};
 use crate::scenario::{Protection, pick};
-use crate::world::{ClientId, Way};
+use crate::world::{ClientId, Host, Way};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -37,6 +37,12 @@ pub enum Fault {
     Evict,
     /// An operator closes a recovery or acknowledges a loss.
     Operator,
+    /// The active server loses etcd, and keeps its clients.
+    CutOffFromEtcd,
+    /// Its key goes as well, so a successor starts while it still serves.
+    Depose,
+    /// It is deposed, and each node can reach only one of the servers.
+    SplitClients,
 }
 
 impl Fault {
@@ -90,6 +96,7 @@ pub enum Sequel {
     Cut(ClientId, Way),
     StartServer,
     Heal(ClientId, Way),
+    Reunite(ClientId, Host),
     MendDisk,
 }
 
@@ -181,6 +188,18 @@ impl Cluster {
                     .order(Route::Control, Query::Evict { node: node_at(seat), fenced: false })
             }
             Fault::Operator => self.operate(silent),
+            Fault::CutOffFromEtcd => self.world.cut_off_from_etcd(span),
+            Fault::Depose | Fault::SplitClients => {
+                self.world.cut_off_from_etcd(longest);
+                self.world.depose();
+                let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
+                for life in lives.filter(|_| fault == Fault::SplitClients) {
+                    let host = self.world.random.usize(self.world.hosts());
+                    self.world.estrange(life.client, host, true);
+                    self.world
+                        .set_alarm(lease + span, Alarm::Sequel(Sequel::Reunite(life.client, host)));
+                }
+            }
             Fault::PauseThread => {}
         }
     }
@@ -201,11 +220,12 @@ impl Cluster {
         match sequel {
             Sequel::Cut(client, way) => self.world.partition(client, way, true),
             Sequel::Heal(client, way) => self.world.partition(client, way, false),
+            Sequel::Reunite(client, host) => self.world.estrange(client, host, false),
             Sequel::MendDisk => self.world.disk.failing = false,
             Sequel::StartServer if self.world.disk.failing => {
                 self.world.set_alarm(self.scenario.lease / 4, Alarm::Sequel(Sequel::StartServer));
             }
-            Sequel::StartServer if self.world.shards().is_empty() => {
+            Sequel::StartServer if self.world.lacks_a_server() => {
                 self.world.setup.shards = self.world.random.usize(1..=3);
                 self.world.start_server();
             }

@@ -75,6 +75,7 @@ impl Scenario {
         };
         let setup = Setup {
             shards: random.usize(1..=3),
+            etcd_lease: pick(random, &[None, None, None, Some(lease / 2), Some(2 * lease)]),
             period,
             scope: pick(random, &[RecoveryScope::Held, RecoveryScope::Held, RecoveryScope::Shard]),
             full_period: random.u8(..5) == 0 && !(gentle && period.is_none()),
@@ -100,6 +101,10 @@ impl Scenario {
         let possible = if gentle { Fault::GENTLE } else { Fault::ALL };
         let mut faults: Vec<_> = possible.iter().copied().filter(|_| random.bool()).collect();
         faults.push(Fault::CrashNode);
+        if setup.etcd_lease.is_some() {
+            faults.extend([Fault::CutOffFromEtcd, Fault::Depose]);
+            faults.extend((!gentle).then_some(Fault::SplitClients));
+        }
         Self {
             seed,
             setup,

@@ -48,6 +48,10 @@ pub struct Args {
     #[arg(long, hide = true)]
     no_claim: bool,
 
+    /// Allow listening beyond loopback. Anyone who can connect can read and write the volume
+    #[arg(long)]
+    insecure: bool,
+
     #[command(flatten)]
     log: logging::Args,
 }
@@ -75,9 +79,10 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     };
     let stop = daemon::stop_signal()?;
     let _logs = logging::start(&args.log);
-    let nbd = daemon::listen("nbd", &args.nbd_listen, "--nbd-listen")?;
-    let mirror =
-        args.mirror_listen.map(|address| daemon::listen("tcp", &address, "--mirror-listen"));
+    let nbd = daemon::listen("nbd", &args.nbd_listen, "--nbd-listen", args.insecure)?;
+    let mirror = args
+        .mirror_listen
+        .map(|address| daemon::listen("tcp", &address, "--mirror-listen", args.insecure));
     cache::run(cache::node::run(settings, nbd, mirror.transpose()?, stop))
 }
 

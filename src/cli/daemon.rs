@@ -22,8 +22,13 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     Ok(async { _ = stop.await })
 }
 
-/// Binds and announces a listener.
-pub fn listen(scheme: &str, address: &str, flag: &str) -> anyhow::Result<TcpListener> {
+/// Binds and announces a listener that has no way to check who connects.
+pub fn listen(
+    scheme: &str,
+    address: &str,
+    flag: &str,
+    insecure: bool,
+) -> anyhow::Result<TcpListener> {
     let address = address.strip_prefix(&format!("{scheme}://")).unwrap_or(address);
     let give_up_at = Instant::now() + PORT_PATIENCE;
     let bound = loop {
@@ -36,6 +41,12 @@ pub fn listen(scheme: &str, address: &str, flag: &str) -> anyhow::Result<TcpList
     };
     let listener =
         bound.with_context(|| format!("cannot listen on {address:?}; choose another {flag}"))?;
+    if !insecure && !listener.local_addr()?.ip().to_canonical().is_loopback() {
+        let refusal = format!(
+            "anyone who can reach {flag} {address} can read or write the volume; pass --insecure to accept that"
+        );
+        return Err(heirlock::Error::Config(refusal).into());
+    }
     announce(&format!("{scheme}://{}", listener.local_addr()?));
     Ok(listener)
 }

@@ -4,6 +4,7 @@ mod bench;
 mod cache_node;
 mod daemon;
 mod demo;
+mod etcd;
 mod evict;
 mod locks;
 mod logging;
@@ -37,7 +38,7 @@ enum Command {
     /// Kill a cache node, and watch its backup save its data
     Demo,
     /// Run the lock server
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Drive one session a line at a time, by hand or from a pipe
     Shell(shell::Args),
     /// Show the server's totals
@@ -54,6 +55,8 @@ enum Command {
     /// Look at and clear the marks on locks whose data may be incomplete
     #[command(subcommand)]
     Marks(marks::Action),
+    /// Move a stopped server's record from its file into etcd
+    Migrate(etcd::MigrateArgs),
     /// Measure a server's throughput and latency
     Bench(bench::Args),
     /// Run the reference block store, which fences
@@ -69,7 +72,7 @@ pub fn run() -> ExitCode {
         Command::Demo => demo::run(&shared),
         Command::Store(args) => store::run(args),
         Command::CacheNode(args) => cache_node::run(&shared, args),
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(*args),
         Command::Shell(args) => shell::run(&shared, args),
         Command::Status => status::run(&shared),
         Command::Nodes => nodes::run(&shared),
@@ -77,6 +80,7 @@ pub fn run() -> ExitCode {
         Command::Evict(args) => evict::run(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),
         Command::Marks(action) => marks::run(&shared, action),
+        Command::Migrate(args) => etcd::migrate(args),
         Command::Bench(args) => bench::run(&shared, args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use heirlock::LockId;
-use heirlock::internals::client::{Address, resolve_servers};
+use heirlock::internals::client::resolve_servers;
+use heirlock::internals::model::limits::SERVERS_LEARNED_MAX;
+use heirlock::internals::model::{Address, Epoch};
 use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::wire::operator::{Answer, Query};
 use heirlock::internals::wire::{
-    Frame, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
+    Frame, Hello, Message, Opcode, Redirect, Rejection, Role, Route, Welcome, split_frame,
 };
 use serde::de::DeserializeOwned;
 
@@ -44,22 +46,57 @@ pub struct Operator {
     /// How much of `input` has been parsed.
     taken: usize,
     shards: usize,
+    pub epoch: Epoch,
+}
+
+/// What a server turned out to be.
+pub enum Found {
+    Active(Operator),
+    Standby(Redirect),
+    Unreachable(anyhow::Error),
+}
+
+/// Calls on each server that is named or that a standby points at, as the caller goes on asking.
+pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Address, Found)>> {
+    let mut servers = resolve_servers(&shared.server)?;
+    Ok((0..servers.len() + SERVERS_LEARNED_MAX).map_while(move |index| {
+        let address = *servers.get(index)?;
+        let found = Operator::greet(address, Route::Control).unwrap_or_else(Found::Unreachable);
+        if let Found::Standby(redirect) = &found {
+            servers
+                .extend(address.counterpart(&redirect.active).filter(|it| !servers.contains(it)));
+        }
+        Some((address, found))
+    }))
+}
+
+/// The error for when none of these was the active server.
+pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
+    let fates = servers.iter().filter_map(|(address, found)| match found {
+        Found::Active(_) => None,
+        Found::Standby(redirect) => Some(format!("{address}: {redirect}")),
+        Found::Unreachable(error) => Some(format!("{address}: {error:#}")),
+    });
+    let fates = fates.collect::<Vec<_>>().join("; ");
+    match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {
+        true => anyhow!("no server is active ({fates}); wait for the election, or check etcd"),
+        false => anyhow!(
+            "cannot reach a server ({fates}); start `heirlock serve`, or name one with --server"
+        ),
+    }
 }
 
 impl Operator {
-    /// Connects to the control thread of the first server that answers.
+    /// Connects to the control thread of the active server.
     pub fn connect(shared: &Shared) -> anyhow::Result<Self> {
-        let mut failures = Vec::new();
-        for address in resolve_servers(&shared.server)? {
-            match Self::open(address, Route::Control) {
-                Ok(operator) => return Ok(operator),
-                Err(error) => failures.push(format!("{address}: {error:#}")),
+        let mut others = Vec::new();
+        for server in visit_servers(shared)? {
+            match server {
+                (_, Found::Active(operator)) => return Ok(operator),
+                other => others.push(other),
             }
         }
-        let failures = failures.join("; ");
-        bail!(
-            "cannot reach a server ({failures}); start `heirlock serve`, or name one with --server"
-        )
+        Err(none_active(&others))
     }
 
     /// Connects to each shard of the same server in turn.
@@ -89,6 +126,13 @@ impl Operator {
     }
 
     fn open(address: Address, route: Route) -> anyhow::Result<Self> {
+        match Self::greet(address, route)? {
+            Found::Active(operator) => Ok(operator),
+            _ => bail!("{address} is no longer the active server; try again"),
+        }
+    }
+
+    fn greet(address: Address, route: Route) -> anyhow::Result<Found> {
         let mut stream: Box<dyn Stream> = match address {
             Address::Tcp(address) => {
                 Box::new(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?)
@@ -96,12 +140,17 @@ impl Operator {
             Address::Rdma(address) => Box::new(BlockingStream::connect(address, route.number())?),
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
-        let mut operator = Self { address, stream, input: Vec::new(), taken: 0, shards: 0 };
+        let mut operator =
+            Self { address, stream, input: Vec::new(), taken: 0, shards: 0, epoch: 0 };
         operator.send(Hello { route, role: Role::Operator })?;
         let (frame, body) = operator.next_frame()?;
-        operator.shards = Welcome::decode(frame, body)?.shards;
+        if let Ok(redirect) = Redirect::decode(frame, body) {
+            return Ok(Found::Standby(redirect));
+        }
+        Welcome { shards: operator.shards, epoch: operator.epoch, .. } =
+            Welcome::decode(frame, body)?;
         operator.stream.set_timeout(ANSWER_TIMEOUT)?;
-        Ok(operator)
+        Ok(Found::Active(operator))
     }
 
     fn send<'a>(&mut self, message: impl Message<'a>) -> anyhow::Result<()> {

@@ -1,7 +1,9 @@
 //! Flags and value forms that several commands share.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
 use heirlock::Config;
 
 /// Flags that may stand before or after the command.
@@ -34,4 +36,9 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 pub fn size(text: &str) -> Result<u64, String> {
     let parsed = parse_size::Config::new().with_binary().parse_size(text);
     parsed.map_err(|error| format!("{error}; write it as 4096, 64KiB or 256M"))
+}
+
+pub fn state_dir(named: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+    let usual = || Some(dirs::state_dir()?.join("heirlock"));
+    named.or_else(usual).context("there is no home directory; name a --state-dir")
 }

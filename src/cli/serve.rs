@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
 
-use super::{daemon, logging, options};
+use super::{daemon, etcd, logging, options};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,6 +63,13 @@ pub struct Args {
 
     #[command(flatten)]
     log: logging::Args,
+
+    #[command(flatten)]
+    etcd: etcd::Flags,
+
+    /// Where standbys are to send this server's clients [default: where it listens]
+    #[arg(long, env = "HEIRLOCK_ADVERTISE", value_name = "URL[,URL…]", requires = "etcd")]
+    advertise: Option<String>,
 }
 
 #[derive(Clone)]
@@ -85,14 +91,20 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 impl Args {
     fn into_config(self) -> anyhow::Result<ServerConfig> {
-        let state_dir = self.state_dir.or_else(|| Some(dirs::state_dir()?.join("heirlock")));
         let mut config = ServerConfig::new()
             .listen(self.listen.strip_prefix("tcp://").unwrap_or(&self.listen))
-            .state_dir(state_dir.context("there is no home directory; name a --state-dir")?)
             .insecure(self.insecure)
             .io(self.io)
             .recovery_scope(self.recovery_scope)
             .full_period(self.full_period);
+        config = match (self.etcd.into_config()?, self.state_dir) {
+            (Some(etcd), Some(directory)) => config.etcd(etcd).state_dir(directory),
+            (Some(etcd), None) => config.etcd(etcd),
+            (None, directory) => config.state_dir(options::state_dir(directory)?),
+        };
+        if let Some(urls) = self.advertise {
+            config = config.advertise(urls);
+        }
         if let Some(address) = &self.rdma_listen {
             config = config.rdma_listen(address.strip_prefix("rdma://").unwrap_or(address));
         }

@@ -1,15 +1,69 @@
 //! `heirlock status`
 
-use heirlock::internals::wire::operator::{Query, Status};
+use heirlock::internals::model::Address;
+use heirlock::internals::wire::operator::{Query, Status, Text, to_json};
+use serde::{Deserialize, Serialize};
 
-use super::operator::print_answer;
+use super::operator::{Found, Printer, none_active, visit_servers};
 use super::options::Shared;
 
-pub fn run(shared: &Shared) -> anyhow::Result<()> {
-    print_answer(shared, Query::Status, ["", ""], describe)
+#[derive(Serialize, Deserialize)]
+struct Report {
+    #[serde(flatten)]
+    active: Status,
+    servers: Vec<ServerRow>,
 }
 
-fn describe(status: Status) -> String {
+#[derive(Serialize, Deserialize)]
+struct ServerRow {
+    url: Text<Address>,
+    role: String,
+    /// For a standby, the newest that it knows of.
+    epoch: Option<Text<u64>>,
+    /// Why it cannot serve or could not take over.
+    trouble: Option<String>,
+}
+
+pub fn run(shared: &Shared) -> anyhow::Result<()> {
+    let mut found: Vec<_> = visit_servers(shared)?.collect();
+    let mut servers: Vec<_> = found.iter().map(row).collect();
+    let operators = found.iter_mut().filter_map(|(_, found)| match found {
+        Found::Active(operator) => Some(operator),
+        _ => None,
+    });
+    // A deposed server may not know it yet.
+    let Some(newest) = operators.max_by_key(|operator| operator.epoch) else {
+        return Err(none_active(&found));
+    };
+    let deposed =
+        servers.iter_mut().filter(|it| it.role == "active" && it.epoch != Some(Text(newest.epoch)));
+    deposed.for_each(|server| server.trouble = Some("a later epoch has begun elsewhere".into()));
+    let mut printer = Printer::new(shared);
+    newest.ask(Query::Status, |json| {
+        let report =
+            Report { active: serde_json::from_slice(json)?, servers: std::mem::take(&mut servers) };
+        printer.row(&to_json(&report), "", describe)
+    })?;
+    printer.finish("")
+}
+
+fn row((address, found): &(Address, Found)) -> ServerRow {
+    let (role, epoch, trouble) = match found {
+        Found::Active(operator) => ("active", operator.epoch, None),
+        Found::Standby(standby) => {
+            ("standby", standby.epoch, standby.is_cut_off.then(|| "it cannot reach etcd".into()))
+        }
+        Found::Unreachable(error) => ("unreachable", 0, Some(format!("{error:#}"))),
+    };
+    ServerRow {
+        url: Text(*address),
+        role: role.into(),
+        epoch: (epoch > 0).then_some(Text(epoch)),
+        trouble,
+    }
+}
+
+fn describe(Report { active: status, servers }: Report) -> String {
     let mut lines = vec![
         format!("cluster          {}", status.cluster),
         format!("epoch            {}", status.epoch.0),
@@ -21,6 +75,12 @@ fn describe(status: Status) -> String {
         format!("open recoveries  {}", status.open_recoveries),
         format!("knowledge lost   {}", status.knowledge_lost),
     ];
+    for ServerRow { url: Text(url), role, epoch, trouble } in servers {
+        let mut line = format!("server           {url}  {role}");
+        line.extend(epoch.map(|Text(epoch)| format!(", epoch {epoch}")));
+        line.extend(trouble.map(|trouble| format!(" ({trouble})")));
+        lines.push(line);
+    }
     if status.grace {
         lines.push("\nIn grace: nothing is granted until the recorded sessions are back.".into());
     }

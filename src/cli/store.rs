@@ -19,6 +19,10 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7430")]
     listen: String,
 
+    /// Allow listening beyond loopback. Anyone who can connect can read and write the volume
+    #[arg(long)]
+    insecure: bool,
+
     #[command(flatten)]
     log: logging::Args,
 }
@@ -28,7 +32,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let _logs = logging::start(&args.log);
     cache::run(async {
         let store = Store::open(&args.file, args.size)?;
-        let listener = daemon::listen("tcp", &args.listen, "--listen")?;
+        let listener = daemon::listen("tcp", &args.listen, "--listen", args.insecure)?;
         // Whatever has been answered is durable, so there is nothing to finish.
         tokio::select! {
             () = store.serve(listener) => Ok(()),

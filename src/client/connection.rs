@@ -68,9 +68,10 @@ impl Connection {
     pub fn start(config: impl Into<Config>) -> Result<Self, Error> {
         let config = config.into();
         config.check()?;
-        let sockets = Sockets::new(resolve_servers(&config.servers)?)?;
+        let mut servers = resolve_servers(&config.servers)?;
+        let sockets = Sockets::new(&mut servers)?;
         let random = || getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()));
-        let machine = Machine::new(config, sockets.servers(), random()?, random()?, Time::now());
+        let machine = Machine::new(config, servers, random()?, random()?, Time::now());
         let mut connection = Self { machine, sockets };
         connection.flush();
         Ok(connection)

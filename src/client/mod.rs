@@ -17,7 +17,7 @@ pub use error::Error;
 pub use event::Event;
 pub use request::{Held, Release, Request};
 #[cfg(feature = "server")]
-pub use servers::{Address, resolve_servers};
+pub use servers::resolve_servers;
 pub use shared::{
     Acquire, Claimed, Client, ClientBuilder, Flush, FlushCompletion, Guard, Inherited, LockError,
     Notice, Pending, Upgrade,

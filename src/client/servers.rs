@@ -1,27 +1,9 @@
 //! From a list of URLs to addresses.
 
-use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use super::Error;
-
-/// One way to reach one server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Address {
-    /// `tcp://`, or no scheme.
-    Tcp(SocketAddr),
-    /// `rdma://`.
-    Rdma(SocketAddr),
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => write!(formatter, "tcp://{address}"),
-            Self::Rdma(address) => write!(formatter, "rdma://{address}"),
-        }
-    }
-}
+use crate::model::Address;
 
 /// Every address of every URL in a comma-separated list, in order.
 ///

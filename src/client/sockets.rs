@@ -12,9 +12,8 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::machine::{Action, Machine};
-use super::servers::Address;
-use crate::model::Time;
 use crate::model::limits::SHARDS_MAX;
+use crate::model::{Address, Time};
 use crate::rdma::{Fabric, Happening, Sizing, StreamKey};
 use crate::wire::Route;
 
@@ -39,7 +38,6 @@ enum Link {
 }
 
 pub struct Sockets {
-    servers: Vec<Address>,
     poll: Poll,
     events: Events,
     /// By route number.
@@ -50,7 +48,7 @@ pub struct Sockets {
 
 impl Sockets {
     /// A host that cannot do RDMA passes over those servers, unless there are no others.
-    pub fn new(mut servers: Vec<Address>) -> io::Result<Self> {
+    pub fn new(servers: &mut Vec<Address>) -> io::Result<Self> {
         let is_tcp = |server: &Address| matches!(server, Address::Tcp(_));
         let poll = Poll::new()?;
         let fabric = match (!servers.iter().all(is_tcp)).then(|| Fabric::new(SIZING)) {
@@ -68,11 +66,7 @@ impl Sockets {
             None => None,
         };
         let (events, scratch) = (Events::with_capacity(64), vec![0; READ_BYTES].into());
-        Ok(Self { servers, poll, events, open: Vec::new(), scratch, fabric })
-    }
-
-    pub fn servers(&self) -> usize {
-        self.servers.len()
+        Ok(Self { poll, events, open: Vec::new(), scratch, fabric })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -194,7 +188,7 @@ impl Sockets {
                     }
                 }
                 Action::Connect(route, server) => {
-                    let (number, server) = (route.number(), self.servers[server]);
+                    let number = route.number();
                     if self.open.len() <= number {
                         self.open.resize_with(number + 1, || None);
                     }

@@ -22,6 +22,9 @@ pub const REQUEST_BODY_BYTES_MAX: usize = 1024;
 /// Bytes that a client reads ahead of its application, per connection.
 pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
 
+/// Servers that a client remembers because a standby has pointed at them.
+pub const SERVERS_LEARNED_MAX: usize = 16;
+
 /// Idle locks that a `Client` keeps, unless it is told otherwise.
 pub const CACHE_CAPACITY_DEFAULT: usize = 1 << 16;
 /// Unfinished operations at which a `Client` lets no more lock requests wait.
@@ -51,6 +54,14 @@ mod server {
 
     /// How long a backup goes first, unless the server is told otherwise.
     pub const RECOVERY_PERIOD_DEFAULT: Duration = Duration::from_secs(8);
+    /// The shortest etcd lease that a server may ask for.
+    pub const ETCD_LEASE_MIN: Duration = Duration::from_secs(1);
+    /// The longest.
+    pub const ETCD_LEASE_MAX: Duration = Duration::from_secs(600);
+    /// Long enough for etcd to elect a leader of its own meanwhile, at its default timings.
+    pub const ETCD_LEASE_DEFAULT: Duration = Duration::from_secs(5);
+    /// Addresses that a server advertises.
+    pub const ADVERTISED_MAX: usize = 16;
     /// Locks in one server, unless it is told otherwise.
     pub const LOCKS_DEFAULT: usize = 50_000_000;
     /// The most locks that a server can be told to allow.

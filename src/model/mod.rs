@@ -1,5 +1,6 @@
 //! The words that every other module speaks. Imports nothing from the rest of the crate.
 
+mod address;
 mod grant;
 mod ids;
 pub mod limits;
@@ -7,6 +8,7 @@ mod lock_id;
 mod mode;
 mod time;
 
+pub use address::Address;
 pub use grant::{Grant, Refusal, Value};
 pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, Token};
 pub use lock_id::LockId;

@@ -10,6 +10,8 @@ use super::{Damage, Record, Store};
 
 const RECORD: &str = "record";
 const DRAFT: &str = "record.new";
+/// What the record is renamed to when it moves to etcd.
+const RETIRED: &str = "record.moved";
 /// A server that has just been killed keeps its lock until the kernel has torn it down.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -24,6 +26,11 @@ pub enum OpenError {
          it, and keep the server stopped for the longest lease before starting it again"
     )]
     Damaged(PathBuf, Damage),
+    #[error(
+        "the record in {0:?} has been moved to etcd; start the server with --etcd. If `heirlock \
+         migrate` did not finish, run it again first"
+    )]
+    Retired(PathBuf),
     #[error("cannot use the state directory {0:?}: {1}; choose another with --state-dir")]
     Io(PathBuf, io::Error),
 }
@@ -37,6 +44,32 @@ pub struct FileStore {
 impl FileStore {
     /// Takes a directory, making it if need be, and reads the record if there is one.
     pub fn open(path: &Path) -> Result<(Self, Option<Record>), OpenError> {
+        let store = Self::lock(path)?;
+        if path.join(RETIRED).exists() {
+            return Err(OpenError::Retired(path.into()));
+        }
+        Ok((store, read(path, RECORD)?))
+    }
+
+    /// The record in a directory that a server may be using.
+    pub fn peek(path: &Path) -> Result<Option<Record>, OpenError> {
+        read(path, RECORD)
+    }
+
+    /// Like [`open`](Self::open), but it also reads a record that is retired already.
+    pub fn open_to_retire(path: &Path) -> Result<(Self, Option<Record>), OpenError> {
+        Ok((Self::lock(path)?, read(path, RECORD)?.or(read(path, RETIRED)?)))
+    }
+
+    /// Keeps any server from starting on this directory again.
+    pub fn retire(&self) -> io::Result<()> {
+        if self.path.join(RECORD).exists() {
+            fs::rename(self.path.join(RECORD), self.path.join(RETIRED))?;
+        }
+        self.directory.sync_all()
+    }
+
+    fn lock(path: &Path) -> Result<Self, OpenError> {
         let failed = |error| OpenError::Io(path.into(), error);
         create_durably(path).map_err(failed)?;
         // The lock is on the directory itself, so there is no lock file for anyone to delete.
@@ -49,15 +82,7 @@ impl FileStore {
                 _ => std::thread::sleep(Duration::from_millis(2)),
             }
         }
-        let file = path.join(RECORD);
-        let record = match fs::read(&file) {
-            Ok(bytes) => {
-                Some(Record::from_bytes(&bytes).map_err(|it| OpenError::Damaged(file, it))?)
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            Err(error) => return Err(failed(error)),
-        };
-        Ok((Self { path: path.into(), directory }, record))
+        Ok(Self { path: path.into(), directory })
     }
 
     fn replace(&self, bytes: &[u8]) -> io::Result<()> {
@@ -77,6 +102,17 @@ impl Store for FileStore {
         let with_path =
             |error: io::Error| io::Error::new(error.kind(), format!("{:?}: {error}", self.path));
         self.replace(&record.to_bytes()).map_err(with_path)
+    }
+}
+
+fn read(directory: &Path, name: &str) -> Result<Option<Record>, OpenError> {
+    let file = directory.join(name);
+    match fs::read(&file) {
+        Ok(bytes) => {
+            Record::from_bytes(&bytes).map(Some).map_err(|it| OpenError::Damaged(file, it))
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(OpenError::Io(directory.into(), error)),
     }
 }
 

@@ -1,8 +1,12 @@
 //! What a server must remember across a restart (R1). Locks are not part of it.
 
+#[cfg(feature = "etcd")]
+pub mod etcd;
+mod etcd_config;
 mod file;
 mod format;
 
+pub use etcd_config::EtcdConfig;
 pub use file::{FileStore, OpenError};
 pub use format::Damage;
 

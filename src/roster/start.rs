@@ -1,6 +1,7 @@
 //! From the last server's record to a new epoch.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use super::clock::Clock;
 use super::recovery::Recovery;
@@ -20,6 +21,7 @@ pub struct Start {
     config: RosterConfig,
     record: Record,
     first_token: u64,
+    allowance: Duration,
 }
 
 impl Start {
@@ -41,7 +43,14 @@ impl Start {
             // The marks went with the last server, and nobody will bring these back (R4).
             recovery.lost |= std::mem::take(&mut recovery.fragile);
         }
-        Ok(Self { config, record, first_token })
+        Ok(Self { config, record, first_token, allowance: Duration::ZERO })
+    }
+
+    /// Says that an earlier server may go on answering heartbeats for this long. A session that is
+    /// absent may be with that one, so it gets this much on top of its lease (R5).
+    #[must_use]
+    pub fn succeeding(self, allowance: Duration) -> Self {
+        Self { allowance, ..self }
     }
 
     /// The record of the new epoch.
@@ -56,7 +65,7 @@ impl Start {
 
     /// The roster, and what every shard must be told before it serves anyone.
     pub fn finish(self, now: Time) -> (Roster, Vec<ToShard>) {
-        let Self { config, record, first_token } = self;
+        let Self { config, record, first_token, allowance } = self;
         let mut roster = Roster {
             config,
             cluster: record.cluster,
@@ -88,6 +97,7 @@ impl Start {
         for entry in record.sessions {
             let mut session = Session::new(entry, Stage::Live);
             session.watch.restating = true;
+            session.expires = Some(roster.clock.now() + entry.lease + allowance);
             opening.push(session.joined(true));
             roster.by_node.insert(entry.node, entry.session);
             roster.sessions.insert(entry.session, session);

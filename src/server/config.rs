@@ -5,7 +5,12 @@ use std::time::Duration;
 
 use super::RecoveryScope;
 use super::error::{Cause, StartError};
-use crate::model::limits::{LOCKS_DEFAULT, LOCKS_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX};
+use crate::client::resolve_servers;
+use crate::model::Address;
+use crate::model::limits::{
+    ADVERTISED_MAX, LOCKS_DEFAULT, LOCKS_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX,
+};
+use crate::record::EtcdConfig;
 use crate::transport::{Doorbell, Uring};
 
 /// Every client connects to every shard, so more than this must be asked for.
@@ -51,6 +56,8 @@ pub struct ServerConfig {
     pub(super) rdma_listen: Option<String>,
     pub(super) insecure: bool,
     pub(super) state_dir: Option<PathBuf>,
+    pub(super) etcd: Option<EtcdConfig>,
+    advertise: Option<String>,
     shards: Option<usize>,
     cores: Option<Vec<usize>>,
     pub(super) spin: Duration,
@@ -75,6 +82,8 @@ impl ServerConfig {
             rdma_listen: None,
             insecure: false,
             state_dir: None,
+            etcd: None,
+            advertise: None,
             shards: None,
             cores: None,
             spin: Duration::from_micros(200),
@@ -106,6 +115,18 @@ impl ServerConfig {
     /// its clients still trust, which is fit only for tests.
     pub fn state_dir(self, directory: impl Into<PathBuf>) -> Self {
         Self { state_dir: Some(directory.into()), ..self }
+    }
+
+    /// Keeps the record in etcd instead, which elects one of the servers that share it. The others
+    /// stand by. A [`state_dir`](Self::state_dir) must then have no sessions left in it.
+    pub fn etcd(self, etcd: EtcdConfig) -> Self {
+        Self { etcd: Some(etcd), ..self }
+    }
+
+    /// The URLs, with commas between, to which standbys send this server's clients. By default
+    /// those that it listens on. Names are resolved once, at the start.
+    pub fn advertise(self, urls: impl Into<String>) -> Self {
+        Self { advertise: Some(urls.into()), ..self }
     }
 
     /// How many shards to run. By default one for each core named, or else for half of the
@@ -149,6 +170,21 @@ impl ServerConfig {
         Self { max_locks, ..self }
     }
 
+    pub(super) fn advertised(&self, listening: Vec<Address>) -> Result<Vec<Address>, Cause> {
+        let named = self.advertise.as_deref().map(resolve_servers).transpose();
+        let addresses = named
+            .map_err(|error| Cause::Config(format!("--advertise: {error}")))?
+            .unwrap_or(listening);
+        if addresses.len() > ADVERTISED_MAX
+            || addresses.iter().any(|it| it.socket().ip().is_unspecified())
+        {
+            return Err(Cause::Config(format!(
+                "standbys need to know where to send clients; name 1 to {ADVERTISED_MAX} of this server's addresses with --advertise"
+            )));
+        }
+        Ok(addresses)
+    }
+
     /// Checks the settings, and returns each shard's core.
     pub(super) fn shard_cores(&self) -> Result<Vec<usize>, Cause> {
         let cores = self.cores.clone().unwrap_or_else(|| {
@@ -168,6 +204,7 @@ impl ServerConfig {
         if self.rdma_listen.is_some() && !self.insecure {
             return bad("anyone who can reach an RDMA listener can take locks and evict nodes; pass --insecure to accept that".into());
         }
+        self.etcd.iter().try_for_each(EtcdConfig::check).map_err(Cause::Config)?;
         if cores.is_empty() {
             return bad("there is no core to run on; name some with --cores".into());
         }

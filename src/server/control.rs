@@ -1,27 +1,32 @@
 //! The control thread: it accepts connections and drives the roster.
 
 use std::io::{self, ErrorKind};
-use std::sync::mpsc;
 use std::time::Duration;
 
+use super::keeper::{Keeper, ToKeeper};
 use super::listeners::Listeners;
-use super::shard_thread::Delivery;
+use super::shard_thread::{Delivery, Term};
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::endpoint::Outbox;
 use crate::mail::ToRoster;
-use crate::model::Time;
+use crate::model::{Epoch, Time};
 use crate::rdma::Fabric;
 use crate::record::Record;
-use crate::roster::{Porter, Roster};
+use crate::roster::{Porter, Start};
 use crate::transport::{Dual, Epoll, Transport};
-use crate::wire::Route;
+use crate::wire::{Redirect, Route};
 
 /// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
 pub enum ToControl {
-    Report(usize, ToRoster),
+    /// From the shard with this index.
+    Report(Epoch, usize, ToRoster),
+    /// Be the active server until this time. The record of the new epoch is durable.
+    Elected(Box<Start>, Time),
+    Renewed(Time),
+    StandBy(Redirect),
     Written(Result<(), String>),
 }
 
@@ -35,22 +40,23 @@ pub struct Control {
     accept_failing: bool,
     inbox: Inbox<ToControl>,
     shards: Vec<Mailbox<Delivery>>,
-    records: mpsc::Sender<Record>,
+    /// The one that the shards serve, or zero.
+    epoch: Epoch,
+    keeper: Keeper,
 }
 
 impl Control {
     pub fn new(
-        roster: Roster,
         listeners: Listeners,
         fabric: Option<Fabric>,
         inbox: Inbox<ToControl>,
         shards: Vec<Mailbox<Delivery>>,
-        records: mpsc::Sender<Record>,
+        keeper: Keeper,
     ) -> io::Result<Self> {
         let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
         listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
         Ok(Self {
-            porter: Porter::new(roster, shards.len()),
+            porter: Porter::new(shards.len()),
             transport,
             out: Outbox::default(),
             listeners,
@@ -58,12 +64,15 @@ impl Control {
             accept_failing: false,
             inbox,
             shards,
-            records,
+            epoch: 0,
+            keeper,
         })
     }
 
     pub fn spawn(mut self, threads: &mut Threads) -> io::Result<()> {
         threads.spawn("control", Some(self.inbox.doorbell.clone()), move |stop: &Stop| {
+            // Before any visitor, who would otherwise find a standby.
+            self.read_inbox();
             while !stop.is_due() {
                 self.turn()?;
             }
@@ -79,23 +88,24 @@ impl Control {
         {
             self.accept();
         }
-        let roster = &mut self.porter.roster;
-        for message in self.inbox.receiver.try_iter() {
-            match message {
-                ToControl::Report(shard, report) => {
-                    roster.handle_mail(shard, report, &mut self.out)
-                }
-                ToControl::Written(outcome) => roster.handle_written(outcome),
-            }
-        }
+        self.read_inbox();
         self.porter.handle_time(Time::now(), &mut self.out);
 
-        if let Some(record) = self.porter.roster.poll_write() {
-            self.records.send(record).map_err(io::Error::other)?;
-        }
-        let news: Vec<_> = std::iter::from_fn(|| self.porter.roster.poll_mail()).collect();
-        for shard in &self.shards {
-            shard.send(news.iter().cloned().map(Delivery::News));
+        match &mut self.porter.roster {
+            Some(roster) => {
+                if let Some(record) = roster.poll_write() {
+                    (self.keeper)(ToKeeper::Write(record));
+                }
+                let news: Vec<_> = std::iter::from_fn(|| roster.poll_mail()).collect();
+                for shard in &self.shards {
+                    shard.send(news.iter().cloned().map(Delivery::News));
+                }
+            }
+            None if self.epoch != 0 => {
+                (self.keeper)(ToKeeper::Resign(self.epoch));
+                self.start_term(Term::default());
+            }
+            None => {}
         }
         while let Some((peer, shard, opening)) = self.porter.poll_handover() {
             match self.transport.tcp.hand_over(peer)? {
@@ -105,6 +115,34 @@ impl Control {
             }
         }
         self.transport.send(&mut self.porter, &mut self.out)
+    }
+
+    fn read_inbox(&mut self) {
+        while let Ok(message) = self.inbox.receiver.try_recv() {
+            match (message, &mut self.porter.roster) {
+                (ToControl::Report(epoch, shard, report), Some(roster)) if epoch == self.epoch => {
+                    roster.handle_mail(shard, report, &mut self.out);
+                }
+                (ToControl::Written(outcome), Some(roster)) => roster.handle_written(outcome),
+                // From a term that is over.
+                (ToControl::Report(..) | ToControl::Written(_), _) => {}
+                (ToControl::Elected(start, ends), _) => {
+                    let (&Record { cluster, epoch, .. }, first_token) =
+                        (start.record(), start.first_token());
+                    tracing::info!(epoch, "this is the active server");
+                    let (roster, opening) = start.finish(Time::now());
+                    self.porter.take_office(roster, ends);
+                    self.start_term(Term { cluster, epoch, first_token, opening });
+                }
+                (ToControl::Renewed(ends), _) => self.porter.term_ends = ends,
+                (ToControl::StandBy(redirect), _) => self.porter.stand_by(redirect, &mut self.out),
+            }
+        }
+    }
+
+    fn start_term(&mut self, term: Term) {
+        self.epoch = term.epoch;
+        self.shards.iter().for_each(|shard| shard.send([Delivery::Term(term.clone())]));
     }
 
     fn accept(&mut self) {

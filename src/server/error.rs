@@ -1,11 +1,12 @@
 //! Why a server does not start.
 
 use std::io;
+use std::path::PathBuf;
 
 use crate::record::OpenError;
 use crate::roster::Exhausted;
 
-/// Why a server did not start. The message names the cause and the remedy.
+/// Why a server did not start, or its record did not move. The message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct StartError(Cause);
@@ -31,6 +32,24 @@ pub(super) enum Cause {
     Write(io::Error),
     #[error(transparent)]
     Exhausted(#[from] Exhausted),
+    #[cfg(feature = "etcd")]
+    #[error(transparent)]
+    Etcd(#[from] crate::record::etcd::EtcdError),
+    #[error("this build has no etcd; build with `--features etcd`, or keep the record in a file")]
+    NoEtcd,
+    #[error(
+        "{0:?} has a record with sessions or failures, which a server on etcd would not know of; \
+         move it with `heirlock migrate`, or leave --state-dir out"
+    )]
+    Unmoved(PathBuf),
+    #[cfg(feature = "etcd")]
+    #[error("there is no record in {0:?}; name the server's --state-dir")]
+    NoRecord(PathBuf),
+    #[cfg(feature = "etcd")]
+    #[error(
+        "etcd has another record or an active server under {0:?}; choose another --etcd-prefix"
+    )]
+    Occupied(String),
     #[error("cannot pin a shard to core {0}; name cores that this process may use with --cores")]
     Pin(usize),
     #[error(

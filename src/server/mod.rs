@@ -9,35 +9,44 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![cfg_attr(not(feature = "etcd"), allow(dead_code, unused_variables))]
+
 mod config;
 mod control;
+#[cfg(feature = "etcd")]
+mod election;
 mod error;
+mod keeper;
 mod listeners;
+#[cfg(feature = "etcd")]
+mod migration;
 mod shard_thread;
 mod stopwatch;
 mod threads;
 
 use std::net::SocketAddr;
-use std::sync::mpsc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::path::Path;
 
+pub use crate::record::EtcdConfig;
 pub use crate::shard::RecoveryScope;
 pub use config::{Io, ServerConfig};
 pub use error::StartError;
 
-use crate::model::Time;
+use crate::model::Address;
 use crate::model::limits::TOKENS_AHEAD_MIN;
-use crate::record::{FileStore, Record, Store, Volatile};
-use crate::roster::{RosterConfig, Start};
+use crate::record::FileStore;
+use crate::roster::RosterConfig;
 use crate::shard::ShardConfig;
-use control::{Control, ToControl};
+use control::Control;
 use error::Cause;
+use keeper::Local;
 use listeners::Listeners;
 use shard_thread::ShardThread;
 use threads::{Mailbox, Threads};
 
 /// A running server. Dropping it stops it, much as a crash would: its sessions stay in the
 /// record, and resume with their locks when a server starts on the same state directory.
+/// With etcd, a standby takes over at once.
 ///
 /// A server that finds one of its own invariants broken aborts the process, because a restart is
 /// safe and a wrong grant is not.
@@ -58,53 +67,52 @@ impl Server {
     pub fn start(config: ServerConfig) -> Result<Self, StartError> {
         let cores = config.shard_cores()?;
         let io = config.io.resolve()?;
-        let (mut store, record) = open_record(&config)?;
+        let local = open_record(&config)?;
         let mut listeners = Listeners::bind(&config)?;
         let (address, rdma_address) = listeners.addresses()?;
         let control_fabric = listeners.next_fabric(&config)?;
 
-        let roster_config = RosterConfig {
+        let mut threads = Threads::default();
+        let (control, control_inbox) = Mailbox::new()?;
+        let mut shards = Vec::new();
+        for (index, &core) in cores.iter().enumerate() {
+            let vacant = ShardConfig {
+                index,
+                shards: cores.len(),
+                cluster: 0,
+                epoch: 0,
+                first_token: 0,
+                scope: config.recovery_scope,
+                locks_max: config.max_locks.div_ceil(cores.len()),
+                seed: random()?,
+            };
+            let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);
+            let thread = ShardThread { config: vacant, spin, fabric, control: control.clone() };
+            shards.push(thread.spawn(core, io, &mut threads)?);
+        }
+        let roster = RosterConfig {
             shards: cores.len(),
             recovery_period: config.recovery_period,
             full_period: config.full_period,
             tokens_ahead: TOKENS_AHEAD_MIN,
             io: io.name(),
         };
-        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let start =
-            Start::new(roster_config, record, wall.as_nanos() as u64).map_err(Cause::from)?;
-        store.write(start.record()).map_err(Cause::Write)?;
-        let (&Record { cluster, epoch, .. }, first_token) = (start.record(), start.first_token());
-        let (roster, opening) = start.finish(Time::now());
-
-        let mut threads = Threads::default();
-        let (control, control_inbox) = Mailbox::new()?;
-        let mut shards = Vec::new();
-        for (index, &core) in cores.iter().enumerate() {
-            let shard_config = ShardConfig {
-                index,
-                shards: cores.len(),
-                cluster,
-                epoch,
-                first_token,
-                scope: config.recovery_scope,
-                locks_max: config.max_locks.div_ceil(cores.len()),
-                seed: random()?,
-            };
-            let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);
-            let thread = ShardThread {
-                config: shard_config,
-                opening: opening.clone(),
-                spin,
-                fabric,
-                control: control.clone(),
-            };
-            shards.push(thread.spawn(core, io, &mut threads)?);
-        }
-        let records = spawn_writer(store, control.clone(), &mut threads)?;
-        Control::new(roster, listeners, control_fabric, control_inbox, shards, records)?
+        let listening = [Address::Tcp(address)].into_iter().chain(rdma_address.map(Address::Rdma));
+        let keeper = match (local, &config.etcd) {
+            (Some(local), _) => local.spawn(roster, control, &mut threads)?,
+            #[cfg(feature = "etcd")]
+            (None, Some(etcd)) => election::spawn(
+                etcd,
+                roster,
+                config.advertised(listening.collect())?,
+                control,
+                &mut threads,
+            )?,
+            _ => unreachable!("the record is somewhere"),
+        };
+        Control::new(listeners, control_fabric, control_inbox, shards, keeper)?
             .spawn(&mut threads)?;
-        tracing::info!(shards = cores.len(), ?cores, io = io.name(), epoch, "started");
+        tracing::info!(shards = cores.len(), ?cores, io = io.name(), "started");
         Ok(Self { address, rdma_address, _threads: threads })
     }
 
@@ -124,32 +132,32 @@ impl Server {
     }
 }
 
-fn open_record(config: &ServerConfig) -> Result<(Box<dyn Store>, Record), StartError> {
-    let (store, record): (Box<dyn Store>, _) = match &config.state_dir {
-        Some(directory) => {
-            let (store, record) = FileStore::open(directory).map_err(Cause::from)?;
-            (Box::new(store), record)
-        }
-        None => (Box::new(Volatile), None),
-    };
-    let cluster = u128::from(random()?) << 64 | u128::from(random()?);
-    Ok((store, record.unwrap_or(Record { cluster, ..Record::default() })))
+/// None if it is in etcd.
+fn open_record(config: &ServerConfig) -> Result<Option<Local>, Cause> {
+    if config.etcd.is_none() {
+        return Local::open(config).map(Some);
+    }
+    check_etcd_is_built()?;
+    if let Some(directory) = &config.state_dir
+        && FileStore::peek(directory)?
+            .is_some_and(|it| !it.sessions.is_empty() || !it.recoveries.is_empty())
+    {
+        return Err(Cause::Unmoved(directory.clone()));
+    }
+    Ok(None)
 }
 
-/// The disk gets a thread of its own, so that it never delays a heartbeat.
-fn spawn_writer(
-    mut store: Box<dyn Store>,
-    control: Mailbox<ToControl>,
-    threads: &mut Threads,
-) -> Result<mpsc::Sender<Record>, StartError> {
-    let (sender, records) = mpsc::channel();
-    threads.spawn("record", None, move |_| {
-        for record in records {
-            control.send([ToControl::Written(store.write(&record).map_err(|it| it.to_string()))]);
-        }
-        Ok(())
-    })?;
-    Ok(sender)
+/// Moves a stopped server's record into etcd, with its sessions, which resume with their locks
+/// once a server starts there. No server can start on `state_dir` afterwards. It is safe to repeat.
+pub fn move_to_etcd(state_dir: &Path, etcd: &EtcdConfig) -> Result<(), StartError> {
+    etcd.check().map_err(Cause::Config).and(check_etcd_is_built())?;
+    #[cfg(feature = "etcd")]
+    migration::move_to_etcd(state_dir, etcd)?;
+    Ok(())
+}
+
+fn check_etcd_is_built() -> Result<(), Cause> {
+    if cfg!(feature = "etcd") { Ok(()) } else { Err(Cause::NoEtcd) }
 }
 
 fn random() -> std::io::Result<u64> {

@@ -12,7 +12,7 @@ use super::stopwatch::Stopwatch;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::endpoint::{Endpoint, Outbox};
 use crate::mail::ToShard;
-use crate::model::Time;
+use crate::model::{ClusterId, Epoch, Time};
 use crate::rdma::{Fabric, Incoming};
 use crate::shard::{Shard, ShardConfig};
 use crate::transport::{Dual, Epoll, Transport, Uring};
@@ -21,15 +21,24 @@ const DELIVERIES_PER_TURN: usize = 64;
 
 /// News and connections share a queue, so a shard hears of a session before it meets it.
 pub enum Delivery {
+    /// Forget everything, and serve this epoch. A standby's shards have an empty one.
+    Term(Term),
     News(ToShard),
     /// A connection, and what has been read from it so far.
     Tcp(TcpStream, Vec<u8>),
     Rdma(Incoming),
 }
 
+#[derive(Clone, Default)]
+pub struct Term {
+    pub cluster: ClusterId,
+    pub epoch: Epoch,
+    pub first_token: u64,
+    pub opening: Vec<ToShard>,
+}
+
 pub struct ShardThread {
     pub config: ShardConfig,
-    pub opening: Vec<ToShard>,
     pub spin: Duration,
     pub fabric: Option<Fabric>,
     pub control: Mailbox<ToControl>,
@@ -73,9 +82,9 @@ impl ShardThread {
         complaint: mpsc::Sender<Cause>,
     ) -> io::Result<()> {
         drop(complaint);
-        let Self { config, opening, spin, fabric, control } = self;
+        let Self { config, spin, fabric, control } = self;
         // Made here, so that its memory comes from this thread's arena and this core's node.
-        let mut shard = Shard::new(config, opening, Time::now());
+        let mut shard = Shard::new(config, Vec::new(), Time::now());
         let mut transport = Dual::new(sockets, fabric)?;
         let mut out = Outbox::default();
         let mut stopwatch = Stopwatch::if_debugging(config.index);
@@ -103,8 +112,9 @@ impl ShardThread {
             has_work = shard.work(&mut out) || has_mail;
             transport.send(&mut shard, &mut out)?;
             has_work |= !out.is_empty();
+            let epoch = shard.config().epoch;
             let reports = std::iter::from_fn(|| shard.poll_mail());
-            control.send(reports.map(|it| ToControl::Report(config.index, it)));
+            control.send(reports.map(|it| ToControl::Report(epoch, config.index, it)));
             // Probes and news do not count, or an idle cluster would keep the core spinning.
             if shard.requests() != requests && !spin.is_zero() {
                 spin_until = Time::now() + spin;
@@ -122,6 +132,11 @@ fn deliver(
 ) -> bool {
     for _ in 0..DELIVERIES_PER_TURN {
         match inbox.receiver.try_recv() {
+            Ok(Delivery::Term(Term { cluster, epoch, first_token, opening })) => {
+                out.abort_all();
+                let config = ShardConfig { cluster, epoch, first_token, ..shard.config() };
+                *shard = Shard::new(config, opening, Time::now());
+            }
             Ok(Delivery::News(news)) => shard.handle_mail(news, out),
             // If it cannot be adopted it is dropped, and its client tries again.
             Ok(Delivery::Tcp(stream, opening)) => {

@@ -150,6 +150,11 @@ impl Shard {
         self.requests
     }
 
+    /// What it was made with.
+    pub fn config(&self) -> ShardConfig {
+        self.config
+    }
+
     /// What is in the table.
     pub fn load(&self) -> Load {
         Load { locks: self.store.len(), waiters: self.members.waiting, marks: self.members.marked }

@@ -14,6 +14,7 @@ pub enum Opcode {
     Hello = 0x01,
     Welcome = 0x02,
     Rejection = 0x03,
+    Redirect = 0x04,
 
     Heartbeat = 0x10,
     SetBackup = 0x11,

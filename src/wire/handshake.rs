@@ -1,5 +1,6 @@
 //! The first frame in each direction.
 
+use std::fmt;
 use std::time::Duration;
 
 use zerocopy::little_endian::{U16, U32, U64};
@@ -7,7 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 
 use super::{Fault, Frame, Message, Opcode};
 use crate::model::limits::SHARDS_MAX;
-use crate::model::{Backup, ClusterId, Epoch, NodeId, SessionId, Token};
+use crate::model::{Address, Backup, ClusterId, Epoch, NodeId, SessionId, Token};
 
 /// The protocol version that this build speaks.
 const VERSION: u16 = 1;
@@ -237,5 +238,42 @@ impl Message<'_> for Welcome {
             session: SessionId::new(body.session.get()),
             node: body.node.get(),
         })
+    }
+}
+
+/// A standby's answer to every [`Hello`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Redirect {
+    /// The newest that it knows of, or zero.
+    pub epoch: Epoch,
+    /// Where the active server is, as far as it knows.
+    pub active: Vec<Address>,
+    /// It cannot reach etcd, so this may be out of date.
+    pub is_cut_off: bool,
+}
+
+impl Message<'_> for Redirect {
+    fn encode(&self, output: &mut Vec<u8>) {
+        let frame =
+            Frame::new(Opcode::Redirect).with_word(self.epoch).with_detail(self.is_cut_off.into());
+        frame.write_with(Address::join(&self.active).as_bytes(), output);
+    }
+
+    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
+        if frame.opcode()? != Opcode::Redirect {
+            return Err(Fault::UnknownOpcode);
+        }
+        let active = Address::split(&String::from_utf8_lossy(body));
+        Ok(Self { epoch: frame.word.get(), active, is_cut_off: frame.detail.get() & 1 == 1 })
+    }
+}
+
+impl fmt::Display for Redirect {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.active[..] {
+            _ if self.is_cut_off => write!(formatter, "a standby that cannot reach etcd"),
+            [] => write!(formatter, "a standby that knows of no active server"),
+            active => write!(formatter, "a standby for {}", Address::join(active)),
+        }
     }
 }

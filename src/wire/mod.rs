@@ -17,5 +17,5 @@ pub use control::{ControlReply, ControlRequest, Verdict};
 pub use deframer::Deframer;
 pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};
-pub use handshake::{Hello, Role, Route, Welcome};
+pub use handshake::{Hello, Redirect, Role, Route, Welcome};
 pub use locking::{Ask, Lowering, Restatement, ShardReply, ShardRequest};

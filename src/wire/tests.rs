@@ -62,6 +62,8 @@ impl<'a> Unchecked<'a> {
         self.check("attach", Hello { route: Route::Shard(1), role: attach });
         self.check("operator", Hello { route: Route::Control, role: Role::Operator });
         self.check("welcome", Welcome { cluster, epoch, shards: 2, session: SESSION, node: 1 });
+        let active = crate::model::Address::split("tcp://10.0.0.1:7420");
+        self.check("redirect", Redirect { epoch, active, is_cut_off: false });
         self.check("rejection", Rejection { fault: Fault::NodeInUse, patience: lease });
     }
 

@@ -3,6 +3,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hdrhistogram::serialization::Deserializer;
+use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -34,6 +37,67 @@ fn a_run_reports_its_figures_and_leaves_nothing() {
         ["p50_us", "p99_us", "p999_us", "max_us"].map(|it| report[it].as_f64().unwrap());
     assert!(latencies[0] > 0.0 && latencies.is_sorted(), "{report}");
     server.await_status(json!({"sessions": 0, "locks": 0, "marks": 0}));
+}
+
+#[test]
+fn every_kind_of_load_is_checked_and_leaves_nothing() {
+    let server = Server::start("");
+    let duration = scaled(Duration::from_millis(300)).as_millis();
+    let run = |flags| {
+        let report =
+            server.rows(&format!("bench --lease 60s --duration {duration}ms {flags}"))[0].take();
+        assert_fits(&report, json!({"errors": 0}));
+        server.await_status(json!({"sessions": 0, "locks": 0, "marks": 0, "open_recoveries": 0}));
+        report
+    };
+    run("--threads 2 --connections 3 --depth 8 --keys 8 --shared 50");
+    run("--connections 2 --keys 10000000 --zipf 0.99 --shared 95");
+    run("--handoff");
+    let failovers = run("--connections 1 --depth 1 --failover 300")["failover"].take();
+    assert!(
+        failovers["rounds"].as_u64() >= Some(1) && failovers["first_grant_us"].as_f64() > Some(0.0)
+    );
+}
+
+#[test]
+fn an_open_loop_counts_what_it_could_not_send_and_logs_every_answer() {
+    let server = Server::start("");
+    let log = server.state_dir.path().join("latency.hlog");
+    let duration = scaled(Duration::from_millis(1200)).as_millis();
+    let flags = format!(
+        "--connections 1 --depth 1 --rate 1e8 --duration {duration}ms --hdr-log {}",
+        log.display()
+    );
+    let report = &server.rows(&format!("bench --lease 60s {flags}"))[0];
+    let [pairs, unsent, seconds, max_us] =
+        ["pairs", "unsent", "seconds", "max_us"].map(|it| report[it].as_f64().unwrap());
+    assert!(((pairs + unsent) / seconds / 1e8 - 1.0).abs() < 1e-3, "{report}");
+    // Its last pair was due within the first milliseconds.
+    assert!(max_us > 1e6 * seconds / 4.0, "{report}");
+
+    let log = std::fs::read(log).unwrap();
+    let answers = IntervalLogIterator::new(&log).map(|entry| match entry.unwrap() {
+        LogEntry::Interval(interval) => {
+            let bytes = BASE64_STANDARD.decode(interval.encoded_histogram()).unwrap();
+            Deserializer::new().deserialize::<u64, _>(&mut &bytes[..]).unwrap().len()
+        }
+        _ => 0,
+    });
+    assert_eq!(answers.sum::<u64>() / 2, pairs as u64);
+}
+
+#[test]
+fn loads_that_cannot_be_made_are_bad_usage() {
+    let server = Server::start("");
+    for (flags, remedy) in [
+        ("--keys 8", "--depth"),
+        ("--threads 5", "--connections"),
+        ("--zipf 1", "--keys"),
+        ("--shared 101", "0 to 100"),
+        ("--rate nan", "a number"),
+    ] {
+        server.run(&format!("bench {flags}")).fails(2, remedy);
+    }
 }
 
 #[test]

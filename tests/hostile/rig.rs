@@ -79,13 +79,15 @@ impl Rig {
                 ShardConfig { index, shards, cluster, epoch, first_token, scope, locks_max, seed };
             Shard::new(config, opening.clone(), Time(0))
         };
+        let mut porter = Porter::new(shards);
+        porter.take_office(roster, Time::NEVER);
         Self {
             setup,
             shards: (0..shards).map(shard).collect(),
             record,
             shards_are_stalled: false,
             disk_is_failing: false,
-            porter: Porter::new(roster, shards),
+            porter,
             news: VecDeque::new(),
             out: Outbox::default(),
             wires: Vec::new(),
@@ -97,7 +99,7 @@ impl Rig {
     pub fn turn(&mut self) {
         self.now = self.now + TURN;
         self.porter.handle_time(self.now, &mut self.out);
-        let roster = &mut self.porter.roster;
+        let roster = self.porter.roster.as_mut().unwrap();
         if let Some(record) = roster.poll_write() {
             if self.disk_is_failing {
                 roster.handle_written(Err("the disk is full".into()));

@@ -5,8 +5,13 @@
 #[allow(dead_code, unused_imports, reason = "the end-to-end suite uses the rest")]
 mod harness;
 
+#[path = "../etcd/etcd.rs"]
+#[allow(dead_code, reason = "the tests of etcd use the rest")]
+mod etcd;
+
 mod flow;
 mod malformed;
 mod peers;
 mod remedies;
 mod rig;
+mod standby;

@@ -110,6 +110,8 @@ pub struct Cluster {
     /// By lock: the data, and the highest token seen.
     store: [(Version, Token); LOCKS_MAX],
     last_version: Version,
+    /// The last that the checkers were shown.
+    epoch: u64,
     last_call: u64,
     /// Locks and failed sessions that have had an heir, and which.
     heirs: BTreeMap<(usize, SessionId), SessionId>,
@@ -131,6 +133,7 @@ impl Cluster {
             tally: Tally::of_one_run(),
             store: [(0, Token::new(0)); LOCKS_MAX],
             last_version: 0,
+            epoch: 0,
             last_call: 0,
             heirs: BTreeMap::new(),
             tokens: Tokens::default(),

@@ -34,6 +34,11 @@ impl Cluster {
             (grant.unverified, Path::BlindClaim),
             (grant.unrecovered, Path::Unrecovered),
             (grant.suspect, Path::Suspect),
+            (
+                grant.token.get()
+                    < self.world.shards().first().map_or(0, |it| it.config().first_token),
+                Path::DeposedGrant,
+            ),
         ];
         paths
             .into_iter()
@@ -81,6 +86,13 @@ impl Cluster {
 
     /// Looks at what the server has just done.
     pub fn observe_server(&mut self) -> Checked {
+        let epoch = self.world.disk.record.epoch;
+        if std::mem::replace(&mut self.epoch, epoch) != epoch {
+            self.observe_restart();
+        }
+        if self.world.has_two_active_servers() {
+            self.tally.reach(Path::TwoServers);
+        }
         let record = &self.world.disk.record;
         // Without a backup nothing was promised, and the report is all that there is (R4).
         let reported = record.recoveries.iter().filter(|it| it.lost && it.backup.is_none());
@@ -113,6 +125,11 @@ impl Cluster {
     }
 
     pub fn crash_server(&mut self, silent: bool) {
+        self.observe_restart();
+        self.world.crash_server(silent);
+    }
+
+    fn observe_restart(&mut self) {
         let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
         if lives.flat_map(|life| life.beliefs.ordinary).any(|hold| hold.is_some()) {
             self.tally.reach(Path::Restated);
@@ -120,7 +137,6 @@ impl Cluster {
         let lives = self.nodes.iter_mut().filter_map(|node| node.life.as_mut());
         lives.for_each(|life| life.has_seen_restart = true);
         self.backup_first.end_reprieves(None);
-        self.world.crash_server(silent);
     }
 
     pub fn close_recovery(&mut self, failed: SessionId) {

@@ -10,6 +10,7 @@ use heirlock::{Config, Event};
 
 use super::clock::{Clock, Schedule};
 use super::net::{LinkId, Segment, Way};
+use super::server::address_of;
 use super::{Step, World, describe};
 
 /// One life of one client.
@@ -29,8 +30,8 @@ pub struct Client {
     schedule: Schedule,
     /// By route number.
     links: Vec<Option<LinkId>>,
-    /// By direction.
-    pub cut: [bool; 2],
+    /// By host and direction.
+    pub cut: [[bool; 2]; 2],
 }
 
 impl Client {
@@ -43,15 +44,20 @@ impl<Alarm> World<Alarm> {
     /// Starts a client, which begins to join.
     pub fn start_client(&mut self, config: Config) -> ClientId {
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
-        let machine =
-            Machine::new(config, 1, self.random.u64(..), self.random.u64(..), clock.read(self.now));
+        let machine = Machine::new(
+            config,
+            self.hosts().map(address_of).collect(),
+            self.random.u64(..),
+            self.random.u64(..),
+            clock.read(self.now),
+        );
         let (schedule, links) = (Schedule::IDLE, Vec::new());
         self.clients.push(Client {
             machine: Some(machine),
             clock,
             schedule,
             links,
-            cut: [false; 2],
+            cut: Default::default(),
         });
         let client = ClientId(self.clients.len() - 1);
         self.flush(client);
@@ -155,9 +161,10 @@ impl<Alarm> World<Alarm> {
     fn act(&mut self, client: ClientId) {
         while let Some(action) = self.machine(client).poll_action() {
             match action {
-                Action::Connect(route, _) => {
+                Action::Connect(route, address) => {
                     let session = self.machine(client).identity().map(|(_, session)| session);
-                    let link = self.open_link(client, route, session);
+                    let link =
+                        self.open_link(client, address.socket().port().into(), route, session);
                     let links = &mut self.clients[client.0].links;
                     links.resize(links.len().max(route.number() + 1), None);
                     links[route.number()] = Some(link);

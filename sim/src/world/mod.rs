@@ -1,12 +1,14 @@
-//! A server, its disk, its clients and the network between them, in one thread on virtual time.
+//! A server or two, their record, their clients and the network between them, in one thread on virtual time.
 //!
 //! The world knows nothing of what clients want. Its user calls [`World::step`] in a loop, takes
 //! the events of each client that has had a turn, and causes faults through the methods here.
 
 mod client;
 mod clock;
+mod election;
 mod net;
 mod server;
+mod threads;
 mod trace;
 
 use std::cmp::Reverse;
@@ -14,7 +16,7 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use heirlock::internals::model::Time;
+use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::record::Record;
 use heirlock::server::RecoveryScope;
 use heirlock::{Grant, SessionId};
@@ -22,7 +24,7 @@ use slab::Slab;
 
 pub use client::ClientId;
 pub use net::Way;
-pub use server::{Disk, Thread};
+pub use server::{Disk, Host, Thread};
 pub use trace::{Trace, describe};
 
 /// How the server is run and how the machinery around it behaves. It may change at any time; the
@@ -31,6 +33,8 @@ pub use trace::{Trace, describe};
 pub struct Setup {
     /// The server's shards.
     pub shards: usize,
+    /// With one, there are two servers, and an election.
+    pub etcd_lease: Option<Duration>,
     /// Its recovery period.
     pub period: Option<Duration>,
     /// Its recovery scope.
@@ -57,6 +61,7 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             shards: 2,
+            etcd_lease: None,
             period: Some(Duration::from_secs(8)),
             scope: RecoveryScope::Held,
             full_period: false,
@@ -83,10 +88,11 @@ pub enum Happened<Alarm> {
 
 enum Step<Alarm> {
     Arrival(net::LinkId, Way),
-    Thread(Thread),
+    Thread(Host, Thread),
     Client(ClientId),
-    /// A write of the record ends, if the server with this number still runs.
-    Written(u64),
+    /// A write of the record ends, if its server still serves that epoch.
+    Written(Host, Epoch),
+    Etcd(Host),
     Alarm(Alarm),
 }
 
@@ -110,8 +116,10 @@ pub struct World<Alarm> {
     scheduled: u64,
     links: Vec<net::Link>,
     clients: Vec<client::Client>,
-    server: Option<server::Server>,
-    servers_started: u64,
+    servers: [Option<server::Server>; 2],
+    /// Whose server took office last.
+    latest: Host,
+    etcd: election::Etcd,
 }
 
 impl<Alarm> World<Alarm> {
@@ -129,8 +137,9 @@ impl<Alarm> World<Alarm> {
             scheduled: 0,
             links: Vec::new(),
             clients: Vec::new(),
-            server: None,
-            servers_started: 0,
+            servers: [None, None],
+            latest: 0,
+            etcd: election::Etcd::default(),
         }
     }
 
@@ -151,8 +160,9 @@ impl<Alarm> World<Alarm> {
         match self.steps.remove(key) {
             Step::Arrival(link, Way::Up) => self.wake_owner(link),
             Step::Arrival(link, Way::Down) => self.wake_client(self.links[link].client, time),
-            Step::Thread(thread) => self.run_thread(thread),
-            Step::Written(server) => self.finish_write(server),
+            Step::Thread(host, thread) => self.run_thread(host, thread),
+            Step::Written(host, epoch) => self.finish_write(host, epoch),
+            Step::Etcd(host) => self.handle_call_due(host),
             Step::Client(client) if self.run_client(client) => return Some(Happened::Turn(client)),
             Step::Client(_) => {}
             Step::Alarm(alarm) => return Some(Happened::Alarm(alarm)),

@@ -7,7 +7,7 @@ use heirlock::internals::endpoint::PeerId;
 use heirlock::internals::model::Time;
 use heirlock::internals::wire::Route;
 
-use super::{ClientId, Step, Thread, World};
+use super::{ClientId, Host, Step, Thread, World};
 
 pub type LinkId = usize;
 
@@ -36,6 +36,7 @@ struct Pipe {
 
 pub struct Link {
     pub client: ClientId,
+    pub host: Host,
     pub route: Route,
     pub session: Option<SessionId>,
     /// Who reads it in the server; nobody while it is being handed over, or once it is closed.
@@ -62,7 +63,21 @@ impl<Alarm> World<Alarm> {
             "{client} {way:?} is {}",
             if cut { "partitioned" } else { "healed" }
         ));
-        self.clients[client.0].cut[way as usize] = cut;
+        self.hosts().for_each(|host| self.clients[client.0].cut[host][way as usize] = cut);
+        self.look_for_arrivals(client, way);
+    }
+
+    /// Holds back all that is sent between a client and one host, or lets it through.
+    pub fn estrange(&mut self, client: ClientId, host: Host, cut: bool) {
+        self.note(format_args!(
+            "{client} {} reach server {host}",
+            if cut { "cannot" } else { "can" }
+        ));
+        self.clients[client.0].cut[host] = [cut; 2];
+        [Way::Up, Way::Down].into_iter().for_each(|way| self.look_for_arrivals(client, way));
+    }
+
+    fn look_for_arrivals(&mut self, client: ClientId, way: Way) {
         for link in 0..self.links.len() {
             if self.links[link].client == client {
                 self.schedule(self.now, Step::Arrival(link, way));
@@ -83,10 +98,18 @@ impl<Alarm> World<Alarm> {
     pub(super) fn open_link(
         &mut self,
         client: ClientId,
+        host: Host,
         route: Route,
         session: Option<SessionId>,
     ) -> LinkId {
-        self.links.push(Link { client, route, session, owner: None, pipes: Default::default() });
+        self.links.push(Link {
+            client,
+            host,
+            route,
+            session,
+            owner: None,
+            pipes: Default::default(),
+        });
         let link = self.links.len() - 1;
         self.accept(link);
         link
@@ -120,10 +143,10 @@ impl<Alarm> World<Alarm> {
 
     /// The next segment that has arrived.
     pub(super) fn receive(&mut self, link: LinkId, way: Way) -> Option<Segment> {
-        let Link { client, ref mut pipes, .. } = self.links[link];
+        let Link { client, host, ref mut pipes, .. } = self.links[link];
         let pipe = &mut pipes[way as usize];
         let &(arrival, _) = pipe.segments.front()?;
-        if arrival > self.now || pipe.held || self.clients[client.0].cut[way as usize] {
+        if arrival > self.now || pipe.held || self.clients[client.0].cut[host][way as usize] {
             return None;
         }
         pipe.segments.pop_front().map(|(_, segment)| segment)

@@ -6,8 +6,8 @@ use heirlock::internals::mail::ToShard;
 use heirlock::internals::model::Time;
 use heirlock::internals::record::Record;
 use heirlock::internals::wire::{
-    ControlReply, ControlRequest, Frame, Lowering, Message, Opcode, Rejection, Restatement, Route,
-    ShardReply, ShardRequest, split_frame,
+    ControlReply, ControlRequest, Frame, Lowering, Message, Opcode, Redirect, Rejection,
+    Restatement, Route, ShardReply, ShardRequest, split_frame,
 };
 use heirlock::{Event, Grant, LockId, SessionId};
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 use super::link::{Link, State};
 use super::{Action, Machine, Phase};
 use crate::client::{Error, Event};
-use crate::model::Time;
 use crate::model::limits::CLIENT_INPUT_BYTES_MAX;
+use crate::model::{Address, Time};
 use crate::wire::{
-    ControlRequest, Fault, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
+    ControlRequest, Fault, Hello, Message, Opcode, Redirect, Rejection, Role, Route, Welcome,
+    split_frame,
 };
 
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
@@ -141,19 +142,23 @@ impl Machine {
         let link = self.link_mut(route);
         link.state = State::Greeting { give_up_at };
         Hello { route, role }.encode(&mut link.output.bytes);
-        self.actions.push_back(Action::Connect(route, self.server));
+        self.actions.push_back(Action::Connect(route, self.directory.current()));
     }
 
     fn read_welcome(&mut self, route: Route) {
         let input = &mut self.link_mut(route).input;
         let mut unread = input.unread();
-        let expected = [Opcode::Welcome as u8, Opcode::Rejection as u8];
+        let expected = [Opcode::Welcome, Opcode::Rejection, Opcode::Redirect].map(|it| it as u8);
         if unread.first().is_some_and(|opcode| !expected.contains(opcode)) {
             return self.fail_link(route, &Fault::NotHeirlock.to_string());
         }
         let Some((frame, body)) = split_frame(&mut unread) else { return };
         if let Ok(rejection) = Rejection::decode(frame, body) {
             return self.handle_rejection(route, rejection);
+        }
+        if let Ok(redirect) = Redirect::decode(frame, body) {
+            let cause = format!("{}: {redirect}", self.directory.current());
+            return self.leave_for(&redirect.active, route, &cause);
         }
         let welcome = Welcome::decode(frame, body);
         input.take(input.unread().len() - unread.len());
@@ -205,8 +210,12 @@ impl Machine {
 
     /// Gives a connection up; a new one follows.
     pub(super) fn fail_link(&mut self, route: Route, cause: &str) {
+        self.leave_for(&[], route, cause);
+    }
+
+    fn leave_for(&mut self, active: &[Address], route: Route, cause: &str) {
         if route == Route::Control && !self.control.is_up() {
-            self.server = (self.server + 1) % self.servers;
+            self.directory.move_on(active);
         }
         if std::mem::take(&mut self.node_in_use) {
             self.phase = Phase::Joining(self.now + self.config.connect_timeout);

@@ -2,6 +2,7 @@
 
 mod answers;
 mod control;
+mod directory;
 mod ledger;
 mod link;
 mod links;
@@ -11,16 +12,17 @@ mod restate;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Config, Error, Event};
-use crate::model::{Backup, NodeId, Refusal, SessionId, Time};
+use crate::model::{Address, Backup, NodeId, Refusal, SessionId, Time};
 use crate::wire::{Route, Verdict, Welcome};
+use directory::Directory;
 use ledger::{Key, Ledger};
 use link::Link;
 
 /// What the driver must do to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Open a connection for this route to the server with this index.
-    Connect(Route, usize),
+    /// Open a connection for this route to this server.
+    Connect(Route, Address),
     /// Drop this route's connection, and report nothing more from it.
     Disconnect(Route),
 }
@@ -63,8 +65,7 @@ pub struct Machine {
     jeopardy: bool,
     node_in_use: bool,
 
-    servers: usize,
-    server: usize,
+    directory: Directory,
     last_failure: String,
     control: Link,
     shards: Vec<Link>,
@@ -87,9 +88,9 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A session that starts joining one of `servers` servers. Both numbers are to be random:
+    /// A session that starts joining one of `servers`. Both numbers are to be random:
     /// `key` ties its connections together, and `seed` keys its table.
-    pub fn new(config: Config, servers: usize, key: u64, seed: u64, now: Time) -> Self {
+    pub fn new(config: Config, servers: Vec<Address>, key: u64, seed: u64, now: Time) -> Self {
         let mut machine = Self {
             key,
             now,
@@ -99,8 +100,7 @@ impl Machine {
             valid_until: Time(0),
             jeopardy: false,
             node_in_use: false,
-            servers,
-            server: 0,
+            directory: Directory::new(servers),
             last_failure: "no answer".into(),
             control: Link::new(),
             shards: Vec::new(),

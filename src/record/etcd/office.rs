@@ -1,0 +1,121 @@
+//! What the active server does in etcd: it keeps its key, and writes the record.
+
+use std::time::Duration;
+
+use etcd_client::{Compare, CompareOp, PutOptions, Txn, TxnOp};
+
+use super::members::Members;
+use super::{EtcdError, Keys, describe_incumbent, parts};
+use crate::model::limits::DRIFT_MARGIN_DIVISOR;
+use crate::model::{Address, Time};
+use crate::record::Record;
+
+/// What the winner of an election gets.
+pub struct Office {
+    /// None in a new cluster.
+    pub record: Option<Record>,
+    /// For how long from now earlier servers may go on answering heartbeats.
+    pub allowance: Duration,
+    /// To keep it.
+    pub tenure: Tenure,
+    /// To write the record.
+    pub scribe: Scribe,
+}
+
+/// A server's hold on the `active` key.
+#[derive(Clone)]
+pub struct Tenure {
+    pub(super) members: Members,
+    pub(super) keys: Keys,
+    /// The revision that made the key, which no other tenure has.
+    pub(super) created: i64,
+    pub(super) lease_id: i64,
+    /// As etcd granted it.
+    pub lease: Duration,
+    /// No successor had been elected by this time.
+    pub(super) verified_at: Time,
+}
+
+impl Tenure {
+    /// Until when the server may answer heartbeats. Any successor waits for longer.
+    pub fn ends(&self) -> Time {
+        self.verified_at + (self.lease - self.lease / DRIFT_MARGIN_DIVISOR)
+    }
+
+    /// Keeping the lease alive would prove nothing by itself: a member that has lost its quorum
+    /// still does that, and the key can be deleted under a live lease. The read needs a quorum.
+    pub async fn renew(&mut self) -> Result<(), EtcdError> {
+        let (asked_at, key, lease) = (Time::now(), self.keys.active.as_str(), self.lease_id);
+        let found = self.members.call(async |client| client.get(key, None).await).await?;
+        if found.kvs().first().is_none_or(|active| active.create_revision() != self.created) {
+            return Err(EtcdError::Deposed);
+        }
+        self.members.call(async |client| client.lease_keep_alive(lease).await).await?;
+        self.verified_at = asked_at;
+        Ok(())
+    }
+}
+
+/// Fixed in width, since etcd compares values as bytes.
+pub(super) fn serial_text(serial: u64) -> String {
+    format!("{serial:020}")
+}
+
+/// Writes the record for as long as a tenure lasts.
+pub struct Scribe {
+    tenure: Tenure,
+    addresses: Vec<Address>,
+    /// Until when earlier servers may answer heartbeats, which a quick successor must know too.
+    predecessors_end: Time,
+    serial: u64,
+    /// The parts that etcd has, or none if that is in doubt.
+    stored: Vec<Vec<u8>>,
+}
+
+impl Scribe {
+    pub(super) fn new(tenure: Tenure, addresses: Vec<Address>, allowance: Duration) -> Self {
+        Self {
+            tenure,
+            addresses,
+            predecessors_end: Time::now() + allowance,
+            serial: 0,
+            stored: Vec::new(),
+        }
+    }
+
+    /// Replaces the record in one transaction. After an error it may still land, but never on top
+    /// of a later write.
+    pub async fn write(&mut self, record: &Record) -> Result<(), EtcdError> {
+        let Tenure { members, keys, created, lease_id, lease, .. } = &mut self.tenure;
+        self.serial += 1;
+        let (serial, stored, parts) =
+            (serial_text(self.serial), std::mem::take(&mut self.stored), parts::split(record));
+        let allowance = (*lease).max(self.predecessors_end - Time::now()).as_millis();
+        let mut puts = vec![
+            TxnOp::put(keys.serial.as_str(), serial.as_str(), None),
+            TxnOp::put(keys.allowance.as_str(), allowance.to_string(), None),
+        ];
+        if stored.is_empty() {
+            let (incumbent, options) = (
+                describe_incumbent(record.epoch, &self.addresses),
+                PutOptions::new().with_lease(*lease_id),
+            );
+            puts.push(TxnOp::put(keys.active.as_str(), incumbent, Some(options)));
+        }
+        let changed =
+            parts.iter().enumerate().filter(|&(index, part)| stored.get(index) != Some(part));
+        puts.extend(
+            changed.map(|(index, part)| TxnOp::put(keys.part(index), part.as_slice(), None)),
+        );
+        let guards = [
+            Compare::create_revision(keys.active.as_str(), CompareOp::Equal, *created),
+            Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
+        ];
+        let write = Txn::new().when(guards).and_then(puts);
+        if !members.call(async |client| client.txn(write).await).await?.succeeded() {
+            return Err(EtcdError::Deposed);
+        }
+        self.stored = parts;
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! `heirlock migrate`
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::etcd::Etcd;
+use crate::harness::{Outcome, Process, Server, heirlock, token};
+
+fn migrate(server: &Server, etcd: &Etcd, flags: &str) -> Outcome {
+    Process::run(
+        heirlock(&format!("migrate --etcd {} {flags} --state-dir", etcd.url))
+            .arg(server.state_dir.path()),
+    )
+}
+
+#[test]
+fn sessions_keep_their_locks_across_the_move() {
+    let (etcd, mut server) = (Etcd::start(), Server::start(""));
+    let on_etcd = format!("--etcd {} --etcd-lease 10m", etcd.url);
+    let mut holder = server.shell("");
+    let grant = holder.acquire("disk", "ex");
+    migrate(&server, &etcd, "").fails(1, "another server is using");
+    server.process.end_with(Signal::TERM);
+    Server::attempt(server.listeners, server.state_dir.path(), &on_etcd)
+        .fails(1, "heirlock migrate");
+
+    migrate(&server, &etcd, "").succeeds();
+    Server::attempt(server.listeners, server.state_dir.path(), "").fails(1, "moved to etcd");
+    server.restart(&on_etcd);
+    assert_eq!(holder.acquire("disk", "ex"), grant);
+    let mut newcomer = server.shell("");
+    assert!(token(&newcomer.acquire("other", "ex")) > token(&grant));
+
+    // Repeating it takes nothing back.
+    migrate(&server, &etcd, "").succeeds();
+    server.process.end_with(Signal::TERM);
+    server.restart(&on_etcd);
+    server.await_status(json!({"sessions": 2, "locks": 2}));
+}
+
+#[test]
+fn a_move_that_cannot_be_made_leaves_the_file_in_use() {
+    let (mut etcd, mut server) = (Etcd::start(), Server::start(""));
+    server.process.end_with(Signal::TERM);
+    let _other_cluster = etcd.server("");
+    migrate(&server, &etcd, "").fails(1, "--etcd-prefix");
+    etcd.process.end_with(Signal::KILL);
+    migrate(&server, &etcd, "--etcd-prefix /free").fails(1, "etcd does not answer");
+    server.restart("");
+}

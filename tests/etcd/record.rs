@@ -1,0 +1,102 @@
+//! The record's writes, without a server.
+
+use std::time::Duration;
+
+use heirlock::internals::model::limits::{RECORD_ENTRIES_MAX, SESSIONS_MAX};
+use heirlock::internals::record::etcd::{self, EtcdError, Office};
+use heirlock::internals::record::{Record, RecoveryEntry, SessionEntry};
+use heirlock::server::EtcdConfig;
+use heirlock::{Backup, SessionId};
+
+use crate::etcd::Etcd;
+use crate::harness::Server;
+use crate::harness::environment::Listeners;
+
+fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
+    etcd::Etcd::new(&EtcdConfig::new(&etcd.url).lease(Duration::from_secs(lease_seconds))).unwrap()
+}
+
+async fn elect(candidate: &mut etcd::Etcd) -> Office {
+    candidate.take_office(&[]).await.unwrap().expect("nobody else is active")
+}
+
+#[tokio::test]
+async fn the_largest_record_fits_etcds_default_limits() {
+    let etcd = Etcd::start();
+    let ids = (1..=RECORD_ENTRIES_MAX as u32).map(|node| (node, SessionId::new(node.into())));
+    let (lease, backup) = (Duration::from_secs(3), Backup::Node(1));
+    let session = |(node, session)| SessionEntry {
+        session,
+        node,
+        key: 7,
+        backup,
+        lease,
+        recall_timeout: None,
+    };
+    let recovery = |(node, session)| RecoveryEntry {
+        session,
+        node,
+        backup: None,
+        open: true,
+        done: false,
+        lost: true,
+        fragile: false,
+    };
+    let (sessions, recoveries) = (
+        ids.clone().take(SESSIONS_MAX).map(session).collect(),
+        ids.skip(SESSIONS_MAX).map(recovery).collect(),
+    );
+    let mut record = Record { cluster: 1, epoch: 2, sessions, recoveries, ..Record::default() };
+
+    let mut first = candidate(&etcd, 600);
+    let mut office = elect(&mut first).await;
+    office.scribe.write(&record).await.unwrap();
+    record.sessions.remove(100);
+    office.scribe.write(&record).await.unwrap();
+    first.resign().await.unwrap();
+    assert!(elect(&mut candidate(&etcd, 600)).await.record == Some(record));
+}
+
+#[tokio::test]
+async fn only_the_active_server_writes_and_never_out_of_order() {
+    let etcd = Etcd::start();
+    let record = |epoch| Record { epoch, ..Record::default() };
+    let mut old = elect(&mut candidate(&etcd, 600)).await;
+    assert!(candidate(&etcd, 600).take_office(&[]).await.unwrap().is_none());
+    old.scribe.write(&record(1)).await.unwrap();
+    // As if its third write had overtaken the second.
+    etcd.control("put /heirlock/serial 00000000000000000003").succeeds();
+    assert!(matches!(old.scribe.write(&record(2)).await, Err(EtcdError::Deposed)));
+
+    etcd.control("del /heirlock/active").succeeds();
+    let new = elect(&mut candidate(&etcd, 600)).await;
+    assert_eq!(new.record, Some(record(1)));
+    assert!(matches!(old.scribe.write(&record(3)).await, Err(EtcdError::Deposed)));
+    assert!(matches!(old.tenure.renew().await, Err(EtcdError::Deposed)));
+}
+
+#[tokio::test]
+async fn a_brief_successor_passes_on_its_predecessors_longer_lease() {
+    let etcd = Etcd::start();
+    let mut allowances = Vec::new();
+    for lease_seconds in [600, 60, 60] {
+        let mut candidate = candidate(&etcd, lease_seconds);
+        let mut office = elect(&mut candidate).await;
+        office.scribe.write(&Record::default()).await.unwrap();
+        allowances.push(office.allowance.as_secs().div_ceil(100));
+        candidate.resign().await.unwrap();
+    }
+    assert_eq!(allowances, [0, 6, 6]);
+}
+
+#[test]
+fn a_damaged_record_stops_the_start_and_is_left_untouched() {
+    let (etcd, directory) = (Etcd::start(), tempfile::tempdir().unwrap());
+    etcd.control("put /heirlock/record/07 nonsense").succeeds();
+    Server::attempt(Listeners::fresh(), directory.path(), &format!("--etcd {}", etcd.url))
+        .fails(1, "left untouched");
+    assert_eq!(
+        etcd.control("get --prefix /heirlock/record/").lines,
+        ["/heirlock/record/07", "nonsense"]
+    );
+}

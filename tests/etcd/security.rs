@@ -1,0 +1,86 @@
+//! etcd's TLS and passwords.
+
+use std::fs;
+use std::process::Command;
+
+use crate::etcd::{Etcd, await_roles};
+use crate::harness::environment::Listeners;
+use crate::harness::{Process, Server};
+
+#[test]
+fn tls_works_with_a_client_certificate_and_fails_without() {
+    let (directory, host) = (tempfile::tempdir().unwrap(), Listeners::fresh().tcp);
+    let at = directory.path().display();
+    for (name, rest) in [
+        ("ca", String::new()),
+        (
+            "leaf",
+            format!(
+                "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}",
+                host.ip()
+            ),
+        ),
+    ] {
+        let words = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {rest}"
+        );
+        Process::run(
+            Command::new("openssl").current_dir(&directory).args(words.split_whitespace()),
+        )
+        .succeeds();
+    }
+    let flags = format!(
+        "--cert-file {at}/leaf.pem --key-file {at}/leaf.key --trusted-ca-file {at}/ca.pem --client-cert-auth"
+    );
+    let etcd = Etcd::start_with(
+        "https",
+        host,
+        &flags,
+        &format!("--cacert {at}/ca.pem --cert {at}/leaf.pem --key {at}/leaf.key"),
+    );
+
+    let (trust, identity) = (
+        format!("--etcd-cacert {at}/ca.pem"),
+        format!("--etcd-cert {at}/leaf.pem --etcd-key {at}/leaf.key"),
+    );
+    for half in [&trust, &identity] {
+        etcd.server(half).run("status").fails(1, "cannot reach etcd");
+    }
+    etcd.server(&format!("{trust} {identity}")).shell("").acquire("disk", "ex");
+}
+
+#[test]
+fn a_user_with_rights_to_the_prefix_alone_can_serve() {
+    let (etcd, directory) = (Etcd::start(), tempfile::tempdir().unwrap());
+    for words in [
+        "user add root:root",
+        "user add locks:sésame",
+        "role add locks",
+        "role grant-permission locks --prefix readwrite /heirlock/",
+        "user grant-role locks locks",
+        "auth enable",
+    ] {
+        etcd.control(words).succeeds();
+    }
+    let file = directory.path().join("password");
+    let login = format!("--etcd-user locks --etcd-password-file {}", file.display());
+    let attempt = |flags: &str| {
+        Server::attempt(
+            Listeners::fresh(),
+            directory.path(),
+            &format!("--etcd {} --etcd-lease 10m {flags}", etcd.url),
+        )
+    };
+    fs::write(&file, "wrong\n").unwrap();
+    attempt("").fails(1, "etcd refuses");
+    attempt(&login).fails(1, "etcd refuses");
+    fs::write(&file, "sésame\r\n").unwrap();
+    attempt(&format!("{login} --etcd-prefix /other")).fails(1, "permission denied");
+
+    let [mut first, second] = [(); 2].map(|()| etcd.server(&login));
+    let mut holder = second.shell("");
+    let grant = holder.acquire("disk", "ex");
+    first.process.end_with(rustix::process::Signal::TERM).succeeds();
+    await_roles(&second, &["active"]);
+    assert_eq!(holder.acquire("disk", "ex"), grant);
+}
