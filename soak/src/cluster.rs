@@ -6,10 +6,9 @@ use std::process::Command;
 use std::time::Duration;
 use std::{array, env, io};
 
+use heirlock_soak::daemon::Daemon;
+use heirlock_soak::wait::Waiter;
 use serde_json::Value;
-
-use crate::daemon::Daemon;
-use crate::wait::Waiter;
 
 pub const NODES: usize = 3;
 /// Unlike a flag, it can be replaced for a restart.

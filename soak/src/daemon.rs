@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::wait::Waiter;
 
+/// Dropping it kills the process.
 pub struct Daemon {
     name: String,
     command: Command,
@@ -18,7 +19,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Starts it. All its lives share one log.
+    /// Starts it, and waits for a line of output per listener. All its lives share one log.
     pub fn start(mut command: Command, listeners: usize, log: PathBuf) -> anyhow::Result<Self> {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(File::create(&log)?);
         let name = log.file_stem().unwrap_or_default().display().to_string();
@@ -43,10 +44,12 @@ impl Daemon {
         self.restart()
     }
 
+    /// An error if it has ended.
     pub fn signal(&mut self, signal: Signal) -> anyhow::Result<()> {
         Ok(kill_process(Pid::from_child(self.running()?), signal)?)
     }
 
+    /// Returns once it is gone.
     pub fn kill(&mut self) -> anyhow::Result<()> {
         self.running()?.kill()?;
         self.child.take().expect("it was running").wait()?;

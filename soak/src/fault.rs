@@ -4,11 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use fastrand::Rng;
+use heirlock_soak::daemon::Daemon;
+use heirlock_soak::wait::Waiter;
 use rustix::process::Signal;
 
 use crate::cluster::{Cluster, NODES, SHARDS_VARIABLE};
-use crate::daemon::Daemon;
-use crate::wait::Waiter;
 
 /// Steps in order, each after its pause. They leave every process running.
 pub struct Fault(Vec<(Duration, Action, Target)>);

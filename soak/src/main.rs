@@ -1,11 +1,9 @@
 //! A soak test on real processes. It knows the product only by its command line and by NBD.
 
 mod cluster;
-mod daemon;
 mod fault;
 mod ledger;
 mod nbd;
-mod wait;
 mod workload;
 
 use std::path::{Path, PathBuf};
@@ -16,10 +14,10 @@ use std::{env, fs};
 use anyhow::{Context, ensure};
 use clap::Parser;
 use fastrand::Rng;
+use heirlock_soak::wait::Waiter;
 
 use cluster::{Cluster, NODES};
 use fault::Fault;
-use wait::Waiter;
 use workload::{VOLUME_BYTES, Workload};
 
 /// Through each node. It is more than can have been in flight, and leaves stripes dirty.

@@ -10,8 +10,10 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 /// After this long the cluster is taken to hang.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The time between two looks at something that is awaited.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Clones share their interruption and their failure.
 #[derive(Clone, Default)]
 pub struct Waiter {
     interrupted: Arc<AtomicBool>,
@@ -19,6 +21,7 @@ pub struct Waiter {
 }
 
 impl Waiter {
+    /// One that SIGHUP, SIGINT and SIGTERM interrupt.
     pub fn catching_signals() -> io::Result<Self> {
         let waiter = Self::default();
         for signal in [SIGHUP, SIGINT, SIGTERM] {
@@ -27,6 +30,7 @@ impl Waiter {
         Ok(waiter)
     }
 
+    /// Whether one of those signals has come.
     pub fn is_interrupted(&self) -> bool {
         self.interrupted.load(Ordering::Relaxed)
     }
@@ -36,6 +40,7 @@ impl Waiter {
         let _ = self.failure.set(error);
     }
 
+    /// Repeats `probe` until it is true, for at most [`PATIENCE`].
     pub fn until(
         &self,
         what: &str,
@@ -56,6 +61,21 @@ impl Waiter {
         }
     }
 
+    /// Like [`until`](Self::until), for a probe that finds something.
+    pub fn find<T>(
+        &self,
+        what: &str,
+        mut probe: impl FnMut() -> anyhow::Result<Option<T>>,
+    ) -> anyhow::Result<T> {
+        let mut found = None;
+        self.until(what, || {
+            found = probe()?;
+            Ok(found.is_some())
+        })?;
+        Ok(found.expect("it was awaited"))
+    }
+
+    /// A pause, shorter than [`PATIENCE`].
     pub fn sleep(&self, duration: Duration) -> anyhow::Result<()> {
         let end = Instant::now() + duration;
         self.until("a pause to end", || Ok(Instant::now() >= end))

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use fastrand::Rng;
+use heirlock_soak::wait::{PATIENCE, POLL_INTERVAL, Waiter};
 
 use crate::cluster::NODES;
 use crate::ledger::{Ledger, SECTOR_BYTES, Sectors};
 use crate::nbd::{Answer, Nbd};
-use crate::wait::{PATIENCE, POLL_INTERVAL, Waiter};
 
 const STRIPE_SECTORS: usize = (64 << 10) / SECTOR_BYTES;
 const STRIPES: usize = 48;
