@@ -151,6 +151,7 @@ fn describe_frame(frame: &Frame, body: &[u8]) -> Option<String> {
         .or(reply)
         .or_else(|_| ControlRequest::decode(frame, body).map(|it| format!("{it:?}")))
         .or_else(|_| ControlReply::decode(frame, body).map(|it| format!("{it:?}")))
+        .or_else(|_| Redirect::decode(frame, body).map(|it| it.to_string()))
         .or_else(|_| Rejection::decode(frame, body).map(|it| format!("rejected: {}", it.fault)));
     Some(described.unwrap_or_else(|_| format!("{opcode:?}")))
 }
