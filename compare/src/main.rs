@@ -60,6 +60,8 @@ enum Section {
     Client,
     /// Cache lines that two shards both change
     Sharing,
+    /// Standby servers on etcd
+    Failover,
 }
 
 fn main() -> Result<()> {
@@ -81,6 +83,7 @@ fn main() -> Result<()> {
         Section::Recovery => sections::recovery::run(&args),
         Section::Turns => sections::turns::run(&args),
         Section::Client => sections::client::run(&args),
+        Section::Failover => sections::failover::run(&args),
         Section::Sharing => sections::sharing::run(),
     })
 }

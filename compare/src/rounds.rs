@@ -42,12 +42,12 @@ impl Samples {
 
 /// Three significant digits.
 pub fn brief(value: f64) -> String {
-    let (scaled, unit) = match value {
+    let (scaled, unit) = match value.abs() {
         999_500.0.. => (value / 1e6, " M"),
         999.5.. => (value / 1e3, " k"),
         _ => (value, ""),
     };
-    let decimals = usize::from(scaled < 99.95) + usize::from(scaled < 9.995);
+    let decimals = usize::from(scaled.abs() < 99.95) + usize::from(scaled.abs() < 9.995);
     format!("{scaled:.decimals$}{unit}")
 }
 
@@ -56,7 +56,7 @@ impl fmt::Display for Samples {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.sorted()[..] {
             [least, .., most] => {
-                write!(formatter, "{} ({}–{})", brief(self.median()), brief(least), brief(most))
+                write!(formatter, "{} ({} to {})", brief(self.median()), brief(least), brief(most))
             }
             _ => formatter.write_str(&brief(self.median())),
         }

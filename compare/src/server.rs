@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, Signal, geteuid, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid, kill_process, waitid};
 use tempfile::TempDir;
 
 use crate::dialect::{Echo, Heirlock, Postgres, Redis};
@@ -125,7 +125,11 @@ impl Server {
 
         let give_up_at = Instant::now() + Duration::from_secs(20);
         let only_connect = Load::closed((1, 1), Duration::ZERO);
-        while let Err(error) = server.drive(only_connect) {
+        // A standby lets no session in.
+        let is_standby = |server: &Self| server.log().is_ok_and(|log| log.contains("standing by"));
+        while let Err(error) = server.drive(only_connect)
+            && !is_standby(&server)
+        {
             if server.child.try_wait()?.is_some() || Instant::now() > give_up_at {
                 bail!(
                     "{} did not start ({error}); the peers are Debian's redis-server, postgresql and \
@@ -195,7 +199,16 @@ impl Server {
         }
     }
 
-    fn signal(&self, signal: Signal) -> Result<()> {
+    /// It is reaped only when it is dropped, so its id stays its own.
+    pub fn await_exit(&self) -> Result<()> {
+        waitid(
+            WaitId::Pid(Pid::from_child(&self.child)),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        )?;
+        Ok(())
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 }

@@ -31,7 +31,6 @@ paths! {
     Resumed: "a session resumed after jeopardy",
     Restated: "holds were kept across a server restart",
     TwoServers: "a deposed server still served while its successor did",
-    DeposedGrant: "a client took a grant from a deposed server",
     Deadlock: "an upgrade was refused as a deadlock",
     Fenced: "the store refused a stale write",
 }

@@ -19,7 +19,9 @@ pub enum Error {
     #[error("node-in-use: node {0} has a live session; stop it, or choose another number")]
     NodeInUse(NodeId),
     /// The session has failed, and its locks may be someone else's.
-    #[error("the session is lost, and its locks with it; drop unflushed data and connect again")]
+    #[error(
+        "the session is lost, and its locks with it; write only with their old tokens, and connect again"
+    )]
     Lost,
     /// The session is closing or has ended.
     #[error("the session is closing or has ended")]

@@ -130,6 +130,14 @@ fn an_rdma_listener_asks_for_insecure_and_for_a_build_that_has_it() {
     let listeners = Listeners { rdma: None, ..Listeners::fresh() };
     let attempt = |flags| Server::attempt(listeners, state_dir.path(), flags);
     attempt("--rdma-listen 127.0.0.1:0").fails(2, "--insecure");
+    if cfg!(not(feature = "etcd")) {
+        Server::attempt(
+            Listeners::fresh(),
+            TempDir::new().unwrap().path(),
+            "--etcd http://127.0.0.1:1",
+        )
+        .fails(1, "--features etcd");
+    }
     if cfg!(not(feature = "rdma")) {
         attempt("--rdma-listen 127.0.0.1:0 --insecure").fails(1, "--features rdma");
         for command in ["status", "shell"] {

@@ -1,6 +1,7 @@
 //! What is measured. Each section starts its own servers and prints its own tables.
 
 pub mod client;
+pub mod failover;
 pub mod load;
 pub mod recovery;
 pub mod shapes;

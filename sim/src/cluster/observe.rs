@@ -34,11 +34,6 @@ impl Cluster {
             (grant.unverified, Path::BlindClaim),
             (grant.unrecovered, Path::Unrecovered),
             (grant.suspect, Path::Suspect),
-            (
-                grant.token.get()
-                    < self.world.shards().first().map_or(0, |it| it.config().first_token),
-                Path::DeposedGrant,
-            ),
         ];
         paths
             .into_iter()

@@ -1,0 +1,73 @@
+//! Two servers on etcd: how soon granting resumes, and what etcd costs otherwise.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use heirlock::{Config, Connection, Event, LockId, Mode};
+use rustix::process::Signal;
+
+use super::await_event;
+use crate::Args;
+use crate::drive::Load;
+use crate::rounds::Target::{AtLeast, AtMost};
+use crate::rounds::{Samples, interleave, targets};
+use crate::server::{Server, System};
+
+const ETCD_LEASE: Duration = Duration::from_secs(2);
+const HELD: u64 = 10_000;
+
+pub fn run(args: &Args) -> Result<()> {
+    let etcd = Server::start(System::Etcd)?;
+    let (url, lease) = (format!("http://{}", etcd.address), format!("{}s", ETCD_LEASE.as_secs()));
+    let start = |prefix: &str| {
+        let server = Server::start_with(
+            System::Heirlock,
+            &["--etcd", &url, "--etcd-lease", &lease, "--etcd-prefix", prefix],
+        )?;
+        server.signal(Signal::CONT).and(Ok(server))
+    };
+    let on_file = Server::start(System::Heirlock)?;
+    let load = Load::closed((4, 64), args.time);
+    let figures = etcd.during(|| {
+        interleave(args.rounds, || {
+            let [crash, hand_over] = [Signal::KILL, Signal::TERM].map(|signal| {
+                let prefix = format!("/{}", fastrand::u64(..));
+                gap(&[start(&prefix)?, start(&prefix)?], signal)
+            });
+            let on_etcd =
+                start(&format!("/{}", fastrand::u64(..)))?.measure(load)?.pairs_per_second;
+            let milliseconds = |gap: Duration| gap.as_secs_f64() * 1e3;
+            let steady = on_etcd / on_file.measure(load)?.pairs_per_second;
+            Ok(vec![
+                milliseconds(crash?) - milliseconds(ETCD_LEASE),
+                milliseconds(hand_over?),
+                steady,
+            ])
+        })
+    })?;
+    let [crash, hand_over, steady]: [Samples; 3] = figures.try_into().ok().expect("three figures");
+    targets([
+        ("ms from a crash to the next grant, beyond etcd's lease", crash, AtMost(500.0)),
+        ("ms from SIGTERM to the next grant", hand_over, AtMost(300.0)),
+        ("4×64 on etcd ÷ on a file", steady, AtLeast(0.95)),
+    ]);
+    Ok(())
+}
+
+/// From signalling the active server until the standby grants, to a client with locks to restate.
+fn gap([active, standby]: &[Server; 2], signal: Signal) -> Result<Duration> {
+    let mut connection =
+        Connection::connect(Config::new(format!("{},{}", active.address, standby.address)))?;
+    let is_grant = |event: &Event| matches!(event, Event::Granted { .. });
+    (0..HELD).try_for_each(|lock| connection.acquire(lock.into(), Mode::Exclusive))?;
+    (0..HELD).try_for_each(|_| await_event(&mut connection, is_grant))?;
+    // So that the signal comes at any point between two renewals.
+    std::thread::sleep(ETCD_LEASE.mul_f64(fastrand::f64() / 4.0));
+
+    let signalled_at = Instant::now();
+    active.signal(signal)?;
+    active.await_exit()?;
+    connection.acquire(LockId::pair(1, 0), Mode::Exclusive)?;
+    await_event(&mut connection, is_grant)?;
+    Ok(signalled_at.elapsed())
+}
