@@ -33,7 +33,7 @@ impl Load {
 
 pub struct Outcome {
     pub pairs_per_second: f64,
-    /// In nanoseconds. Kept only for a single request in flight, or an open loop.
+    /// In nanoseconds. Kept only for a single request in flight, or for an open loop's acquires.
     pub latencies: Histogram<u64>,
 }
 
@@ -56,7 +56,11 @@ pub fn run<D: Dialect>(address: SocketAddr, load: Load) -> Result<Outcome> {
     let lines = (0..connections).map(|_| Line::<D>::open(address));
     let mut lines = lines.collect::<Result<Vec<_>>>()?;
     let (mut outcome, mut random) = (Outcome::new(), fastrand::Rng::new());
-    let is_timed = load.shape == (1, 1) || load.rate.is_some();
+    // A release has no schedule to fall behind, so it would dilute an open loop's figures.
+    let is_timed = |step: Step| match load.rate {
+        Some(_) => matches!(step, Step::Acquire(..)),
+        None => load.shape == (1, 1),
+    };
     let (mut begun, mut ended, mut ended_in_time) = (0_u64, 0, 0);
     let (started, mut now) = (Instant::now(), 0);
     while now < time || ended < begun {
@@ -64,7 +68,7 @@ pub fn run<D: Dialect>(address: SocketAddr, load: Load) -> Result<Outcome> {
             let has_input = line.read()?;
             now = started.elapsed().as_nanos() as u64;
             while has_input && let Some((step, since)) = line.next_reply()? {
-                if is_timed {
+                if is_timed(step) {
                     outcome.latencies.record(now - since)?;
                 }
                 match step {
@@ -117,6 +121,7 @@ impl<D: Dialect> Line<D> {
 
     fn write(&mut self, now: u64) -> Result<()> {
         if !self.output.is_empty() {
+            self.dialect.end_batch(&mut self.output);
             match self.stream.write(&self.output) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 count => _ = self.output.drain(..count?),

@@ -25,6 +25,9 @@ pub trait Dialect: Sized {
 
     fn encode(&self, step: Step, output: &mut Vec<u8>);
 
+    /// Completes `output`, which is about to be written.
+    fn end_batch(&self, _output: &mut Vec<u8>) {}
+
     /// Takes the reply to `step` off `input` if all of it is there, and gives the token, if the
     /// system has any. Every reply is checked.
     fn decode(&self, step: Step, input: &mut &[u8]) -> Result<Option<u64>>;

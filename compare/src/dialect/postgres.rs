@@ -1,4 +1,5 @@
-//! Session-level advisory locks, through prepared statements in a pipeline.
+//! Session-level advisory locks, through prepared statements in a pipeline. A batch has one `Sync`,
+//! which spares PostgreSQL a commit and a write for each statement.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -10,9 +11,9 @@ use super::{Dialect, Step, connect, take_exactly};
 const SYNC: &[u8] = b"S\0\0\0\x04";
 const EXECUTE: &[u8] = b"E\0\0\0\x09\0\0\0\0\0";
 const READY: &[u8] = b"Z\0\0\0\x05I";
-/// Bound; one row of one empty column, or of `t`; complete; ready.
-const LOCKED: &[u8] = b"2\0\0\0\x04D\0\0\0\x0a\0\x01\0\0\0\0C\0\0\0\x0dSELECT 1\0Z\0\0\0\x05I";
-const UNLOCKED: &[u8] = b"2\0\0\0\x04D\0\0\0\x0b\0\x01\0\0\0\x01tC\0\0\0\x0dSELECT 1\0Z\0\0\0\x05I";
+/// Bound; one row of one empty column, or of `t`; complete.
+const LOCKED: &[u8] = b"2\0\0\0\x04D\0\0\0\x0a\0\x01\0\0\0\0C\0\0\0\x0dSELECT 1\0";
+const UNLOCKED: &[u8] = b"2\0\0\0\x04D\0\0\0\x0b\0\x01\0\0\0\x01tC\0\0\0\x0dSELECT 1\0";
 
 pub struct Postgres;
 
@@ -46,15 +47,25 @@ impl Dialect for Postgres {
         };
         // One binary parameter of eight bytes.
         let (bind, parameter) = (b"B\0\0\0\x1b\0", b"\0\0\x01\0\x01\0\x01\0\0\0\x08");
-        for part in
-            [&bind[..], statement, parameter, &(id as u64).to_be_bytes(), b"\0\0", EXECUTE, SYNC]
+        for part in [&bind[..], statement, parameter, &(id as u64).to_be_bytes(), b"\0\0", EXECUTE]
         {
             output.extend_from_slice(part);
         }
     }
 
+    fn end_batch(&self, output: &mut Vec<u8>) {
+        // Otherwise it is the rest of a batch that was written in part.
+        if output.ends_with(EXECUTE) {
+            output.extend_from_slice(SYNC);
+        }
+    }
+
     #[inline]
     fn decode(&self, step: Step, input: &mut &[u8]) -> Result<Option<u64>> {
+        // The end of the batch before.
+        if input.starts_with(b"Z") && take_exactly(input, READY)?.is_none() {
+            return Ok(None);
+        }
         take_exactly(input, if let Step::Acquire(..) = step { LOCKED } else { UNLOCKED })
     }
 }

@@ -25,6 +25,8 @@ pub fn run(args: &Args) -> Result<()> {
             server.during(|| Heirlock::hand_off(server.address, args.time))?.microseconds(0.5);
         let by_library = figure(&bench("--handoff")?, "/p50_us")?;
         let small = bench("--failover 10000")?;
+        // A closed loop sends nothing during a stall, so its p99 could miss one.
+        let paced = bench("--failover 10000 --rate 300000")?;
         let [first, last] = server.during(|| inherit(&server))?;
         Ok(vec![
             round_trip,
@@ -32,11 +34,15 @@ pub fn run(args: &Args) -> Result<()> {
             by_library,
             figure(&small, "/failover/calm_p99_us")?,
             figure(&small, "/failover/recovering_p99_us")?,
+            figure(&paced, "/failover/calm_p99_us")?,
+            figure(&paced, "/failover/recovering_p99_us")?,
             first.as_secs_f64() * 1e3,
             last.as_secs_f64(),
         ])
     })?;
-    let [round_trip, handoff, by_library, calm, recovering, first, last] = &figures[..] else {
+    let [round_trip, handoff, by_library, calm, recovering, paced, behind, first, last] =
+        &figures[..]
+    else {
         unreachable!()
     };
     heading(&["µs", "median (range)"]);
@@ -45,6 +51,8 @@ pub fn run(args: &Args) -> Result<()> {
     row("the same between two `Connection`s", [by_library]);
     row("p99 at 4×64", [calm]);
     row("the same during a recovery of 10,000 orphans", [recovering]);
+    row("p99 at 300 k pairs/s, open loop", [paced]);
+    row("the same during that recovery", [behind]);
     targets([
         ("a hand-off ÷ the floor's round trip", handoff.over(round_trip), AtMost(2.5)),
         ("p99 during that recovery ÷ before it", recovering.over(calm), AtMost(2.0)),

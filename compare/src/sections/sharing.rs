@@ -58,8 +58,12 @@ fn load(connection: &mut Connection, shard: usize) -> Result<()> {
             connection.release(lock, Release::new())?;
         }
     }
-    connection.flush();
-    Ok(())
+    // Releases that were left unread would count towards the next spell, and could mask a line.
+    let last = locks.next().expect("it is endless");
+    connection.acquire(last, Mode::Exclusive)?;
+    await_event(connection, |event| matches!(event, Event::Granted { .. }))?;
+    connection.release(last, Release::new().confirm(0))?;
+    await_event(connection, |event| matches!(event, Event::Released { .. }))
 }
 
 /// The lines of its private, writable memory, by address.
