@@ -21,6 +21,9 @@ pub struct Pairs<'a> {
 struct Source<'a> {
     keys: &'a Keys,
     random: SmallRng,
+    /// Not in an open loop. A release has no schedule to fall behind, so with half of the samples
+    /// it would keep the median low however long the backlog.
+    times_releases: bool,
 }
 
 /// An open loop. A pair's latency counts from when it was due, however late it is sent.
@@ -39,7 +42,11 @@ impl<'a> Pairs<'a> {
         Self {
             room: vec![depth; sessions.len()],
             sessions,
-            source: Source { keys, random: SmallRng::seed_from_u64(fastrand::u64(..)) },
+            source: Source {
+                keys,
+                random: SmallRng::seed_from_u64(fastrand::u64(..)),
+                times_releases: rate.is_none(),
+            },
             schedule: rate.map(|rate| Schedule { gap_nanoseconds: 1e9 / rate, started: 0 }),
         }
     }
@@ -101,7 +108,9 @@ impl Source<'_> {
                     connection.release(grant.lock, Release::new().confirm(now))?;
                 }
                 Event::Released { context, .. } => {
-                    meter.answered(context);
+                    if self.times_releases {
+                        meter.answered(context);
+                    }
                     meter.interval.pairs += 1;
                     ended += 1;
                 }

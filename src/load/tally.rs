@@ -10,7 +10,7 @@ pub struct Tally {
     pub elapsed: Duration,
     pub pairs: u64,
     pub unsent: u64,
-    /// From a request to its answer, acquires and releases alike.
+    /// From a request to its answer, acquires and releases alike; in an open loop, acquires only.
     pub latencies: Latencies,
     pub errors: u64,
     pub first_error: Option<String>,
