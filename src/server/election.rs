@@ -80,10 +80,10 @@ struct Candidate {
 
 impl Candidate {
     async fn run(&mut self) {
-        let mut failures = 0;
+        let (mut failures, mut was_passing) = (0, true);
         loop {
             let Err(cause) = self.take_a_look().await else {
-                failures = 0;
+                (failures, was_passing) = (0, true);
                 continue;
             };
             let is_passing =
@@ -93,10 +93,12 @@ impl Candidate {
                 return;
             }
             failures += 1;
-            if failures == self.etcd.members() {
+            // An outage that was logged must not hide an error that outlasts it.
+            if failures == self.etcd.members() || (was_passing && !is_passing) {
                 tracing::error!(%cause, "cannot take part in the election");
                 self.stand_by(Redirect { is_cut_off: true, ..self.told.clone() });
             }
+            was_passing = is_passing;
             if !is_passing {
                 let _ = self.etcd.resign().await;
             }

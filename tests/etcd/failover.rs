@@ -1,5 +1,7 @@
 //! Standing by, taking over and stepping down.
 
+use std::net::TcpListener;
+
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -116,4 +118,11 @@ fn bad_settings_name_the_remedy() {
         Server::attempt(Listeners::fresh(), directory.path(), &format!("--etcd {nowhere} {flags}"))
             .fails(status, remedy);
     }
+}
+
+#[test]
+fn a_long_etcd_lease_is_no_reason_to_wait_long_for_a_silent_member() {
+    let (etcd, silent) = (Etcd::start(), TcpListener::bind(Listeners::fresh().tcp).unwrap());
+    let urls = format!("http://{},{}", silent.local_addr().unwrap(), etcd.url);
+    await_roles(&Server::start(&format!("--etcd {urls} --etcd-lease 10m")), &["active"]);
 }

@@ -7,10 +7,11 @@ use heirlock::internals::record::etcd::{self, EtcdError, Office};
 use heirlock::internals::record::{Record, RecoveryEntry, SessionEntry};
 use heirlock::server::EtcdConfig;
 use heirlock::{Backup, SessionId};
+use rustix::process::Signal;
 
 use crate::etcd::Etcd;
-use crate::harness::Server;
 use crate::harness::environment::Listeners;
+use crate::harness::{Server, eventually};
 
 fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
     etcd::Etcd::new(&EtcdConfig::new(&etcd.url).lease(Duration::from_secs(lease_seconds))).unwrap()
@@ -99,4 +100,17 @@ fn a_damaged_record_stops_the_start_and_is_left_untouched() {
         etcd.control("get --prefix /heirlock/record/").lines,
         ["/heirlock/record/07", "nonsense"]
     );
+}
+
+#[test]
+fn a_server_that_started_before_etcd_logs_the_damage_that_it_then_finds() {
+    let etcd = Etcd::start();
+    etcd.control("put /heirlock/record/07 nonsense").succeeds();
+    etcd.process.signal(Signal::STOP);
+    let server = etcd.server_with_lease("2s", "");
+    etcd.process.signal(Signal::CONT);
+    eventually(|| {
+        let log = server.process.read_stderr();
+        log.contains("left untouched").then_some(()).ok_or(log)
+    });
 }

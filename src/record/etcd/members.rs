@@ -13,6 +13,8 @@ use crate::record::{Damage, EtcdConfig};
 const REFUSALS: [i32; 4] = [3, 7, 9, 16];
 const NOT_FOUND: i32 = 5;
 const PATIENCE_MIN: Duration = Duration::from_millis(500);
+/// However long the lease: a start, a hand-over and a join each wait this long for a silent member.
+const PATIENCE_MAX: Duration = Duration::from_secs(5);
 
 /// Why etcd did not do something.
 #[derive(Debug, thiserror::Error)]
@@ -90,7 +92,7 @@ impl Members {
             }
             options = options.with_tls(tls);
         }
-        let patience = PATIENCE_MIN.max(config.lease / 4);
+        let patience = (config.lease / 4).clamp(PATIENCE_MIN, PATIENCE_MAX);
         Ok(Self { urls: config.urls.clone(), options, patience, turn: 0, client: None })
     }
 
