@@ -79,7 +79,7 @@ impl Engine {
             epoch: 1,
             first_token: 1,
             scope,
-            locks_max: usize::MAX,
+            quota: Default::default(),
             seed: 1,
         };
         let joined =
@@ -88,7 +88,7 @@ impl Engine {
             Shard::new(config, vec![ToShard::Tokens(1 << 62), ToShard::Joined(joined)], Time(0));
         let mut engine = Self { shard, out: Outbox::default(), input: Vec::new() };
         engine.out.reset(Self::PEER);
-        let role = Role::Attach { session, key: 0, cluster: 1, epoch: 1, seen };
+        let role = Role::Attach { session, node: 1, key: 0, cluster: 1, epoch: 1, seen };
         Hello { route: Route::Shard(0), role }.encode(&mut engine.input);
         ShardRequest::Restated.encode(&mut engine.input);
         engine.turn();

@@ -8,6 +8,7 @@
 // The client alone leaves the server's half of the shared modules unused.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
+mod auth;
 mod client;
 mod model;
 mod rdma;
@@ -16,6 +17,8 @@ mod wire;
 
 #[cfg(feature = "server")]
 mod endpoint;
+#[cfg(feature = "server")]
+mod lobby;
 #[cfg(feature = "server")]
 mod mail;
 #[cfg(feature = "server")]
@@ -29,6 +32,7 @@ mod shard;
 #[cfg(feature = "server")]
 mod transport;
 
+pub use auth::{KeyError, Keys};
 pub use client::{
     Acquire, Claimed, Client, ClientBuilder, Config, Connection, Error, Event, Flush,
     FlushCompletion, Guard, Held, Inherited, LockError, Notice, Pending, Release, Request, Upgrade,
@@ -44,7 +48,10 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(client, endpoint, mail, model, rdma, record, roster, shard, table, transport, wire);
+    expose!(
+        auth, client, endpoint, lobby, mail, model, rdma, record, roster, shard, table, transport,
+        wire
+    );
 }
 
 /// The README's program compiles, and is the text of the example.

@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use heirlock::internals::auth::Scope;
 use heirlock::{Error, NodeId};
 
 use super::options::{self, Shared};
@@ -48,7 +49,7 @@ pub struct Args {
     #[arg(long, hide = true)]
     no_claim: bool,
 
-    /// Allow listening beyond loopback. Anyone who can connect can read and write the volume
+    /// Export NBD, or mirror with no key, beyond loopback. Anyone who can connect can write the volume
     #[arg(long)]
     insecure: bool,
 
@@ -67,8 +68,11 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     if !(Duration::from_millis(1)..=Duration::from_secs(1 << 32)).contains(&args.flush_interval) {
         return misuse("--flush-interval must be from 1ms to 100years");
     }
+    let keys = shared.keys_for(Scope::Volume)?;
+    let is_mirror_guarded = args.insecure || keys.is_some();
     let settings = Settings {
         servers: shared.server.clone(),
+        keys: keys.clone(),
         node: args.node,
         lease: args.lease,
         store: args.store,
@@ -77,12 +81,12 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
         cache_bytes: args.cache_size,
         claims: !args.no_claim,
     };
-    let stop = daemon::stop_signal()?;
+    let stop = daemon::stop_signal(keys)?;
     let _logs = logging::start(&args.log);
     let nbd = daemon::listen("nbd", &args.nbd_listen, "--nbd-listen", args.insecure)?;
     let mirror = args
         .mirror_listen
-        .map(|address| daemon::listen("tcp", &address, "--mirror-listen", args.insecure));
+        .map(|address| daemon::listen("tcp", &address, "--mirror-listen", is_mirror_guarded));
     cache::run(cache::node::run(settings, nbd, mirror.transpose()?, stop))
 }
 

@@ -5,29 +5,44 @@ use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use heirlock::Keys;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 /// A killed process keeps its port until the kernel has cancelled its io_uring accept.
 const PORT_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Finishes on SIGTERM or SIGINT. Call it before announcing anything, so that no signal finds the
-/// default handler.
-pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    let (mut signals, (sender, stop)) =
-        (Signals::new([SIGTERM, SIGINT])?, tokio::sync::oneshot::channel());
-    std::thread::Builder::new()
-        .name("signals".into())
-        .spawn(move || sender.send(signals.forever().next()))?;
+/// Finishes on SIGTERM or SIGINT, and reads the keys again on SIGHUP. Call it before announcing
+/// anything, so that no signal finds the default handler.
+pub fn stop_signal(keys: Option<Keys>) -> io::Result<impl Future<Output = ()>> {
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let (sender, stop) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().name("signals".into()).spawn(move || {
+        while signals.forever().next() == Some(SIGHUP) {
+            match keys.as_ref().map(Keys::reload) {
+                Some(Ok(())) => tracing::info!("read the key file again"),
+                Some(Err(error)) => tracing::error!(%error, "keeping the old keys"),
+                None => tracing::info!("there is no key file to read again"),
+            }
+        }
+        sender.send(())
+    })?;
     Ok(async { _ = stop.await })
 }
 
-/// Binds and announces a listener that has no way to check who connects.
+/// The usual soft limit of 1,024 is for programs that use `select`, and is a few hundred sessions.
+pub fn allow_all_descriptors() -> io::Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
+}
+
+/// Binds and announces a listener. One that is not `guarded` must be on loopback.
 pub fn listen(
     scheme: &str,
     address: &str,
     flag: &str,
-    insecure: bool,
+    guarded: bool,
 ) -> anyhow::Result<TcpListener> {
     let address = address.strip_prefix(&format!("{scheme}://")).unwrap_or(address);
     let give_up_at = Instant::now() + PORT_PATIENCE;
@@ -41,9 +56,10 @@ pub fn listen(
     };
     let listener =
         bound.with_context(|| format!("cannot listen on {address:?}; choose another {flag}"))?;
-    if !insecure && !listener.local_addr()?.ip().to_canonical().is_loopback() {
+    if !guarded && !listener.local_addr()?.ip().to_canonical().is_loopback() {
+        let remedy = if scheme == "nbd" { "NBD has no keys, so" } else { "name a --key-file, or" };
         let refusal = format!(
-            "anyone who can reach {flag} {address} can read or write the volume; pass --insecure to accept that"
+            "anyone who can reach {flag} {address} can read or write the volume; {remedy} pass --insecure to accept that"
         );
         return Err(heirlock::Error::Config(refusal).into());
     }

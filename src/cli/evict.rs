@@ -3,8 +3,8 @@
 use heirlock::NodeId;
 use heirlock::internals::wire::operator::{NodeRow, Query};
 
-use super::operator::{milliseconds, print_answer};
 use super::options::Shared;
+use super::printer::{milliseconds, print_answer};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,10 +1,13 @@
 //! `heirlock locks`
 
-use heirlock::LockId;
-use heirlock::internals::wire::operator::{HolderRow, LockRow, MarkRow, Query, Text, WaiterRow};
+use heirlock::internals::wire::operator::{
+    HolderRow, LockRow, MarkRow, Query, RecoveryRow, Text, WaiterRow,
+};
+use heirlock::{LockId, SessionId};
 
-use super::operator::{Operator, Printer, milliseconds};
+use super::operator::Operator;
 use super::options::Shared;
+use super::printer::{Printer, milliseconds};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,11 +23,14 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
 /// Prints every lock, a page at a time, so that neither side holds the whole list.
 pub fn list(shared: &Shared, marked_only: bool, if_empty: &str) -> anyhow::Result<()> {
     let mut printer = Printer::new(shared);
-    for shard in Operator::connect(shared)?.shards() {
+    let mut control = Operator::connect(shared)?;
+    let recoveries = control.rows(Query::Recoveries)?;
+    for shard in control.shards() {
         let (mut shard, mut cursor) = (shard?, None);
         while {
             let page = Query::Locks { cursor, marked_only };
-            cursor = shard.ask(page, |json| printer.row(json, "", describe))?;
+            cursor =
+                shard.ask(page, |json| printer.row(json, "", |row| describe(row, &recoveries)))?;
             cursor.is_some()
         } {}
     }
@@ -39,21 +45,37 @@ pub fn ask_about(
     if_empty: &str,
 ) -> anyhow::Result<()> {
     let mut printer = Printer::new(shared);
-    let mut shard = Operator::connect(shared)?.shard_of(lock)?;
-    shard.ask(query, |json| printer.row(json, heading, describe))?;
+    let mut control = Operator::connect(shared)?;
+    let recoveries = control.rows(Query::Recoveries)?;
+    control
+        .shard_of(lock)?
+        .ask(query, |json| printer.row(json, heading, |row| describe(row, &recoveries)))?;
     printer.finish(&format!("lock {lock}: {if_empty}"))
 }
 
-fn describe(row: LockRow) -> String {
+fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {
     let mut lines = vec![format!("lock {} (shard {})", row.lock.0, row.shard)];
     lines.extend(row.holders.iter().map(holder));
     lines.extend(left_out(row.holder_count - row.holders.len(), "holders"));
     lines.extend(row.waiters.iter().map(waiter));
     lines.extend(left_out(row.waiter_count - row.waiters.len(), "waiters"));
     lines.extend(row.marks.iter().map(mark));
-    let recovery = |Text(session)| format!("blocked  by the recovery of session {session}");
-    lines.extend(row.blocked_by.map(recovery));
+    lines.extend(row.blocked_by.map(|session| blockage(session, recoveries)));
+    lines.extend(row.grace.then(|| {
+        "blocked  by the grace after a restart; `heirlock nodes` shows who is not back".into()
+    }));
     lines.join("\n  ")
+}
+
+fn blockage(session: Text<SessionId>, recoveries: &[RecoveryRow]) -> String {
+    let mut line = format!("blocked  by the recovery of session {}", session.0);
+    if let Some(RecoveryRow { node, backup: Some(backup), left_ms, .. }) =
+        recoveries.iter().find(|recovery| recovery.session == session)
+    {
+        line += &format!(": node {node} failed, and node {backup} goes first");
+        line.extend(left_ms.map(|left| format!(" for {} more", milliseconds(left))));
+    }
+    line
 }
 
 fn holder(row: &HolderRow) -> String {

@@ -6,17 +6,20 @@ mod daemon;
 mod demo;
 mod etcd;
 mod evict;
+mod keygen;
 mod locks;
 mod logging;
 mod marks;
 mod nodes;
 mod operator;
 mod options;
+mod printer;
 mod recovery;
 mod serve;
 mod shell;
 mod status;
 mod store;
+mod top;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -43,6 +46,8 @@ enum Command {
     Shell(shell::Args),
     /// Show the server's totals
     Status,
+    /// Watch shards, nodes, contended locks and recoveries
+    Top(top::Args),
     /// List the live sessions
     Nodes,
     /// Show who holds and who waits for one lock, or all
@@ -55,6 +60,8 @@ enum Command {
     /// Look at and clear the marks on locks whose data may be incomplete
     #[command(subcommand)]
     Marks(marks::Action),
+    /// Make a cluster key, or derive other keys from one
+    Keygen(keygen::Args),
     /// Move a stopped server's record from its file into etcd
     Migrate(etcd::MigrateArgs),
     /// Measure a server's throughput and latency
@@ -70,16 +77,18 @@ pub fn run() -> ExitCode {
     let Cli { shared, command } = Cli::parse();
     let outcome = match command {
         Command::Demo => demo::run(&shared),
-        Command::Store(args) => store::run(args),
+        Command::Store(args) => store::run(&shared, args),
         Command::CacheNode(args) => cache_node::run(&shared, args),
-        Command::Serve(args) => serve::run(*args),
+        Command::Serve(args) => serve::run(&shared, *args),
         Command::Shell(args) => shell::run(&shared, args),
         Command::Status => status::run(&shared),
+        Command::Top(args) => top::run(shared, args),
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),
         Command::Evict(args) => evict::run(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),
         Command::Marks(action) => marks::run(&shared, action),
+        Command::Keygen(args) => keygen::run(&shared, args),
         Command::Migrate(args) => etcd::migrate(args),
         Command::Bench(args) => bench::run(&shared, args),
     };

@@ -2,8 +2,8 @@
 
 use heirlock::internals::wire::operator::{NodeRow, Query};
 
-use super::operator::{milliseconds, print_answer};
 use super::options::Shared;
+use super::printer::{milliseconds, print_answer};
 
 const HEADING: &str = "NODE        SESSION              STATE         BACKUP         LEASE  LEFT";
 

@@ -1,19 +1,21 @@
-//! An operator's connection, and the printing of its answers.
+//! An operator's connection.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use heirlock::LockId;
+use heirlock::internals::auth::{Denial, Scope};
 use heirlock::internals::client::resolve_servers;
 use heirlock::internals::model::limits::SERVERS_LEARNED_MAX;
 use heirlock::internals::model::{Address, Epoch};
 use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::wire::operator::{Answer, Query};
 use heirlock::internals::wire::{
-    Frame, Hello, Message, Opcode, Redirect, Rejection, Role, Route, Welcome, split_frame,
+    Fault, Frame, Greeting, Heard, Hello, Message, Opcode, Redirect, Rejection, Role, Route,
+    Welcome, split_frame,
 };
+use heirlock::{Keys, LockId};
 use serde::de::DeserializeOwned;
 
 use super::options::Shared;
@@ -40,7 +42,8 @@ impl Stream for BlockingStream {
 }
 
 pub struct Operator {
-    address: Address,
+    pub address: Address,
+    keys: Option<Keys>,
     stream: Box<dyn Stream>,
     input: Vec<u8>,
     /// How much of `input` has been parsed.
@@ -58,10 +61,11 @@ pub enum Found {
 
 /// Calls on each server that is named or that a standby points at, as the caller goes on asking.
 pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Address, Found)>> {
-    let mut servers = resolve_servers(&shared.server)?;
+    let (mut servers, keys) = (resolve_servers(&shared.server)?, shared.keys_for(Scope::Operator)?);
     Ok((0..servers.len() + SERVERS_LEARNED_MAX).map_while(move |index| {
         let address = *servers.get(index)?;
-        let found = Operator::greet(address, Route::Control).unwrap_or_else(Found::Unreachable);
+        let found = Operator::greet(address, Route::Control, keys.clone())
+            .unwrap_or_else(Found::Unreachable);
         if let Found::Standby(redirect) = &found {
             servers
                 .extend(address.counterpart(&redirect.active).filter(|it| !servers.contains(it)));
@@ -78,7 +82,9 @@ pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
         Found::Unreachable(error) => Some(format!("{address}: {error:#}")),
     });
     let fates = fates.collect::<Vec<_>>().join("; ");
+    let is_denied = |(_, found): &(_, Found)| matches!(found, Found::Unreachable(error) if error.is::<Denial>() || error.is::<Fault>());
     match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {
+        _ if servers.iter().any(is_denied) => anyhow!("{fates}"),
         true => anyhow!("no server is active ({fates}); wait for the election, or check etcd"),
         false => anyhow!(
             "cannot reach a server ({fates}); start `heirlock serve`, or name one with --server"
@@ -101,11 +107,11 @@ impl Operator {
 
     /// Connects to each shard of the same server in turn.
     pub fn shards(&self) -> impl Iterator<Item = anyhow::Result<Self>> {
-        (0..self.shards).map(|shard| Self::open(self.address, Route::Shard(shard)))
+        (0..self.shards).map(|shard| self.open(shard))
     }
 
     pub fn shard_of(&self, lock: LockId) -> anyhow::Result<Self> {
-        Self::open(self.address, Route::Shard(lock.shard(self.shards)))
+        self.open(lock.shard(self.shards))
     }
 
     /// Passes each row of the answer to `row`, and returns the cursor if there is another page.
@@ -114,7 +120,9 @@ impl Operator {
         query: Query,
         mut row: impl FnMut(&[u8]) -> anyhow::Result<()>,
     ) -> anyhow::Result<Option<u32>> {
-        self.send(query)?;
+        let mut bytes = Vec::new();
+        query.encode(&mut bytes);
+        self.send(&bytes)?;
         loop {
             let (frame, body) = self.next_frame().context("the server did not answer")?;
             match Answer::decode(frame, body)? {
@@ -125,14 +133,27 @@ impl Operator {
         }
     }
 
-    fn open(address: Address, route: Route) -> anyhow::Result<Self> {
-        match Self::greet(address, route)? {
+    /// The rows of an answer that has one page.
+    pub fn rows<T: DeserializeOwned>(&mut self, query: Query) -> anyhow::Result<Vec<T>> {
+        let mut rows = Vec::new();
+        self.ask(query, |json| Ok(serde_json::from_slice(json).map(|row| rows.push(row))?))?;
+        Ok(rows)
+    }
+
+    /// Gives up on an answer sooner than usual.
+    pub fn hurry(mut self) -> anyhow::Result<Self> {
+        self.stream.set_timeout(CONNECT_TIMEOUT)?;
+        Ok(self)
+    }
+
+    fn open(&self, shard: usize) -> anyhow::Result<Self> {
+        match Self::greet(self.address, Route::Shard(shard), self.keys.clone())? {
             Found::Active(operator) => Ok(operator),
-            _ => bail!("{address} is no longer the active server; try again"),
+            _ => bail!("{} is no longer the active server; try again", self.address),
         }
     }
 
-    fn greet(address: Address, route: Route) -> anyhow::Result<Found> {
+    fn greet(address: Address, route: Route, keys: Option<Keys>) -> anyhow::Result<Found> {
         let mut stream: Box<dyn Stream> = match address {
             Address::Tcp(address) => {
                 Box::new(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?)
@@ -140,24 +161,28 @@ impl Operator {
             Address::Rdma(address) => Box::new(BlockingStream::connect(address, route.number())?),
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
+        let (hello, mut output) = (Hello { route, role: Role::Operator }, Vec::new());
+        let mut greeting = Greeting::open(hello, keys.as_ref(), &mut output);
         let mut operator =
-            Self { address, stream, input: Vec::new(), taken: 0, shards: 0, epoch: 0 };
-        operator.send(Hello { route, role: Role::Operator })?;
-        let (frame, body) = operator.next_frame()?;
-        if let Ok(redirect) = Redirect::decode(frame, body) {
-            return Ok(Found::Standby(redirect));
-        }
-        Welcome { shards: operator.shards, epoch: operator.epoch, .. } =
-            Welcome::decode(frame, body)?;
+            Self { address, keys, stream, input: Vec::new(), taken: 0, shards: 0, epoch: 0 };
+        let welcome = loop {
+            operator.send(&std::mem::take(&mut output))?;
+            let (frame, body) = operator.next_frame()?;
+            if greeting.hear(frame, body, &mut output)? == Heard::Answer {
+                if let Ok(redirect) = Redirect::decode(frame, body) {
+                    return Ok(Found::Standby(redirect));
+                }
+                break Welcome::decode(frame, body)?;
+            }
+        };
+        (operator.shards, operator.epoch) = (welcome.shards, welcome.epoch);
         operator.stream.set_timeout(ANSWER_TIMEOUT)?;
         Ok(Found::Active(operator))
     }
 
-    fn send<'a>(&mut self, message: impl Message<'a>) -> anyhow::Result<()> {
-        let mut bytes = Vec::new();
-        message.encode(&mut bytes);
+    fn send(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
         // Not an `io::Error`, which could pass for a closed standard output.
-        self.stream.write_all(&bytes).map_err(|error| anyhow!("{error}"))
+        self.stream.write_all(bytes).map_err(|error| anyhow!("{error}"))
     }
 
     fn next_frame(&mut self) -> anyhow::Result<(&Frame, &[u8])> {
@@ -178,59 +203,4 @@ impl Operator {
         }
         Ok((frame, body))
     }
-}
-
-/// Prints rows as the JSON that they are, or for people.
-pub struct Printer {
-    json: bool,
-    out: BufWriter<io::StdoutLock<'static>>,
-    rows: usize,
-}
-
-impl Printer {
-    pub fn new(shared: &Shared) -> Self {
-        Self { json: shared.json, out: BufWriter::new(io::stdout().lock()), rows: 0 }
-    }
-
-    /// `heading` goes above the first row that `describe` words.
-    pub fn row<T: DeserializeOwned>(
-        &mut self,
-        json: &[u8],
-        heading: &str,
-        describe: impl FnOnce(T) -> String,
-    ) -> anyhow::Result<()> {
-        self.rows += 1;
-        if self.json {
-            self.out.write_all(json)?;
-            return Ok(writeln!(self.out)?);
-        }
-        if self.rows == 1 && !heading.is_empty() {
-            writeln!(self.out, "{heading}")?;
-        }
-        Ok(writeln!(self.out, "{}", describe(serde_json::from_slice(json)?))?)
-    }
-
-    /// Says `if_empty` to people if there was no row.
-    pub fn finish(mut self, if_empty: &str) -> anyhow::Result<()> {
-        if self.rows == 0 && !self.json {
-            writeln!(self.out, "{if_empty}")?;
-        }
-        Ok(self.out.flush()?)
-    }
-}
-
-/// Asks the control thread one question and prints the answer.
-pub fn print_answer<T: DeserializeOwned>(
-    shared: &Shared,
-    query: Query,
-    [heading, if_empty]: [&str; 2],
-    describe: impl Fn(T) -> String,
-) -> anyhow::Result<()> {
-    let mut printer = Printer::new(shared);
-    Operator::connect(shared)?.ask(query, |json| printer.row(json, heading, &describe))?;
-    printer.finish(if_empty)
-}
-
-pub fn milliseconds(count: u64) -> String {
-    format!("{:.1}s", count as f64 / 1000.0)
 }

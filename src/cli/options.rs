@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use heirlock::Config;
+use heirlock::internals::auth::Scope;
+use heirlock::{Config, Error, Keys};
 
 /// Flags that may stand before or after the command.
 #[derive(clap::Args)]
@@ -15,6 +16,10 @@ pub struct Shared {
     #[arg(default_value = "tcp://127.0.0.1:7420")]
     pub server: String,
 
+    /// The keys to use, from `heirlock keygen`
+    #[arg(long, global = true, env = "HEIRLOCK_KEY_FILE", value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
+
     /// Print one JSON object per line
     #[arg(long, global = true)]
     pub json: bool,
@@ -22,8 +27,19 @@ pub struct Shared {
 
 impl Shared {
     /// The terms that every session of a command starts from.
-    pub fn config(&self) -> Config {
-        Config::new(&self.server)
+    pub fn config(&self) -> Result<Config, Error> {
+        Ok(self.keys()?.into_iter().fold(Config::new(&self.server), Config::keys))
+    }
+
+    pub fn keys(&self) -> Result<Option<Keys>, Error> {
+        Ok(self.key_file.as_ref().map(Keys::from_file).transpose()?)
+    }
+
+    /// The keys, which must include one for `scope` if there are any.
+    pub fn keys_for(&self, scope: Scope) -> Result<Option<Keys>, Error> {
+        let keys = self.keys()?;
+        keys.iter().try_for_each(|keys| keys.check_for(scope)).map_err(Error::Config)?;
+        Ok(keys)
     }
 }
 

@@ -3,8 +3,8 @@
 use heirlock::SessionId;
 use heirlock::internals::wire::operator::{Query, RecoveryRow, Text};
 
-use super::operator::{milliseconds, print_answer};
 use super::options::Shared;
+use super::printer::{milliseconds, print_answer};
 
 const HEADING: &str = "SESSION              NODE        BACKUP      STATE     LEFT    NOTES";
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
 
-use super::{daemon, etcd, logging, options};
+use super::options::{self, Shared};
+use super::{daemon, etcd, logging};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,7 +19,11 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_RDMA_LISTEN", value_name = "ADDR")]
     rdma_listen: Option<String>,
 
-    /// Accept that anyone who can reach the RDMA listener can take locks and evict nodes
+    /// Serve /metrics, /healthz, /readyz and /activez over HTTP
+    #[arg(long, env = "HEIRLOCK_METRICS_LISTEN", value_name = "ADDR")]
+    metrics_listen: Option<String>,
+
+    /// Listen beyond loopback with no key. Anyone who can connect can take locks and evict nodes
     #[arg(long, env = "HEIRLOCK_INSECURE", value_parser = BoolishValueParser::new())]
     insecure: bool,
 
@@ -61,6 +66,18 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_MAX_LOCKS", value_name = "N")]
     max_locks: Option<usize>,
 
+    /// How many locks one session may hold or ask for [default: 33554432]
+    #[arg(long, env = "HEIRLOCK_MAX_LOCKS_PER_SESSION", value_name = "N")]
+    max_locks_per_session: Option<usize>,
+
+    /// How many requests may wait [default: 8388608]
+    #[arg(long, env = "HEIRLOCK_MAX_WAITING", value_name = "N")]
+    max_waiting: Option<usize>,
+
+    /// How many requests of one session may wait [default: 4194304]
+    #[arg(long, env = "HEIRLOCK_MAX_WAITING_PER_SESSION", value_name = "N")]
+    max_waiting_per_session: Option<usize>,
+
     #[command(flatten)]
     log: logging::Args,
 
@@ -78,11 +95,14 @@ struct Cores(Vec<usize>);
 #[derive(Clone)]
 struct Period(Option<Duration>);
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let stop = daemon::stop_signal()?;
+pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
+    let keys = shared.keys()?;
+    let stop = daemon::stop_signal(keys.clone())?;
     let _logs = logging::start(&args.log);
-    let server = Server::start(args.into_config()?)?;
-    [server.url()].into_iter().chain(server.rdma_url()).for_each(|url| daemon::announce(&url));
+    daemon::allow_all_descriptors()?;
+    let server = Server::start(set(args.into_config()?, keys, ServerConfig::keys))?;
+    let urls = [Some(server.url()), server.rdma_url(), server.metrics_url()];
+    urls.iter().flatten().for_each(|url| daemon::announce(url));
     pollster::block_on(stop);
     drop(server);
     tracing::info!("stopped");
@@ -102,29 +122,33 @@ impl Args {
             (Some(etcd), None) => config.etcd(etcd),
             (None, directory) => config.state_dir(options::state_dir(directory)?),
         };
-        if let Some(urls) = self.advertise {
-            config = config.advertise(urls);
-        }
-        if let Some(address) = &self.rdma_listen {
-            config = config.rdma_listen(address.strip_prefix("rdma://").unwrap_or(address));
-        }
-        if let Some(shards) = self.shards {
-            config = config.shards(shards);
-        }
-        if let Some(Cores(cores)) = self.cores {
-            config = config.cores(cores);
-        }
-        if let Some(spin) = self.spin {
-            config = config.spin(spin);
-        }
-        if let Some(Period(period)) = self.recovery_period {
-            config = config.recovery_period(period);
-        }
-        if let Some(max_locks) = self.max_locks {
-            config = config.max_locks(max_locks);
-        }
-        Ok(config)
+        let bare = |url: String, scheme| url.trim_start_matches(scheme).to_owned();
+        config =
+            set(config, self.rdma_listen.map(|it| bare(it, "rdma://")), ServerConfig::rdma_listen);
+        config = set(
+            config,
+            self.metrics_listen.map(|it| bare(it, "http://")),
+            ServerConfig::metrics_listen,
+        );
+        config = set(config, self.advertise, ServerConfig::advertise);
+        config = set(config, self.shards, ServerConfig::shards);
+        config = set(config, self.cores.map(|it| it.0), ServerConfig::cores);
+        config = set(config, self.spin, ServerConfig::spin);
+        config = set(config, self.recovery_period.map(|it| it.0), ServerConfig::recovery_period);
+        config = set(config, self.max_locks, ServerConfig::max_locks);
+        config = set(config, self.max_locks_per_session, ServerConfig::max_locks_per_session);
+        config = set(config, self.max_waiting, ServerConfig::max_waiting);
+        Ok(set(config, self.max_waiting_per_session, ServerConfig::max_waiting_per_session))
     }
+}
+
+/// Leaves the library's default where no flag is given.
+fn set<T>(
+    config: ServerConfig,
+    value: Option<T>,
+    setter: impl FnMut(ServerConfig, T) -> ServerConfig,
+) -> ServerConfig {
+    value.into_iter().fold(config, setter)
 }
 
 fn one_of<T: Copy + Send + Sync + 'static>(

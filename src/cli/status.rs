@@ -4,8 +4,9 @@ use heirlock::internals::model::Address;
 use heirlock::internals::wire::operator::{Query, Status, Text, to_json};
 use serde::{Deserialize, Serialize};
 
-use super::operator::{Found, Printer, none_active, visit_servers};
+use super::operator::{Found, none_active, visit_servers};
 use super::options::Shared;
+use super::printer::Printer;
 
 #[derive(Serialize, Deserialize)]
 struct Report {
@@ -50,9 +51,11 @@ pub fn run(shared: &Shared) -> anyhow::Result<()> {
 fn row((address, found): &(Address, Found)) -> ServerRow {
     let (role, epoch, trouble) = match found {
         Found::Active(operator) => ("active", operator.epoch, None),
-        Found::Standby(standby) => {
-            ("standby", standby.epoch, standby.is_cut_off.then(|| "it cannot reach etcd".into()))
-        }
+        Found::Standby(standby) => (
+            "standby",
+            standby.epoch,
+            standby.is_cut_off.then(|| "it cannot use etcd; see its log".into()),
+        ),
         Found::Unreachable(error) => ("unreachable", 0, Some(format!("{error:#}"))),
     };
     ServerRow {

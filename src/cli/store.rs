@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::{daemon, logging, options};
+use heirlock::internals::auth::Scope;
+
+use super::options::{self, Shared};
+use super::{daemon, logging};
 use crate::cache::{self, store::Store};
 
 #[derive(clap::Args)]
@@ -19,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7430")]
     listen: String,
 
-    /// Allow listening beyond loopback. Anyone who can connect can read and write the volume
+    /// Listen beyond loopback with no key. Anyone who can connect can read and write the volume
     #[arg(long)]
     insecure: bool,
 
@@ -27,15 +30,17 @@ pub struct Args {
     log: logging::Args,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let stop = daemon::stop_signal()?;
+pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
+    let keys = shared.keys_for(Scope::Volume)?;
+    let stop = daemon::stop_signal(keys.clone())?;
     let _logs = logging::start(&args.log);
     cache::run(async {
         let store = Store::open(&args.file, args.size)?;
-        let listener = daemon::listen("tcp", &args.listen, "--listen", args.insecure)?;
+        let listener =
+            daemon::listen("tcp", &args.listen, "--listen", args.insecure || keys.is_some())?;
         // Whatever has been answered is durable, so there is nothing to finish.
         tokio::select! {
-            () = store.serve(listener) => Ok(()),
+            () = store.serve(listener, keys) => Ok(()),
             () = stop => Ok(()),
         }
     })

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Error;
+use crate::auth::{Keys, Scope};
 use crate::model::limits::{LEASE_DEFAULT, LEASE_MAX, LEASE_MIN};
 use crate::model::{Backup, NodeId};
 
@@ -22,6 +23,7 @@ pub struct Config {
     pub(crate) lease: Duration,
     pub(crate) recall_timeout: Option<Duration>,
     pub(crate) connect_timeout: Duration,
+    pub(crate) keys: Option<Keys>,
 }
 
 impl Config {
@@ -38,6 +40,7 @@ impl Config {
             lease: LEASE_DEFAULT,
             recall_timeout: None,
             connect_timeout: Duration::from_secs(5),
+            keys: None,
         }
     }
 
@@ -68,6 +71,11 @@ impl Config {
         Self { connect_timeout, ..self }
     }
 
+    /// Proves the node's identity with these keys, and trusts only a server that has them too.
+    pub fn keys(self, keys: Keys) -> Self {
+        Self { keys: Some(keys), ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         if !(LEASE_MIN..=LEASE_MAX).contains(&self.lease) {
             let lease = self.lease;
@@ -78,6 +86,8 @@ impl Config {
         if self.node == Some(0) {
             return Err(Error::Config("node 0 names no node; number nodes from 1".into()));
         }
+        let scope = self.node.map_or(Scope::Temporary, Scope::Node);
+        self.keys.iter().try_for_each(|keys| keys.check_for(scope)).map_err(Error::Config)?;
         check_backup(self.backup)
     }
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use crate::auth::KeyError;
 use crate::model::{LockId, Mode, NodeId, Refusal};
 
 /// Why a call failed, or why a session ended.
@@ -15,6 +16,9 @@ pub enum Error {
     /// No server let the session join in time. The text is the last attempt's fate.
     #[error("cannot join: {0}; check that `heirlock serve` runs there, and its log")]
     Unreachable(String),
+    /// Client and server could not show each other that they share a key.
+    #[error("cannot join {0}")]
+    Denied(String),
     /// Another session of this node stayed alive for a whole lease.
     #[error("node-in-use: node {0} has a live session; stop it, or choose another number")]
     NodeInUse(NodeId),
@@ -75,6 +79,12 @@ pub enum Error {
     /// The operating system refused something that the client cannot do without.
     #[error("{0}")]
     Io(Arc<io::Error>),
+}
+
+impl From<KeyError> for Error {
+    fn from(error: KeyError) -> Self {
+        Self::Config(error.to_string())
+    }
 }
 
 impl From<io::Error> for Error {

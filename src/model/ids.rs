@@ -7,6 +7,9 @@ use std::str::FromStr;
 /// A cluster member. Zero names no node.
 pub type NodeId = u32;
 
+/// Temporary nodes are numbered from here up, out of the way of numbers that people choose.
+pub const TEMPORARY_NODES: NodeId = 0xf000_0000;
+
 /// Tells one cluster's record from another's.
 pub type ClusterId = u128;
 

@@ -22,6 +22,11 @@ pub const REQUEST_BODY_BYTES_MAX: usize = 1024;
 /// Bytes that a client reads ahead of its application, per connection.
 pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
 
+/// A key file.
+pub const KEY_FILE_BYTES_MAX: usize = 64 << 10;
+/// Keys in one file.
+pub const KEYS_MAX: usize = 64;
+
 /// Servers that a client remembers because a standby has pointed at them.
 pub const SERVERS_LEARNED_MAX: usize = 16;
 
@@ -70,7 +75,9 @@ mod server {
     pub const SESSIONS_MAX: usize = 4096;
     /// Live sessions and remembered failures together, which bounds the record.
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
-    /// Requests and claims of one session that wait on one shard.
+    /// Waiting requests in one server, unless it is told otherwise.
+    pub const WAITING_DEFAULT: usize = 1 << 23;
+    /// Waiting requests of one session, and its waiting claims on one shard.
     pub const WAITING_PER_SESSION_MAX: usize = 1 << 22;
     /// Answers that one control connection waits for.
     pub const ANSWERS_OWED_MAX: usize = 1 << 15;
@@ -78,12 +85,20 @@ mod server {
     pub const TOKENS_AHEAD_MIN: u64 = 1 << 26;
     /// Tokens reserved ahead of need, at most.
     pub const TOKENS_AHEAD_MAX: u64 = 1 << 32;
-    /// Connections that have not yet said where they want to go.
+    /// Connections of one server thread that have not finished the handshake.
     pub const HANDSHAKES_MAX: usize = 4096;
+    /// Operators' connections to one server thread.
+    pub const OPERATORS_MAX: usize = 64;
+    /// Descriptors that connections must leave for the record, etcd and the metrics.
+    pub const DESCRIPTORS_RESERVED: u64 = 32;
     /// RDMA connections of one server thread on one device: every session's, and operators'.
     pub const RDMA_STREAMS_MAX: usize = SESSIONS_MAX + 256;
-    /// How long a new connection may take over its `Hello`.
+    /// How long a new connection may take over its handshake.
     pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+    /// Connections to the metrics listener. Beyond that the oldest makes way.
+    pub const SCRAPERS_MAX: usize = 16;
+    /// The head of an HTTP request.
+    pub const HTTP_REQUEST_BYTES_MAX: usize = 8 << 10;
     /// Unread output at which the server stops reading from a connection.
     pub const OUTPUT_BYTES_PAUSE: usize = 256 << 10;
     /// Unread output at which the server drops a connection. Grants and recalls come unasked,

@@ -10,7 +10,7 @@ mod time;
 
 pub use address::Address;
 pub use grant::{Grant, Refusal, Value};
-pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, Token};
+pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, TEMPORARY_NODES, Token};
 pub use lock_id::LockId;
 pub use mode::{Mode, ModeSet, ParseModeError};
 pub use time::{Jiffy, Time};

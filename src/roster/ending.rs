@@ -76,6 +76,7 @@ impl Roster {
             return;
         }
         tracing::warn!(node, %session, %cause, "failed");
+        self.totals.failures += 1;
 
         // These go first, so that no shard hands on an inherited hold before it has heard.
         for from in leavings.iter().flat_map(|it| &it.inherited_from) {

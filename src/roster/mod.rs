@@ -12,6 +12,7 @@ mod porter;
 mod recovery;
 mod session;
 mod start;
+mod vitals;
 mod watch;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -29,6 +30,8 @@ pub use porter::Porter;
 use recovery::Recovery;
 use session::Session;
 pub use start::{Exhausted, Start};
+use vitals::Totals;
+pub use vitals::Vitals;
 use watch::Survey;
 
 /// Tokens have 63 bits, so that languages without unsigned numbers can compare them.
@@ -79,6 +82,7 @@ pub struct Roster {
     syncs_sent: u64,
     /// By shard: the last `Sync` that it answered, and its load then.
     synced: Vec<(u64, Load)>,
+    totals: Totals,
 }
 
 impl Roster {
@@ -137,6 +141,8 @@ impl Roster {
 
     /// Takes the outcome of that write. A failed one is tried again.
     pub fn handle_written(&mut self, outcome: Result<(), String>) {
+        self.totals.writes += 1;
+        self.totals.failed_writes += u64::from(outcome.is_err());
         self.journal.finish_write(outcome, self.clock.now());
     }
 

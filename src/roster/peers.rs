@@ -7,7 +7,7 @@ use super::ending::Cause;
 use super::journal::Effect;
 use super::session::Stage;
 use crate::endpoint::{Endpoint, Outbox, PeerId};
-use crate::model::limits::ANSWERS_OWED_MAX;
+use crate::model::limits::{ANSWERS_OWED_MAX, OPERATORS_MAX};
 use crate::model::{NodeId, SessionId};
 use crate::record::SessionEntry;
 use crate::wire::operator::{Answer, Query, to_json};
@@ -62,6 +62,10 @@ impl Peers {
         let peer = self.get(id);
         peer.owed += 1;
         Owed { peer: id, serial: peer.serial, reply }
+    }
+
+    fn operators(&self) -> usize {
+        self.open.values().filter(|peer| peer.speaker == Speaker::Operator).count()
     }
 
     fn get(&mut self, id: PeerId) -> &mut Peer {
@@ -140,6 +144,9 @@ impl Roster {
     ) -> Result<Speaker, Rejection> {
         let id = match hello.role {
             _ if hello.route != Route::Control => return Err(Fault::Misrouted.into()),
+            Role::Operator if self.peers.operators() >= OPERATORS_MAX => {
+                return Err(Fault::Limit.into());
+            }
             Role::Operator => {
                 self.welcome_for(SessionId::new(0), 0).encode(out.to(peer));
                 return Ok(Speaker::Operator);
@@ -154,8 +161,9 @@ impl Roster {
             {
                 return Err(Fault::WrongEpoch.into());
             }
-            Role::Attach { session, key, cluster, .. } => {
-                let known = self.sessions.get(&session).is_some_and(|it| it.entry.key == key);
+            Role::Attach { session, node, key, cluster, .. } => {
+                let entry = self.sessions.get(&session).map(|it| it.entry);
+                let known = entry.is_some_and(|it| (it.node, it.key) == (node, key));
                 if !known || cluster != self.cluster {
                     return Err(Fault::UnknownSession.into());
                 }

@@ -156,6 +156,7 @@ impl Recovery {
 impl Roster {
     pub(super) fn begin_recovery(&mut self, recovery: Recovery) {
         let Recovery { node, session, backup, blind, .. } = recovery;
+        self.totals.recoveries += u64::from(backup.is_some());
         match backup {
             Some(backup) => tracing::info!(node, %session, backup, blind, "recovery opened"),
             None => tracing::warn!(node, %session, "it had no backup; its locks are marked"),
@@ -176,6 +177,8 @@ impl Roster {
         if recovery.entry() != entry {
             self.journal.change();
         }
+        self.totals.recoveries_undone +=
+            u64::from(state.open && recovery.open.is_none() && !recovery.done);
         if recovery.state() != state {
             self.journal.then(Effect::Tell(ToShard::Recovery(recovery.state())));
         }

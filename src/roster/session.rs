@@ -10,12 +10,9 @@ use super::watch::Watch;
 use crate::endpoint::{Outbox, PeerId};
 use crate::mail::{Joined, ToShard};
 use crate::model::limits::{LEASE_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX};
-use crate::model::{Backup, NodeId, SessionId, Time};
+use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES, Time};
 use crate::record::SessionEntry;
 use crate::wire::{ControlReply, Fault, Message, Rejection};
-
-/// Temporary nodes are numbered from here up, out of the way of numbers that people choose.
-const TEMPORARY_NODES: NodeId = 0xf000_0000;
 
 pub enum Stage {
     /// Its join is not durable yet.
@@ -95,8 +92,9 @@ impl Roster {
         if !(LEASE_MIN..=LEASE_MAX).contains(&terms.lease) {
             return Err(Fault::BadLease.into());
         }
-        let is_retry =
-            |it: &&Session| it.entry.key == terms.key && [0, it.entry.node].contains(&terms.node);
+        // The key can be overheard, so it leads only to a node that the sender may be.
+        let is_same = |node| node == terms.node || terms.node == 0 && node >= TEMPORARY_NODES;
+        let is_retry = |it: &&Session| it.entry.key == terms.key && is_same(it.entry.node);
         if let Some(session) = self.sessions.values().find(is_retry) {
             return Ok(session.entry.session);
         }
@@ -140,6 +138,7 @@ impl Roster {
         session.stage = Stage::Live;
         let (news, SessionEntry { node, backup, .. }) = (session.joined(false), session.entry);
         tracing::info!(node, session = %id, backup = backup.node(), "joined");
+        self.totals.joins += 1;
         self.mail.push_back(news);
         self.welcome(id, out);
     }

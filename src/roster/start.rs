@@ -84,6 +84,7 @@ impl Start {
             mail: VecDeque::new(),
             unsynced: VecDeque::new(),
             syncs_sent: 0,
+            totals: Default::default(),
             synced: vec![Default::default(); config.shards],
         };
         let mut opening = vec![ToShard::Tokens(record.token_limit)];

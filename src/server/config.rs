@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use super::RecoveryScope;
 use super::error::{Cause, StartError};
+use crate::auth::{Keys, Scope};
 use crate::client::resolve_servers;
 use crate::model::Address;
 use crate::model::limits::{
-    ADVERTISED_MAX, LOCKS_DEFAULT, LOCKS_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX,
+    ADVERTISED_MAX, LOCKS_MAX, LOCKS_PER_SESSION_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX,
+    WAITING_PER_SESSION_MAX,
 };
 use crate::record::EtcdConfig;
+use crate::shard::Quota;
 use crate::transport::{Doorbell, Uring};
 
 /// Every client connects to every shard, so more than this must be asked for.
@@ -54,7 +57,9 @@ impl Io {
 pub struct ServerConfig {
     pub(super) listen: String,
     pub(super) rdma_listen: Option<String>,
-    pub(super) insecure: bool,
+    pub(super) metrics_listen: Option<String>,
+    pub(super) keys: Option<Keys>,
+    insecure: bool,
     pub(super) state_dir: Option<PathBuf>,
     pub(super) etcd: Option<EtcdConfig>,
     advertise: Option<String>,
@@ -65,7 +70,7 @@ pub struct ServerConfig {
     pub(super) recovery_period: Option<Duration>,
     pub(super) recovery_scope: RecoveryScope,
     pub(super) full_period: bool,
-    pub(super) max_locks: usize,
+    pub(super) quota: Quota,
 }
 
 impl Default for ServerConfig {
@@ -80,6 +85,8 @@ impl ServerConfig {
         Self {
             listen: "127.0.0.1:0".into(),
             rdma_listen: None,
+            metrics_listen: None,
+            keys: None,
             insecure: false,
             state_dir: None,
             etcd: None,
@@ -91,7 +98,7 @@ impl ServerConfig {
             recovery_period: Some(RECOVERY_PERIOD_DEFAULT),
             recovery_scope: RecoveryScope::Held,
             full_period: false,
-            max_locks: LOCKS_DEFAULT,
+            quota: Quota::default(),
         }
     }
 
@@ -101,12 +108,24 @@ impl ServerConfig {
     }
 
     /// Also listens for RDMA connections, on the `host:port` of an RDMA device's interface. That
-    /// is never loopback, so it takes [`insecure`](Self::insecure), and the `rdma` feature.
+    /// is never loopback, so it takes [`keys`](Self::keys), and the `rdma` feature.
     pub fn rdma_listen(self, address: impl Into<String>) -> Self {
         Self { rdma_listen: Some(address.into()), ..self }
     }
 
-    /// Accepts that anyone who can reach an RDMA listener can take locks and evict nodes.
+    /// Serves metrics, health and readiness over HTTP on this `host:port`, to anyone who asks.
+    pub fn metrics_listen(self, address: impl Into<String>) -> Self {
+        Self { metrics_listen: Some(address.into()), ..self }
+    }
+
+    /// Lets in only those who have a key that is derived from one of these cluster keys. Keep a
+    /// clone to [`reload`](Keys::reload) them.
+    pub fn keys(self, keys: Keys) -> Self {
+        Self { keys: Some(keys), ..self }
+    }
+
+    /// Allows listening beyond loopback with no keys. Anyone who can connect can then take locks
+    /// and evict nodes.
     pub fn insecure(self, insecure: bool) -> Self {
         Self { insecure, ..self }
     }
@@ -166,8 +185,35 @@ impl ServerConfig {
     }
 
     /// How many locks may exist, 50 million by default. Each shard gets an equal part.
-    pub fn max_locks(self, max_locks: usize) -> Self {
-        Self { max_locks, ..self }
+    pub fn max_locks(self, locks: usize) -> Self {
+        Self { quota: Quota { locks, ..self.quota }, ..self }
+    }
+
+    /// How many locks one session may hold or ask for: at most 2^25, which is the default. Each
+    /// shard gets an equal part.
+    pub fn max_locks_per_session(self, locks_per_session: usize) -> Self {
+        Self { quota: Quota { locks_per_session, ..self.quota }, ..self }
+    }
+
+    /// How many requests may wait, 2^23 by default. Each shard gets an equal part.
+    pub fn max_waiting(self, waiting: usize) -> Self {
+        Self { quota: Quota { waiting, ..self.quota }, ..self }
+    }
+
+    /// How many requests of one session may wait: at most 2^22, which is the default. Each shard
+    /// gets an equal part.
+    pub fn max_waiting_per_session(self, waiting_per_session: usize) -> Self {
+        Self { quota: Quota { waiting_per_session, ..self.quota }, ..self }
+    }
+
+    /// For a listener that other hosts can reach.
+    pub(super) fn check_guarded(&self, flag: &str, address: &str) -> Result<(), Cause> {
+        if self.keys.is_some() || self.insecure {
+            return Ok(());
+        }
+        Err(Cause::Config(format!(
+            "{flag} {address:?} is beyond loopback, and the server has no key; make one with `heirlock keygen` and name it with --key-file, or pass --insecure"
+        )))
     }
 
     pub(super) fn advertised(&self, listening: Vec<Address>) -> Result<Vec<Address>, Cause> {
@@ -198,12 +244,21 @@ impl ServerConfig {
         if !(1..=SHARDS_MAX).contains(&shards) {
             return bad(format!("cannot run {shards} shards; use 1 to {SHARDS_MAX}"));
         }
-        if !(1..=LOCKS_MAX).contains(&self.max_locks) {
-            return bad(format!("cannot allow {} locks; use 1 to {LOCKS_MAX}", self.max_locks));
+        for (flag, count, most) in [
+            ("--max-locks", self.quota.locks, LOCKS_MAX),
+            ("--max-locks-per-session", self.quota.locks_per_session, LOCKS_PER_SESSION_MAX),
+            ("--max-waiting", self.quota.waiting, LOCKS_MAX),
+            ("--max-waiting-per-session", self.quota.waiting_per_session, WAITING_PER_SESSION_MAX),
+        ] {
+            if !(1..=most).contains(&count) {
+                return bad(format!("{flag} cannot be {count}; use 1 to {most}"));
+            }
         }
-        if self.rdma_listen.is_some() && !self.insecure {
-            return bad("anyone who can reach an RDMA listener can take locks and evict nodes; pass --insecure to accept that".into());
-        }
+        self.keys
+            .iter()
+            .try_for_each(|keys| keys.check_for(Scope::Cluster))
+            .map_err(Cause::Config)?;
+        self.rdma_listen.iter().try_for_each(|it| self.check_guarded("--rdma-listen", it))?;
         self.etcd.iter().try_for_each(EtcdConfig::check).map_err(Cause::Config)?;
         if cores.is_empty() {
             return bad("there is no core to run on; name some with --cores".into());

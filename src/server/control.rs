@@ -1,20 +1,23 @@
 //! The control thread: it accepts connections and drives the roster.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
+use std::net::TcpStream;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use super::keeper::{Keeper, ToKeeper};
-use super::listeners::Listeners;
+use super::listeners::{Listeners, takes_a_reserved_descriptor};
 use super::shard_thread::{Delivery, Term};
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::endpoint::Outbox;
+use crate::lobby::{Handshakes, Lobby, WARNING_INTERVAL};
 use crate::mail::ToRoster;
 use crate::model::{Epoch, Time};
 use crate::rdma::Fabric;
 use crate::record::Record;
-use crate::roster::{Porter, Start};
+use crate::roster::{Porter, Start, Vitals};
 use crate::transport::{Dual, Epoll, Transport};
-use crate::wire::{Redirect, Route};
+use crate::wire::{Fault, Message, Redirect, Rejection, Route};
 
 /// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.
 const ACCEPTS_PER_TURN: usize = 64;
@@ -28,6 +31,15 @@ pub enum ToControl {
     Renewed(Time),
     StandBy(Redirect),
     Written(Result<(), String>),
+    Examine(mpsc::Sender<ControlVitals>),
+}
+
+pub struct ControlVitals {
+    /// None on a standby.
+    pub roster: Option<Vitals>,
+    pub is_cut_off: bool,
+    pub lobby: Handshakes,
+    pub refused: u64,
 }
 
 pub struct Control {
@@ -37,7 +49,9 @@ pub struct Control {
     listeners: Listeners,
     /// When to accept again though the listener has not rung.
     accept_at: Time,
-    accept_failing: bool,
+    /// Connections that there was no descriptor for.
+    refused: u64,
+    quiet_until: Time,
     inbox: Inbox<ToControl>,
     shards: Vec<Mailbox<Delivery>>,
     /// The one that the shards serve, or zero.
@@ -52,16 +66,18 @@ impl Control {
         inbox: Inbox<ToControl>,
         shards: Vec<Mailbox<Delivery>>,
         keeper: Keeper,
+        lobby: Lobby,
     ) -> io::Result<Self> {
         let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
         listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
         Ok(Self {
-            porter: Porter::new(shards.len()),
+            porter: Porter::new(shards.len(), lobby),
             transport,
             out: Outbox::default(),
             listeners,
             accept_at: Time::NEVER,
-            accept_failing: false,
+            refused: 0,
+            quiet_until: Time(0),
             inbox,
             shards,
             epoch: 0,
@@ -109,7 +125,10 @@ impl Control {
         }
         while let Some((peer, shard, opening)) = self.porter.poll_handover() {
             match self.transport.tcp.hand_over(peer)? {
-                Some(stream) => self.shards[shard].send([Delivery::Tcp(stream, opening)]),
+                Some(stream) => {
+                    let unsent = std::mem::take(self.out.unsent(peer));
+                    self.shards[shard].send([Delivery::Tcp { stream, opening, unsent }]);
+                }
                 // It asked for the control thread when it connected, and cannot be moved.
                 None => self.out.close(peer),
             }
@@ -134,9 +153,21 @@ impl Control {
                     self.porter.take_office(roster, ends);
                     self.start_term(Term { cluster, epoch, first_token, opening });
                 }
+                (ToControl::Examine(reply), _) => _ = reply.send(self.vitals()),
                 (ToControl::Renewed(ends), _) => self.porter.term_ends = ends,
                 (ToControl::StandBy(redirect), _) => self.porter.stand_by(redirect, &mut self.out),
             }
+        }
+    }
+
+    fn vitals(&self) -> ControlVitals {
+        let roster = self.porter.roster.as_ref().map(|roster| roster.vitals());
+        let is_cut_off = roster.is_none() && self.porter.redirect().is_cut_off;
+        ControlVitals {
+            roster,
+            is_cut_off,
+            lobby: self.porter.lobby.handshakes(),
+            refused: self.refused,
         }
     }
 
@@ -155,29 +186,52 @@ impl Control {
                 Route::Control => {
                     let peer = self.transport.accept(incoming, &mut self.out);
                     peer.into_iter()
-                        .for_each(|it| self.porter.handle_accepted(it, now, &mut self.out));
+                        .for_each(|it| self.porter.lobby.enter(it, None, now, &mut self.out));
                 }
             }
             // So there is one to a turn, and the next turn follows at once.
             self.inbox.doorbell.ring();
         }
         for _ in 0..ACCEPTS_PER_TURN {
-            let accepted = self.listeners.accept_tcp();
-            match accepted.and_then(|stream| self.transport.adopt(stream, &mut self.out)) {
-                Ok(peer) => self.porter.handle_accepted(peer, now, &mut self.out),
+            let admitted = self.listeners.accept_tcp().and_then(|(stream, from)| {
+                if takes_a_reserved_descriptor(&stream) {
+                    self.refuse(stream, now);
+                } else {
+                    let peer = self.transport.adopt(stream, &mut self.out)?;
+                    self.porter.lobby.enter(peer, Some(from), now, &mut self.out);
+                }
+                Ok(())
+            });
+            match admitted {
+                Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    (self.accept_at, self.accept_failing) = (Time::NEVER, false);
-                    return;
+                    return self.accept_at = Time::NEVER;
                 }
                 Err(error) => {
-                    if !std::mem::replace(&mut self.accept_failing, true) {
-                        tracing::error!(%error, "cannot accept connections; check `ulimit -n`");
-                    }
-                    self.accept_at = now + ACCEPT_RETRY;
-                    return;
+                    self.complain(error, now);
+                    return self.accept_at = now + ACCEPT_RETRY;
                 }
             }
+        }
+    }
+
+    /// If a dawdler can make way, the client hears nothing and so tries again.
+    fn refuse(&mut self, mut stream: TcpStream, now: Time) {
+        self.refused += 1;
+        self.complain("there is no descriptor to spare", now);
+        if !self.porter.lobby.make_room(&mut self.out) {
+            let mut rejection = Vec::new();
+            Rejection::from(Fault::Limit).encode(&mut rejection);
+            // A new socket has room for it, so this does not block.
+            let _ = stream.write(&rejection);
+        }
+    }
+
+    fn complain(&mut self, cause: impl std::fmt::Display, now: Time) {
+        if now >= self.quiet_until {
+            self.quiet_until = now + WARNING_INTERVAL;
+            tracing::error!(%cause, "cannot accept connections; raise `ulimit -n`");
         }
     }
 }

@@ -22,8 +22,8 @@ impl StartError {
 pub(super) enum Cause {
     #[error("{0}")]
     Config(String),
-    #[error("cannot listen on {0:?}: {1}; choose another HOST:PORT with --listen")]
-    Listen(String, io::Error),
+    #[error("cannot listen on {0:?}: {1}; choose another HOST:PORT with {2}")]
+    Listen(String, io::Error, &'static str),
     #[error("cannot listen for RDMA on {0:?}: {1}")]
     ListenRdma(String, io::Error),
     #[error(transparent)]

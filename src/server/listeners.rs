@@ -5,9 +5,11 @@ use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::ServerConfig;
 use super::error::Cause;
-use crate::model::limits::RDMA_STREAMS_MAX;
+use crate::model::limits::{DESCRIPTORS_RESERVED, RDMA_STREAMS_MAX};
 use crate::rdma::{self, Channel, Fabric, Incoming, Sizing};
 use crate::wire::Route;
 
@@ -24,8 +26,7 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn bind(config: &ServerConfig) -> Result<Self, Cause> {
-        let tcp =
-            bind_tcp(&config.listen).map_err(|it| Cause::Listen(config.listen.clone(), it))?;
+        let tcp = bind_tcp(&config.listen, "--listen", config)?;
         let rdma = config
             .rdma_listen
             .as_ref()
@@ -50,10 +51,10 @@ impl Listeners {
         self.rdma.iter().map(|it| it.as_fd().as_raw_fd()).chain([self.tcp.as_raw_fd()])
     }
 
-    pub fn accept_tcp(&self) -> io::Result<TcpStream> {
-        let (stream, _) = self.tcp.accept()?;
+    pub fn accept_tcp(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        let (stream, from) = self.tcp.accept()?;
         stream.set_nodelay(true)?;
-        Ok(stream)
+        Ok((stream, from))
     }
 
     /// The next RDMA request, for the thread that it names to accept.
@@ -63,10 +64,25 @@ impl Listeners {
     }
 }
 
-fn bind_tcp(address: &str) -> io::Result<TcpListener> {
-    let listener = TcpListener::bind(address)?;
-    rustix::net::listen(&listener, BACKLOG)?;
-    listener.set_nonblocking(true)?;
+/// The kernel gives out the lowest free number, so all below this one are taken.
+pub fn takes_a_reserved_descriptor(stream: &TcpStream) -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    stream.as_raw_fd() as u64 + DESCRIPTORS_RESERVED >= limit
+}
+
+pub fn bind_tcp(
+    address: &str,
+    flag: &'static str,
+    config: &ServerConfig,
+) -> Result<TcpListener, Cause> {
+    let failed = |error| Cause::Listen(address.into(), error, flag);
+    let candidates: Vec<_> = address.to_socket_addrs().map_err(failed)?.collect();
+    if candidates.iter().any(|it| !it.ip().to_canonical().is_loopback()) {
+        config.check_guarded(flag, address)?;
+    }
+    let listener = TcpListener::bind(&candidates[..]).map_err(failed)?;
+    rustix::net::listen(&listener, BACKLOG).map_err(|error| failed(error.into()))?;
+    listener.set_nonblocking(true).map_err(failed)?;
     Ok(listener)
 }
 

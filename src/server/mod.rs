@@ -18,13 +18,14 @@ mod election;
 mod error;
 mod keeper;
 mod listeners;
+mod metrics;
 #[cfg(feature = "etcd")]
 mod migration;
 mod shard_thread;
 mod stopwatch;
 mod threads;
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 pub use crate::record::EtcdConfig;
@@ -32,6 +33,7 @@ pub use crate::shard::RecoveryScope;
 pub use config::{Io, ServerConfig};
 pub use error::StartError;
 
+use crate::lobby::Lobby;
 use crate::model::Address;
 use crate::model::limits::TOKENS_AHEAD_MIN;
 use crate::record::FileStore;
@@ -40,7 +42,8 @@ use crate::shard::ShardConfig;
 use control::Control;
 use error::Cause;
 use keeper::Local;
-use listeners::Listeners;
+use listeners::{Listeners, bind_tcp};
+use metrics::Monitor;
 use shard_thread::ShardThread;
 use threads::{Mailbox, Threads};
 
@@ -54,6 +57,7 @@ use threads::{Mailbox, Threads};
 pub struct Server {
     address: SocketAddr,
     rdma_address: Option<SocketAddr>,
+    metrics_address: Option<SocketAddr>,
     _threads: Threads,
 }
 
@@ -70,6 +74,11 @@ impl Server {
         let local = open_record(&config)?;
         let mut listeners = Listeners::bind(&config)?;
         let (address, rdma_address) = listeners.addresses()?;
+        let metrics =
+            config.metrics_listen.as_ref().map(|it| bind_tcp(it, "--metrics-listen", &config));
+        let metrics = metrics.transpose()?;
+        let metrics_address = metrics.as_ref().map(TcpListener::local_addr).transpose()?;
+        let lobby = || Lobby::new(config.keys.clone());
         let control_fabric = listeners.next_fabric(&config)?;
 
         let mut threads = Threads::default();
@@ -83,11 +92,17 @@ impl Server {
                 epoch: 0,
                 first_token: 0,
                 scope: config.recovery_scope,
-                locks_max: config.max_locks.div_ceil(cores.len()),
+                quota: config.quota.divided_by(cores.len()),
                 seed: random()?,
             };
             let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);
-            let thread = ShardThread { config: vacant, spin, fabric, control: control.clone() };
+            let thread = ShardThread {
+                config: vacant,
+                spin,
+                fabric,
+                control: control.clone(),
+                lobby: lobby(),
+            };
             shards.push(thread.spawn(core, io, &mut threads)?);
         }
         let roster = RosterConfig {
@@ -97,6 +112,7 @@ impl Server {
             tokens_ahead: TOKENS_AHEAD_MIN,
             io: io.name(),
         };
+        let monitor = Monitor { control: control.clone(), shards: shards.clone() };
         let listening = [Address::Tcp(address)].into_iter().chain(rdma_address.map(Address::Rdma));
         let keeper = match (local, &config.etcd) {
             (Some(local), _) => local.spawn(roster, control, &mut threads)?,
@@ -110,10 +126,19 @@ impl Server {
             )?,
             _ => unreachable!("the record is somewhere"),
         };
-        Control::new(listeners, control_fabric, control_inbox, shards, keeper)?
+        Control::new(listeners, control_fabric, control_inbox, shards, keeper, lobby())?
             .spawn(&mut threads)?;
-        tracing::info!(shards = cores.len(), ?cores, io = io.name(), "started");
-        Ok(Self { address, rdma_address, _threads: threads })
+        if let Some(listener) = metrics {
+            monitor.spawn(listener, &mut threads)?;
+        }
+        tracing::info!(
+            shards = cores.len(),
+            ?cores,
+            io = io.name(),
+            keys = config.keys.is_some(),
+            "started"
+        );
+        Ok(Self { address, rdma_address, metrics_address, _threads: threads })
     }
 
     /// The address that it listens on.
@@ -129,6 +154,11 @@ impl Server {
     /// The URL to give clients that use RDMA, if it listens for them.
     pub fn rdma_url(&self) -> Option<String> {
         self.rdma_address.map(|address| format!("rdma://{address}"))
+    }
+
+    /// The URL under which `/metrics` and the probes are, if it listens for them.
+    pub fn metrics_url(&self) -> Option<String> {
+        self.metrics_address.map(|address| format!("http://{address}"))
     }
 }
 

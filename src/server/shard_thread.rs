@@ -10,12 +10,14 @@ use super::control::ToControl;
 use super::error::{Cause, StartError};
 use super::stopwatch::Stopwatch;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::endpoint::{Endpoint, Outbox};
+use crate::endpoint::{Endpoint, Outbox, PeerId};
+use crate::lobby::{Handshakes, Lobby};
 use crate::mail::ToShard;
 use crate::model::{ClusterId, Epoch, Time};
 use crate::rdma::{Fabric, Incoming};
 use crate::shard::{Shard, ShardConfig};
 use crate::transport::{Dual, Epoll, Transport, Uring};
+use crate::wire::operator::ShardRow;
 
 const DELIVERIES_PER_TURN: usize = 64;
 
@@ -24,9 +26,43 @@ pub enum Delivery {
     /// Forget everything, and serve this epoch. A standby's shards have an empty one.
     Term(Term),
     News(ToShard),
-    /// A connection, and what has been read from it so far.
-    Tcp(TcpStream, Vec<u8>),
+    /// A connection that has been let in, what it has sent, and what is still to be sent to it.
+    Tcp {
+        stream: TcpStream,
+        opening: Vec<u8>,
+        unsent: Vec<u8>,
+    },
+    /// A connection that has yet to say a word. It cannot be moved, so it comes here at once.
     Rdma(Incoming),
+    Examine(mpsc::Sender<ShardVitals>),
+}
+
+pub struct ShardVitals {
+    pub row: ShardRow,
+    pub lobby: Handshakes,
+}
+
+/// A shard behind the lobby for its RDMA connections.
+struct Guarded {
+    lobby: Lobby,
+    shard: Shard,
+}
+
+impl Endpoint for Guarded {
+    #[inline]
+    fn handle_bytes(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) {
+        if !self.lobby.has(peer) {
+            self.shard.handle_bytes(peer, bytes, out);
+        } else if let Some(admitted) = self.lobby.hear(peer, bytes, out) {
+            self.shard.handle_bytes(peer, &admitted.opening, out);
+        }
+    }
+
+    fn handle_closed(&mut self, peer: PeerId) {
+        if !self.lobby.handle_closed(peer) {
+            self.shard.handle_closed(peer);
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -42,6 +78,7 @@ pub struct ShardThread {
     pub spin: Duration,
     pub fabric: Option<Fabric>,
     pub control: Mailbox<ToControl>,
+    pub lobby: Lobby,
 }
 
 impl ShardThread {
@@ -82,9 +119,9 @@ impl ShardThread {
         complaint: mpsc::Sender<Cause>,
     ) -> io::Result<()> {
         drop(complaint);
-        let Self { config, spin, fabric, control } = self;
+        let Self { config, spin, fabric, control, lobby } = self;
         // Made here, so that its memory comes from this thread's arena and this core's node.
-        let mut shard = Shard::new(config, Vec::new(), Time::now());
+        let mut guarded = Guarded { lobby, shard: Shard::new(config, Vec::new(), Time::now()) };
         let mut transport = Dual::new(sockets, fabric)?;
         let mut out = Outbox::default();
         let mut stopwatch = Stopwatch::if_debugging(config.index);
@@ -93,64 +130,84 @@ impl ShardThread {
             stopwatch.iter_mut().for_each(Stopwatch::lap);
             // The clock is read before the wait, so that a request does not wait for it.
             let mut now = Time::now();
+            let deadline = guarded.lobby.deadline();
+            has_work |= now >= deadline;
             let stay_awake = has_work || now < spin_until;
-            if !transport.wait(stay_awake.then_some(Duration::ZERO))? && !has_work {
+            let timeout = match stay_awake {
+                true => Some(Duration::ZERO),
+                false => (deadline != Time::NEVER).then(|| deadline - now),
+            };
+            if !transport.wait(timeout)? && !has_work {
                 continue;
             }
             if !stay_awake {
                 now = Time::now();
             }
-            shard.set_time(now);
-            let requests = shard.requests();
-            has_mail |= transport.receive(&mut shard, &mut out);
+            guarded.shard.set_time(now);
+            let requests = guarded.shard.requests();
+            has_mail |= transport.receive(&mut guarded, &mut out);
             if has_mail {
                 if stop.is_due() {
                     return Ok(());
                 }
-                has_mail = deliver(inbox, &mut shard, &mut transport, &mut out);
+                has_mail = guarded.deliver(inbox, &mut transport, &mut out);
             }
-            has_work = shard.work(&mut out) || has_mail;
-            transport.send(&mut shard, &mut out)?;
+            guarded.lobby.handle_time(now, &mut out);
+            has_work = guarded.shard.work(&mut out) || has_mail;
+            transport.send(&mut guarded, &mut out)?;
             has_work |= !out.is_empty();
+            let shard = &mut guarded.shard;
             let epoch = shard.config().epoch;
             let reports = std::iter::from_fn(|| shard.poll_mail());
             control.send(reports.map(|it| ToControl::Report(epoch, config.index, it)));
             // Probes and news do not count, or an idle cluster would keep the core spinning.
-            if shard.requests() != requests && !spin.is_zero() {
-                spin_until = Time::now() + spin;
+            if shard.requests() > requests {
+                let end = Time::now();
+                shard.note_busy(end - now);
+                spin_until = end + spin;
             }
         }
     }
 }
 
-/// Takes a turn's worth of mail, and says whether there may be more.
-fn deliver(
-    inbox: &Inbox<Delivery>,
-    shard: &mut Shard,
-    transport: &mut Dual<impl Transport>,
-    out: &mut Outbox,
-) -> bool {
-    for _ in 0..DELIVERIES_PER_TURN {
-        match inbox.receiver.try_recv() {
-            Ok(Delivery::Term(Term { cluster, epoch, first_token, opening })) => {
-                out.abort_all();
-                let config = ShardConfig { cluster, epoch, first_token, ..shard.config() };
-                *shard = Shard::new(config, opening, Time::now());
-            }
-            Ok(Delivery::News(news)) => shard.handle_mail(news, out),
-            // If it cannot be adopted it is dropped, and its client tries again.
-            Ok(Delivery::Tcp(stream, opening)) => {
-                if let Ok(peer) = transport.adopt(stream, out) {
-                    shard.handle_bytes(peer, &opening, out);
+impl Guarded {
+    /// Takes a turn's worth of mail, and says whether there may be more.
+    fn deliver(
+        &mut self,
+        inbox: &Inbox<Delivery>,
+        transport: &mut Dual<impl Transport>,
+        out: &mut Outbox,
+    ) -> bool {
+        let Self { lobby, shard } = self;
+        for _ in 0..DELIVERIES_PER_TURN {
+            match inbox.receiver.try_recv() {
+                Ok(Delivery::Term(Term { cluster, epoch, first_token, opening })) => {
+                    out.abort_all();
+                    lobby.clear();
+                    let config = ShardConfig { cluster, epoch, first_token, ..shard.config() };
+                    *shard = Shard::new(config, opening, Time::now());
                 }
+                Ok(Delivery::News(news)) => shard.handle_mail(news, out),
+                // If it cannot be adopted it is dropped, and its client tries again.
+                Ok(Delivery::Tcp { stream, opening, unsent }) => {
+                    if let Ok(peer) = transport.adopt(stream, out) {
+                        out.to(peer).extend(unsent);
+                        shard.handle_bytes(peer, &opening, out);
+                    }
+                }
+                // Making a queue pair takes a turn by itself.
+                Ok(Delivery::Rdma(incoming)) => {
+                    if let Some(peer) = transport.accept(incoming, out) {
+                        lobby.enter(peer, None, Time::now(), out);
+                    }
+                    break;
+                }
+                Ok(Delivery::Examine(reply)) => {
+                    let _ = reply.send(ShardVitals { row: shard.row(), lobby: lobby.handshakes() });
+                }
+                Err(_) => return false,
             }
-            // Making a queue pair takes a turn by itself.
-            Ok(Delivery::Rdma(incoming)) => {
-                transport.accept(incoming, out);
-                break;
-            }
-            Err(_) => return false,
         }
+        true
     }
-    true
 }

@@ -6,7 +6,6 @@ use super::members::{Change, Owner, Slot};
 use super::store::Entry;
 use super::visit::Visit;
 use crate::endpoint::Outbox;
-use crate::model::limits::{LOCKS_PER_SESSION_MAX, WAITING_PER_SESSION_MAX};
 use crate::model::{Grant, LockId, Mode, Refusal, SessionId, Token};
 use crate::wire::{Ask, Fault, Lowering, ShardReply};
 
@@ -18,7 +17,8 @@ impl Shard {
     pub(super) fn grant_fresh(&mut self, owner: Owner, lock: LockId, mode: Mode) -> Option<Grant> {
         let clear = !self.is_barred()
             && !self.tokens.is_exhausted()
-            && self.has_room_for(owner.slot)
+            && self.has_room_for_a_lock()
+            && self.has_room_for_a_hold(owner.slot)
             && self.store.table.find(lock).is_none();
         clear.then(|| {
             let hold = Hold::new(owner, mode, self.tokens.take(), self.now);
@@ -43,12 +43,6 @@ impl Shard {
             }
             _ => self.visit(lowering.lock, out, |visit| visit.lower(owner.slot, lowering)),
         }
-    }
-
-    #[inline]
-    fn has_room_for(&self, slot: Slot) -> bool {
-        self.store.len() < self.config.locks_max
-            && self.members[slot].counts.entries < LOCKS_PER_SESSION_MAX
     }
 
     #[inline]
@@ -81,14 +75,14 @@ impl Visit<'_> {
         }
         let Ask { mode, want_value, .. } = ask;
         let waiter =
-            Waiter { owner, mode, want_value, may_upgrade: held.is_some(), since: self.shard.now };
+            Waiter { owner, mode, want_value, may_upgrade: held.is_some(), since: self.shard.time };
         // An upgrade goes ahead of those who wait for its old mode to go (G3).
         let blocked = |it: &Waiter| held.is_some_and(|hold| !hold.mode.fits(it.mode));
         let place = self.lock.waiters.iter().position(blocked).unwrap_or(self.lock.waiters.len());
         let held_back = self.is_held_back();
         let is_next = place == 0 && self.lock.modes_held(Some(owner.slot)).fits(mode);
 
-        if held.is_none() && self.is_over_limit(owner.slot) {
+        if held.is_none() && !self.has_room_for(owner.slot) {
             self.refuse(owner, None, Refusal::Limit);
         } else if (is_next || mode == Mode::Null) && !held_back && !self.shard.tokens.is_exhausted()
         {
@@ -100,10 +94,11 @@ impl Visit<'_> {
             }
         } else if self.would_deadlock(place, mode) {
             self.refuse(owner, None, Refusal::Deadlock);
-        } else if self.shard.members[owner.slot].counts.waiting >= WAITING_PER_SESSION_MAX {
+        } else if !self.shard.has_room_to_wait(owner.slot) {
             self.refuse(owner, None, Refusal::Limit);
         } else {
             self.lock.waiters.insert(place, waiter);
+            self.shard.activity.note_queued(self.lock.id, self.shard.time);
             if ask.tell_queued {
                 self.send(owner, ShardReply::Queued(self.lock.id, None));
             }
@@ -111,10 +106,16 @@ impl Visit<'_> {
         Ok(())
     }
 
-    pub fn is_over_limit(&self, slot: Slot) -> bool {
+    fn has_room_for(&self, slot: Slot) -> bool {
+        let is_shared = !self.lock.holds.is_empty();
+        self.shard.has_room_for_a_hold(slot)
+            && self.fits_the_table()
+            && (!is_shared || self.shard.has_room_to_share())
+    }
+
+    pub fn fits_the_table(&self) -> bool {
         let is_new = self.lock.holds.is_empty() && self.lock.is_plain();
-        is_new && !self.shard.has_room_for(slot)
-            || self.shard.members[slot].counts.entries >= LOCKS_PER_SESSION_MAX
+        !is_new || self.shard.has_room_for_a_lock()
     }
 
     /// Whether a session that would stand behind `place` holds a mode that blocks `mode` (G3).
@@ -169,7 +170,7 @@ impl Visit<'_> {
             && let Some(index) = self.lock.waiters.iter().position(|it| it.mode == Mode::Null)
             && let Some(waiter) = self.lock.waiters.remove(index)
         {
-            self.grant(waiter);
+            self.grant_from_queue(waiter);
         }
         let mut held = self.lock.modes_held(None);
         while !self.shard.tokens.is_exhausted()
@@ -182,8 +183,13 @@ impl Visit<'_> {
             }
             held.insert(waiter.mode);
             self.lock.waiters.pop_front();
-            self.grant(waiter);
+            self.grant_from_queue(waiter);
         }
+    }
+
+    fn grant_from_queue(&mut self, waiter: Waiter) {
+        self.shard.activity.note_wait(self.shard.time - waiter.since);
+        self.grant(waiter);
     }
 
     fn grant(&mut self, waiter: Waiter) {
@@ -239,6 +245,7 @@ impl Visit<'_> {
             if Some(hold.owner.slot) != except
                 && let Some(owner) = recall(hold)
             {
+                self.shard.activity.recalls += 1;
                 self.send(owner, ShardReply::Recall(self.lock.id, None, wanted));
             }
         }
@@ -246,6 +253,7 @@ impl Visit<'_> {
             let bequest = &mut self.lock.bequests[index];
             if let Some(owner) = bequest.heir.as_mut().and_then(recall) {
                 let from = self.shard.members[bequest.from].session;
+                self.shard.activity.recalls += 1;
                 self.send(owner, ShardReply::Recall(self.lock.id, Some(from), wanted));
             }
         }
@@ -258,6 +266,7 @@ impl Visit<'_> {
     }
 
     pub fn refuse(&mut self, owner: Owner, from: Option<SessionId>, refusal: Refusal) {
+        self.shard.activity.note_refusal(refusal);
         self.send(owner, ShardReply::Refused(self.lock.id, from, refusal));
     }
 }

@@ -104,7 +104,7 @@ impl Visit<'_> {
         mode: Mode,
         tell_queued: bool,
     ) -> Result<(), Fault> {
-        let mut claim = Claim { owner, from, mode, since: self.shard.now };
+        let mut claim = Claim { owner, from, mode, since: self.shard.time };
         if let Some(index) = self.lock.claim_of(owner.slot, from) {
             if self.lock.claims[index].owner == owner {
                 return Err(Fault::OutOfOrder);
@@ -115,10 +115,11 @@ impl Visit<'_> {
             return Ok(());
         }
         let members = &self.shard.members;
-        // A real orphan is in the table already, unless the recovery is blind.
+        // A real orphan is in the table already, unless the recovery is blind. No other quota
+        // applies: a refused claim is lost data.
         let is_blind = members.find(from).is_some_and(|from| !members[from].known);
         if members[owner.slot].counts.waiting >= WAITING_PER_SESSION_MAX
-            || !is_blind && self.is_over_limit(owner.slot)
+            || !is_blind && !self.fits_the_table()
         {
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
@@ -161,6 +162,7 @@ impl Visit<'_> {
                 bequest.marked = true;
                 bequest.orphan = Some(Orphan { mode, claimed: true });
                 bequest.heir = Some(heir);
+                self.shard.activity.claims += 1;
                 self.send_inheritance(index, claim.owner);
             }
         }

@@ -1,5 +1,8 @@
 //! A shard's answers to operators.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use super::Shard;
 use super::lock::Hold;
 use super::members::{Owner, Slot};
@@ -7,13 +10,18 @@ use super::store::Entry;
 use super::visit::Visit;
 use crate::endpoint::{Outbox, PeerId};
 use crate::mail::ToRoster;
-use crate::model::{LockId, SessionId};
-use crate::wire::operator::{Answer, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json};
+use crate::model::{LockId, SessionId, Time};
+use crate::wire::operator::{
+    Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
+};
 use crate::wire::{Fault, Message};
 
 /// A page ends after this many locks described, or this many entries looked at.
 const PAGE_LOCKS: usize = 64;
 const PAGE_ENTRIES: usize = 16_384;
+const CONTENDED_LOCKS: usize = 16;
+/// Locks looked at for a queue that stands still.
+const QUEUES_SAMPLED: usize = 2048;
 
 impl Shard {
     #[cold]
@@ -39,10 +47,30 @@ impl Shard {
                     self.mail.push_back(ToRoster::MarksCleared(lock));
                 }
             }
+            Query::Shard => Answer::Row(&to_json(&self.row())).encode(out.to(peer)),
+            Query::Contended => self.send_contended(peer, out),
             _ => return Err(Fault::Misrouted),
         }
         Answer::End(next_page).encode(out.to(peer));
         Ok(())
+    }
+
+    /// A queue that moves shows in recent waits, and one that stands still in its length.
+    fn send_contended(&mut self, peer: PeerId, out: &mut Outbox) {
+        let recent: BTreeMap<_, _> = self.activity.hot_locks(self.time).collect();
+        let mut scores = recent.clone();
+        for lock in self.store.with_waiters(QUEUES_SAMPLED) {
+            *scores.entry(lock.id).or_default() += lock.waiters.len() as u32;
+        }
+        let mut ranked = Vec::from_iter(scores);
+        ranked.sort_by_key(|&(_, score)| Reverse(score));
+        for (id, _) in ranked.into_iter().take(CONTENDED_LOCKS) {
+            let mut lock = self.visit(id, out, |visit| visit.describe());
+            lock.holders.truncate(1);
+            lock.waiters.truncate(1);
+            let row = ContentionRow { lock, recent_waits: recent.get(&id).copied().unwrap_or(0) };
+            Answer::Row(&to_json(&row)).encode(out.to(peer));
+        }
     }
 
     /// Walks down the table, as the sweep does, and returns where to go on.
@@ -99,11 +127,11 @@ impl Visit<'_> {
             recalled: hold.recalled.iter().next().map(Text),
             inherited_from: from.map(session),
         };
-        let waiter = |owner: Owner, mode, since, claims: Option<SessionId>| WaiterRow {
+        let waiter = |owner: Owner, mode, since: Time, claims: Option<SessionId>| WaiterRow {
             node: members[owner.slot].node,
             session: session(owner.slot),
             mode: Text(mode),
-            waited_ms: now.milliseconds_since(since),
+            waited_ms: (self.shard.time - since).as_millis() as u64,
             claims: claims.map(Text),
         };
         let heirs =
@@ -128,6 +156,7 @@ impl Visit<'_> {
             holder_count: lock.holds.len() + lock.inherited().count(),
             waiter_count: lock.waiters.len() + lock.claims.len(),
             blocked_by: protecting.or(barring).map(session),
+            grace: self.shard.awaited > 0,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::members::{Owner, Slot};
-use crate::model::{LockId, Mode, ModeSet, SessionId, Token, Value};
+use crate::model::{LockId, Mode, ModeSet, SessionId, Time, Token, Value};
 
 /// Tenths of a second since the shard started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,7 +51,7 @@ pub struct Waiter {
     pub want_value: bool,
     /// False spares the search for its owner's hold.
     pub may_upgrade: bool,
-    pub since: Tick,
+    pub since: Time,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +59,7 @@ pub struct Claim {
     pub owner: Owner,
     pub from: SessionId,
     pub mode: Mode,
-    pub since: Tick,
+    pub since: Time,
 }
 
 /// A failed session's hold, for as long as its backup may take it over.

@@ -155,6 +155,8 @@ pub struct Members {
     pub changed: BTreeSet<Slot>,
     /// Waiting requests and claims of all members.
     pub waiting: usize,
+    /// Holds beyond the first of each lock.
+    pub sharing: usize,
     /// Marked locks.
     pub marked: usize,
 }
@@ -218,6 +220,9 @@ impl Members {
     /// whatever the visit does.
     pub fn count_lock(&mut self, lock: &Lock, change: Change) {
         lock.holds.iter().for_each(|hold| self.count_hold(hold, change));
+        self.sharing = self
+            .sharing
+            .wrapping_add_signed(change as isize * lock.holds.len().saturating_sub(1) as isize);
         let claimants = lock.claims.iter().map(|claim| claim.owner);
         for owner in lock.waiters.iter().map(|waiter| waiter.owner).chain(claimants) {
             change.apply(&mut self.count_entry(owner, change).waiting, true);

@@ -5,6 +5,7 @@
 //! the sweep, which works through the table in slices. So a claim is granted as soon as
 //! the failure arrives, and a session with a million holds stalls nobody.
 
+mod activity;
 mod bulletin;
 mod grant;
 mod inherit;
@@ -12,6 +13,7 @@ mod inspect;
 mod lock;
 mod members;
 mod peers;
+mod quota;
 mod restate;
 mod store;
 mod sweep;
@@ -20,12 +22,15 @@ mod visit;
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::endpoint::{Outbox, PeerId};
+use crate::endpoint::Outbox;
 use crate::mail::{Load, ToRoster, ToShard};
 use crate::model::{ClusterId, Epoch, Time};
+use activity::Activity;
+pub use activity::WAIT_BUCKETS;
 use lock::Tick;
 use members::{Members, Slot};
 use peers::Peer;
+pub use quota::Quota;
 use store::Store;
 use sweep::{Pass, Sweep};
 use tokens::Tokens;
@@ -56,8 +61,8 @@ pub struct ShardConfig {
     pub first_token: u64,
     /// What an open recovery holds back.
     pub scope: RecoveryScope,
-    /// Locks in this shard, beyond which a request for a new one is refused.
-    pub locks_max: usize,
+    /// How much it takes on.
+    pub quota: Quota,
     /// A random number that keys the table.
     pub seed: u64,
 }
@@ -72,8 +77,6 @@ pub struct Shard {
     store: Store,
     members: Members,
     peers: Vec<Option<Peer>>,
-    /// Connections that may not have finished their handshake, oldest first.
-    strangers: VecDeque<(Tick, PeerId)>,
     tokens: Tokens,
     sweep: Sweep,
 
@@ -91,8 +94,11 @@ pub struct Shard {
     mail: VecDeque<ToRoster>,
 
     started: Time,
+    time: Time,
+    /// `time`, as coarse as a hold has room for.
     now: Tick,
     requests: u64,
+    activity: Activity,
 }
 
 impl Shard {
@@ -103,7 +109,6 @@ impl Shard {
             store: Store::new(config.seed),
             members: Members::default(),
             peers: Vec::new(),
-            strangers: VecDeque::new(),
             tokens: Tokens::new(config.first_token),
             sweep: Sweep::default(),
             // The opening counts as one, so that the grace ends in the usual way.
@@ -116,16 +121,18 @@ impl Shard {
             mail: VecDeque::new(),
             started: now,
             now: Tick::default(),
+            time: now,
             requests: 0,
+            activity: Activity::new(),
         };
         opening.into_iter().for_each(|news| shard.handle_mail(news, &mut Outbox::default()));
         shard.stop_awaiting_one();
         shard
     }
 
-    /// Sets the time by which holds and waits are dated, and handshakes timed. No rule depends on it.
+    /// Sets the time by which holds and waits are dated. No rule depends on it.
     pub fn set_time(&mut self, now: Time) {
-        self.now = Tick::after(now - self.started);
+        (self.time, self.now) = (now, Tick::after(now - self.started));
     }
 
     /// Does one slice of background work and says whether there is more.
@@ -134,7 +141,6 @@ impl Shard {
         if self.sweep.is_running() {
             self.sweep_slice(out);
         }
-        self.drop_dawdlers(out);
         self.report();
         self.sweep.is_running()
     }

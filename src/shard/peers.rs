@@ -1,10 +1,9 @@
 //! A shard's connections: the handshake, and each frame's way to its rule.
 
 use super::Shard;
-use super::lock::Tick;
 use super::members::{Life, Owner, Slot};
 use crate::endpoint::{Endpoint, Outbox, PeerId};
-use crate::model::limits::HANDSHAKE_TIMEOUT;
+use crate::model::limits::OPERATORS_MAX;
 use crate::model::{LockId, SessionId, Token};
 use crate::wire::operator::Query;
 use crate::wire::{
@@ -19,8 +18,7 @@ pub struct Peer {
 
 #[derive(Clone, Copy)]
 enum Speaker {
-    /// Since its first bytes.
-    Stranger(Tick),
+    Stranger,
     Session(Owner),
     Operator,
 }
@@ -30,17 +28,16 @@ impl Endpoint for Shard {
         if self.peers.len() <= id.0 {
             self.peers.resize_with(id.0 + 1, || None);
         }
-        let Peer { mut deframer, mut speaker } = self.peers[id.0].take().unwrap_or_else(|| {
-            self.strangers.push_back((self.now, id));
-            Peer { deframer: Deframer::default(), speaker: Speaker::Stranger(self.now) }
-        });
+        let Peer { mut deframer, mut speaker } = self.peers[id.0]
+            .take()
+            .unwrap_or(Peer { deframer: Deframer::default(), speaker: Speaker::Stranger });
         let mut queries = 0;
         let outcome = deframer.feed(bytes, |batch| {
             self.store.table.prefetch(batch.clone().map(|(frame, _)| frame.lock()));
             for (frame, body) in batch {
                 let outcome = match speaker {
                     Speaker::Session(owner) => self.handle_request(id, owner, frame, body, out),
-                    Speaker::Stranger(_) => self.greet(id, frame, body, out).map(|it| speaker = it),
+                    Speaker::Stranger => self.greet(id, frame, body, out).map(|it| speaker = it),
                     // Each may take a while, so they come one at a time.
                     Speaker::Operator if queries > 0 => Err(Fault::OutOfOrder),
                     Speaker::Operator => Query::decode(frame, body).and_then(|query| {
@@ -127,22 +124,6 @@ impl Shard {
         if ours { Ok(()) } else { Err(Fault::Misrouted) }
     }
 
-    /// RDMA connections come straight here, so no porter has timed their handshake.
-    #[inline]
-    pub(super) fn drop_dawdlers(&mut self, out: &mut Outbox) {
-        while let Some(&(since, id)) = self.strangers.front() {
-            if matches!(self.peers[id.0], Some(Peer { speaker: Speaker::Stranger(it), .. }) if it == since)
-            {
-                if u128::from(self.now.milliseconds_since(since)) <= HANDSHAKE_TIMEOUT.as_millis() {
-                    return;
-                }
-                out.close(id);
-                self.handle_closed(id);
-            }
-            self.strangers.pop_front();
-        }
-    }
-
     #[cold]
     fn greet(
         &mut self,
@@ -159,22 +140,35 @@ impl Shard {
         let mut welcome = Welcome { cluster, epoch, shards, session: SessionId::new(0), node: 0 };
         let speaker = match role {
             Role::Join { .. } => return Err(Fault::Misrouted),
+            Role::Operator if self.operators() >= OPERATORS_MAX => return Err(Fault::Limit),
             Role::Operator => Speaker::Operator,
-            Role::Attach { session, key, cluster: their_cluster, epoch: their_epoch, seen } => {
+            Role::Attach {
+                session,
+                node,
+                key,
+                cluster: their_cluster,
+                epoch: their_epoch,
+                seen,
+            } => {
                 if (their_cluster, their_epoch) != (cluster, epoch) {
                     return Err(Fault::WrongEpoch);
                 }
                 let is_theirs = |&slot: &Slot| {
-                    self.members[slot].life == Life::Live && self.members[slot].key == key
+                    let member = &self.members[slot];
+                    (member.life, member.node, member.key) == (Life::Live, node, key)
                 };
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
-                (welcome.session, welcome.node) = (session, self.members[slot].node);
+                (welcome.session, welcome.node) = (session, node);
                 Speaker::Session(self.attach(slot, peer, seen, out)?)
             }
         };
         welcome.encode(out.to(peer));
         Ok(speaker)
+    }
+
+    fn operators(&self) -> usize {
+        self.peers.iter().flatten().filter(|it| matches!(it.speaker, Speaker::Operator)).count()
     }
 
     /// Makes `peer` the member's connection. All that it has is stale until restated (S4).

@@ -87,6 +87,12 @@ impl Store {
         self.table.len()
     }
 
+    /// The locks that have waiters, among at most `count` of those in their full form.
+    pub fn with_waiters(&self, count: usize) -> impl Iterator<Item = &Lock> {
+        let boxed = (0..count.min(self.boxed.capacity())).filter_map(|key| self.boxed.get(key));
+        boxed.map(Box::as_ref).filter(|lock| !lock.waiters.is_empty())
+    }
+
     /// Takes a lock out, empty if it does not exist. It must be put back before any other change.
     pub fn take(&mut self, id: LockId) -> Taken {
         let position = self.table.find(id);

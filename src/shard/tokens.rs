@@ -31,6 +31,10 @@ impl Tokens {
         Token::new(self.next - 1)
     }
 
+    pub fn next(&self) -> u64 {
+        self.next
+    }
+
     /// Whether this shard or an earlier server can have granted `token`.
     pub fn is_spent(&self, token: Token) -> bool {
         token.get() < self.next

@@ -50,7 +50,7 @@ impl Deframer {
 
 /// The size of the frame that `bytes` starts, as far as they tell.
 #[inline]
-fn first_frame_bytes(bytes: &[u8]) -> Result<usize, Fault> {
+pub fn first_frame_bytes(bytes: &[u8]) -> Result<usize, Fault> {
     match Frame::ref_from_prefix(bytes) {
         Ok((frame, _)) if frame.body_bytes() > REQUEST_BODY_BYTES_MAX => Err(Fault::Oversized),
         Ok((frame, _)) => Ok(Frame::BYTES + frame.body_bytes()),

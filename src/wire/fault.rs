@@ -37,6 +37,8 @@ pub enum Fault {
     BadRestatement,
     #[error("the server is at one of its limits")]
     Limit,
+    #[error("the key is wrong or damaged; copy it again from `heirlock keygen`")]
+    Denied,
 }
 
 /// The frame that carries a [`Fault`]. Its body says the same in words.

@@ -15,6 +15,8 @@ pub enum Opcode {
     Welcome = 0x02,
     Rejection = 0x03,
     Redirect = 0x04,
+    Challenge = 0x05,
+    Proof = 0x06,
 
     Heartbeat = 0x10,
     SetBackup = 0x11,

@@ -7,6 +7,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{Fault, Frame, Message, Opcode};
+use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Backup, ClusterId, Epoch, NodeId, SessionId, Token};
 
@@ -36,20 +37,6 @@ impl Route {
     pub fn numbered(number: usize) -> Self {
         number.checked_sub(1).map_or(Self::Control, Self::Shard)
     }
-
-    /// Where the connection that opens with `bytes` wants to go, once its whole `Hello` is there.
-    #[cfg(feature = "server")]
-    pub fn of_opening(mut bytes: &[u8]) -> Result<Option<Self>, Fault> {
-        if bytes.first().is_some_and(|&opcode| opcode != Opcode::Hello as u8) {
-            return Err(Fault::NotHeirlock);
-        }
-        let Ok((frame, _)) = Frame::ref_from_prefix(bytes) else { return Ok(None) };
-        check_opening(frame, Opcode::Hello)?;
-        if frame.body_bytes() > crate::model::limits::REQUEST_BODY_BYTES_MAX {
-            return Err(Fault::Oversized);
-        }
-        Ok(super::split_frame(&mut bytes).map(|_| Self::numbered(frame.detail.get().into())))
-    }
 }
 
 /// What a client wants from a new connection.
@@ -72,6 +59,8 @@ pub enum Role {
     Attach {
         /// The session.
         session: SessionId,
+        /// Its node.
+        node: NodeId,
         /// The key that it joined with.
         key: u64,
         /// The cluster that it joined.
@@ -83,6 +72,18 @@ pub enum Role {
     },
     /// Ask an operator's questions.
     Operator,
+}
+
+impl Role {
+    /// The key that it takes.
+    pub fn scope(self) -> Scope {
+        match self {
+            Self::Join { node: 0, .. } => Scope::Temporary,
+            Self::Join { node, .. } => Scope::Node(node),
+            Self::Attach { node, .. } => Scope::of_member(node),
+            Self::Operator => Scope::Operator,
+        }
+    }
 }
 
 /// A client's first frame.
@@ -138,7 +139,8 @@ impl Message<'_> for Hello {
                 body.lease_ms = milliseconds(lease);
                 body.recall_timeout_ms = milliseconds(recall_timeout.unwrap_or_default());
             }
-            Role::Attach { session, key, cluster, epoch, seen } => {
+            Role::Attach { session, node, key, cluster, epoch, seen } => {
+                body.node = node.into();
                 frame.mode = ATTACH;
                 frame.id = cluster.into();
                 body.session = session.get().into();
@@ -169,6 +171,7 @@ impl Message<'_> for Hello {
             },
             ATTACH => Role::Attach {
                 session: SessionId::new(body.session.get()),
+                node: body.node.get(),
                 key: body.key.get(),
                 cluster: frame.id.get(),
                 epoch: body.epoch.get(),
@@ -178,6 +181,32 @@ impl Message<'_> for Hello {
             _ => return Err(Fault::Malformed),
         };
         Ok(Self { route: Route::numbered(frame.detail.get().into()), role })
+    }
+}
+
+/// What a server with keys and its client say between the [`Hello`] and its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Credential<'a> {
+    /// From the server.
+    Challenge(&'a [u8]),
+    /// From the client, and then from the server.
+    Proof(&'a [u8]),
+}
+
+impl<'a> Message<'a> for Credential<'a> {
+    fn encode(&self, output: &mut Vec<u8>) {
+        match self {
+            Self::Challenge(body) => Frame::new(Opcode::Challenge).write_with(body, output),
+            Self::Proof(body) => Frame::new(Opcode::Proof).write_with(body, output),
+        }
+    }
+
+    fn decode(frame: &Frame, body: &'a [u8]) -> Result<Self, Fault> {
+        match frame.opcode()? {
+            Opcode::Challenge => Ok(Self::Challenge(body)),
+            Opcode::Proof => Ok(Self::Proof(body)),
+            _ => Err(Fault::UnknownOpcode),
+        }
     }
 }
 
@@ -248,7 +277,7 @@ pub struct Redirect {
     pub epoch: Epoch,
     /// Where the active server is, as far as it knows.
     pub active: Vec<Address>,
-    /// It cannot reach etcd, so this may be out of date.
+    /// It cannot use etcd, so this may be out of date.
     pub is_cut_off: bool,
 }
 
@@ -271,7 +300,7 @@ impl Message<'_> for Redirect {
 impl fmt::Display for Redirect {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.active[..] {
-            _ if self.is_cut_off => write!(formatter, "a standby that cannot reach etcd"),
+            _ if self.is_cut_off => write!(formatter, "a standby that cannot use etcd"),
             [] => write!(formatter, "a standby that knows of no active server"),
             active => write!(formatter, "a standby for {}", Address::join(active)),
         }

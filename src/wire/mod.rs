@@ -5,6 +5,7 @@ mod control;
 mod deframer;
 mod fault;
 mod frame;
+mod greeting;
 mod handshake;
 mod locking;
 #[cfg(feature = "server")]
@@ -14,8 +15,9 @@ mod tests;
 
 pub use control::{ControlReply, ControlRequest, Verdict};
 #[cfg(feature = "server")]
-pub use deframer::Deframer;
+pub use deframer::{Deframer, first_frame_bytes};
 pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};
-pub use handshake::{Hello, Redirect, Role, Route, Welcome};
+pub use greeting::{Greeting, Heard};
+pub use handshake::{Credential, Hello, Redirect, Role, Route, Welcome};
 pub use locking::{Ask, Lowering, Restatement, ShardReply, ShardRequest};

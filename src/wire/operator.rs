@@ -39,6 +39,10 @@ pub enum Query {
     CloseRecovery { session: Text<SessionId> },
     /// To control: stop reporting lost knowledge. One [`RecoveryRow`].
     Acknowledge { session: Text<SessionId> },
+    /// To a shard: one [`ShardRow`].
+    Shard,
+    /// To a shard: a few [`ContentionRow`]s, the worst first.
+    Contended,
     /// To a shard: a page of [`LockRow`]s, from the start or from an earlier end's cursor.
     Locks { cursor: Option<u32>, marked_only: bool },
     /// To a shard: the [`LockRow`] of one lock, if it exists.
@@ -125,6 +129,51 @@ pub struct Status {
     pub record_error: Option<String>,
 }
 
+/// A shard's load, and its counts since the epoch began.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShardRow {
+    /// Its index.
+    pub shard: usize,
+    /// Locks.
+    pub locks: usize,
+    /// Locks at which it refuses new ones.
+    pub locks_max: usize,
+    /// Requests and claims that wait.
+    pub waiters: usize,
+    /// Marked locks.
+    pub marks: usize,
+    /// Frames about a lock, releases included.
+    pub requests: u64,
+    /// Grants, upgrades and granted claims.
+    pub grants: u64,
+    /// Granted claims.
+    pub claims: u64,
+    /// Requests that had to wait.
+    pub queued: u64,
+    /// Recalls.
+    pub recalls: u64,
+    /// Refusals of any kind.
+    pub refusals: u64,
+    /// Refusals because of a limit.
+    pub limit_refusals: u64,
+    /// Time spent on requests, without the spinning between them.
+    pub busy_us: u64,
+    /// The waits that ended in a grant, added up.
+    pub waited_us: u64,
+    /// How many of those took up to 100 µs, up to ten times that, and so on.
+    pub waits: Vec<u64>,
+}
+
+/// A lock that requests wait for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ContentionRow {
+    /// The lock, with only its first holder and its first waiter.
+    #[serde(flatten)]
+    pub lock: LockRow,
+    /// About how many requests have had to wait in the last two seconds.
+    pub recent_waits: u32,
+}
+
 /// A live session.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeRow {
@@ -186,6 +235,8 @@ pub struct LockRow {
     pub waiter_count: usize,
     /// The failed session whose recovery holds ordinary requests back.
     pub blocked_by: Option<Text<SessionId>>,
+    /// Whether its shard grants nothing until the recorded sessions are back.
+    pub grace: bool,
 }
 
 impl LockRow {
@@ -221,7 +272,7 @@ pub struct WaiterRow {
     pub session: Text<SessionId>,
     /// The mode wanted.
     pub mode: Text<Mode>,
-    /// Time since it asked, to a tenth of a second.
+    /// Time since it asked.
     pub waited_ms: u64,
     /// For a claim, the session that it names.
     pub claims: Option<Text<SessionId>>,

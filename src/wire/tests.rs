@@ -57,10 +57,12 @@ impl<'a> Unchecked<'a> {
         let (key, cluster, epoch, lease) = (0xfeed, 0xc1, 77, Duration::from_secs(3));
         let recall_timeout = Some(Duration::from_secs(10));
         let join = Role::Join { node: 1, key, backup: Backup::Node(2), lease, recall_timeout };
-        let attach = Role::Attach { session: SESSION, key, cluster, epoch, seen: TOKEN };
+        let attach = Role::Attach { session: SESSION, node: 1, key, cluster, epoch, seen: TOKEN };
         self.check("join", Hello { route: Route::Control, role: join });
         self.check("attach", Hello { route: Route::Shard(1), role: attach });
         self.check("operator", Hello { route: Route::Control, role: Role::Operator });
+        self.check("challenge", Credential::Challenge(&[1; 40]));
+        self.check("proof", Credential::Proof(&[2; 32]));
         self.check("welcome", Welcome { cluster, epoch, shards: 2, session: SESSION, node: 1 });
         let active = crate::model::Address::split("tcp://10.0.0.1:7420");
         self.check("redirect", Redirect { epoch, active, is_cut_off: false });

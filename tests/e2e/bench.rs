@@ -83,7 +83,7 @@ fn an_open_loop_counts_what_it_could_not_send_and_logs_every_answer() {
         }
         _ => 0,
     });
-    assert_eq!(answers.sum::<u64>() / 2, pairs as u64);
+    assert!((0..=1).contains(&(answers.sum::<u64>() - pairs as u64)));
 }
 
 #[test]

@@ -35,9 +35,9 @@ impl Raw {
         let role = Role::Join { node: 0, key, backup, lease, recall_timeout: None };
         let mut control = Self::connect(server);
         control.send(&encode(Hello { route: Route::Control, role }));
-        let Welcome { session, cluster, epoch, .. } = control.receive();
+        let Welcome { session, node, cluster, epoch, .. } = control.receive();
 
-        let role = Role::Attach { session, key, cluster, epoch, seen: Token::new(0) };
+        let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
         let mut shard = Self::connect(server);
         shard.send(&encode(Hello { route: Route::Shard(0), role })).receive::<Welcome>();
         let ready: ShardReply = shard.send(&encode(ShardRequest::Restated)).receive();

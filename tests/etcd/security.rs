@@ -44,7 +44,7 @@ fn tls_works_with_a_client_certificate_and_fails_without() {
         format!("--etcd-cert {at}/leaf.pem --etcd-key {at}/leaf.key"),
     );
     for half in [&trust, &identity] {
-        etcd.server(half).run("status").fails(1, "cannot reach etcd");
+        etcd.server(half).run("status").fails(1, "cannot use etcd");
     }
     etcd.server(&format!("{trust} {identity}")).shell("").acquire("disk", "ex");
 }

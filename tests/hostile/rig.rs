@@ -8,7 +8,7 @@ use heirlock::internals::mail::ToShard;
 use heirlock::internals::model::Time;
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{Porter, RosterConfig, Start};
-use heirlock::internals::shard::{RecoveryScope, Shard, ShardConfig};
+use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
 use heirlock::internals::wire::{
     Hello, Message, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };
@@ -68,6 +68,7 @@ impl Rig {
 
     fn start(setup: Setup, record: Record) -> Self {
         let Setup { shards, scope, locks_max, tokens_ahead, full_period } = setup;
+        let quota = Quota { locks: locks_max, ..Quota::default() };
         let recovery_period = Some(Duration::from_millis(300));
         let config = RosterConfig { shards, recovery_period, full_period, tokens_ahead, io: "" };
         let start = Start::new(config, record, 0).unwrap();
@@ -76,10 +77,10 @@ impl Rig {
         let shard = |index| {
             let (cluster, epoch, seed) = (CLUSTER, record.epoch, 0);
             let config =
-                ShardConfig { index, shards, cluster, epoch, first_token, scope, locks_max, seed };
+                ShardConfig { index, shards, cluster, epoch, first_token, scope, quota, seed };
             Shard::new(config, opening.clone(), Time(0))
         };
-        let mut porter = Porter::new(shards);
+        let mut porter = Porter::new(shards, Default::default());
         porter.take_office(roster, Time::NEVER);
         Self {
             setup,
@@ -130,7 +131,7 @@ impl Rig {
         let line = PeerId(self.wires.len());
         self.wires.push(Wire::default());
         self.out.reset(line);
-        self.porter.handle_accepted(line, self.now, &mut self.out);
+        self.porter.lobby.enter(line, None, self.now, &mut self.out);
         line
     }
 
@@ -212,7 +213,11 @@ impl Rig {
 
     pub fn attach(&mut self, route: Route, session: SessionId, key: u64) -> Line {
         let (epoch, seen) = (self.record.epoch, Token::new(0));
-        self.open(route, Role::Attach { session, key, cluster: CLUSTER, epoch, seen })
+        // `join` makes the key of the node.
+        self.open(
+            route,
+            Role::Attach { session, node: key as u32, key, cluster: CLUSTER, epoch, seen },
+        )
     }
 }
 

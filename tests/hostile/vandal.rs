@@ -84,6 +84,7 @@ impl Vandals {
             _ if self.one_in(10) => Role::Operator,
             Some(entry) if !self.one_in(3) => Role::Attach {
                 session: if self.one_in(10) { self.session(rig) } else { entry.session },
+                node: entry.node,
                 key: entry.key,
                 cluster: CLUSTER,
                 epoch: rig.record.epoch,

@@ -90,8 +90,6 @@ fn a_malformed_message_costs_only_its_sender() {
 #[test]
 fn half_a_hello_does_not_keep_a_queue_pair() {
     let server = rig::server("--shards 1");
-    // Its probes wake the shard.
-    let _bystander = server.shell_with_lease(short_lease(), "");
     let raw = Raw::connect(server.listeners.rdma.unwrap(), TERMS).unwrap();
     raw.send_until_dropped(&[&[0, 0, Opcode::Hello as u8]]);
 }

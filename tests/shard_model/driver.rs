@@ -51,7 +51,7 @@ impl Driver {
             epoch: 1,
             first_token: FIRST_TOKEN,
             scope,
-            locks_max: usize::MAX,
+            quota: Default::default(),
             seed,
         };
         let mut driver = Self {
@@ -111,7 +111,8 @@ impl Driver {
         let session = SessionId::new(self.model.world.sessions.len() as u64 + 1);
         self.model.world.sessions.insert(session, Session { node, backup, life: Life::Live });
         self.tell(ToShard::Joined(Joined { session, node, key: 7, backup, recorded: false }));
-        let role = Role::Attach { session, key: 7, cluster: 1, epoch: 1, seen: Token::new(0) };
+        let role =
+            Role::Attach { session, node, key: 7, cluster: 1, epoch: 1, seen: Token::new(0) };
         self.connect(peer_of(session), role);
         session
     }

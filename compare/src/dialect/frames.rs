@@ -77,9 +77,9 @@ impl Dialect for Heirlock {
             lease: LEASE,
             recall_timeout: None,
         };
-        let Welcome { session, cluster, epoch, .. } =
+        let Welcome { session, node, cluster, epoch, .. } =
             call(&mut control, Hello { route: Route::Control, role })?;
-        let role = Role::Attach { session, key, cluster, epoch, seen: Token::new(0) };
+        let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
         call::<Welcome>(&mut shard, Hello { route: Route::Shard(0), role })?;
         ensure!(call::<ShardReply>(&mut shard, ShardRequest::Restated)? == ShardReply::Ready);
         Ok((Self { control, heartbeat_at: 0 }, shard))

@@ -81,7 +81,7 @@ impl Server {
         let peer = PeerId(state.peers.insert(link));
         state.out.reset(peer);
         if thread == Route::Control {
-            self.porter.handle_accepted(peer, self.clock.read(now), &mut state.out);
+            self.porter.lobby.enter(peer, None, self.clock.read(now), &mut state.out);
         }
         peer
     }
@@ -117,7 +117,7 @@ impl<Alarm> World<Alarm> {
         self.note(format_args!("server {host} starts with {shards} shards"));
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
         let shard = |index| {
-            let (locks_max, seed) = (usize::MAX, self.random.u64(..));
+            let (quota, seed) = (Default::default(), self.random.u64(..));
             let config = ShardConfig {
                 index,
                 shards,
@@ -125,7 +125,7 @@ impl<Alarm> World<Alarm> {
                 epoch: 0,
                 first_token: 0,
                 scope,
-                locks_max,
+                quota,
                 seed,
             };
             Shard::new(config, Vec::new(), clock.read(self.now))
@@ -136,7 +136,8 @@ impl<Alarm> World<Alarm> {
             mail: VecDeque::new(),
             schedule: Schedule::IDLE,
         };
-        let (porter, threads) = (Porter::new(shards), (0..=shards).map(thread).collect());
+        let (porter, threads) =
+            (Porter::new(shards, Default::default()), (0..=shards).map(thread).collect());
         let shards = (0..shards).map(shard).collect();
         self.servers[host] =
             Some(Server { clock, porter, shards, threads, epoch: 0, writing: None });

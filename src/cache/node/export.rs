@@ -145,14 +145,20 @@ impl Life {
 
     /// In jeopardy this waits. A flagged grant is a grant all the same: `fetch` looks at the flags.
     async fn lock(&self, stripe: Stripe, mode: Mode) -> Result<Guard, Setback> {
-        let locked = self.client.lock(self.node.store.volume.lock(stripe), mode).await;
-        locked.or_else(|error| error.into_guard()).map_err(|error| match error {
-            heirlock::Error::Refused(reason) => {
-                tracing::error!(stripe, %reason, "the lock server refused a lock");
-                Setback::Untrusted
+        loop {
+            let locked = self.client.lock(self.node.store.volume.lock(stripe), mode).await;
+            match locked.or_else(|error| error.into_guard()) {
+                Ok(guard) if guard.is_valid() => return Ok(guard),
+                // The lease has just run out, and the next try waits for the end of the jeopardy.
+                Ok(_) => {}
+                Err(heirlock::Error::Refused(reason)) => {
+                    tracing::error!(stripe, %reason, "the lock server refused a lock");
+                    return Err(Setback::Untrusted);
+                }
+                Err(_) => return Err(Setback::SessionEnded),
             }
-            _ => Setback::SessionEnded,
-        })
+            tokio::task::yield_now().await;
+        }
     }
 
     async fn fetch(&self, stripe: Stripe, guard: &Guard) -> Result<Bytes, Setback> {

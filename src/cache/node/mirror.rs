@@ -124,7 +124,9 @@ impl Life {
         number: u64,
     ) -> io::Result<Stream> {
         let (settings, session) = (&self.node.settings, self.client.session());
-        let caller = Caller::connect(address, settings.lease.max(TIMEOUT_MIN)).await?;
+        let caller =
+            Caller::connect(address, settings.keys.as_ref(), settings.lease.max(TIMEOUT_MIN))
+                .await?;
         let nodes = u64::from(settings.node) << 32 | u64::from(backup);
         let volume = Bytes::copy_from_slice(&self.node.store.volume.id.to_le_bytes());
         let answer = caller

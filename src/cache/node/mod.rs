@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context;
-use heirlock::{Backup, Config, Error, NodeId};
+use heirlock::{Backup, Config, Error, Keys, NodeId};
 use tokio::sync::watch;
 
 use super::rpc::{Message, Verb};
@@ -29,6 +29,8 @@ const LEAVING_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Settings {
     pub servers: String,
+    /// This node's, and the volume's.
+    pub keys: Option<Keys>,
     pub node: NodeId,
     pub lease: Duration,
     pub store: SocketAddr,
@@ -73,7 +75,7 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     tokio::pin!(stop);
     let store = tokio::select! {
-        store = StoreClient::connect(settings.store) => store,
+        store = StoreClient::connect(settings.store, settings.keys.clone()) => store,
         () = &mut stop => return Ok(()),
     };
     let copies = Copies::new(settings.node, store.volume, settings.dirty_max());
@@ -113,9 +115,10 @@ pub async fn run(
 impl Node {
     /// Tries for as long as the lock server is away, or an earlier life of this node lingers.
     async fn join(self: &Rc<Self>) -> Result<Rc<Life>, Error> {
-        let Settings { ref servers, node, lease, .. } = self.settings;
+        let Settings { ref servers, ref keys, node, lease, .. } = self.settings;
         // It names its backup only once that has agreed.
         let config = Config::new(servers).node(node).lease(lease).backup(Backup::WriteThrough);
+        let config = keys.iter().cloned().fold(config, Config::keys);
         loop {
             match Life::begin(self.clone(), config.clone()).await {
                 Err(error @ Error::Unreachable(_)) => {
@@ -131,7 +134,9 @@ impl Node {
         net::accept(listener, |reader, writer| {
             let node = self.clone();
             node.copies.note_connection(&writer);
-            rpc::serve(reader, writer, move |call| std::future::ready(node.answer_primary(call)))
+            rpc::serve(reader, writer, self.settings.keys.clone(), move |call| {
+                std::future::ready(node.answer_primary(call))
+            })
         })
         .await;
     }

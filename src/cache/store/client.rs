@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use heirlock::Token;
+use heirlock::{Keys, Token};
 use tokio::sync::Mutex;
 
 use super::Volume;
@@ -25,14 +25,15 @@ pub struct Fenced;
 pub struct StoreClient {
     pub volume: Volume,
     address: SocketAddr,
+    keys: Option<Keys>,
     caller: Mutex<Rc<Caller>>,
     writes: Cell<u64>,
 }
 
 impl StoreClient {
-    pub async fn connect(address: SocketAddr) -> Self {
-        let (caller, volume) = reach(address, None).await;
-        Self { volume, address, caller: Mutex::new(caller), writes: Cell::new(0) }
+    pub async fn connect(address: SocketAddr, keys: Option<Keys>) -> Self {
+        let (caller, volume) = reach(address, keys.as_ref(), None).await;
+        Self { volume, address, keys, caller: Mutex::new(caller), writes: Cell::new(0) }
     }
 
     pub async fn read(&self, stripe: Stripe, token: Token) -> Bytes {
@@ -53,7 +54,7 @@ impl StoreClient {
                 let cause = current.broken().await;
                 tracing::warn!(store = %self.address, %cause, "lost the store; I/O waits");
                 tokio::time::sleep(RETRY_DELAY).await;
-                *current = reach(self.address, Some(self.volume)).await.0;
+                *current = reach(self.address, self.keys.as_ref(), Some(self.volume)).await.0;
             }
             let caller = current.clone();
             drop(current);
@@ -65,9 +66,13 @@ impl StoreClient {
 }
 
 /// Tries until there is a store at `address`, with the `expected` volume if one is named.
-async fn reach(address: SocketAddr, expected: Option<Volume>) -> (Rc<Caller>, Volume) {
+async fn reach(
+    address: SocketAddr,
+    keys: Option<&Keys>,
+    expected: Option<Volume>,
+) -> (Rc<Caller>, Volume) {
     let attempt = async || {
-        let caller = Caller::connect(address, TIMEOUT).await?;
+        let caller = Caller::connect(address, keys, TIMEOUT).await?;
         let [id, bytes, _] = caller.call(Message::new(Verb::Describe, [0; 3])).await?.words;
         let volume = Volume { id: id as u32, bytes };
         match expected.is_none_or(|expected| expected == volume) {

@@ -56,11 +56,11 @@ impl Store {
         Ok(Self { files: Files::open(path, bytes)?, turnstiles, last_writes: RefCell::default() })
     }
 
-    pub async fn serve(self, listener: TcpListener) {
+    pub async fn serve(self, listener: TcpListener, keys: Option<heirlock::Keys>) {
         let store = Rc::new(self);
         net::accept(listener, |reader, writer| {
             let store = store.clone();
-            rpc::serve(reader, writer, move |call| store.clone().answer(call))
+            rpc::serve(reader, writer, keys.clone(), move |call| store.clone().answer(call))
         })
         .await;
     }

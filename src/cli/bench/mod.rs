@@ -132,7 +132,7 @@ impl Args {
             (Some(keys), None) => Spread::Uniform(keys),
             (Some(keys), Some(exponent)) => Spread::Zipf(keys, exponent),
         };
-        let (config, shared) = (shared.config().lease(self.lease), self.shared / 100.0);
+        let (config, shared) = (shared.config()?.lease(self.lease), self.shared / 100.0);
         Ok(Plan {
             config,
             scenario,

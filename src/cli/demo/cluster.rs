@@ -132,13 +132,11 @@ impl<'a> Cluster<'a> {
 
     pub fn has_waiter(&self) -> Result<bool> {
         let mut waiters = 0;
-        Operator::connect(&Shared { server: self.server.clone(), json: false })?.ask(
-            Query::Status,
-            |row| {
+        Operator::connect(&Shared { key_file: None, server: self.server.clone(), json: false })?
+            .ask(Query::Status, |row| {
                 waiters = serde_json::from_slice::<Status>(row)?.waiters;
                 Ok(())
-            },
-        )?;
+            })?;
         Ok(waiters > 0)
     }
 

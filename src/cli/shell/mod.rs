@@ -46,8 +46,8 @@ pub struct Args {
 }
 
 impl Args {
-    fn config(&self, servers: &str) -> Config {
-        let mut config = Config::new(servers).lease(self.lease).backup(match self.backup {
+    fn config(&self, base: Config) -> Config {
+        let mut config = base.lease(self.lease).backup(match self.backup {
             Some(node) => Backup::Node(node),
             None if self.write_through => Backup::WriteThrough,
             None => Backup::None,
@@ -63,7 +63,7 @@ impl Args {
 }
 
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
-    let connection = Connection::connect(args.config(&shared.server))?;
+    let connection = Connection::connect(args.config(shared.config()?))?;
     let doorbell = Doorbell::new()?;
     let input = Input::start(doorbell.clone())?;
     let output = Output::start(shared.json, doorbell.clone())?;

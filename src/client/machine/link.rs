@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::ledger::Key;
 use crate::model::{Mode, Time, Token, Value};
-use crate::wire::{Lowering, Message, ShardRequest, split_frame};
+use crate::wire::{Greeting, Lowering, Message, ShardRequest, split_frame};
 
 /// Buffers that a burst has grown beyond this shrink again.
 const BUFFER_BYTES_KEPT: usize = 256 << 10;
@@ -15,7 +15,7 @@ pub enum State {
     Down {
         retry_at: Time,
     },
-    /// `Hello` is out, and nothing else may follow until the `Welcome`.
+    /// `Hello` is out, and no request may follow until the `Welcome`.
     Greeting {
         give_up_at: Time,
     },
@@ -74,6 +74,7 @@ impl Buffer {
 
 pub struct Link {
     pub state: State,
+    pub greeting: Greeting,
     pub backoff: Duration,
     pub input: Buffer,
     pub output: Buffer,
@@ -88,6 +89,7 @@ impl Link {
     pub fn new() -> Self {
         Self {
             state: State::Down { retry_at: Time(0) },
+            greeting: Greeting::default(),
             backoff: Duration::ZERO,
             input: Buffer::default(),
             output: Buffer::default(),

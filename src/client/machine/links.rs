@@ -1,23 +1,15 @@
-//! Opening, probing and replacing a session's connections (S3, S4).
+//! Probing and replacing a session's connections (S3, S4).
 
 use std::time::Duration;
 
 use super::link::{Link, State};
 use super::{Action, Machine, Phase};
-use crate::client::{Error, Event};
 use crate::model::limits::CLIENT_INPUT_BYTES_MAX;
 use crate::model::{Address, Time};
-use crate::wire::{
-    ControlRequest, Fault, Hello, Message, Opcode, Redirect, Rejection, Role, Route, Welcome,
-    split_frame,
-};
+use crate::wire::{ControlRequest, Message, Rejection, Route, split_frame};
 
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
 const BACKOFF_MAX: Duration = Duration::from_millis(50);
-/// However long the lease, a handshake gets no longer than this.
-const HANDSHAKE_PATIENCE_MAX: Duration = Duration::from_secs(2);
-/// Added to a rival's lease, for its failure to be declared and recorded.
-const RIVAL_SLACK: Duration = Duration::from_secs(1);
 
 impl Machine {
     /// The routes that may have a connection.
@@ -76,7 +68,9 @@ impl Machine {
         let mut unread = self.link(route).input.unread();
         let frames = std::iter::from_fn(|| split_frame(&mut unread));
         match frames.last().map(|(frame, body)| Rejection::decode(frame, body)) {
-            Some(Ok(rejection)) => self.handle_rejection(route, rejection),
+            Some(Ok(rejection)) if self.link(route).is_up() => {
+                self.handle_rejection(route, rejection)
+            }
             _ => self.fail_link(route, cause),
         }
     }
@@ -125,54 +119,6 @@ impl Machine {
         route == Route::Control || self.control.is_up()
     }
 
-    fn connect(&mut self, route: Route) {
-        let Self { key, ref config, .. } = *self;
-        let role = match self.welcome {
-            Some(Welcome { session, cluster, epoch, .. }) => {
-                let seen = self.link(route).seen;
-                Role::Attach { session, key, cluster, epoch, seen }
-            }
-            None => {
-                let crate::Config { node, backup, lease, recall_timeout, .. } = *config;
-                let node = node.unwrap_or(0);
-                Role::Join { node, key, backup, lease, recall_timeout }
-            }
-        };
-        let give_up_at = self.now + HANDSHAKE_PATIENCE_MAX.min(config.lease / 5);
-        let link = self.link_mut(route);
-        link.state = State::Greeting { give_up_at };
-        Hello { route, role }.encode(&mut link.output.bytes);
-        self.actions.push_back(Action::Connect(route, self.directory.current()));
-    }
-
-    fn read_welcome(&mut self, route: Route) {
-        let input = &mut self.link_mut(route).input;
-        let mut unread = input.unread();
-        let expected = [Opcode::Welcome, Opcode::Rejection, Opcode::Redirect].map(|it| it as u8);
-        if unread.first().is_some_and(|opcode| !expected.contains(opcode)) {
-            return self.fail_link(route, &Fault::NotHeirlock.to_string());
-        }
-        let Some((frame, body)) = split_frame(&mut unread) else { return };
-        if let Ok(rejection) = Rejection::decode(frame, body) {
-            return self.handle_rejection(route, rejection);
-        }
-        if let Ok(redirect) = Redirect::decode(frame, body) {
-            let cause = format!("{}: {redirect}", self.directory.current());
-            return self.leave_for(&redirect.active, route, &cause);
-        }
-        let welcome = Welcome::decode(frame, body);
-        input.take(input.unread().len() - unread.len());
-        match (welcome, route) {
-            (Err(fault), _) => self.fail_link(route, &fault.to_string()),
-            (Ok(welcome), Route::Control) => self.handle_welcome(welcome),
-            (Ok(welcome), Route::Shard(shard)) if Some(welcome) == self.welcome => {
-                self.bring_up(route);
-                self.restate(shard);
-            }
-            (Ok(_), Route::Shard(_)) => self.fail_link(route, &Fault::WrongEpoch.to_string()),
-        }
-    }
-
     pub(super) fn bring_up(&mut self, route: Route) {
         let probe_at = self.now + self.config.lease / 3;
         let link = self.link_mut(route);
@@ -180,40 +126,12 @@ impl Machine {
         link.backoff = Duration::ZERO;
     }
 
-    pub(super) fn handle_rejection(&mut self, route: Route, rejection: Rejection) {
-        let fault = rejection.fault;
-        let joining = self.welcome.is_none();
-        match fault {
-            Fault::UnknownSession if route == Route::Control => self.handle_forgotten(),
-            Fault::Limit if joining => self.end(Event::Lost(Error::Refused(crate::Refusal::Limit))),
-            Fault::NodeInUse if joining => {
-                // Only a rival that seems alive for a whole lease, with no break, is one.
-                let seems_alive = !rejection.patience.is_zero();
-                if !(seems_alive && self.node_in_use) {
-                    let wait = if seems_alive {
-                        rejection.patience + RIVAL_SLACK
-                    } else {
-                        self.config.connect_timeout
-                    };
-                    self.phase = Phase::Joining(self.now + wait);
-                }
-                self.node_in_use = seems_alive;
-                self.disconnect(route);
-            }
-            Fault::UnknownSession | Fault::WrongEpoch | Fault::Limit | Fault::Version => {
-                self.fail_link(route, &fault.to_string());
-            }
-            // The server has found fault with what was said, and saying it again would not help.
-            _ => self.end(Event::Lost(Error::Protocol(fault.to_string()))),
-        }
-    }
-
     /// Gives a connection up; a new one follows.
     pub(super) fn fail_link(&mut self, route: Route, cause: &str) {
         self.leave_for(&[], route, cause);
     }
 
-    fn leave_for(&mut self, active: &[Address], route: Route, cause: &str) {
+    pub(super) fn leave_for(&mut self, active: &[Address], route: Route, cause: &str) {
         if route == Route::Control && !self.control.is_up() {
             self.directory.move_on(active);
         }
@@ -242,14 +160,14 @@ impl Machine {
         (0..self.shards.len()).for_each(|shard| self.disconnect(Route::Shard(shard)));
     }
 
-    fn link(&self, route: Route) -> &Link {
+    pub(super) fn link(&self, route: Route) -> &Link {
         match route {
             Route::Control => &self.control,
             Route::Shard(shard) => &self.shards[shard],
         }
     }
 
-    fn link_mut(&mut self, route: Route) -> &mut Link {
+    pub(super) fn link_mut(&mut self, route: Route) -> &mut Link {
         match route {
             Route::Control => &mut self.control,
             Route::Shard(shard) => &mut self.shards[shard],

@@ -3,6 +3,7 @@
 mod answers;
 mod control;
 mod directory;
+mod handshake;
 mod ledger;
 mod link;
 mod links;
@@ -67,6 +68,7 @@ pub struct Machine {
 
     directory: Directory,
     last_failure: String,
+    has_warned_of_keys: bool,
     control: Link,
     shards: Vec<Link>,
     /// The shard whose input `next_event` is reading.
@@ -102,6 +104,7 @@ impl Machine {
             node_in_use: false,
             directory: Directory::new(servers),
             last_failure: "no answer".into(),
+            has_warned_of_keys: false,
             control: Link::new(),
             shards: Vec::new(),
             reading: 0,

@@ -1,5 +1,7 @@
 //! Calls to the store and to a backup: many in flight on one connection, answered in any order.
 
+mod admission;
+
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
@@ -8,6 +10,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use heirlock::Keys;
+use heirlock::internals::auth::Denial;
 use tokio::sync::{Semaphore, oneshot};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes, Unaligned};
@@ -37,6 +41,10 @@ pub enum Verb {
     Keep = 5,
     /// To a backup: session, stream, stripe.
     Drop = 6,
+    /// The first call where there are keys. Answered with a challenge.
+    Greet = 7,
+    /// The second, with the proof. Answered with the counterproof.
+    Prove = 8,
 
     Done = 128,
     /// The store has seen a higher token.
@@ -109,15 +117,22 @@ impl Message {
 pub async fn serve<F>(
     mut reader: Reader,
     writer: Rc<Writer>,
+    keys: Option<Keys>,
     answer: impl Fn(Message) -> F,
 ) -> io::Result<()>
 where
     F: Future<Output = Message> + 'static,
 {
+    if let Some(keys) = keys {
+        admission::challenge(&mut reader, &writer, &keys).await?;
+    }
     let slots = std::sync::Arc::new(Semaphore::new(IN_FLIGHT_MAX));
     loop {
         let slot = slots.clone().acquire_owned().await;
         let (number, call) = Message::receive(&mut reader).await?;
+        if call.verb == Verb::Greet {
+            return Message::refusal(Denial::Unguarded).send(number, &writer).await;
+        }
         let (answer, writer) = (answer(call), writer.clone());
         tokio_uring::spawn(async move {
             // If this fails, so does the next read.
@@ -140,8 +155,19 @@ pub struct Caller {
 
 impl Caller {
     /// `timeout` is for connecting, and for each call.
-    pub async fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Rc<Self>> {
-        let (mut reader, writer) = tokio::time::timeout(timeout, net::connect(address)).await??;
+    pub async fn connect(
+        address: SocketAddr,
+        keys: Option<&Keys>,
+        timeout: Duration,
+    ) -> io::Result<Rc<Self>> {
+        let connecting = async {
+            let (mut reader, writer) = net::connect(address).await?;
+            if let Some(keys) = keys {
+                admission::prove(&mut reader, &writer, keys).await?;
+            }
+            io::Result::Ok((reader, writer))
+        };
+        let (mut reader, writer) = tokio::time::timeout(timeout, connecting).await??;
         let (waiting, calls_made, cause) = Default::default();
         let slots = Semaphore::new(IN_FLIGHT_MAX);
         let caller = Rc::new(Self { writer, timeout, slots, waiting, calls_made, cause });

@@ -1,0 +1,177 @@
+//! The keys that one process has.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::{fmt, io};
+
+use super::{Key, Scope};
+use crate::model::limits::{KEY_FILE_BYTES_MAX, KEYS_MAX};
+
+/// The contents of a key file, as `heirlock keygen` writes it. Clones share them.
+///
+/// ```no_run
+/// use heirlock::{Config, Keys};
+///
+/// let keys = Keys::from_file("/etc/heirlock/node-1.key")?;
+/// let config = Config::new("tcp://10.0.0.1:7420").node(1).keys(keys);
+/// # Ok::<(), heirlock::KeyError>(())
+/// ```
+#[derive(Clone)]
+pub struct Keys(Arc<Ring>);
+
+struct Ring {
+    file: Option<PathBuf>,
+    keys: RwLock<Vec<Key>>,
+}
+
+/// Why keys cannot be read. The message never quotes them.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct KeyError(String);
+
+impl Keys {
+    /// Reads a key file. A client reads it again when a server knows none of its keys, so that
+    /// keys can be rotated under a running session.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, KeyError> {
+        // The process may change its directory before the file is read again.
+        let file = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());
+        Ok(Self(Arc::new(Ring { keys: read(&file)?.into(), file: Some(file) })))
+    }
+
+    /// Reads the file again, if there is one, for every client and server that has a clone.
+    /// Established connections stay. After an error the old keys do too.
+    pub fn reload(&self) -> Result<(), KeyError> {
+        self.0.file.as_deref().map_or(Ok(()), |file| self.replace(read(file)?))
+    }
+
+    /// Puts the keys of `other` in place of these, as [`reload`](Self::reload) does a file's.
+    pub fn replace_with(&self, other: &Self) -> Result<(), KeyError> {
+        self.replace(other.all())
+    }
+
+    /// A server without a cluster key could let nobody back in.
+    fn replace(&self, new: Vec<Key>) -> Result<(), KeyError> {
+        let has_cluster_key = |keys: &[Key]| keys.iter().any(|key| key.scope == Scope::Cluster);
+        let mut keys = self.0.keys.write().unwrap_or_else(PoisonError::into_inner);
+        if has_cluster_key(&keys) && !has_cluster_key(&new) {
+            return Err(KeyError("there is no cluster key any more; put one back".into()));
+        }
+        *keys = new;
+        Ok(())
+    }
+
+    /// A key for `scope` from each cluster key that it has one from.
+    #[doc(hidden)]
+    pub fn for_scope(&self, scope: Scope) -> Vec<Key> {
+        self.all().iter().filter_map(|key| key.for_scope(scope)).collect()
+    }
+
+    /// What to say if there is no key for `scope`.
+    #[doc(hidden)]
+    pub fn check_for(&self, scope: Scope) -> Result<(), String> {
+        if !self.for_scope(scope).is_empty() {
+            return Ok(());
+        }
+        let mut held: Vec<_> = self.all().iter().map(|key| key.scope.to_string()).collect();
+        held.sort();
+        held.dedup();
+        let (held, remedy) = (held.join(", "), scope.remedy());
+        Err(format!("this needs the {scope} key, and has only {held}; make it with {remedy}"))
+    }
+
+    fn all(&self) -> Vec<Key> {
+        self.0.keys.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// For keys that come from elsewhere than a file.
+impl FromStr for Keys {
+    type Err = KeyError;
+
+    fn from_str(text: &str) -> Result<Self, KeyError> {
+        let keys =
+            parse(text).map_err(|cause| KeyError(format!("cannot use the keys: {cause}")))?;
+        Ok(Self(Arc::new(Ring { file: None, keys: keys.into() })))
+    }
+}
+
+impl fmt::Debug for Keys {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Keys").field("file", &self.0.file).finish_non_exhaustive()
+    }
+}
+
+fn read(file: &Path) -> Result<Vec<Key>, KeyError> {
+    let text = File::open(file)
+        .and_then(|it| io::read_to_string(it.take(KEY_FILE_BYTES_MAX as u64 + 1)))
+        .map_err(|error| format!("{error}; name a file that `heirlock keygen` wrote"));
+    text.and_then(|text| parse(&text))
+        .map_err(|cause| KeyError(format!("cannot use the key file {file:?}: {cause}")))
+}
+
+fn parse(text: &str) -> Result<Vec<Key>, String> {
+    if text.len() > KEY_FILE_BYTES_MAX {
+        return Err(format!(
+            "it has over {KEY_FILE_BYTES_MAX} bytes; make one with `heirlock keygen`"
+        ));
+    }
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    let keys = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(|(number, line)| {
+        Key::parse(line).ok_or(format!("line {number} is no key, or is damaged; copy it again, or make one with `heirlock keygen`"))
+    });
+    match keys.collect::<Result<Vec<_>, _>>()? {
+        keys if keys.is_empty() => Err("there is no key; make one with `heirlock keygen`".into()),
+        keys if keys.len() > KEYS_MAX => {
+            Err(format!("there are over {KEYS_MAX} keys; take the old ones out"))
+        }
+        keys => Ok(keys),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_may_have_been_through_an_editor() {
+        let line = Key::generate().reveal();
+        for text in ["KEY", "KEY\n", "KEY\r\n", "\u{feff}KEY", "# ours\r\n\r\n \tKEY \r\n\r\n"] {
+            let keys: Keys = text.replace("KEY", &line).parse().unwrap();
+            assert_eq!(keys.all().iter().map(Key::reveal).collect::<Vec<_>>(), [&*line]);
+        }
+    }
+
+    #[test]
+    fn a_damaged_cluster_key_is_noticed_and_not_quoted() {
+        let line = Key::generate().reveal();
+        for index in 0..line.len() {
+            let other = if line.as_bytes()[index] == b'0' { "1" } else { "0" };
+            let text = format!("\n{}{other}{}", &line[..index], &line[index + 1..]);
+            let error = text.parse::<Keys>().unwrap_err().to_string();
+            assert!(error.contains("line 2"), "{error}");
+            assert!(!error.contains(&line[line.len() - 8..]) && !error.contains(&line[40..48]));
+        }
+    }
+
+    #[test]
+    fn only_a_cluster_key_gives_others() {
+        let node = Key::generate().for_scope(Scope::Node(1)).unwrap();
+        let keys: Keys = node.reveal().parse().unwrap();
+        assert_eq!(keys.check_for(Scope::Node(1)), Ok(()));
+        for scope in [Scope::Cluster, Scope::Node(11), Scope::Temporary, Scope::Operator] {
+            assert!(keys.check_for(scope).unwrap_err().contains("has only node-1"));
+        }
+    }
+
+    #[test]
+    fn a_cluster_key_is_not_replaced_by_a_lesser_one() {
+        let cluster = Key::generate();
+        let keys: Keys = cluster.reveal().parse().unwrap();
+        let lesser = cluster.for_scope(Scope::Operator).unwrap().reveal().parse().unwrap();
+        assert!(keys.replace_with(&lesser).is_err());
+        assert_eq!(keys.check_for(Scope::Cluster), Ok(()));
+    }
+}

@@ -1,0 +1,64 @@
+//! The printing of an operator's answers.
+
+use std::io::{self, BufWriter, Write};
+
+use heirlock::internals::wire::operator::Query;
+use serde::de::DeserializeOwned;
+
+use super::operator::Operator;
+use super::options::Shared;
+
+/// Prints rows as the JSON that they are, or for people.
+pub struct Printer {
+    json: bool,
+    out: BufWriter<io::StdoutLock<'static>>,
+    rows: usize,
+}
+
+impl Printer {
+    pub fn new(shared: &Shared) -> Self {
+        Self { json: shared.json, out: BufWriter::new(io::stdout().lock()), rows: 0 }
+    }
+
+    /// `heading` goes above the first row that `describe` words.
+    pub fn row<T: DeserializeOwned>(
+        &mut self,
+        json: &[u8],
+        heading: &str,
+        describe: impl FnOnce(T) -> String,
+    ) -> anyhow::Result<()> {
+        self.rows += 1;
+        if self.json {
+            self.out.write_all(json)?;
+            return Ok(writeln!(self.out)?);
+        }
+        if self.rows == 1 && !heading.is_empty() {
+            writeln!(self.out, "{heading}")?;
+        }
+        Ok(writeln!(self.out, "{}", describe(serde_json::from_slice(json)?))?)
+    }
+
+    /// Says `if_empty` to people if there was no row.
+    pub fn finish(mut self, if_empty: &str) -> anyhow::Result<()> {
+        if self.rows == 0 && !self.json {
+            writeln!(self.out, "{if_empty}")?;
+        }
+        Ok(self.out.flush()?)
+    }
+}
+
+/// Asks the control thread one question and prints the answer.
+pub fn print_answer<T: DeserializeOwned>(
+    shared: &Shared,
+    query: Query,
+    [heading, if_empty]: [&str; 2],
+    describe: impl Fn(T) -> String,
+) -> anyhow::Result<()> {
+    let mut printer = Printer::new(shared);
+    Operator::connect(shared)?.ask(query, |json| printer.row(json, heading, &describe))?;
+    printer.finish(if_empty)
+}
+
+pub fn milliseconds(count: u64) -> String {
+    format!("{:.1}s", count as f64 / 1000.0)
+}

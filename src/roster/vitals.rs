@@ -1,0 +1,51 @@
+//! What the roster counts for the metrics. No rule reads it.
+
+use std::time::Duration;
+
+use super::Roster;
+use crate::model::Time;
+use crate::wire::operator::Status;
+
+/// Counts since the epoch began.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// Sessions that have joined.
+    pub joins: u64,
+    /// Sessions that have failed.
+    pub failures: u64,
+    /// Failures that have opened a recovery period.
+    pub recoveries: u64,
+    /// Recovery periods that have ended without the backup's `done`.
+    pub recoveries_undone: u64,
+    /// Writes of the record, failed ones too.
+    pub writes: u64,
+    /// Writes that have failed.
+    pub failed_writes: u64,
+}
+
+/// The roster at one instant.
+#[derive(Clone, Debug)]
+pub struct Vitals {
+    /// As `heirlock status` has it, but with the shards' loads out of date.
+    pub status: Status,
+    /// See the type.
+    pub totals: Totals,
+    /// Live sessions without a control connection.
+    pub disconnected: usize,
+    /// How long a change has waited to become durable.
+    pub write_lag: Duration,
+}
+
+impl Roster {
+    /// See the type.
+    pub fn vitals(&self) -> Vitals {
+        let absent = self.sessions.values().filter(|it| it.is_live() && it.peer.is_none());
+        let since = self.journal.awaiting_since();
+        Vitals {
+            status: self.status(),
+            totals: self.totals,
+            disconnected: absent.count(),
+            write_lag: if since == Time::NEVER { Duration::ZERO } else { self.clock.now() - since },
+        }
+    }
+}

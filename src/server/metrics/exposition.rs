@@ -1,0 +1,131 @@
+//! The metrics, in Prometheus's text format. No label has a user's text in it.
+
+use std::fmt::Display;
+
+use crate::model::limits::SESSIONS_MAX;
+use crate::roster::Vitals;
+use crate::server::control::ControlVitals;
+use crate::server::shard_thread::ShardVitals;
+use crate::shard::WAIT_BUCKETS;
+use crate::wire::operator::ShardRow;
+
+/// A name, its help, and how to read its value. A name that ends in `_total` is a counter's.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+#[rustfmt::skip]
+const ROSTER: &[Metric<Vitals>] = &[
+    ("grace", "1 while nothing is granted until the recorded sessions are back.", |it| it.status.grace.into()),
+    ("sessions", "Live sessions.", |it| it.status.sessions as f64),
+    ("sessions_limit", "Sessions at which a join is refused.", |_| SESSIONS_MAX as f64),
+    ("sessions_disconnected", "Live sessions without a control connection.", |it| it.disconnected as f64),
+    ("session_joins_total", "Sessions that have joined.", |it| it.totals.joins as f64),
+    ("session_failures_total", "Sessions that have failed.", |it| it.totals.failures as f64),
+    ("recoveries_open", "Recoveries in which the backup still goes first.", |it| it.status.open_recoveries as f64),
+    ("recoveries_total", "Failures that have opened a recovery period.", |it| it.totals.recoveries as f64),
+    ("recoveries_undone_total", "Recovery periods that have ended without the backup's done.", |it| it.totals.recoveries_undone as f64),
+    ("knowledge_lost", "Unacknowledged failures whose marks the server cannot name.", |it| it.status.knowledge_lost as f64),
+    ("record_writes_total", "Writes of the record.", |it| it.totals.writes as f64),
+    ("record_write_errors_total", "Writes of the record that have failed.", |it| it.totals.failed_writes as f64),
+    ("record_lag_seconds", "How long a change has been waiting to become durable.", |it| it.write_lag.as_secs_f64()),
+];
+
+#[rustfmt::skip]
+const SHARD: &[Metric<ShardRow>] = &[
+    ("locks", "Locks with a holder, a waiter or a mark.", |it| it.locks as f64),
+    ("locks_limit", "Locks at which a new one is refused.", |it| it.locks_max as f64),
+    ("waiters", "Requests and claims that wait.", |it| it.waiters as f64),
+    ("marks", "Locks for which storage may lack a failed writer's data.", |it| it.marks as f64),
+    ("requests_total", "Frames about a lock, releases included.", |it| it.requests as f64),
+    ("grants_total", "Grants, upgrades and granted claims.", |it| it.grants as f64),
+    ("claims_total", "Claims granted to a backup.", |it| it.claims as f64),
+    ("queued_total", "Requests that have had to wait.", |it| it.queued as f64),
+    ("recalls_total", "Recalls sent to holders.", |it| it.recalls as f64),
+    ("refusals_total", "Requests and claims refused, for any reason.", |it| it.refusals as f64),
+    ("limit_refusals_total", "Requests and claims refused because of a limit.", |it| it.limit_refusals as f64),
+    ("shard_busy_seconds_total", "Time spent on requests, without the spinning between them.", |it| it.busy_us as f64 / 1e6),
+];
+
+pub fn render(control: &ControlVitals, shards: &[ShardVitals]) -> String {
+    let mut page = Page(String::new());
+    page.family("build_info", "The server's version.");
+    page.sample("build_info", concat!("{version=\"", env!("CARGO_PKG_VERSION"), "\"}"), 1);
+    page.single(
+        "active",
+        "1 on the active server, 0 on a standby.",
+        u8::from(control.roster.is_some()),
+    );
+    page.single(
+        "etcd_unusable",
+        "1 on a standby that cannot use etcd.",
+        u8::from(control.is_cut_off),
+    );
+
+    let lobbies = || shards.iter().map(|shard| shard.lobby).chain([control.lobby]);
+    let (open, failed) = (lobbies().map(|it| it.open), lobbies().map(|it| it.failed));
+    page.single(
+        "handshakes",
+        "Connections that have not finished the handshake.",
+        open.sum::<usize>(),
+    );
+    page.single(
+        "handshake_failures_total",
+        "Connections that have ended before getting in.",
+        failed.sum::<u64>(),
+    );
+    page.single(
+        "connections_refused_total",
+        "Connections refused for want of descriptors.",
+        control.refused,
+    );
+
+    if let Some(roster) = &control.roster {
+        ROSTER.iter().for_each(|(name, help, read)| page.single(name, help, read(roster)));
+        for (name, help, read) in SHARD {
+            page.family(name, help);
+            for ShardVitals { row, .. } in shards {
+                page.sample(name, &format!("{{shard=\"{}\"}}", row.shard), read(row));
+            }
+        }
+        page.waits(shards);
+    }
+    page.0
+}
+
+struct Page(String);
+
+impl Page {
+    fn family(&mut self, name: &str, help: &str) {
+        self.describe(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+    }
+
+    fn describe(&mut self, name: &str, kind: &str, help: &str) {
+        self.0 += &format!("# HELP heirlock_{name} {help}\n# TYPE heirlock_{name} {kind}\n");
+    }
+
+    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
+        self.0 += &format!("heirlock_{name}{labels} {value}\n");
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: impl Display) {
+        self.family(name, help);
+        self.sample(name, "", value);
+    }
+
+    fn waits(&mut self, shards: &[ShardVitals]) {
+        self.describe(
+            "wait_seconds",
+            "histogram",
+            "Time from queueing to grant, of requests that waited.",
+        );
+        let ends =
+            WAIT_BUCKETS.iter().map(|end| end.as_secs_f64().to_string()).chain(["+Inf".into()]);
+        let mut count = 0;
+        for (bucket, end) in ends.enumerate() {
+            count += shards.iter().map(|shard| shard.row.waits[bucket]).sum::<u64>();
+            self.sample("wait_seconds_bucket", &format!("{{le=\"{end}\"}}"), count);
+        }
+        let waited_us: u64 = shards.iter().map(|shard| shard.row.waited_us).sum();
+        self.sample("wait_seconds_sum", "", waited_us as f64 / 1e6);
+        self.sample("wait_seconds_count", "", count);
+    }
+}

@@ -1,0 +1,72 @@
+//! Metrics, health and readiness over HTTP. Each request asks the threads afresh, so they pay
+//! nothing between scrapes, and an answer shows that they all still turn.
+
+mod exposition;
+mod http;
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use super::control::{ControlVitals, ToControl};
+use super::shard_thread::{Delivery, ShardVitals};
+use super::threads::{Mailbox, Threads};
+use http::Response;
+
+/// A thread that has not answered by then counts as stuck.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PATHS: &str = "/metrics, /healthz, /readyz and /activez";
+
+pub struct Monitor {
+    pub control: Mailbox<ToControl>,
+    pub shards: Vec<Mailbox<Delivery>>,
+}
+
+impl Monitor {
+    pub fn spawn(self, listener: TcpListener, threads: &mut Threads) -> io::Result<()> {
+        http::spawn(listener, threads, move |path| self.answer(path))
+    }
+
+    fn answer(&self, path: &str) -> Response {
+        let judge: fn(&ControlVitals, &[ShardVitals]) -> Response = match path {
+            "/metrics" => |control, shards| Response::ok(exposition::render(control, shards)),
+            "/healthz" => |_, _| Response::ok("healthy\n"),
+            "/readyz" => |control, _| readiness(control),
+            "/activez" => |control, _| match control.roster {
+                Some(_) => Response::ok("active\n"),
+                None => Response::unavailable("standby\n"),
+            },
+            _ => return Response::not_found(format!("there are {PATHS}\n")),
+        };
+        match self.ask_everyone() {
+            Some((control, shards)) => judge(&control, &shards),
+            None => Response::unavailable("a thread of the server does not answer\n"),
+        }
+    }
+
+    fn ask_everyone(&self) -> Option<(ControlVitals, Vec<ShardVitals>)> {
+        let give_up_at = Instant::now() + PATIENCE;
+        let left = || give_up_at.saturating_duration_since(Instant::now());
+        let ((to_control, control), (to_shards, shards)) = (mpsc::channel(), mpsc::channel());
+        self.control.send([ToControl::Examine(to_control)]);
+        self.shards.iter().for_each(|shard| shard.send([Delivery::Examine(to_shards.clone())]));
+        let shards = self.shards.iter().map(|_| shards.recv_timeout(left()).ok());
+        let mut shards: Vec<_> = shards.collect::<Option<_>>()?;
+        shards.sort_by_key(|shard| shard.row.shard);
+        Some((control.recv_timeout(left()).ok()?, shards))
+    }
+}
+
+/// Whether the server can do the job that it has, so that the next one may be restarted.
+fn readiness(control: &ControlVitals) -> Response {
+    match control.roster.as_ref().map(|roster| &roster.status) {
+        None if control.is_cut_off => Response::unavailable("a standby that cannot use etcd\n"),
+        None => Response::ok("ready to take over\n"),
+        Some(status) if status.record_error.is_some() => {
+            Response::unavailable("the record cannot be written\n")
+        }
+        Some(status) if status.grace => Response::unavailable("in grace\n"),
+        Some(_) => Response::ok("ready\n"),
+    }
+}

@@ -1,0 +1,67 @@
+//! How much a shard takes on.
+
+use super::Shard;
+use super::members::Slot;
+use crate::model::limits::{
+    LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT, WAITING_PER_SESSION_MAX,
+};
+
+/// The counts beyond which a new request is refused. What a session restates after a restart it
+/// already holds, so that is never refused.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    /// Locks.
+    pub locks: usize,
+    /// Holds and requests of one session.
+    pub locks_per_session: usize,
+    /// Waiting requests.
+    pub waiting: usize,
+    /// Waiting requests of one session.
+    pub waiting_per_session: usize,
+}
+
+impl Default for Quota {
+    fn default() -> Self {
+        Self {
+            locks: LOCKS_DEFAULT,
+            locks_per_session: LOCKS_PER_SESSION_MAX,
+            waiting: WAITING_DEFAULT,
+            waiting_per_session: WAITING_PER_SESSION_MAX,
+        }
+    }
+}
+
+impl Quota {
+    /// One shard's equal part.
+    pub fn divided_by(self, shards: usize) -> Self {
+        Self {
+            locks: self.locks.div_ceil(shards),
+            locks_per_session: self.locks_per_session.div_ceil(shards),
+            waiting: self.waiting.div_ceil(shards),
+            waiting_per_session: self.waiting_per_session.div_ceil(shards),
+        }
+    }
+}
+
+impl Shard {
+    #[inline]
+    pub(super) fn has_room_for_a_lock(&self) -> bool {
+        self.store.len() < self.config.quota.locks
+    }
+
+    #[inline]
+    pub(super) fn has_room_for_a_hold(&self, slot: Slot) -> bool {
+        self.members[slot].counts.entries < self.config.quota.locks_per_session
+    }
+
+    /// Without this, every session could share every lock.
+    pub(super) fn has_room_to_share(&self) -> bool {
+        self.members.sharing < self.config.quota.locks.saturating_add(SESSIONS_MAX)
+    }
+
+    pub(super) fn has_room_to_wait(&self, slot: Slot) -> bool {
+        let quota = &self.config.quota;
+        self.members.waiting < quota.waiting
+            && self.members[slot].counts.waiting < quota.waiting_per_session
+    }
+}

@@ -1,0 +1,68 @@
+//! A client's side of the handshake, up to the server's answer to its `Hello`.
+
+use super::{Credential, Fault, Frame, Hello, Message, Opcode, Rejection};
+use crate::auth::{Denial, Expectation, Keys, Scope};
+
+/// Lets no word of a server's through until it has proved itself, if the client has keys.
+#[derive(Default)]
+pub enum Greeting {
+    /// There are no keys, or the server has proved itself.
+    #[default]
+    Trusting,
+    /// The challenge is due.
+    Opened(Keys, Scope, Vec<u8>),
+    /// The counterproof is due.
+    Proved(Box<Expectation>),
+}
+
+/// What a frame was to the handshake.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Heard {
+    /// A step on the way.
+    Step,
+    /// The answer to the `Hello`.
+    Answer,
+    /// A rejection from a server that has not proved itself, so it says nothing about a session.
+    Hearsay(Fault),
+}
+
+impl Greeting {
+    /// Sends `hello`.
+    pub fn open(hello: Hello, keys: Option<&Keys>, output: &mut Vec<u8>) -> Self {
+        let start = output.len();
+        hello.encode(output);
+        keys.map_or(Self::Trusting, |keys| {
+            Self::Opened(keys.clone(), hello.role.scope(), output[start..].into())
+        })
+    }
+
+    /// Takes the server's next frame. After an error or hearsay, the connection is to be dropped.
+    pub fn hear(
+        &mut self,
+        frame: &Frame,
+        body: &[u8],
+        output: &mut Vec<u8>,
+    ) -> Result<Heard, Denial> {
+        let is_challenge = frame.opcode() == Ok(Opcode::Challenge);
+        if let Self::Trusting = self {
+            return if is_challenge { Err(Denial::KeyNeeded) } else { Ok(Heard::Answer) };
+        }
+        if let Ok(Rejection { fault, .. }) = Rejection::decode(frame, body) {
+            return Ok(Heard::Hearsay(fault));
+        }
+        *self = match (&*self, Credential::decode(frame, body)) {
+            (Self::Opened(keys, scope, hello), Ok(Credential::Challenge(challenge))) => {
+                let (proof, expectation) = Expectation::prove(keys, *scope, hello, challenge)?;
+                Credential::Proof(&proof).encode(output);
+                Self::Proved(expectation.into())
+            }
+            (Self::Proved(expectation), Ok(Credential::Proof(counterproof))) => {
+                expectation.check(counterproof)?;
+                Self::Trusting
+            }
+            (Self::Opened(..), _) => return Err(Denial::Unguarded),
+            _ => return Err(Denial::Impostor),
+        };
+        Ok(Heard::Step)
+    }
+}
