@@ -60,6 +60,8 @@ enum Section {
     Client,
     /// Cache lines that two shards both change
     Sharing,
+    /// What scraping the metrics costs
+    Metrics,
     /// Standby servers on etcd
     Failover,
 }
@@ -83,6 +85,7 @@ fn main() -> Result<()> {
         Section::Recovery => sections::recovery::run(&args),
         Section::Turns => sections::turns::run(&args),
         Section::Client => sections::client::run(&args),
+        Section::Metrics => sections::metrics::run(&args),
         Section::Failover => sections::failover::run(&args),
         Section::Sharing => sections::sharing::run(),
     })

@@ -98,7 +98,7 @@ fn confined(program: &Path, directory: &Path, avoids_root: bool) -> Command {
     command
 }
 
-fn free_port() -> Result<u16> {
+pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
 }
 
@@ -161,10 +161,16 @@ impl Server {
         self.during(|| self.drive(load))
     }
 
-    /// The report of `heirlock bench`, which inherits the generator's core.
-    pub fn bench(&self, flags: &str) -> Result<serde_json::Value> {
+    /// A command of `heirlock` that prints JSON. It inherits the generator's core.
+    pub fn command(&self, name: &str) -> Result<Command> {
         let mut command = Command::new(heirlock()?);
-        command.args(["bench", "--json", "--server", &self.address.to_string()]);
+        command.args([name, "--json", "--server", &self.address.to_string()]);
+        Ok(command)
+    }
+
+    /// The report of `heirlock bench`.
+    pub fn bench(&self, flags: &str) -> Result<serde_json::Value> {
+        let mut command = self.command("bench")?;
         let output = self.during(|| Ok(command.args(flags.split_whitespace()).output()?))?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(serde_json::from_slice(&output.stdout)?)
@@ -188,7 +194,8 @@ impl Server {
         Ok(kibibytes.context("no Rss")?.parse::<f64>()? * 1024.0)
     }
 
-    fn drive(&self, load: Load) -> Result<Outcome> {
+    /// For use [`during`](Self::during) a measurement.
+    pub fn drive(&self, load: Load) -> Result<Outcome> {
         match self.system {
             System::Floor => drive::run::<Echo>(self.address, load),
             System::Heirlock | System::HeirlockAsleep => drive::run::<Heirlock>(self.address, load),

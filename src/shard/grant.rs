@@ -94,7 +94,7 @@ impl Visit<'_> {
             }
         } else if self.would_deadlock(place, mode) {
             self.refuse(owner, None, Refusal::Deadlock);
-        } else if !self.shard.has_room_to_wait(owner.slot) {
+        } else if !self.has_room_to_wait(owner.slot) {
             self.refuse(owner, None, Refusal::Limit);
         } else {
             self.lock.waiters.insert(place, waiter);
@@ -104,18 +104,6 @@ impl Visit<'_> {
             }
         }
         Ok(())
-    }
-
-    fn has_room_for(&self, slot: Slot) -> bool {
-        let is_shared = !self.lock.holds.is_empty();
-        self.shard.has_room_for_a_hold(slot)
-            && self.fits_the_table()
-            && (!is_shared || self.shard.has_room_to_share())
-    }
-
-    pub fn fits_the_table(&self) -> bool {
-        let is_new = self.lock.holds.is_empty() && self.lock.is_plain();
-        !is_new || self.shard.has_room_for_a_lock()
     }
 
     /// Whether a session that would stand behind `place` holds a mode that blocks `mode` (G3).

@@ -2,6 +2,7 @@
 
 use super::Shard;
 use super::members::Slot;
+use super::visit::Visit;
 use crate::model::limits::{
     LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT, WAITING_PER_SESSION_MAX,
 };
@@ -53,15 +54,27 @@ impl Shard {
     pub(super) fn has_room_for_a_hold(&self, slot: Slot) -> bool {
         self.members[slot].counts.entries < self.config.quota.locks_per_session
     }
+}
 
-    /// Without this, every session could share every lock.
-    pub(super) fn has_room_to_share(&self) -> bool {
-        self.members.sharing < self.config.quota.locks.saturating_add(SESSIONS_MAX)
+/// The lock that is being visited is counted out meanwhile, so its own share is added here.
+impl Visit<'_> {
+    pub fn has_room_for(&self, slot: Slot) -> bool {
+        // Without a bound on these, every session could share every lock.
+        let sharing = self.shard.members.sharing + self.lock.holds.len();
+        let sharing_max = self.shard.config.quota.locks + SESSIONS_MAX;
+        self.shard.has_room_for_a_hold(slot)
+            && self.fits_the_table()
+            && (self.lock.holds.is_empty() || sharing <= sharing_max)
     }
 
-    pub(super) fn has_room_to_wait(&self, slot: Slot) -> bool {
-        let quota = &self.config.quota;
-        self.members.waiting < quota.waiting
-            && self.members[slot].counts.waiting < quota.waiting_per_session
+    pub fn fits_the_table(&self) -> bool {
+        let is_new = self.lock.holds.is_empty() && self.lock.is_plain();
+        !is_new || self.shard.has_room_for_a_lock()
+    }
+
+    pub fn has_room_to_wait(&self, slot: Slot) -> bool {
+        let (members, quota) = (&self.shard.members, &self.shard.config.quota);
+        members.waiting + self.lock.waiters.len() + self.lock.claims.len() < quota.waiting
+            && members[slot].counts.waiting < quota.waiting_per_session
     }
 }

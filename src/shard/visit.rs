@@ -8,7 +8,7 @@ use crate::model::LockId;
 use crate::wire::{Message, ShardReply};
 
 /// A lock in its full form, with what the rules need around it. The rules are its methods, in
-/// `grant.rs`, `inherit.rs` and `restate.rs`.
+/// `grant.rs`, `inherit.rs`, `quota.rs` and `restate.rs`.
 pub struct Visit<'a> {
     pub shard: &'a mut Shard,
     pub lock: &'a mut Lock,

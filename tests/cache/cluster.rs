@@ -23,19 +23,25 @@ pub struct Cluster {
     pub directory: TempDir,
     /// Where nodes that start from now on look for the store, if not at its own address.
     pub store_relay: Option<String>,
+    /// For the store.
+    pub store_flags: String,
     size: usize,
 }
 
 impl Cluster {
     /// With only the lock server running.
     pub fn bare(size: usize) -> Self {
-        let server = Server::start("--recovery-period unlimited");
+        Self::around(Server::start("--recovery-period unlimited"), size)
+    }
+
+    pub fn around(server: Server, size: usize) -> Self {
         Self {
             nodes: Default::default(),
             store: None,
             server,
             directory: TempDir::new().unwrap(),
             store_relay: None,
+            store_flags: String::new(),
             size,
         }
     }
@@ -51,8 +57,12 @@ impl Cluster {
     }
 
     pub fn start_store(&mut self) {
-        let mut command =
-            heirlock(&format!("store --listen {} --size {}", self.address(0), self.size));
+        let mut command = heirlock(&format!(
+            "store --listen {} --size {} {}",
+            self.address(0),
+            self.size,
+            self.store_flags
+        ));
         let mut store = Process::spawn(command.arg("--file").arg(self.volume()));
         assert_eq!(store.next_line().unwrap(), format!("listening on tcp://{}", self.address(0)));
         self.store = Some(store);
@@ -101,10 +111,7 @@ impl Cluster {
 
     #[track_caller]
     pub fn await_log(&mut self, node: usize, text: &str) {
-        let process = self.node(node);
-        eventually(|| {
-            process.read_stderr().contains(text).then_some(()).ok_or(format!("no {text:?}"))
-        });
+        self.node(node).await_log(text, 1);
     }
 
     /// The lock server's loopback address is this test's alone, and these ports are never handed

@@ -6,6 +6,7 @@ mod harness;
 
 mod cluster;
 mod failover;
+mod keys;
 mod nbd;
 mod protocol;
 mod upkeep;

@@ -10,6 +10,7 @@ mod backup_first;
 mod bench;
 mod demo;
 mod frames;
+mod keys;
 mod leases;
 mod operator;
 mod restart;

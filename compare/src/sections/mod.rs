@@ -3,6 +3,7 @@
 pub mod client;
 pub mod failover;
 pub mod load;
+pub mod metrics;
 pub mod recovery;
 pub mod shapes;
 pub mod sharing;

@@ -1,8 +1,10 @@
 //! A shard's longest turn in CPU time, system calls included, as its debug log gives it.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use heirlock::{Backup, Config, Connection, Event, LockId, Mode, Release, Request};
 
 use super::await_event;
@@ -15,7 +17,7 @@ use crate::server::{Server, System};
 
 type Ordeal = fn(&Server) -> Result<()>;
 
-const ORDEALS: [(&str, Ordeal); 3] = [
+const ORDEALS: [(&str, Ordeal); 4] = [
     ("longest turn in ms, growing to 10 M locks", |server| {
         server.during(|| Ballast::<Heirlock>::open(server.address)?.hold(10_000_000))
     }),
@@ -23,6 +25,7 @@ const ORDEALS: [(&str, Ordeal); 3] = [
         server.bench("--failover 1000000 --duration 1ms").map(drop)
     }),
     ("serving a queue of 1,000", |server| server.during(|| serve_queues(server))),
+    ("listing 1 M", |server| server.during(|| list(server, 1_000_000))),
 ];
 
 pub fn run(args: &Args) -> Result<()> {
@@ -43,6 +46,14 @@ fn longest_turn(ordeal: Ordeal) -> Result<f64> {
     let lines = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let longest = lines.filter_map(|line| line["cpu_us"].as_u64()).max();
     Ok(longest.context("no turn was logged")? as f64 / 1e3)
+}
+
+fn list(server: &Server, locks: usize) -> Result<()> {
+    Ballast::<Heirlock>::open(server.address)?.hold(locks)?;
+    let mut listing = server.command("locks")?.stdout(Stdio::piped()).spawn()?;
+    let rows = BufReader::new(listing.stdout.take().expect("it is piped")).lines().count();
+    ensure!(listing.wait()?.success() && rows == locks, "{rows} of {locks} locks were listed");
+    Ok(())
 }
 
 /// 1,000 readers who are granted all at once, and then 1,000 writers who go one by one.

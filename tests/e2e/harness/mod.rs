@@ -1,7 +1,9 @@
 //! Starts processes, and waits for what they say.
 
 pub mod environment;
+mod keyring;
 mod process;
+mod raw;
 mod server;
 mod shell;
 
@@ -10,7 +12,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+pub use keyring::Keyring;
 pub use process::{Outcome, Process, heirlock};
+pub use raw::{Raw, encode};
 pub use server::Server;
 pub use shell::Shell;
 

@@ -97,6 +97,15 @@ impl Process {
         Outcome { status, lines, stderr: self.read_stderr() }
     }
 
+    /// Waits until its standard error has `text` this many times.
+    #[track_caller]
+    pub fn await_log(&self, text: &str, count: usize) {
+        eventually(|| {
+            let log = self.read_stderr();
+            if log.matches(text).count() >= count { Ok(()) } else { Err(log) }
+        });
+    }
+
     pub fn read_stderr(&self) -> String {
         fs::read_to_string(&self.stderr).unwrap_or_default()
     }

@@ -1,0 +1,71 @@
+//! What scraping the metrics costs a shard.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Args;
+use crate::drive::Load;
+use crate::rounds::Target::{AtLeast, AtMost};
+use crate::rounds::{interleave, targets};
+use crate::server::{Server, System, free_port};
+
+const SCRAPES_PER_SECOND: u32 = 10;
+const SCRAPES_TIMED: u32 = 500;
+
+pub fn run(args: &Args) -> Result<()> {
+    let address = format!("127.0.0.1:{}", free_port()?);
+    let server = Server::start_with(System::Heirlock, &["--metrics-listen", &address])?;
+    let rate = |is_scraped| {
+        let is_over = AtomicBool::new(!is_scraped);
+        thread::scope(|scope| {
+            let scraper = scope.spawn(|| {
+                while !is_over.load(Ordering::Relaxed) {
+                    scrape(&address)?;
+                    thread::sleep(Duration::from_secs(1) / SCRAPES_PER_SECOND);
+                }
+                anyhow::Ok(())
+            });
+            server.during(|| {
+                let outcome = server.drive(Load::closed((4, 64), args.time));
+                is_over.store(true, Ordering::Relaxed);
+                scraper.join().expect("it does not panic")?;
+                Ok(outcome?.pairs_per_second)
+            })
+        })
+    };
+    // Finer than a machine's noise lets a ratio of rates be.
+    let share = || {
+        let before = shard_seconds(&server)?;
+        (0..SCRAPES_TIMED).try_for_each(|_| scrape(&address))?;
+        let each = (shard_seconds(&server)? - before) / f64::from(SCRAPES_TIMED);
+        Ok(100.0 * each * f64::from(SCRAPES_PER_SECOND))
+    };
+    let figures =
+        interleave(args.rounds, || Ok(vec![rate(false)?, rate(true)?, server.during(share)?]))?;
+    targets([
+        ("4×64, scraped ten times a second ÷ never", figures[1].over(&figures[0]), AtLeast(0.98)),
+        ("% of the shard's time that those scrapes take", figures[2].clone(), AtMost(2.0)),
+    ]);
+    Ok(())
+}
+
+fn scrape(address: &str) -> Result<()> {
+    let (mut stream, mut response) = (TcpStream::connect(address)?, String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    stream.read_to_string(&mut response)?;
+    ensure!(response.contains("heirlock_grants_total"), "{response}");
+    Ok(())
+}
+
+fn shard_seconds(server: &Server) -> Result<f64> {
+    let mut threads =
+        fs::read_dir(format!("/proc/{}/task", server.id()))?.flatten().map(|it| it.path());
+    let shard = threads.find(|it| fs::read(it.join("comm")).is_ok_and(|name| name == b"shard-0\n"));
+    let figures = fs::read_to_string(shard.context("there is no shard")?.join("schedstat"))?;
+    Ok(figures.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
+}

@@ -1,0 +1,90 @@
+# Prometheus alert rules for servers that are scraped as the job "heirlock".
+# docs/operations.md says what to do about each.
+groups:
+  - name: heirlock
+    rules:
+      - alert: HeirlockNoActiveServer
+        expr: (sum by (job) (heirlock_active) == 0) or absent(heirlock_active)
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "No server is granting locks."
+      - alert: HeirlockServerDown
+        expr: up{job="heirlock"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer its scrapes."
+      - alert: HeirlockStandbyCutOff
+        expr: heirlock_etcd_unusable == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use etcd, so it could not take over."
+      - alert: HeirlockRecordStuck
+        expr: heirlock_record_lag_seconds > 5
+        labels: { severity: critical }
+        annotations:
+          summary: "The record is not being written, so no failed node's locks are handed on."
+      - alert: HeirlockKnowledgeLost
+        expr: heirlock_knowledge_lost > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Storage may lack a failed node's writes, on locks that the server cannot name."
+      - alert: HeirlockUnrecoveredLocks
+        expr: sum without (shard) (heirlock_marks) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Storage may lack a failed node's writes on {{ $value }} locks."
+      - alert: HeirlockRecoveryStuck
+        expr: heirlock_recoveries_open > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests are waiting for a backup."
+      - alert: HeirlockBackupDidNotFinish
+        expr: increase(heirlock_recoveries_undone_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A recovery ended without the backup saying that it was done."
+      - alert: HeirlockGraceStuck
+        expr: heirlock_grace == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Nothing has been granted since a restart."
+      - alert: HeirlockSessionsFailing
+        expr: increase(heirlock_session_failures_total[15m]) > 3
+        labels: { severity: warning }
+        annotations:
+          summary: "Sessions keep failing."
+      - alert: HeirlockRequestsStuck
+        expr: heirlock_waiters > 0 and rate(heirlock_grants_total[2m]) == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests wait on shard {{ $labels.shard }}, which grants nothing."
+      - alert: HeirlockAtLimit
+        expr: increase(heirlock_limit_refusals_total[5m]) > 0 or increase(heirlock_connections_refused_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Requests or connections are being refused because of a limit."
+      - alert: HeirlockNearLimit
+        expr: heirlock_locks / heirlock_locks_limit > 0.8 or heirlock_sessions / heirlock_sessions_limit > 0.8
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Locks or sessions are at {{ $value | humanizePercentage }} of their limit."
+      - alert: HeirlockShardSaturated
+        expr: rate(heirlock_shard_busy_seconds_total[5m]) > 0.8
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Shard {{ $labels.shard }} is busy nearly all the time."
+      - alert: HeirlockHandshakesFailing
+        expr: rate(heirlock_handshake_failures_total[5m]) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Something keeps connecting without getting in."

@@ -1,0 +1,26 @@
+rule_files: [../../packaging/alerts.yml]
+tests:
+  - name: a failover is quiet, and the loss of both servers is not
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_active{job="heirlock",instance="a"}', values: 1 1 0 0 0 0 0 }
+      - { series: 'heirlock_active{job="heirlock",instance="b"}', values: 0 0 1 1 0 0 0 }
+    alert_rule_test:
+      - { eval_time: 3m, alertname: HeirlockNoActiveServer, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: HeirlockNoActiveServer
+        exp_alerts:
+          - exp_labels: { severity: critical, job: heirlock }
+            exp_annotations: { summary: No server is granting locks. }
+  - name: marks alarm only if the heir does not clear them
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_marks{shard="0"}', values: 0 900 0 2+0x8 }
+      - { series: 'heirlock_marks{shard="1"}', values: 0 800 0 1+0x8 }
+    alert_rule_test:
+      - { eval_time: 6m, alertname: HeirlockUnrecoveredLocks, exp_alerts: [] }
+      - eval_time: 9m
+        alertname: HeirlockUnrecoveredLocks
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: "Storage may lack a failed node's writes on 3 locks." }

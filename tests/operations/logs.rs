@@ -1,0 +1,54 @@
+//! What the log says, and that it holds nothing up.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::{Process, Server, assert_fits, heirlock};
+
+#[test]
+fn a_failure_and_its_recovery_take_a_few_lines_of_json() {
+    let server = Server::start("--log-format json --recovery-period unlimited");
+    let [mut primary, mut backup] = ["--node 1 --backup 2", "--node 2"].map(|it| server.shell(it));
+    primary.acquire("data", "ex");
+    server.fence(&mut primary);
+    backup.expect_failure_of(&primary);
+    server.run(&format!("recovery close {}", primary.session)).succeeds();
+    server.run("marks clear data").succeeds();
+    server.process.await_log("recovery finished", 1);
+    server.process.await_log("an operator cleared the marks", 1);
+
+    let log = server.process.read_stderr();
+    let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let story = json!([
+        {"message": "joined", "backup": 2},
+        {"message": "its lease is renewed no more", "cause": "an operator vouched that it is off"},
+        {"message": "failed", "node": 1},
+        {"message": "recovery opened", "backup": 2},
+        {"message": "recovery closed", "reason": "an operator closed it"},
+        {"message": "recovery finished; no mark is left"},
+    ]);
+    assert_fits(&lines.filter(|line| line["session"] == *primary.session).collect(), story);
+}
+
+#[test]
+fn a_log_that_nobody_reads_blocks_nothing() {
+    let (_unread, mut full) = std::io::pipe().unwrap();
+    let capacity = rustix::pipe::fcntl_getpipe_size(&full).unwrap();
+    full.write_all(&vec![0; capacity]).unwrap();
+    let directory = TempDir::new().unwrap();
+    let mut command = heirlock("serve --listen 127.0.0.1:0 --log-level debug --state-dir");
+    let mut server =
+        command.arg(directory.path()).stderr(full).stdout(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let words = format!(
+        "bench --duration 100ms --connections 8 --server {}",
+        line.rsplit(' ').next().unwrap()
+    );
+    let outcome = Process::run(&mut heirlock(&words));
+    server.kill().unwrap();
+    server.wait().unwrap();
+    outcome.succeeds();
+}

@@ -1,0 +1,151 @@
+//! The metrics, the probes and the alert rules, held to Prometheus's own tool.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use heirlock::internals::model::limits::SCRAPERS_MAX;
+use rustix::process::Signal;
+
+use crate::harness::{Process, Server, eventually};
+
+const FLAG: &str = "--metrics-listen 127.0.0.1:0";
+const RULES: &str = include_str!("../../packaging/alerts.yml");
+
+struct Endpoint(String);
+
+impl Endpoint {
+    fn of(server: &mut Server) -> Self {
+        Self(
+            server
+                .process
+                .next_line()
+                .unwrap()
+                .strip_prefix("listening on http://")
+                .unwrap()
+                .into(),
+        )
+    }
+
+    fn send(&self, request: &str) -> (u16, String) {
+        let (mut stream, mut response) = (TcpStream::connect(&self.0).unwrap(), String::new());
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    fn get(&self, path: &str) -> (u16, String) {
+        self.send(&format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"))
+    }
+
+    /// Waits until each metric, summed over its labels, has its value.
+    #[track_caller]
+    fn await_values(&self, expected: &[(&str, f64)]) {
+        eventually(|| {
+            let page = self.get("/metrics").1;
+            let sum = |name: &str| -> f64 {
+                let samples =
+                    page.lines().filter_map(|it| it.strip_prefix("heirlock_")?.strip_prefix(name));
+                let own = samples.filter(|rest| rest.starts_with([' ', '{']));
+                own.map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+            };
+            let wrong = expected.iter().find(|&&(name, value)| sum(name) != value);
+            wrong.map_or(Ok(()), |wrong| Err(format!("{wrong:?} in\n{page}")))
+        });
+    }
+}
+
+fn promtool(words: &str) -> Command {
+    let mut command = Command::new("promtool");
+    command.args(words.split(' ')).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/packaging"));
+    command
+}
+
+#[test]
+fn the_counts_follow_a_failure_and_its_recovery() {
+    let mut server = Server::start(&format!("{FLAG} --recovery-period unlimited"));
+    let endpoint = Endpoint::of(&mut server);
+    let [mut primary, mut backup, mut reader] =
+        ["--node 1 --backup 2", "--node 2", "--node 3"].map(|it| server.shell(it));
+    primary.acquire("data", "ex");
+    reader.send("acquire data pr nowait").expect_refusal("data", "would-block");
+    reader.send("acquire data pr");
+    server.fence(&mut primary);
+    endpoint.await_values(&[
+        ("active", 1.0),
+        ("sessions", 2.0),
+        ("session_failures_total", 1.0),
+        ("recoveries_open", 1.0),
+        ("marks", 1.0),
+        ("waiters", 1.0),
+        ("refusals_total", 1.0),
+        ("wait_seconds_count", 0.0),
+    ]);
+
+    backup.expect_failure_of(&primary);
+    backup.claim(&primary, "data");
+    server.run(&format!("recovery close {}", primary.session)).succeeds();
+    backup.expect_recall("data", "pr");
+    backup.release("data settled");
+    endpoint.await_values(&[
+        ("recoveries_open", 0.0),
+        ("recoveries_total", 1.0),
+        ("recoveries_undone_total", 1.0),
+        ("marks", 0.0),
+        ("grants_total", 3.0),
+        ("claims_total", 1.0),
+        ("recalls_total", 2.0),
+        ("queued_total", 1.0),
+        ("wait_seconds_count", 1.0),
+    ]);
+
+    let page = endpoint.get("/metrics").1;
+    let mut check = Process::spawn(&mut promtool("check metrics"));
+    check.write(&page);
+    assert_eq!(check.finish().succeeds().stderr, "");
+    let words = RULES.split(|it: char| !it.is_alphanumeric() && it != '_');
+    for name in words.filter(|word| word.starts_with("heirlock_")) {
+        assert!(page.contains(&format!("\n{name}")), "the alert rules name {name}");
+    }
+}
+
+#[test]
+fn the_alert_rules_fire_when_they_should_and_each_has_its_remedy() {
+    Process::run(&mut promtool("check rules alerts.yml")).succeeds();
+    Process::run(&mut promtool("test rules ../tests/operations/alerts.yml")).succeeds();
+    for alert in RULES.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
+        assert!(
+            include_str!("../../docs/operations.md").contains(&format!("`{alert}`")),
+            "{alert}"
+        );
+    }
+}
+
+#[test]
+fn it_is_healthy_but_not_ready_in_grace() {
+    let mut server = Server::start(FLAG);
+    assert_eq!(Endpoint::of(&mut server).get("/readyz"), (200, "ready\n".into()));
+    let holder = server.shell("");
+    holder.process.signal(Signal::STOP);
+    server.process.end_with(Signal::KILL);
+    server.restart(FLAG);
+    let endpoint = Endpoint::of(&mut server);
+    assert_eq!(endpoint.get("/readyz"), (503, "in grace\n".into()));
+    assert_eq!(["/healthz", "/activez?why"].map(|path| endpoint.get(path).0), [200; 2]);
+    holder.process.signal(Signal::CONT);
+    eventually(|| Some(endpoint.get("/readyz")).filter(|it| it.0 == 200).ok_or("not ready".into()));
+}
+
+#[test]
+fn idle_and_bad_requests_keep_no_scrape_out() {
+    let mut server = Server::start(FLAG);
+    let endpoint = Endpoint::of(&mut server);
+    let _idle =
+        Vec::from_iter((0..3 * SCRAPERS_MAX).map(|_| TcpStream::connect(&endpoint.0).unwrap()));
+    assert_eq!(endpoint.send("\x01\x02\r\n\r\n").0, 400);
+    assert_eq!(endpoint.send("POST /metrics HTTP/1.0\r\n\r\n").0, 501);
+    assert_eq!(endpoint.send("HEAD /metrics HTTP/1.0\r\n\r\n"), (200, String::new()));
+    assert_eq!(endpoint.get("/").0, 404);
+    endpoint.await_values(&[("active", 1.0)]);
+    server.process.end_with(Signal::TERM).succeeds();
+}
