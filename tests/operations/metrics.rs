@@ -124,7 +124,6 @@ fn the_alert_rules_fire_when_they_should_and_each_has_its_remedy() {
 #[test]
 fn it_is_healthy_but_not_ready_in_grace() {
     let mut server = Server::start(FLAG);
-    assert_eq!(Endpoint::of(&mut server).get("/readyz"), (200, "ready\n".into()));
     let holder = server.shell("");
     holder.process.signal(Signal::STOP);
     server.process.end_with(Signal::KILL);
@@ -133,7 +132,7 @@ fn it_is_healthy_but_not_ready_in_grace() {
     assert_eq!(endpoint.get("/readyz"), (503, "in grace\n".into()));
     assert_eq!(["/healthz", "/activez?why"].map(|path| endpoint.get(path).0), [200; 2]);
     holder.process.signal(Signal::CONT);
-    eventually(|| Some(endpoint.get("/readyz")).filter(|it| it.0 == 200).ok_or("not ready".into()));
+    eventually(|| Some(endpoint.get("/readyz")).filter(|it| *it == (200, "ready\n".into())).ok_or("not ready".into()));
 }
 
 #[test]

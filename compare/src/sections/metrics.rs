@@ -20,7 +20,7 @@ const SCRAPES_TIMED: u32 = 500;
 pub fn run(args: &Args) -> Result<()> {
     let address = format!("127.0.0.1:{}", free_port()?);
     let server = Server::start_with(System::Heirlock, &["--metrics-listen", &address])?;
-    let rate = |is_scraped| {
+    let rate = |is_scraped: bool| {
         let is_over = AtomicBool::new(!is_scraped);
         thread::scope(|scope| {
             let scraper = scope.spawn(|| {
