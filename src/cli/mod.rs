@@ -2,21 +2,25 @@
 
 mod bench;
 mod cache_node;
+mod completions;
 mod daemon;
 mod demo;
 mod etcd;
 mod evict;
 mod locks;
 mod logging;
+mod manual;
 mod marks;
 mod nodes;
 mod operator;
 mod options;
 mod recovery;
+mod run;
 mod serve;
 mod shell;
 mod status;
 mod store;
+mod systemd;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -41,6 +45,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Drive one session a line at a time, by hand or from a pipe
     Shell(shell::Args),
+    /// Run a command while holding a lock, like flock(1) for a cluster
+    Run(run::Args),
     /// Show the server's totals
     Status,
     /// List the live sessions
@@ -63,6 +69,10 @@ enum Command {
     Store(store::Args),
     /// Run a reference cache node, which exports the store over NBD
     CacheNode(cache_node::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
+    /// Print the manual page, as roff; read it with `heirlock manual | man -l -`
+    Manual,
 }
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
@@ -74,6 +84,10 @@ pub fn run() -> ExitCode {
         Command::CacheNode(args) => cache_node::run(&shared, args),
         Command::Serve(args) => serve::run(*args),
         Command::Shell(args) => shell::run(&shared, args),
+        Command::Run(args) => match run::run(&shared, args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Status => status::run(&shared),
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),
@@ -82,6 +96,8 @@ pub fn run() -> ExitCode {
         Command::Marks(action) => marks::run(&shared, action),
         Command::Migrate(args) => etcd::migrate(args),
         Command::Bench(args) => bench::run(&shared, args),
+        Command::Completions(args) => completions::run(args),
+        Command::Manual => manual::run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read our output has seen enough, as in `heirlock locks | head`.

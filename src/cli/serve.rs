@@ -83,7 +83,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let _logs = logging::start(&args.log);
     let server = Server::start(args.into_config()?)?;
     [server.url()].into_iter().chain(server.rdma_url()).for_each(|url| daemon::announce(&url));
+    super::systemd::notify_ready();
     pollster::block_on(stop);
+    super::systemd::notify_stopping();
     drop(server);
     tracing::info!("stopped");
     Ok(())

@@ -1,0 +1,86 @@
+//! Waiting for the lock.
+
+use std::time::Duration;
+
+use heirlock::internals::model::Time;
+use heirlock::{Config, Error, Event, Grant, Refusal, Request};
+use nix::sys::signal::Signal;
+
+use super::Args;
+use super::session::Session;
+use super::signals::{self, Signals};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("it is busy (would-block); `heirlock locks` shows who has it")]
+    Busy,
+    #[error("timeout; `heirlock locks` shows who has it")]
+    Timeout,
+    #[error("the server does not answer; check that `heirlock serve` runs")]
+    Silence,
+    #[error("interrupted by {0}")]
+    Interrupted(Signal),
+    #[error(transparent)]
+    Client(#[from] Error),
+}
+
+pub fn acquire<'a>(
+    config: &Config,
+    args: &Args,
+    signals: &'a Signals,
+) -> Result<(Session<'a>, Grant), Failure> {
+    let timeout = args.timeout.filter(|timeout| !timeout.is_zero());
+    let give_up_at = timeout.map_or(Time::NEVER, |timeout| Time::now() + timeout);
+    loop {
+        let mut session = Session::start(config.clone(), args.lease, signals)?;
+        let failure = match await_grant(&mut session, args, signals, give_up_at) {
+            Ok(grant) => return Ok((session, grant)),
+            Err(failure) => failure,
+        };
+        session.withdraw();
+        match failure {
+            // It leaves the queue meanwhile: a grant to a stopped process would end as a mark.
+            Failure::Interrupted(signal) if signals::suspends(signal) => {
+                signals::take_effect(signal).map_err(Error::from)?;
+            }
+            failure => return Err(failure),
+        }
+    }
+}
+
+fn await_grant(
+    session: &mut Session,
+    args: &Args,
+    signals: &Signals,
+    give_up_at: Time,
+) -> Result<Grant, Failure> {
+    let nowait = args.nowait || args.timeout == Some(Duration::ZERO);
+    let request = Request::new(args.mode);
+    session.ask(args.lock.as_str().into(), if nowait { request.nowait() } else { request })?;
+    let (mut granted, mut is_answering) = (None, false);
+    loop {
+        session.wait(None, give_up_at)?;
+        if let Some(signal) = signals.next_interruption().map_err(Error::from)? {
+            return Err(Failure::Interrupted(signal));
+        }
+        while let Some(event) = session.next_event() {
+            match event {
+                Event::Granted { grant, .. } => granted = Some(grant),
+                Event::Refused { reason: Refusal::WouldBlock, .. } => return Err(Failure::Busy),
+                Event::Refused { reason, .. } => return Err(Error::Refused(reason).into()),
+                Event::Lost(error) => return Err(error.into()),
+                Event::Ready { .. } | Event::Resumed => is_answering = true,
+                Event::Jeopardy if nowait => return Err(Failure::Silence),
+                Event::Jeopardy => is_answering = false,
+                _ => {}
+            }
+        }
+        // With the lease nearly over, the command would be killed as it starts.
+        if let Some(grant) = granted.filter(|_| Time::now() < session.kill_at()) {
+            return Ok(grant);
+        }
+        if Time::now() >= give_up_at {
+            return Err(if is_answering { Failure::Timeout } else { Failure::Silence });
+        }
+    }
+}

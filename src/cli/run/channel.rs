@@ -1,0 +1,85 @@
+//! What `run` and its guardian tell each other. Its end tells either that the other has died.
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const MESSAGE_BYTES_MAX: usize = 256;
+
+/// Times are nanoseconds on the clock that runs through suspend, so a delay cannot extend them.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Start { token: u64, unrecovered: bool, kill_at: u64 },
+    Renew { kill_at: u64 },
+    Pass { signal: i32, from_terminal: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Stopped {
+        command: i32,
+        signal: i32,
+    },
+    /// It has been killed, or may not be, and is still there.
+    Lingering {
+        process: i32,
+    },
+    /// The command ended by itself, and its tree is gone.
+    Finished {
+        status: u8,
+        signal: Option<i32>,
+    },
+    /// The time ran out first, and the tree is gone.
+    Expired,
+}
+
+pub enum Heard<T> {
+    Message(T),
+    Nothing,
+    End,
+}
+
+/// Neither sending nor receiving ever waits.
+pub struct Channel<Out, In>(OwnedFd, PhantomData<(Out, In)>);
+
+pub fn pair() -> io::Result<(Channel<Order, Report>, Channel<Report, Order>)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+    Ok((Channel(one, PhantomData), Channel(other, PhantomData)))
+}
+
+impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
+    /// A message to a dead or long stopped peer is lost, which at worst gets the command killed.
+    pub fn send(&self, message: Out) {
+        let bytes = serde_json::to_vec(&message).expect("it is plain data");
+        let _ = net::send(&self.0, &bytes, SendFlags::NOSIGNAL);
+    }
+
+    pub fn receive(&self) -> Heard<In> {
+        let mut bytes = [0; MESSAGE_BYTES_MAX];
+        match net::recv(&self.0, &mut bytes, RecvFlags::empty()) {
+            Ok((length, _)) => {
+                serde_json::from_slice(&bytes[..length]).map_or(Heard::End, Heard::Message)
+            }
+            Err(Errno::AGAIN) => Heard::Nothing,
+            // The peer left messages unread. This is said once, ahead of its last words.
+            Err(Errno::CONNRESET) => self.receive(),
+            Err(_) => Heard::End,
+        }
+    }
+
+    pub fn hang_up(&self) {
+        let _ = net::shutdown(&self.0, Shutdown::Write);
+    }
+}
+
+impl<Out, In> AsFd for Channel<Out, In> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

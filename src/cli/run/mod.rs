@@ -1,0 +1,152 @@
+//! `heirlock run`: a command under a lock.
+//!
+//! There are three processes. `run` has the session. Its child, the guardian, is told how long the
+//! lease lasts, and is the parent of the command. Each of the two kills the command's tree when
+//! that time comes or the other dies. The command stays in `run`'s process group, so the terminal
+//! and the shell's job control reach it directly.
+
+mod acquire;
+mod channel;
+mod fork;
+mod guardian;
+mod launch;
+mod session;
+mod signals;
+mod supervise;
+mod tree;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::ValueHint;
+use heirlock::{Error, Grant, Mode};
+use nix::sys::signal::Signal;
+
+use super::options::{Shared, duration};
+use acquire::Failure;
+use guardian::Guardian;
+use signals::Signals;
+use supervise::Ending;
+
+/// `EX_TEMPFAIL`
+const NOT_GOT: u8 = 75;
+
+const HELP: &str = "\
+The command gets HEIRLOCK_TOKEN, the fencing token, and HEIRLOCK_UNRECOVERED, 0 or 1.
+It is killed, with all of its descendants, before the lease can run out.
+The exit status is the command's, 128 + N if signal N ended it, 126 if it cannot
+be run, 127 if it is not found, or 75 if the lock was not got.";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// A number, a pair A:B or a name
+    lock: String,
+
+    /// The mode to hold it in: nl, cr, cw, pr, pw or ex
+    #[arg(long, default_value = "ex")]
+    mode: Mode,
+
+    /// Exit with 75 rather than wait for the lock
+    #[arg(long, conflicts_with = "timeout")]
+    nowait: bool,
+
+    /// Exit with 75 if the lock is not got in this time; 0 is --nowait
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    timeout: Option<Duration>,
+
+    /// How long the session outlives its last heartbeat: 50ms to 60s
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "3s")]
+    lease: Duration,
+
+    /// Clear the lock's marks if the command exits with 0. You vouch that it repairs the data
+    #[arg(long)]
+    settle: bool,
+
+    /// The program to run, and its arguments
+    #[arg(last = true, required = true, value_hint = ValueHint::CommandName)]
+    command: Vec<OsString>,
+}
+
+pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
+    if args.settle && !args.mode.is_dirty() {
+        let refusal = format!("--settle needs --mode pw or ex, not {}", args.mode);
+        return Err(Error::Config(refusal).into());
+    }
+    let config = shared.config().lease(args.lease);
+    let signals = Signals::intercept()?;
+    // Before connecting, so that it shares no socket and no RDMA memory with the session.
+    let guardian = Guardian::start(&args.command, signals.inherited_mask())
+        .context("cannot start the process that guards the command")?;
+
+    let (mut session, grant) = match acquire::acquire(&config, &args, &signals) {
+        Ok(held) => held,
+        Err(Failure::Client(error @ Error::Config(_))) => return Err(error.into()),
+        Err(Failure::Interrupted(signal)) => {
+            drop(guardian);
+            signals::take_effect(signal)?;
+            return Ok(status_for(signal as i32).into());
+        }
+        Err(failure) => {
+            say(format_args!("did not get lock {:?}: {failure}", args.lock));
+            return Ok(NOT_GOT.into());
+        }
+    };
+    warn_of_marks(&args, &grant);
+
+    match supervise::supervise(&mut session, guardian, &signals, &grant)? {
+        Ending::Finished { status, by_ctrl_c } => {
+            let settled = (args.settle && status == 0).then_some(grant.lock);
+            if let Err(error) = session.release(settled) {
+                say(format_args!(
+                    "the command has ended, but the release of lock {:?} is unconfirmed: {error}; \
+                     check `heirlock marks list`",
+                    args.lock
+                ));
+            }
+            if by_ctrl_c {
+                // A shell leaves its loop or script only if the child died of the signal.
+                signals::take_effect(Signal::SIGINT)?;
+            }
+            Ok(status.into())
+        }
+        Ending::Killed(cause) => {
+            session.abandon();
+            say(format_args!("killed the command under lock {:?}: {cause}", args.lock));
+            Ok(status_for(Signal::SIGKILL as i32).into())
+        }
+    }
+}
+
+fn warn_of_marks(Args { lock, settle, .. }: &Args, grant: &Grant) {
+    if grant.unrecovered {
+        let remedy = match settle {
+            true => "the mark is cleared if the command succeeds",
+            false => "repair it under --settle, or use `heirlock marks clear`",
+        };
+        say(format_args!(
+            "warning: lock {lock:?} is unrecovered: a writer failed, and its data may be \
+             incomplete; {remedy}"
+        ));
+    }
+    if grant.suspect {
+        say(format_args!(
+            "warning: lock {lock:?} is suspect: the server has lost track of a failed writer's \
+             locks; see `heirlock recovery list`"
+        ));
+    }
+}
+
+/// What a shell reports for a process that this signal ended.
+fn status_for(signal: i32) -> u8 {
+    128 + signal as u8
+}
+
+fn say(message: impl Display) {
+    // One write keeps the line whole beside the command's, and a closed pipe must not end `run`.
+    let _ = io::stderr().write_all(format!("heirlock: {message}\n").as_bytes());
+}
