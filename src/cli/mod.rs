@@ -2,6 +2,7 @@
 
 mod bench;
 mod cache_node;
+mod completions;
 mod daemon;
 mod demo;
 mod etcd;
@@ -9,16 +10,19 @@ mod evict;
 mod keygen;
 mod locks;
 mod logging;
+mod manual;
 mod marks;
 mod nodes;
 mod operator;
 mod options;
 mod printer;
 mod recovery;
+mod run;
 mod serve;
 mod shell;
 mod status;
 mod store;
+mod systemd;
 mod top;
 
 use std::io::ErrorKind;
@@ -44,6 +48,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Drive one session a line at a time, by hand or from a pipe
     Shell(shell::Args),
+    /// Run a command while holding a lock, like flock(1) for a cluster
+    Run(run::Args),
     /// Show the server's totals
     Status,
     /// Watch shards, nodes, contended locks and recoveries
@@ -70,6 +76,10 @@ enum Command {
     Store(store::Args),
     /// Run a reference cache node, which exports the store over NBD
     CacheNode(cache_node::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
+    /// Print the manual page, as roff; read it with `heirlock manual | man -l -`
+    Manual,
 }
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
@@ -81,6 +91,10 @@ pub fn run() -> ExitCode {
         Command::CacheNode(args) => cache_node::run(&shared, args),
         Command::Serve(args) => serve::run(&shared, *args),
         Command::Shell(args) => shell::run(&shared, args),
+        Command::Run(args) => match run::run(&shared, args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Status => status::run(&shared),
         Command::Top(args) => top::run(shared, args),
         Command::Nodes => nodes::run(&shared),
@@ -91,6 +105,8 @@ pub fn run() -> ExitCode {
         Command::Keygen(args) => keygen::run(&shared, args),
         Command::Migrate(args) => etcd::migrate(args),
         Command::Bench(args) => bench::run(&shared, args),
+        Command::Completions(args) => completions::run(args),
+        Command::Manual => manual::run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever read our output has seen enough, as in `heirlock locks | head`.

@@ -7,7 +7,7 @@ use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
 
 use super::options::{self, Shared};
-use super::{daemon, etcd, logging};
+use super::{daemon, etcd, logging, systemd};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -103,7 +103,9 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let server = Server::start(set(args.into_config()?, keys, ServerConfig::keys))?;
     let urls = [Some(server.url()), server.rdma_url(), server.metrics_url()];
     urls.iter().flatten().for_each(|url| daemon::announce(url));
+    systemd::notify_ready();
     pollster::block_on(stop);
+    systemd::notify_stopping();
     drop(server);
     tracing::info!("stopped");
     Ok(())

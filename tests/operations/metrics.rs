@@ -132,7 +132,11 @@ fn it_is_healthy_but_not_ready_in_grace() {
     assert_eq!(endpoint.get("/readyz"), (503, "in grace\n".into()));
     assert_eq!(["/healthz", "/activez?why"].map(|path| endpoint.get(path).0), [200; 2]);
     holder.process.signal(Signal::CONT);
-    eventually(|| Some(endpoint.get("/readyz")).filter(|it| *it == (200, "ready\n".into())).ok_or("not ready".into()));
+    eventually(|| {
+        Some(endpoint.get("/readyz"))
+            .filter(|it| *it == (200, "ready\n".into()))
+            .ok_or("not ready".into())
+    });
 }
 
 #[test]
