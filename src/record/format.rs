@@ -1,6 +1,7 @@
 //! The record's bytes: a header, the entries, and a CRC-32 of both. `docs/architecture.md` has
 //! the layout. Every later release must be able to read it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use zerocopy::little_endian::{U32, U64, U128};
@@ -88,6 +89,20 @@ impl Record {
 
     /// Reads a record whole, or not at all.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
+        Self::part_from_bytes(bytes)?.checked()
+    }
+
+    /// A server relies on an id naming one session for ever, and on a node having one at a time.
+    pub(super) fn checked(self) -> Result<Self, Damage> {
+        let (mut ids, mut nodes) = (BTreeSet::new(), BTreeSet::new());
+        let mut is_sound = |id: SessionId| id.get() < self.next_session && ids.insert(id);
+        let adds_up = self.sessions.iter().all(|it| is_sound(it.session) && nodes.insert(it.node))
+            && self.recoveries.iter().all(|it| is_sound(it.session));
+        if adds_up { Ok(self) } else { Err(Damage::Inconsistent) }
+    }
+
+    /// Reads what may be only some of a record, and so need not add up.
+    pub(super) fn part_from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
         if !bytes.iter().zip(MAGIC).all(|(&found, expected)| found == expected) {
             return Err(Damage::Foreign);
         }
@@ -221,6 +236,23 @@ pub(super) mod tests {
                 flipped[index] ^= 1 << bit;
                 assert!(Record::from_bytes(&flipped).is_err(), "bit {bit} of byte {index}");
             }
+        }
+    }
+
+    #[test]
+    fn entries_that_collide_now_or_with_a_later_join_are_refused() {
+        let changes: [fn(&mut Record); 6] = [
+            |it| it.next_session = it.sessions[1].session.get(),
+            |it| it.recoveries[0].session = SessionId::new(it.next_session),
+            |it| it.sessions[0].session = it.sessions[1].session,
+            |it| it.recoveries[0].session = it.recoveries[1].session,
+            |it| it.recoveries[0].session = it.sessions[0].session,
+            |it| it.sessions[0].node = it.sessions[1].node,
+        ];
+        for change in changes {
+            let mut record = sample();
+            change(&mut record);
+            assert_eq!(Record::from_bytes(&record.to_bytes()), Err(Damage::Inconsistent));
         }
     }
 

@@ -47,7 +47,9 @@ async fn the_largest_record_fits_etcds_default_limits() {
         ids.clone().take(SESSIONS_MAX).map(session).collect(),
         ids.skip(SESSIONS_MAX).map(recovery).collect(),
     );
-    let mut record = Record { cluster: 1, epoch: 2, sessions, recoveries, ..Record::default() };
+    let (token_limit, next_session) = (0, RECORD_ENTRIES_MAX as u64 + 1);
+    let mut record =
+        Record { cluster: 1, epoch: 2, token_limit, next_session, sessions, recoveries };
 
     let mut first = candidate(&etcd, 600);
     let mut office = elect(&mut first).await;

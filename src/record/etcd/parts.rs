@@ -19,7 +19,7 @@ pub fn split(record: &Record) -> Vec<Vec<u8>> {
 }
 
 pub fn join<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Result<Record, Damage> {
-    let parts = parts.map(Record::from_bytes).collect::<Result<Vec<_>, _>>()?;
+    let parts = parts.map(Record::part_from_bytes).collect::<Result<Vec<_>, _>>()?;
     if parts.len() != COUNT || parts.iter().any(|part| part.cluster != parts[0].cluster) {
         return Err(Damage::Inconsistent);
     }
@@ -30,7 +30,7 @@ pub fn join<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Result<Record, Damage>
     }
     record.sessions.sort_by_key(|it| it.session);
     record.recoveries.sort_by_key(|it| it.session);
-    Ok(record)
+    record.checked()
 }
 
 #[cfg(test)]
