@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -12,7 +12,7 @@ use tokio_uring::buf::BoundedBuf;
 use tokio_uring::net::{TcpListener, TcpStream};
 use zerocopy::FromBytes;
 
-/// Connections to one listener. More are closed at once.
+/// Connections to one listener. Beyond that a stranger makes way, or else the newcomer.
 const CONNECTIONS_MAX: usize = 64;
 const READ_AHEAD_BYTES: usize = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -27,6 +27,8 @@ pub struct Writer {
     stream: Rc<TcpStream>,
     turn: Mutex<()>,
     has_hung_up: Cell<bool>,
+    /// Until its peer has got through the handshake.
+    pub is_stranger: Cell<bool>,
 }
 
 pub async fn connect(address: SocketAddr) -> io::Result<(Reader, Rc<Writer>)> {
@@ -38,14 +40,15 @@ pub async fn accept<F>(listener: std::net::TcpListener, serve: impl Fn(Reader, R
 where
     F: Future<Output = io::Result<()>> + 'static,
 {
-    let (listener, open) = (TcpListener::from_std(listener), Rc::new(()));
+    let (listener, mut open) = (TcpListener::from_std(listener), Vec::new());
     loop {
         match listener.accept().await.and_then(|(stream, peer)| Ok((split(stream)?, peer))) {
-            Ok((_, peer)) if Rc::strong_count(&open) > CONNECTIONS_MAX => {
+            Ok((_, peer)) if !make_room(&mut open) => {
                 tracing::warn!(%peer, "refused: there are {CONNECTIONS_MAX} connections already");
             }
             Ok(((reader, writer), peer)) => {
-                let (served, counted) = (serve(reader, writer.clone()), open.clone());
+                open.push(Rc::downgrade(&writer));
+                let served = serve(reader, writer.clone());
                 tokio_uring::spawn(async move {
                     match served.await {
                         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
@@ -54,7 +57,6 @@ where
                         _ => {}
                     }
                     writer.hang_up();
-                    drop(counted);
                 });
             }
             Err(error) => {
@@ -63,6 +65,12 @@ where
             }
         }
     }
+}
+
+fn make_room(open: &mut Vec<Weak<Writer>>) -> bool {
+    open.retain(|writer| writer.upgrade().is_some_and(|writer| !writer.has_hung_up()));
+    let mut strangers = open.iter().filter_map(Weak::upgrade).filter(|it| it.is_stranger.get());
+    open.len() < CONNECTIONS_MAX || strangers.next().inspect(|oldest| oldest.hang_up()).is_some()
 }
 
 /// The error for a peer that breaks its protocol.
@@ -74,7 +82,8 @@ fn split(stream: TcpStream) -> io::Result<(Reader, Rc<Writer>)> {
     stream.set_nodelay(true)?;
     let stream = Rc::new(stream);
     let reader = Reader { stream: stream.clone(), buffer: BytesMut::new() };
-    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()), has_hung_up: Cell::new(false) })))
+    let (has_hung_up, is_stranger) = (false.into(), true.into());
+    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()), has_hung_up, is_stranger })))
 }
 
 impl Reader {

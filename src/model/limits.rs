@@ -73,13 +73,17 @@ mod server {
     pub const LOCKS_MAX: usize = 1 << 30;
     /// Live sessions.
     pub const SESSIONS_MAX: usize = 4096;
+    /// Live sessions of temporary nodes, so that numbered ones always find room.
+    pub const TEMPORARY_SESSIONS_MAX: usize = 3072;
+    /// Remembered failures of one node, or of all temporary ones together.
+    pub const FAILURES_PER_KEY_MAX: usize = 4096;
     /// Live sessions and remembered failures together, which bounds the record.
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
     /// Waiting requests of one session, and its waiting claims on one shard.
     pub const WAITING_PER_SESSION_MAX: usize = 1 << 22;
-    /// Answers that one control connection waits for.
+    /// Answers that one session waits for on its control connections.
     pub const ANSWERS_OWED_MAX: usize = 1 << 15;
     /// Tokens reserved ahead of need by a server that has just started.
     pub const TOKENS_AHEAD_MIN: u64 = 1 << 26;
@@ -90,7 +94,7 @@ mod server {
     /// Operators' connections to one server thread.
     pub const OPERATORS_MAX: usize = 64;
     /// Descriptors that connections must leave for the record, etcd and the metrics.
-    pub const DESCRIPTORS_RESERVED: u64 = 32;
+    pub const DESCRIPTORS_RESERVED: u64 = 64;
     /// RDMA connections of one server thread on one device: every session's, and operators'.
     pub const RDMA_STREAMS_MAX: usize = SESSIONS_MAX + 256;
     /// How long a new connection may take over its handshake.

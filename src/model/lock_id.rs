@@ -91,6 +91,18 @@ impl From<&str> for LockId {
     }
 }
 
+impl From<&String> for LockId {
+    fn from(text: &String) -> Self {
+        text.as_str().into()
+    }
+}
+
+impl From<String> for LockId {
+    fn from(text: String) -> Self {
+        text.as_str().into()
+    }
+}
+
 impl std::str::FromStr for LockId {
     type Err = std::convert::Infallible;
 

@@ -41,6 +41,7 @@ pub struct Peers {
 pub struct Owed {
     peer: PeerId,
     serial: u64,
+    speaker: Speaker,
     reply: Reply,
 }
 
@@ -61,7 +62,7 @@ impl Peers {
     pub fn owe(&mut self, id: PeerId, reply: Reply) -> Owed {
         let peer = self.get(id);
         peer.owed += 1;
-        Owed { peer: id, serial: peer.serial, reply }
+        Owed { peer: id, serial: peer.serial, speaker: peer.speaker, reply }
     }
 
     fn operators(&self) -> usize {
@@ -126,7 +127,6 @@ impl Roster {
             Speaker::Stranger => {
                 self.peers.get(id).speaker = self.greet(id, Hello::decode(frame, body)?, out)?
             }
-            Speaker::Session(_) if owed >= ANSWERS_OWED_MAX => return Err(Fault::Limit.into()),
             Speaker::Session(session) => {
                 self.handle_request(id, session, ControlRequest::decode(frame, body)?, out)?;
             }
@@ -198,6 +198,11 @@ impl Roster {
             ControlRequest::Heartbeat(stamp) => session.heartbeat(stamp).encode(out.to(peer)),
             // Its farewell is on the way.
             _ if !session.is_live() => {}
+            ControlRequest::SetBackup(_) | ControlRequest::Conclude(..)
+                if session.owed >= ANSWERS_OWED_MAX =>
+            {
+                return Err(Fault::Limit);
+            }
             ControlRequest::SetBackup(backup) => {
                 // Once confirmed, no shard may still turn the new backup's claims away.
                 self.set_backup(id, backup);
@@ -216,10 +221,20 @@ impl Roster {
 
     pub(super) fn reply_once_durable(&mut self, peer: PeerId, reply: Reply) {
         let owed = self.peers.owe(peer, reply);
+        if let Speaker::Session(session) = owed.speaker {
+            self.session_mut(session).owed += 1;
+        }
         self.journal.then(Effect::Reply(owed));
     }
 
-    pub(super) fn pay(&mut self, Owed { peer: id, serial, reply }: Owed, out: &mut Outbox) {
+    pub(super) fn pay(
+        &mut self,
+        Owed { peer: id, serial, speaker, reply }: Owed,
+        out: &mut Outbox,
+    ) {
+        if let Speaker::Session(session) = speaker {
+            self.sessions.entry(session).and_modify(|session| session.owed -= 1);
+        }
         let Some(peer) = self.peers.open.get_mut(&id).filter(|peer| peer.serial == serial) else {
             return;
         };

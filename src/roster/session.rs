@@ -7,9 +7,13 @@ use super::ending::{Cause, Ending};
 use super::journal::Effect;
 use super::peers::Owed;
 use super::watch::Watch;
+use crate::auth::Scope;
 use crate::endpoint::{Outbox, PeerId};
 use crate::mail::{Joined, ToShard};
-use crate::model::limits::{LEASE_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX};
+use crate::model::limits::{
+    FAILURES_PER_KEY_MAX, LEASE_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX,
+    TEMPORARY_SESSIONS_MAX,
+};
 use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES, Time};
 use crate::record::SessionEntry;
 use crate::wire::{ControlReply, Fault, Message, Rejection};
@@ -34,6 +38,8 @@ pub struct Session {
     /// Why its lease is renewed no more.
     pub evicted: Option<Cause>,
     pub watch: Watch,
+    /// Replies that it waits for. Counted here, so that connecting again does not start afresh.
+    pub owed: usize,
     /// Operators who wait for it to be gone.
     pub mourners: Vec<Owed>,
 }
@@ -47,6 +53,7 @@ impl Session {
             expires: None,
             evicted: None,
             watch: Watch::default(),
+            owed: 0,
             mourners: Vec::new(),
         }
     }
@@ -104,10 +111,7 @@ impl Roster {
             let patience = if may_live { rival.entry.lease } else { Duration::ZERO };
             return Err(Rejection { fault: Fault::NodeInUse, patience });
         }
-        if self.sessions.len() >= SESSIONS_MAX
-            || self.sessions.len() + self.recoveries.len() >= RECORD_ENTRIES_MAX
-            || self.next_session == u64::MAX
-        {
+        if !self.has_room_for(terms.node) {
             return Err(Fault::Limit.into());
         }
         terms.session = SessionId::new(self.next_session);
@@ -120,6 +124,18 @@ impl Roster {
         self.journal.change();
         self.journal.then(Effect::Admit(terms.session));
         Ok(terms.session)
+    }
+
+    /// Nobody can fill the record with one key alone. Node zero is a temporary one.
+    fn has_room_for(&self, node: NodeId) -> bool {
+        let key = if node == 0 { Scope::Temporary } else { Scope::of_member(node) };
+        let failures = self.recoveries.values().filter(|it| Scope::of_member(it.node) == key);
+        self.sessions.len() < SESSIONS_MAX
+            && self.sessions.len() + self.recoveries.len() < RECORD_ENTRIES_MAX
+            && self.next_session < u64::MAX
+            && failures.count() < FAILURES_PER_KEY_MAX
+            && (key != Scope::Temporary
+                || self.by_node.range(TEMPORARY_NODES..).count() < TEMPORARY_SESSIONS_MAX)
     }
 
     /// A number that no session has, or is a backup under.

@@ -111,6 +111,10 @@ impl Visit<'_> {
             }
             claim.since = self.lock.claims.remove(index).since;
         }
+        if self.is_far_beyond_the_table() {
+            self.refuse(owner, Some(from), Refusal::Limit);
+            return Ok(());
+        }
         if self.answer(claim) {
             return Ok(());
         }

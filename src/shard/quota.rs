@@ -68,8 +68,16 @@ impl Visit<'_> {
     }
 
     pub fn fits_the_table(&self) -> bool {
-        let is_new = self.lock.holds.is_empty() && self.lock.is_plain();
-        !is_new || self.shard.has_room_for_a_lock()
+        !self.is_new() || self.shard.has_room_for_a_lock()
+    }
+
+    /// Blind claims may overfill the table, but no honest backup has this many.
+    pub fn is_far_beyond_the_table(&self) -> bool {
+        self.is_new() && self.shard.store.len() >= 2 * self.shard.config.quota.locks + SESSIONS_MAX
+    }
+
+    fn is_new(&self) -> bool {
+        self.lock.holds.is_empty() && self.lock.is_plain()
     }
 
     pub fn has_room_to_wait(&self, slot: Slot) -> bool {

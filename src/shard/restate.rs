@@ -98,8 +98,12 @@ impl Visit<'_> {
     ) -> Result<usize, Fault> {
         let heir = self.believe(owner, said)?;
         let members = &mut self.shard.members;
+        let may_inherit = |failed: &Member| {
+            let is_its_backup = failed.backup == Some(members[owner.slot].node);
+            failed.life == Life::Failed && (is_its_backup || failed.recovery.forgotten)
+        };
         let from = match members.find(from) {
-            Some(slot) if members[slot].life == Life::Failed => slot,
+            Some(slot) if may_inherit(&members[slot]) => slot,
             // Its marks were all cleared, so the record has forgotten it. The hold still stands.
             None if members.has_room() => {
                 let mut forgotten = Member::new(from, 0, Life::Failed);

@@ -12,6 +12,7 @@ fn the_backup_saves_a_write_and_a_stranger_gets_nowhere() {
     let mut cluster = Cluster::around(Server::start(&ring.flag("cluster")), 4 * STRIPE);
     cluster.store_flags = ring.derive("store", "--volume");
     cluster.start_store();
+    let _idlers = [(); 200].map(|()| std::net::TcpStream::connect(cluster.address(0)).unwrap());
     let [a, b] = [A, B].map(|it| ring.derive(&it.to_string(), &format!("--node {it} --volume")));
     cluster.start_node(A, Some(B), LONG_LEASE, &format!("{a} --flush-interval 1h"));
     cluster.start_node(B, None, LONG_LEASE, &b);

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Keyring, Server};
+use crate::harness::{Keyring, Process, Server, heirlock};
 
 #[test]
 fn each_key_plays_its_own_part_and_no_other() {
@@ -40,6 +40,9 @@ fn neither_side_talks_to_a_stranger() {
         guarded.run(command).fails(1, "it asks for a key; name one with --key-file");
         guarded.run(&format!("{command} {}", theirs.flag("cluster"))).fails(1, "it takes no");
         open.run(&format!("{command} {}", ours.flag("cluster"))).fails(1, "it could be anyone");
+        let both =
+            format!("{command} --server {},{} {}", open.url, guarded.url, ours.flag("cluster"));
+        Process::run(&mut heirlock(&both)).succeeds();
     }
 }
 

@@ -1,8 +1,9 @@
 //! Particular lies, and crashes and stalls at the worst moment.
 
+use heirlock::internals::model::limits::{ANSWERS_OWED_MAX, FAILURES_PER_KEY_MAX, SESSIONS_MAX};
 use heirlock::internals::wire::{
-    Ask, ControlReply, ControlRequest, Lowering, Restatement, Route, ShardReply, ShardRequest,
-    Verdict,
+    Ask, ControlReply, ControlRequest, Lowering, Restatement, Role, Route, ShardReply,
+    ShardRequest, Verdict,
 };
 use heirlock::{Backup, LockId, Mode, NodeId, Refusal, SessionId, Token};
 
@@ -113,4 +114,80 @@ fn a_stalled_shard_does_not_use_up_a_recall_timeout() {
     heartbeat_after(100, true);
     assert_eq!(heartbeat_after(3, false), [ControlReply::Renewed(1)]);
     assert_eq!(heartbeat_after(20, false), [ControlReply::NotRenewed]);
+}
+
+/// Node 1 has failed holding the lock, with node 2 as its backup, and the server has restarted.
+fn blind_recovery(setup: Setup) -> (Rig, [SessionId; 3]) {
+    let mut rig = Rig::new(setup);
+    let (primary, control) = rig.join(1, Backup::Node(2), None);
+    let [heir, other] = [2, 3].map(|node| rig.join(node, Backup::None, None).0);
+    let line = attach(&mut rig, primary, 1);
+    rig.send(line, ACQUIRE);
+    rig.send(control, ControlRequest::Abandon);
+    rig.turns(5);
+    rig.crash();
+    (rig, [primary, heir, other])
+}
+
+#[test]
+fn only_the_backup_can_restate_an_inheritance() {
+    let (mut rig, [primary, heir, other]) = blind_recovery(Setup::default());
+    let (lies, truth) = (attach(&mut rig, other, 3), attach(&mut rig, heir, 2));
+    [lies, truth]
+        .into_iter()
+        .for_each(|line| rig.send(line, restate_inherited(primary, Token::new(0))));
+    assert!(rig.is_closed(lies) && !rig.is_closed(truth));
+}
+
+#[test]
+fn blind_claims_overfill_the_table_only_so_far() {
+    let (mut rig, [primary, heir, other]) =
+        blind_recovery(Setup { locks_max: 1, ..Setup::default() });
+    let [_, line] = [(other, 3), (heir, 2)].map(|(session, node)| {
+        let line = attach(&mut rig, session, node);
+        rig.ask(line, ShardRequest::Restated);
+        line
+    });
+    let is_granted = |lock: &u128| {
+        matches!(rig.ask(line, claim(LockId::new(*lock), primary))[..], [ShardReply::Granted(_)])
+    };
+    assert_eq!((0..10_000).take_while(is_granted).count(), 2 + SESSIONS_MAX);
+}
+
+#[test]
+fn connecting_again_does_not_raise_the_limit_on_unanswered_requests() {
+    let mut rig = Rig::new(Setup::default());
+    let (session, first) = rig.join(1, Backup::None, None);
+    rig.disk_is_failing = true;
+    let change = ControlRequest::SetBackup(Backup::WriteThrough);
+    (0..ANSWERS_OWED_MAX).for_each(|_| rig.send(first, change));
+    assert!(!rig.is_closed(first));
+    let second = rig.attach(Route::Control, session, 1);
+    rig.send(second, change);
+    assert!(rig.is_closed(second));
+}
+
+#[test]
+fn a_node_that_fails_over_and_over_shuts_out_only_itself() {
+    let mut rig = Rig::new(Setup::default());
+    rig.join(2, Backup::None, None);
+    let (primary, control) = rig.join(1, Backup::None, None);
+    let line = attach(&mut rig, primary, 1);
+    rig.send(line, ACQUIRE);
+    rig.send(control, ControlRequest::Abandon);
+    rig.turns(5);
+    let failure = rig.record.recoveries[0];
+    for _ in 1..FAILURES_PER_KEY_MAX {
+        let mut copy = failure;
+        copy.session = SessionId::new(rig.record.next_session);
+        rig.record.next_session += 1;
+        rig.record.recoveries.push(copy);
+    }
+    rig.crash();
+    let (backup, lease) = (Backup::None, std::time::Duration::from_secs(1));
+    for (node, is_refused) in [(1, true), (3, false)] {
+        let line = rig
+            .open(Route::Control, Role::Join { node, key: 9, backup, lease, recall_timeout: None });
+        assert_eq!(rig.is_closed(line), is_refused);
+    }
 }

@@ -79,7 +79,7 @@ fn out_of_descriptors_it_refuses_clearly_and_still_writes_its_record() {
     let server = Server::start("--shards 1");
     let [mut primary, mut backup] = ["--node 1 --backup 2", "--node 2"].map(|it| server.shell(it));
     primary.acquire("data", "ex");
-    let few = Rlimit { current: Some(80), maximum: Some(80) };
+    let few = Rlimit { current: Some(120), maximum: Some(120) };
     prlimit(Pid::from_raw(server.process.id() as i32), Resource::Nofile, few).unwrap();
 
     // Strangers make way for members.

@@ -1,6 +1,8 @@
 //! Each limit is met with a refusal, and leaves room again.
 
-use heirlock::internals::model::limits::{HANDSHAKES_MAX, OPERATORS_MAX, SESSIONS_MAX};
+use heirlock::internals::model::limits::{
+    HANDSHAKES_MAX, OPERATORS_MAX, SESSIONS_MAX, TEMPORARY_SESSIONS_MAX,
+};
 use heirlock::internals::wire::{Fault, Hello, Role, Route, Welcome};
 use heirlock::{Backup, Config, Connection, Event, LockId, Mode};
 use serde_json::json;
@@ -46,17 +48,22 @@ fn sessions() {
     let mut last = server.shell("");
     let join = |key| {
         let (backup, lease) = (Backup::WriteThrough, LONG_LEASE);
-        let role = Role::Join { node: 0, key, backup, lease, recall_timeout: None };
+        let node = if key < TEMPORARY_SESSIONS_MAX as u64 { 0 } else { key as u32 };
+        let role = Role::Join { node, key, backup, lease, recall_timeout: None };
         let mut raw = Raw::connect(&server);
         raw.send(&encode(Hello { route: Route::Control, role }));
         raw
     };
-    for keys in Vec::from_iter(1..SESSIONS_MAX as u64).chunks(512) {
-        Vec::from_iter(keys.iter().copied().map(join))
-            .iter_mut()
-            .for_each(|it| _ = it.receive::<Welcome>());
-    }
+    let fill = |keys: std::ops::Range<usize>| {
+        for keys in Vec::from_iter(keys.map(|key| key as u64)).chunks(512) {
+            let mut joining = Vec::from_iter(keys.iter().copied().map(join));
+            joining.iter_mut().for_each(|raw| _ = raw.receive::<Welcome>());
+        }
+    };
+    fill(1..TEMPORARY_SESSIONS_MAX);
     server.script("", "").fails(1, "limit");
+    fill(TEMPORARY_SESSIONS_MAX..SESSIONS_MAX);
+    server.script("--node 1", "").fails(1, "limit");
     last.process.finish().succeeds();
     server.shell("").acquire("room", "ex");
 }

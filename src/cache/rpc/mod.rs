@@ -126,6 +126,7 @@ where
     if let Some(keys) = keys {
         admission::challenge(&mut reader, &writer, &keys).await?;
     }
+    writer.is_stranger.set(false);
     let slots = std::sync::Arc::new(Semaphore::new(IN_FLIGHT_MAX));
     loop {
         let slot = slots.clone().acquire_owned().await;

@@ -18,6 +18,10 @@ impl Directory {
         Self { named: servers.len(), servers, turn: 0, detour: None }
     }
 
+    pub fn len(&self) -> usize {
+        self.servers.len()
+    }
+
     pub fn current(&self) -> Address {
         self.detour.unwrap_or(self.servers[self.turn])
     }

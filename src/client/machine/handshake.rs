@@ -68,7 +68,7 @@ impl Machine {
         match (welcome, route) {
             (Err(fault), _) => self.fail_link(route, &fault.to_string()),
             (Ok(welcome), Route::Control) => {
-                self.has_warned_of_keys = false;
+                self.denials = 0;
                 self.handle_welcome(welcome);
             }
             (Ok(welcome), Route::Shard(shard)) if Some(welcome) == self.welcome => {
@@ -107,14 +107,16 @@ impl Machine {
         }
     }
 
-    /// A session that has locks keeps trying, since someone may be about to mend the keys.
+    /// One that is joining gives each server a chance. One that has joined keeps trying, since
+    /// someone may be about to mend the keys.
     fn handle_denial(&mut self, route: Route, cause: &dyn std::fmt::Display) {
         let cause = format!("{}: {cause}", self.directory.current());
-        if self.welcome.is_none() {
+        self.denials += 1;
+        if self.welcome.is_none() && self.denials >= self.directory.len() {
             return self.end(Event::Lost(Error::Denied(cause)));
         }
-        if !std::mem::replace(&mut self.has_warned_of_keys, true) {
-            tracing::warn!(cause, "cannot reconnect");
+        if self.denials == 1 {
+            tracing::warn!(cause, "turned away");
         }
         self.fail_link(route, &cause);
     }

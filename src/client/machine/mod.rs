@@ -68,7 +68,8 @@ pub struct Machine {
 
     directory: Directory,
     last_failure: String,
-    has_warned_of_keys: bool,
+    /// Handshakes that have failed over keys since the last welcome.
+    denials: usize,
     control: Link,
     shards: Vec<Link>,
     /// The shard whose input `next_event` is reading.
@@ -104,7 +105,7 @@ impl Machine {
             node_in_use: false,
             directory: Directory::new(servers),
             last_failure: "no answer".into(),
-            has_warned_of_keys: false,
+            denials: 0,
             control: Link::new(),
             shards: Vec::new(),
             reading: 0,

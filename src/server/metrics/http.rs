@@ -50,6 +50,8 @@ pub fn spawn(
         let mut open = VecDeque::<Weak<TcpStream>>::new();
         while !stop.is_due() {
             match listener.accept() {
+                // Threads whose connections have made way may still be waiting for a shard.
+                Ok(_) if Arc::strong_count(&answer) > 2 * SCRAPERS_MAX => {}
                 Ok((stream, _)) => {
                     open.retain(|stream| stream.strong_count() > 0);
                     if open.len() >= SCRAPERS_MAX {

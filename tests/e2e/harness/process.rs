@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Once};
 use std::{env, iter, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -24,6 +25,18 @@ pub fn heirlock(words: &str) -> Command {
     command
 }
 
+/// A suite that runs in the background ignores these, and so would its children. A signal that has
+/// a handler goes back to its default in a child.
+fn stop_ignoring_signals() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        for signal in [Signal::HUP, Signal::INT, Signal::QUIT] {
+            signal_hook::flag::register_conditional_default(signal.as_raw(), Arc::new(true.into()))
+                .unwrap();
+        }
+    });
+}
+
 pub struct Process {
     label: String,
     child: Child,
@@ -33,6 +46,7 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        stop_ignoring_signals();
         let stderr = NamedTempFile::new().unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.stderr(File::create(&stderr).unwrap()).spawn().unwrap();
