@@ -58,9 +58,13 @@ impl Shard {
     /// A queue that moves shows in recent waits, and one that stands still in its length.
     fn send_contended(&mut self, peer: PeerId, out: &mut Outbox) {
         let recent: BTreeMap<_, _> = self.activity.hot_locks(self.time).collect();
-        let mut scores = recent.clone();
+        let mut scores: BTreeMap<_, _> =
+            recent.iter().map(|(&id, &waits)| (id, (false, waits))).collect();
         for lock in self.store.with_waiters(QUEUES_SAMPLED) {
-            *scores.entry(lock.id).or_default() += lock.waiters.len() as u32;
+            let (is_stuck, score) = scores.entry(lock.id).or_default();
+            *is_stuck =
+                (self.time - lock.waiters[0].since).as_millis() >= ContentionRow::STUCK_MS.into();
+            *score += lock.waiters.len() as u32;
         }
         let mut ranked = Vec::from_iter(scores);
         ranked.sort_by_key(|&(_, score)| Reverse(score));

@@ -174,6 +174,11 @@ pub struct ContentionRow {
     pub recent_waits: u32,
 }
 
+impl ContentionRow {
+    /// A lock whose first waiter has waited this long ranks above any that is merely busy.
+    pub const STUCK_MS: u64 = 1000;
+}
+
 /// A live session.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeRow {

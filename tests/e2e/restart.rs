@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::environment::short_lease;
-use crate::harness::{Server, assert_fits, token};
+use crate::harness::{Server, Shell, assert_fits, token};
 
 fn holds_tokens_and_waiters_survive(signal: Signal, flags_after: &str) {
     let mut server = Server::start("");
@@ -79,8 +79,8 @@ fn the_backup_goes_first_when_server_and_primary_die_together() {
     assert!(token(&last) > token(&inherited));
 }
 
-#[test]
-fn forgotten_marks_are_reported_until_acknowledged() {
+/// A server that has forgotten which locks this shell's failure marked.
+pub fn with_knowledge_lost() -> (Server, Shell) {
     let mut server = Server::start("");
     let mut primary = server.shell("--node 1 --backup 2");
     primary.acquire("disk", "ex");
@@ -88,7 +88,12 @@ fn forgotten_marks_are_reported_until_acknowledged() {
     server.run(&format!("recovery close {}", primary.session)).succeeds();
     server.process.end_with(Signal::KILL);
     server.restart("");
+    (server, primary)
+}
 
+#[test]
+fn forgotten_marks_are_reported_until_acknowledged() {
+    let (server, primary) = with_knowledge_lost();
     server.await_status(json!({"knowledge_lost": 1}));
     let mut shell = server.shell("");
     shell.expect(json!({"event": "knowledge-lost", "node": 1, "session": primary.session}));

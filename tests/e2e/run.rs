@@ -172,13 +172,7 @@ fn an_unrecovered_lock_is_warned_of_until_a_command_settles_it() {
 
 #[test]
 fn a_suspect_lock_is_warned_of() {
-    let mut server = Server::start("");
-    let mut primary = server.shell("--node 1 --backup 2");
-    primary.acquire("disk", "ex");
-    server.fence(&mut primary);
-    server.run(&format!("recovery close {}", primary.session)).succeeds();
-    server.process.end_with(Signal::KILL);
-    server.restart("");
+    let (server, _) = crate::restart::with_knowledge_lost();
     let outcome = run_script(&server, "", "echo $HEIRLOCK_UNRECOVERED").fails(0, "is suspect");
     assert_eq!(outcome.lines, ["1"]);
 }

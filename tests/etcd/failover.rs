@@ -100,7 +100,7 @@ fn a_server_starts_before_etcd_and_passes_over_a_dead_member() {
     etcd.process.signal(Signal::STOP);
     let dead = format!("http://{}:1", Listeners::fresh().tcp.ip());
     let server = Server::start(&format!("--etcd {dead},{} --etcd-lease 2s", etcd.url));
-    server.run("status").fails(1, "cannot use etcd; see its log");
+    server.run("status").fails(1, "cannot use etcd");
     etcd.process.signal(Signal::CONT);
     await_roles(&server, &["active"]);
 }

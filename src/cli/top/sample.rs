@@ -94,7 +94,10 @@ impl Connections {
             shards.push(Shard { row, rates });
             contended.extend(operator.rows(Query::Contended)?);
         }
-        contended.sort_by_key(|it| Reverse(it.lock.waiter_count + it.recent_waits as usize));
+        contended.sort_by_key(|ContentionRow { lock, recent_waits }| {
+            let is_stuck = lock.waiters.iter().any(|it| it.waited_ms >= ContentionRow::STUCK_MS);
+            Reverse((is_stuck, lock.waiter_count + *recent_waits as usize))
+        });
 
         // A small terminal shows only the first few, so those in trouble go first.
         let mut nodes: Vec<NodeRow> = self.control.rows(Query::Nodes)?;

@@ -5,6 +5,9 @@ use heirlock::internals::wire::operator::{ContentionRow, NodeRow, RecoveryRow, T
 use super::sample::{Sample, Shard};
 use crate::cli::printer::milliseconds;
 
+/// A narrower screen has no room beside a whole lock id.
+const WHOLE_ID_WIDTH: usize = 72;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tone {
     Plain,
@@ -21,7 +24,12 @@ impl Line {
     /// Only ASCII gets through, so each character is one column and none is a command.
     pub fn new(tone: Tone, text: &str, width: usize) -> Self {
         let printable = |it| if matches!(it, ' '..='~') { it } else { '?' };
-        Self { tone, text: text.trim_end().chars().map(printable).take(width).collect() }
+        let mut text: String = text.trim_end().chars().map(printable).collect();
+        if text.len() > width {
+            // Between words, since half a number would be a wrong one.
+            text.truncate(text[..=width].rfind(' ').unwrap_or(width));
+        }
+        Self { tone, text }
     }
 }
 
@@ -55,9 +63,9 @@ pub fn lines(sample: &Sample, width: usize, height: usize) -> Vec<Line> {
             shard,
         ),
         Table::of(
-            &["CONTENDED LOCK", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"],
+            &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"],
             &sample.contended,
-            contention,
+            |row| contention(row, width),
         ),
         Table::of(&["NODE", "STATE", "LEASE", "BACKUP", "SESSION"], &sample.nodes, node),
     ];
@@ -85,7 +93,7 @@ impl Table {
     fn of<T>(
         headings: &'static [&'static str],
         rows: &[T],
-        row: fn(&T) -> (Tone, Vec<String>),
+        row: impl Fn(&T) -> (Tone, Vec<String>),
     ) -> Self {
         Self { headings, rows: rows.iter().map(row).collect() }
     }
@@ -100,7 +108,6 @@ impl Table {
         let mut texts = vec![String::new(); count + 1];
         for column in 0..self.headings.len() {
             let widest = rows().map(|(_, cells)| cells[column].len()).max().unwrap_or(0);
-            // Half a number would be a wrong one.
             if column > 0 && texts[0].len() + widest > width {
                 break;
             }
@@ -168,7 +175,10 @@ fn shard(Shard { row, rates }: &Shard) -> (Tone, Vec<String>) {
     )
 }
 
-fn contention(ContentionRow { lock, recent_waits }: &ContentionRow) -> (Tone, Vec<String>) {
+fn contention(
+    ContentionRow { lock, recent_waits }: &ContentionRow,
+    width: usize,
+) -> (Tone, Vec<String>) {
     let cause = match (lock.holders.first(), lock.holder_count) {
         _ if lock.grace => "the grace".into(),
         _ if lock.blocked_by.is_some() => "a recovery".into(),
@@ -176,12 +186,13 @@ fn contention(ContentionRow { lock, recent_waits }: &ContentionRow) -> (Tone, Ve
         (Some(_), count) => format!("{count} holders"),
         (None, _) => "-".into(),
     };
+    let mut id = lock.lock.0.to_string();
+    if width < WHOLE_ID_WIDTH && id.len() > 14 {
+        id.replace_range(6..id.len() - 6, "..");
+    }
     let longest = lock.waiters.first().map_or("-".into(), |it| milliseconds(it.waited_ms));
     let recent = short((*recent_waits).into());
-    (
-        Tone::Plain,
-        vec![lock.lock.0.to_string(), lock.waiter_count.to_string(), longest, recent, cause],
-    )
+    (Tone::Plain, vec![id, lock.waiter_count.to_string(), longest, recent, cause])
 }
 
 fn node(row: &NodeRow) -> (Tone, Vec<String>) {
