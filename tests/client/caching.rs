@@ -97,3 +97,35 @@ fn a_cached_lock_costs_no_allocation() {
     }
     assert_eq!(ALLOCATIONS.get(), before);
 }
+
+/// Any other call kills the whole suite. These two are for a collision with the client's own
+/// thread, and for a machine whose precise clock has no vDSO.
+#[test]
+fn a_cached_lock_takes_no_system_call() {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+    let server = server();
+    let client = client(&server);
+    drop(client.lock("cached", EX).wait().unwrap());
+    let allowed = [libc::SYS_futex, libc::SYS_clock_gettime].map(|call| (call, Vec::new()));
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(
+        allowed.into(),
+        SeccompAction::KillProcess,
+        SeccompAction::Allow,
+        architecture,
+    );
+    let program: BpfProgram = filter.unwrap().try_into().unwrap();
+    static TAKEN: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    std::thread::spawn(move || {
+        let take = || (0..10_000).filter(|_| client.lock("cached", EX).wait().is_ok()).count();
+        take();
+        seccompiler::apply_filter(&program).unwrap();
+        TAKEN.get_or_init(take);
+        // Ending a thread takes system calls.
+        loop {
+            std::thread::park();
+        }
+    });
+    assert_eq!(*TAKEN.wait(), 10_000);
+}
