@@ -1,6 +1,7 @@
 //! Setting a [`Client`] up, and starting its threads.
 
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::{fmt, io, thread};
 
 use super::flusher::{self, Hook};
@@ -60,6 +61,13 @@ impl ClientBuilder {
 
     /// Joins, and blocks until the session is ready.
     pub fn connect(self) -> Result<Client, Error> {
+        self.connect_with_threads().map(|(client, _detached)| client)
+    }
+
+    /// Like [`connect`](Self::connect), for a host that must know when the client's threads are
+    /// gone, such as before it frees what the flush hook uses. They stop once the session has
+    /// ended, or the last client, guard and future is dropped, and the hook has returned.
+    pub fn connect_with_threads(self) -> Result<(Client, Vec<JoinHandle<()>>), Error> {
         let seed = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         let connection = Connection::connect(self.config)?;
         let (node, id) = connection.node().zip(connection.session()).expect("it has joined");
@@ -68,18 +76,19 @@ impl ClientBuilder {
         let session = Arc::new(Session::new(state)?);
         // Made first, so that one thread stops if the other cannot start.
         let handle = Arc::new(Handle(session.clone()));
+        let mut threads = Vec::new();
         if let Some(hook) = self.hook {
             let session = session.clone();
-            spawn("heirlock-flush", move || flusher::run(&session, &hook))?;
+            threads.push(spawn("heirlock-flush", move || flusher::run(&session, &hook))?);
         }
-        spawn("heirlock-client", move || driver::run(&session, connection))?;
-        Ok(Client { handle, node, session: id })
+        threads.push(spawn("heirlock-client", move || driver::run(&session, connection))?);
+        Ok((Client { handle, node, session: id }, threads))
     }
 }
 
-/// The threads are never joined: the last handle may be dropped on either of them.
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().name(name.into()).spawn(body).map(drop)
+/// The client never joins its threads: the last handle may be dropped on either of them.
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(body)
 }
 
 impl fmt::Debug for ClientBuilder {
