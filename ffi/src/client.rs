@@ -1,0 +1,209 @@
+//! A session's life: joining, changing its backup, and ending.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use heirlock::{Client, Error};
+
+use crate::argument::{Output, cleared, required};
+use crate::call::{Call, Work, only};
+use crate::connecting;
+use crate::failure::{Outcome, boundary, boundary_or, free};
+use crate::options::{self, checked_backup, heirlock_backup, heirlock_options};
+use crate::queue::heirlock_queue;
+use crate::result::heirlock_result;
+use crate::session::Session;
+
+/// One session, for any number of threads. A thread of its own renews the lease and mends broken
+/// connections.
+pub struct heirlock_client {
+    pub(crate) session: Arc<Session>,
+}
+
+/// Joins, and waits until the session is ready. The options and their strings are copied, and the
+/// key file is read, before either form returns.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_connect(
+    options: *const heirlock_options,
+    client: Option<&'static mut MaybeUninit<Option<Box<heirlock_client>>>>,
+) -> heirlock_result {
+    // SAFETY: the header asks for such options.
+    boundary(|| unsafe { connect(options, client) }?.wait())
+}
+
+/// The non-blocking form of `heirlock_connect`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_connect_async(
+    options: *const heirlock_options,
+    client: Option<&'static mut MaybeUninit<Option<Box<heirlock_client>>>>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    // SAFETY: the header asks for such options.
+    boundary(|| unsafe { connect(options, client) }?.submit(queue, user))
+}
+
+/// # Safety
+/// As [`options::builder`].
+unsafe fn connect(
+    options: *const heirlock_options,
+    client: Option<Output<Option<Box<heirlock_client>>>>,
+) -> Outcome<Call<impl Work + use<>>> {
+    let client = cleared(client, "client")?;
+    // SAFETY: the caller vouches for them.
+    let builder = unsafe { options::builder(options) }?;
+    let work = async move {
+        let session = connecting::connect(builder).await;
+        move || {
+            *client = Some(Box::new(heirlock_client { session: Arc::new(session?) }));
+            Ok(())
+        }
+    };
+    Ok(Call { work, session: None })
+}
+
+/// This session's node, or 0 for NULL.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_client_node(client: Option<&heirlock_client>) -> u32 {
+    boundary_or(0, || Some(client?.session.client.node()))
+}
+
+/// This session's id, which its backup needs for claims, or 0 for NULL.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_client_session(client: Option<&heirlock_client>) -> u64 {
+    boundary_or(0, || Some(client?.session.client.session().get()))
+}
+
+/// Whether the session's locks can be trusted at this instant: false in jeopardy, after the
+/// session's end, and for NULL. It reads the clock, so it is right even just after a pause.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_client_is_valid(client: Option<&heirlock_client>) -> bool {
+    boundary_or(false, || Some(client?.session.client.is_valid()))
+}
+
+/// Changes this session's backup, and waits until that is durable. While one change is under way,
+/// another gets `HEIRLOCK_BUSY`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_set_backup(
+    client: Option<&heirlock_client>,
+    backup: heirlock_backup,
+) -> heirlock_result {
+    boundary(|| set_backup(client, backup)?.wait())
+}
+
+/// The non-blocking form of `heirlock_set_backup`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_set_backup_async(
+    client: Option<&heirlock_client>,
+    backup: heirlock_backup,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| set_backup(client, backup)?.submit(queue, user))
+}
+
+fn set_backup(
+    client: Option<&heirlock_client>,
+    backup: heirlock_backup,
+) -> Outcome<Call<impl Work + use<>>> {
+    let backup = checked_backup(backup)?;
+    command(client, move |client| client.set_backup(backup))
+}
+
+/// Ends the session cleanly. It refuses requests, recalls the guards and inherited holds, WAITS
+/// UNTIL ALL ARE FREED, flushes, releases, and has the server confirm. With no server in reach it
+/// waits for one. The client must still be freed.
+///
+/// After `HEIRLOCK_FLUSH_FAILED` the session lives on and keeps retrying. Close again to go on
+/// waiting, or abandon it to leave the data to the backup.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_close(client: Option<&heirlock_client>) -> heirlock_result {
+    boundary(|| command(client, Client::close)?.wait())
+}
+
+/// The non-blocking form of `heirlock_close`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_close_async(
+    client: Option<&heirlock_client>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| command(client, Client::close)?.submit(queue, user))
+}
+
+/// Fails the session now, so that its backup need not wait for the lease. Stop writing first,
+/// flushes included. Guards are invalid from this call on, and nothing more is flushed. With no
+/// server in reach it waits for one. The client must still be freed.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_abandon(client: Option<&heirlock_client>) -> heirlock_result {
+    boundary(|| abandon(client)?.wait())
+}
+
+/// The non-blocking form of `heirlock_abandon`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_abandon_async(
+    client: Option<&heirlock_client>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| abandon(client)?.submit(queue, user))
+}
+
+fn abandon(client: Option<&heirlock_client>) -> Outcome<Call<impl Work + use<>>> {
+    command(client, |client| {
+        let ended = client.abandon();
+        async {
+            ended.await;
+            Ok(())
+        }
+    })
+}
+
+/// Frees the handle. The session runs on while it has a guard, an inherited hold or an operation
+/// in a queue. Whichever call frees the last of all these stops the client's threads and waits for
+/// them, and so for a flush hook that is running. After that the hook is never called.
+///
+/// A session that is stopped without `heirlock_close` fails when its lease runs out.
+///
+/// Threads: any, once no other call uses this handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_client_free(client: Option<Box<heirlock_client>>) {
+    free(client);
+}
+
+/// A call on a client that has no outputs.
+pub(crate) fn command<F, S>(
+    client: Option<&heirlock_client>,
+    start: S,
+) -> Outcome<Call<impl Work + use<F, S>>>
+where
+    S: FnOnce(&Client) -> F + Send + 'static,
+    F: Future<Output = Result<(), Error>> + Send + 'static,
+{
+    let session = &required(client, "client")?.session;
+    let client = session.client.clone();
+    Ok(Call::new(session, async move { only(start(&client).await) }))
+}

@@ -1,0 +1,337 @@
+//! Taking, changing and giving up locks.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::time::Duration;
+
+use heirlock::{Error, Guard, LockError};
+
+use crate::argument::{Output, array, cleared, invalid, output_array, required};
+use crate::call::{Call, Work, only};
+use crate::client::heirlock_client;
+use crate::failure::{Failure, Outcome, boundary, boundary_or, free};
+use crate::hold::*;
+use crate::lendable::Lendable;
+use crate::lock_id::heirlock_lock_id;
+use crate::queue::heirlock_queue;
+use crate::result::{HEIRLOCK_NO_VALUE, heirlock_result};
+use crate::session::Session;
+
+/// As a timeout: wait for as long as it takes.
+pub const HEIRLOCK_FOREVER: i64 = -1;
+/// As a timeout: wait for nothing but the server's answer, or get `HEIRLOCK_WOULD_BLOCK`. Holders
+/// are still recalled, so a lock that they merely cache comes free for a retry.
+pub const HEIRLOCK_NOWAIT: i64 = 0;
+
+/// The bytes in a value block.
+pub const HEIRLOCK_VALUE_SIZE: usize = 32;
+
+/// A lock, held until this is freed or released.
+pub struct heirlock_guard {
+    guard: Arc<Lendable>,
+    session: Arc<Session>,
+}
+
+#[derive(Clone, Copy)]
+enum Patience {
+    Forever,
+    None,
+    For(Duration),
+}
+
+impl Patience {
+    fn checked(timeout_ms: i64) -> Outcome<Self> {
+        match timeout_ms {
+            HEIRLOCK_FOREVER => Ok(Self::Forever),
+            HEIRLOCK_NOWAIT => Ok(Self::None),
+            1.. => Ok(Self::For(Duration::from_millis(timeout_ms.unsigned_abs()))),
+            _ => Err(invalid(format_args!(
+                "{timeout_ms} is no timeout; for none use HEIRLOCK_FOREVER"
+            ))),
+        }
+    }
+}
+
+/// Takes a lock. `timeout_ms` is positive, `HEIRLOCK_FOREVER` or `HEIRLOCK_NOWAIT`.
+///
+/// `*guard` is set after `HEIRLOCK_OK` AND AFTER `HEIRLOCK_UNRECOVERED`, which every local user
+/// gets until one settles the lock. Local users obey the mode table among themselves, first come
+/// first served. Locks are not reentrant.
+///
+/// Threads: any.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_lock(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    mode: heirlock_mode,
+    timeout_ms: i64,
+    guard: Option<&'static mut MaybeUninit<Option<Box<heirlock_guard>>>>,
+) -> heirlock_result {
+    boundary(|| acquire(client, lock, mode, timeout_ms, guard)?.wait())
+}
+
+/// The non-blocking form of `heirlock_lock`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_lock_async(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    mode: heirlock_mode,
+    timeout_ms: i64,
+    guard: Option<&'static mut MaybeUninit<Option<Box<heirlock_guard>>>>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| acquire(client, lock, mode, timeout_ms, guard)?.submit(queue, user))
+}
+
+fn acquire(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    mode: heirlock_mode,
+    timeout_ms: i64,
+    output: Option<Output<Option<Box<heirlock_guard>>>>,
+) -> Outcome<Call<impl Work + use<>>> {
+    let output = cleared(output, "guard")?;
+    let session = &required(client, "client")?.session;
+    let request = session.client.lock(lock, checked_mode(mode)?);
+    let request = match Patience::checked(timeout_ms)? {
+        Patience::Forever => request,
+        Patience::None => request.nowait(),
+        Patience::For(timeout) => request.timeout(timeout),
+    };
+    let owner = session.clone();
+    Ok(Call::new(session, async move {
+        let answer = request.await;
+        move || {
+            let is_recovered = answer.is_ok();
+            let guard = Arc::new(Lendable::new(answer.or_else(LockError::into_guard)?));
+            *output = Some(Box::new(heirlock_guard { guard, session: owner }));
+            if is_recovered { Ok(()) } else { Err(Error::Unrecovered(lock.into()).into()) }
+        }
+    }))
+}
+
+/// The fencing token, to send with each read and write, or 0 for NULL. Data cached under a PR, PW
+/// or EX guard is still current if a later such guard has the same token.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_token(guard: Option<&heirlock_guard>) -> u64 {
+    boundary_or(0, || Some(guard?.guard.token()))
+}
+
+/// As `heirlock_client_is_valid`. Call it before serving cached data.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_is_valid(guard: Option<&heirlock_guard>) -> bool {
+    boundary_or(false, || Some(guard?.session.client.is_valid()))
+}
+
+/// Says what is held, and whether it is recalled, unrecovered or suspect.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_describe(
+    guard: Option<&heirlock_guard>,
+    hold: Option<&mut MaybeUninit<heirlock_hold>>,
+) -> heirlock_result {
+    boundary(|| {
+        let hold = required(hold, "hold")?;
+        with_guard(guard, |guard| {
+            let flags = [
+                (HEIRLOCK_HOLD_RECALLED, guard.is_recalled()),
+                (HEIRLOCK_HOLD_UNRECOVERED, guard.is_unrecovered()),
+                (HEIRLOCK_HOLD_SUSPECT, guard.is_suspect()),
+            ];
+            hold.write(heirlock_hold::new(guard.lock(), guard.token(), guard.mode(), &flags));
+            Ok(())
+        })
+    })
+}
+
+/// Waits until the guard is recalled (see `HEIRLOCK_HOLD_RECALLED`), or the lock has no guard left
+/// in this session. The guard may be upgraded or freed while the non-blocking form waits.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_await_recall(guard: Option<&heirlock_guard>) -> heirlock_result {
+    boundary(|| await_recall(guard)?.wait())
+}
+
+/// The non-blocking form of `heirlock_guard_await_recall`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_await_recall_async(
+    guard: Option<&heirlock_guard>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| await_recall(guard)?.submit(queue, user))
+}
+
+fn await_recall(guard: Option<&heirlock_guard>) -> Outcome<Call<impl Work + use<>>> {
+    let heirlock_guard { guard, session } = required(guard, "guard")?;
+    let recalled = guard.with(|guard| Ok(guard.recalled()))?;
+    Ok(Call::new(session, async {
+        recalled.await;
+        only(Ok(()))
+    }))
+}
+
+/// Copies the value block, as of the server's grant or as set here since, into the
+/// `HEIRLOCK_VALUE_SIZE` bytes at `value`. If it is invalid, the result is `HEIRLOCK_NO_VALUE`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_guard_value(
+    guard: Option<&heirlock_guard>,
+    value: *mut u8,
+) -> heirlock_result {
+    boundary(|| {
+        // SAFETY: the header asks for that many bytes.
+        let output = unsafe { output_array(value, HEIRLOCK_VALUE_SIZE, "value") }?;
+        let missing = || Failure::new(HEIRLOCK_NO_VALUE, "the lock's value block is invalid");
+        let value = with_guard(guard, |guard| guard.value().ok_or_else(missing))?;
+        output.iter_mut().zip(value).for_each(|(output, byte)| _ = output.write(byte));
+        Ok(())
+    })
+}
+
+/// Sets the value block from the `HEIRLOCK_VALUE_SIZE` bytes at `value`. It takes a PW or EX guard.
+/// Local users see it at once, and the server when the hold is next released or downgraded.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_guard_set_value(
+    guard: Option<&heirlock_guard>,
+    value: *const u8,
+) -> heirlock_result {
+    boundary(|| {
+        // SAFETY: the header asks for that many bytes.
+        let value = unsafe { array(value, HEIRLOCK_VALUE_SIZE, "value") }?;
+        let value = value.try_into().expect("it has the size of a value block");
+        with_guard(guard, |guard| Ok(guard.set_value(value)?))
+    })
+}
+
+/// Vouches that the data under this lock is whole again, which clears its mark for everyone. It
+/// takes a PW or EX guard, which stays held. The server is told at once and without a flush, so
+/// make the repair durable first.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_settle(guard: Option<&heirlock_guard>) -> heirlock_result {
+    boundary(|| with_guard(guard, |guard| Ok(guard.settle()?)))
+}
+
+/// Moves to a stronger mode without letting go. The token may rise. After `HEIRLOCK_OK` and
+/// `HEIRLOCK_UNRECOVERED` the guard is upgraded; after any other result it is unchanged.
+///
+/// Meanwhile the old mode is held, `heirlock_guard_token` and `heirlock_guard_is_valid` work, and
+/// other calls on the guard get `HEIRLOCK_BUSY`. If it is freed or released meanwhile, it unlocks
+/// when the upgrade ends.
+///
+/// Threads: any.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_upgrade(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+    timeout_ms: i64,
+) -> heirlock_result {
+    boundary(|| upgrade(guard, mode, timeout_ms)?.wait())
+}
+
+/// The non-blocking form of `heirlock_guard_upgrade`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_upgrade_async(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+    timeout_ms: i64,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| upgrade(guard, mode, timeout_ms)?.submit(queue, user))
+}
+
+fn upgrade(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+    timeout_ms: i64,
+) -> Outcome<Call<impl Work + use<>>> {
+    let heirlock_guard { guard, session } = required(guard, "guard")?;
+    let (mode, patience) = (checked_mode(mode)?, Patience::checked(timeout_ms)?);
+    let mut loan = guard.lend()?;
+    Ok(Call::new(session, async move {
+        let request = loan.guard().upgrade(mode);
+        let request = match patience {
+            Patience::Forever => request,
+            Patience::None => request.nowait(),
+            Patience::For(timeout) => request.timeout(timeout),
+        };
+        only(request.await)
+    }))
+}
+
+/// Moves to a weaker mode, at once. The session's hold follows, after a flush, as soon as another
+/// session wants what this makes room for.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_downgrade(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+) -> heirlock_result {
+    boundary(|| with_guard(guard, |guard| Ok(guard.downgrade(checked_mode(mode)?)?)))
+}
+
+/// Frees the guard, WHATEVER THE RESULT, and gives the lock back to the server rather than caching
+/// it. It waits for the flush and the server's confirmation, unless others in this session use or
+/// await the lock: then the last of them gives it back.
+///
+/// Threads: any, once no other call uses this handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_release(guard: Option<Box<heirlock_guard>>) -> heirlock_result {
+    boundary(|| release(guard)?.wait())
+}
+
+/// The non-blocking form of `heirlock_guard_release`.
+///
+/// Threads: any, once no other call uses this handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_release_async(
+    guard: Option<Box<heirlock_guard>>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| release(guard)?.submit(queue, user))
+}
+
+fn release(guard: Option<Box<heirlock_guard>>) -> Outcome<Call<impl Work + use<>>> {
+    let handle = required(guard, "guard")?;
+    let guard = handle.guard.take()?;
+    Ok(Call::new(&handle.session, async { only(guard.release().await) }))
+}
+
+/// Unlocks. The session keeps the lock cached until it is recalled or evicted.
+///
+/// Threads: any, once no other call uses this handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_free(guard: Option<Box<heirlock_guard>>) {
+    free(guard);
+}
+
+fn with_guard<T>(
+    guard: Option<&heirlock_guard>,
+    action: impl FnOnce(&mut Guard) -> Outcome<T>,
+) -> Outcome<T> {
+    required(guard, "guard")?.guard.with(action)
+}
