@@ -697,12 +697,12 @@ heirlock_result heirlock_inherited_describe(const struct heirlock_inherited *inh
 // for the server to confirm. It frees the handle, WHATEVER THE RESULT.
 //
 // Threads: any, once no other call uses this handle.
-heirlock_result heirlock_inherited_settle(struct heirlock_inherited *inherited);
+heirlock_result heirlock_inherited_release_settled(struct heirlock_inherited *inherited);
 
-// The non-blocking form of `heirlock_inherited_settle`.
+// The non-blocking form of `heirlock_inherited_release_settled`.
 //
 // Threads: any, once no other call uses this handle.
-heirlock_result heirlock_inherited_settle_async(struct heirlock_inherited *inherited,
+heirlock_result heirlock_inherited_release_settled_async(struct heirlock_inherited *inherited,
                                                 const struct heirlock_queue *queue,
                                                 void *user);
 

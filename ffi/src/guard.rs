@@ -148,7 +148,7 @@ pub extern "C" fn heirlock_guard_describe(
                 (HEIRLOCK_HOLD_UNRECOVERED, guard.is_unrecovered()),
                 (HEIRLOCK_HOLD_SUSPECT, guard.is_suspect()),
             ];
-            hold.write(heirlock_hold::new(guard.lock(), guard.token(), guard.mode(), &flags));
+            hold.write(heirlock_hold::new(guard.lock_id(), guard.token(), guard.mode(), &flags));
             Ok(())
         })
     })

@@ -224,7 +224,7 @@ pub extern "C" fn heirlock_inherited_describe(
             (HEIRLOCK_HOLD_RECALLED, hold.is_recalled()),
             (HEIRLOCK_HOLD_UNVERIFIED, hold.is_unverified()),
         ];
-        output.write(heirlock_hold::new(hold.lock(), hold.token(), hold.mode(), &flags));
+        output.write(heirlock_hold::new(hold.lock_id(), hold.token(), hold.mode(), &flags));
         Ok(())
     })
 }
@@ -234,17 +234,17 @@ pub extern "C" fn heirlock_inherited_describe(
 ///
 /// Threads: any, once no other call uses this handle.
 #[unsafe(no_mangle)]
-pub extern "C" fn heirlock_inherited_settle(
+pub extern "C" fn heirlock_inherited_release_settled(
     inherited: Option<Box<heirlock_inherited>>,
 ) -> heirlock_result {
     boundary(|| settle(inherited)?.wait())
 }
 
-/// The non-blocking form of `heirlock_inherited_settle`.
+/// The non-blocking form of `heirlock_inherited_release_settled`.
 ///
 /// Threads: any, once no other call uses this handle.
 #[unsafe(no_mangle)]
-pub extern "C" fn heirlock_inherited_settle_async(
+pub extern "C" fn heirlock_inherited_release_settled_async(
     inherited: Option<Box<heirlock_inherited>>,
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
@@ -254,7 +254,7 @@ pub extern "C" fn heirlock_inherited_settle_async(
 
 fn settle(inherited: Option<Box<heirlock_inherited>>) -> Outcome<Call<impl Work + use<>>> {
     let heirlock_inherited { hold, session } = *required(inherited, "inherited")?;
-    Ok(Call::new(&session, async { only(hold.settle().await) }))
+    Ok(Call::new(&session, async { only(hold.release_settled().await) }))
 }
 
 /// Releases the lock UNSETTLED: it stays marked, and later grants are unrecovered.

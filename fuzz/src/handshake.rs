@@ -98,7 +98,7 @@ fn read_keys(bytes: &[u8]) {
     for scope in [Scope::Cluster, Scope::Node(1), Scope::Temporary, Scope::Operator, Scope::Volume]
     {
         let lines = |keys: &Keys| keys.for_scope(scope).iter().map(Key::reveal).collect::<Vec<_>>();
-        if keys.check_for(scope).is_ok() {
+        if scope.check(keys).is_ok() {
             assert_eq!(lines(&lines(&keys).join("\n").parse().unwrap()), lines(&keys));
         }
     }

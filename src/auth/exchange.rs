@@ -52,7 +52,7 @@ impl Challenge {
     }
 
     fn with_nonce(keys: &Keys, scope: Scope, opening: &[u8], nonce: Digest) -> Self {
-        let keys = keys.for_scope(scope);
+        let keys = scope.keys(keys);
         let bytes = nonce.into_iter().chain(keys.iter().flat_map(|key| key.id)).collect();
         Self { keys, opening: opening.into(), bytes }
     }
@@ -84,7 +84,7 @@ impl Expectation {
         challenge: &[u8],
     ) -> Result<(Vec<u8>, Self), Denial> {
         let (ids, _) = challenge.get(NONCE_BYTES..).unwrap_or_default().as_chunks();
-        let shared = || keys.for_scope(scope).into_iter().find(|key| ids.contains(&key.id));
+        let shared = || scope.keys(keys).into_iter().find(|key| ids.contains(&key.id));
         let key = shared().or_else(|| keys.reload().ok().and_then(|()| shared()));
         Ok(Self::with_nonce(&key.ok_or(Denial::NoSharedKey(scope))?, opening, challenge, random()))
     }
@@ -173,7 +173,7 @@ mod tests {
         let text = |name| example.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
         let bytes = |name| hex::decode(text(name)).unwrap();
         let keys: Keys = text("cluster key").parse().unwrap();
-        let key = keys.for_scope(Scope::Operator).remove(0);
+        let key = Scope::Operator.keys(&keys).remove(0);
         assert_eq!(key.reveal(), text("operator key"));
 
         let challenge = Challenge::with_nonce(&keys, Scope::Operator, &bytes("hello"), [1; 32]);

@@ -1,5 +1,6 @@
 //! The keys that one process has.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -63,27 +64,26 @@ impl Keys {
         Ok(())
     }
 
-    /// A key for `scope` from each cluster key that it has one from.
-    #[doc(hidden)]
-    pub fn for_scope(&self, scope: Scope) -> Vec<Key> {
-        self.all().iter().filter_map(|key| key.for_scope(scope)).collect()
-    }
-
-    /// What to say if there is no key for `scope`.
-    #[doc(hidden)]
-    pub fn check_for(&self, scope: Scope) -> Result<(), String> {
-        if !self.for_scope(scope).is_empty() {
-            return Ok(());
-        }
-        let mut held: Vec<_> = self.all().iter().map(|key| key.scope.to_string()).collect();
-        held.sort();
-        held.dedup();
-        let (held, remedy) = (held.join(", "), scope.remedy());
-        Err(format!("this needs the {scope} key, and has only {held}; make it with {remedy}"))
-    }
-
     fn all(&self) -> Vec<Key> {
         self.0.keys.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// These are here rather than on `Keys`, to keep them out of the public API.
+impl Scope {
+    /// This scope's key from each cluster key that `keys` has one from.
+    pub fn keys(self, keys: &Keys) -> Vec<Key> {
+        keys.all().iter().filter_map(|key| key.for_scope(self)).collect()
+    }
+
+    /// What to say if there is none.
+    pub fn check(self, keys: &Keys) -> Result<(), String> {
+        if !self.keys(keys).is_empty() {
+            return Ok(());
+        }
+        let held: BTreeSet<_> = keys.all().iter().map(|key| key.scope.to_string()).collect();
+        let (held, remedy) = (Vec::from_iter(held).join(", "), self.remedy());
+        Err(format!("this needs the {self} key, and has only {held}; make it with {remedy}"))
     }
 }
 
@@ -160,9 +160,9 @@ mod tests {
     fn only_a_cluster_key_gives_others() {
         let node = Key::generate().for_scope(Scope::Node(1)).unwrap();
         let keys: Keys = node.reveal().parse().unwrap();
-        assert_eq!(keys.check_for(Scope::Node(1)), Ok(()));
+        assert_eq!(Scope::Node(1).check(&keys), Ok(()));
         for scope in [Scope::Cluster, Scope::Node(11), Scope::Temporary, Scope::Operator] {
-            assert!(keys.check_for(scope).unwrap_err().contains("has only node-1"));
+            assert!(scope.check(&keys).unwrap_err().contains("has only node-1"));
         }
     }
 
@@ -172,6 +172,6 @@ mod tests {
         let keys: Keys = cluster.reveal().parse().unwrap();
         let lesser = cluster.for_scope(Scope::Operator).unwrap().reveal().parse().unwrap();
         assert!(keys.replace_with(&lesser).is_err());
-        assert_eq!(keys.check_for(Scope::Cluster), Ok(()));
+        assert_eq!(Scope::Cluster.check(&keys), Ok(()));
     }
 }

@@ -63,7 +63,7 @@ fn derive(shared: &Shared, scopes: &[Scope]) -> Result<Vec<Key>, Error> {
     let misuse = |message: &str| Error::Config(message.into());
     let cluster = shared.keys_for(Scope::Cluster)?;
     let cluster = cluster.ok_or(misuse("name the cluster key to derive from with --key-file"))?;
-    let keys: Vec<_> = scopes.iter().flat_map(|&scope| cluster.for_scope(scope)).collect();
+    let keys: Vec<_> = scopes.iter().flat_map(|scope| scope.keys(&cluster)).collect();
     if keys.len() > KEYS_MAX {
         return Err(misuse(&format!(
             "a file holds at most {KEYS_MAX} keys; make one for each node"

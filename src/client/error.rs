@@ -38,7 +38,7 @@ pub enum Error {
     Protocol(String),
     /// There is no hold to release or downgrade.
     #[error("lock {0} is not held")]
-    NotHeld(LockId),
+    NoHold(LockId),
     /// An earlier request on this lock has not been answered.
     #[error("a request on lock {0} is still unanswered; wait for it, or cancel it")]
     RequestPending(LockId),

@@ -30,7 +30,7 @@ fn the_backup_goes_first_and_settles() {
 
     let heir = backup.claim(primary.session(), LOCK).wait().unwrap();
     assert!(heir.token() > token && heir.is_valid() && !heir.is_unverified());
-    assert_eq!((heir.lock(), heir.mode(), heir.inherited_from()), (LOCK, EX, primary.session()));
+    assert_eq!((heir.lock_id(), heir.mode(), heir.inherited_from()), (LOCK, EX, primary.session()));
     assert!(!heir.is_recalled());
     backup.done(primary.session()).wait().unwrap();
     let notice = backup.next_notice().finish().unwrap();
@@ -38,7 +38,7 @@ fn the_backup_goes_first_and_settles() {
     assert!(heir.is_recalled());
 
     let (read, token) = (read.waiting(), heir.token());
-    heir.settle().wait().unwrap();
+    heir.release_settled().wait().unwrap();
     assert!(read.finish().unwrap().token() > token);
     drop(take(&reader, OTHER, PR));
 }
@@ -73,7 +73,7 @@ fn each_claim_has_its_own_outcome_and_repeats_share_a_hold() {
     };
     assert_eq!(first.token(), second.token());
     backup.done(session).finish().unwrap();
-    first.settle().finish().unwrap();
+    first.release_settled().finish().unwrap();
     assert_eq!(refusal(stranger.lock(LOCK, PR).nowait().finish()), Refusal::WouldBlock);
     drop(second);
     drop(take(&stranger, LOCK, PR));
@@ -111,7 +111,7 @@ fn inherit(count: u64) {
     backup.done(primary.session()).finish().unwrap();
     let claimed = claims.finish().unwrap();
     assert!(claimed.iter().map(|(lock, _)| lock.halves().1).eq(10..10 + count));
-    claimed.into_iter().for_each(|(_, heir)| drop(heir.unwrap().settle()));
+    claimed.into_iter().for_each(|(_, heir)| drop(heir.unwrap().release_settled()));
     backup.close().finish().unwrap();
     drop(take(&client(&server), 9 + count, EX));
 }

@@ -32,7 +32,7 @@ impl Storage {
     }
 
     fn enter(&self, session: usize, guard: &Guard) {
-        let (mode, token, mut stripe) = (guard.mode(), guard.token(), self.stripe(guard.lock()));
+        let (mode, token, mut stripe) = (guard.mode(), guard.token(), self.stripe(guard.lock_id()));
         assert!(stripe.standing.iter().all(|it| it.fits(mode)), "{mode} in {:?}", stripe.standing);
         stripe.standing.push(mode);
         if !mode.fits(PW) {
@@ -74,7 +74,7 @@ fn acquire(client: &Client, random: &mut Rng) -> Option<Guard> {
 fn work(session: usize, client: &Client, storage: &Storage, mut random: Rng) {
     for _ in 0..OPERATIONS_PER_THREAD {
         let Some(mut guard) = acquire(client, &mut random) else { continue };
-        let (lock, held, other) = (guard.lock(), guard.mode(), Mode::ALL[random.usize(..6)]);
+        let (lock, held, other) = (guard.lock_id(), guard.mode(), Mode::ALL[random.usize(..6)]);
         storage.enter(session, &guard);
         std::thread::yield_now();
         if random.u8(..3) == 0 && other.covers(held) {

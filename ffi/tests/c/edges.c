@@ -71,7 +71,7 @@ static void nulls_are_refused(void) {
     OK(heirlock_claim_all(ours, 1, NULL, 0, NULL, NULL));
     BOTH_REFUSE_NULL(heirlock_done, NULL, 1);
     BOTH_REFUSE_NULL(heirlock_give_up, NULL, 1);
-    BOTH_REFUSE_NULL(heirlock_inherited_settle, NULL);
+    BOTH_REFUSE_NULL(heirlock_inherited_release_settled, NULL);
     NULL_REFUSED(heirlock_inherited_describe(NULL, &hold));
     NULL_REFUSED(heirlock_guard_describe(NULL, &hold));
     NULL_REFUSED(heirlock_guard_describe(guard, NULL));
@@ -442,7 +442,7 @@ static void a_restart_can_lose_knowledge(void) {
     OK(heirlock_claim(ours, session, lock, &heir));
     OK(heirlock_inherited_describe(heir, &hold));
     CHECK(hold.flags == HEIRLOCK_HOLD_UNVERIFIED);
-    OK(heirlock_inherited_settle(heir));
+    OK(heirlock_inherited_release_settled(heir));
     OK(heirlock_give_up(ours, session));
     while (await_notice(theirs, HEIRLOCK_NOTICE_KNOWLEDGE_LOST).session != session) continue;
     heirlock_guard *guard;

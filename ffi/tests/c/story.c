@@ -71,7 +71,7 @@ static void a_recall_flushes(heirlock_client *primary, heirlock_client *reader) 
 static void flush_and_settle(heirlock_inherited *heir, int index) {
     CHECK(heirlock_inherited_is_valid(heir));
     CHECK(store(index, mirror[index], heirlock_inherited_token(heir)) == 0);
-    OK(CALL(heirlock_inherited_settle, heir));
+    OK(CALL(heirlock_inherited_release_settled, heir));
 }
 
 static void the_backup_goes_first(heirlock_client *primary, heirlock_client *backup, heirlock_client *reader) {

@@ -124,13 +124,13 @@ impl Life {
     }
 
     async fn flush_copy(&self, estate: &Estate, heir: Inherited) -> Result<(), Error> {
-        let stripe = heir.lock().halves().1;
+        let stripe = heir.lock_id().halves().1;
         let copy = estate.stripes.borrow().get(&stripe).cloned();
         if let Some(data) = copy {
             self.node.store.write(stripe, heir.token(), data).await.map_err(|_| Error::Lost)?;
             tracing::debug!(stripe, "flushed the copy to the store; releasing");
         }
         estate.stripes.borrow_mut().remove(&stripe);
-        heir.settle().await
+        heir.release_settled().await
     }
 }

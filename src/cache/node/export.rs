@@ -175,7 +175,7 @@ impl Life {
                 }
                 false => "suspect until an operator acts; see `heirlock recovery list`",
             };
-            tracing::error!(stripe, offset, length, lock = %guard.lock(), "the stripe is {why}");
+            tracing::error!(stripe, offset, length, lock = %guard.lock_id(), "the stripe is {why}");
             return Err(Setback::Untrusted);
         }
         let data = self.node.store.read(stripe, token).await;

@@ -244,7 +244,7 @@ impl<'a> Session<'a> {
                 self.output.print(Report::Refused { lock: name, reason });
                 return Ok(());
             }
-            Error::NotHeld(_) => {
+            Error::NoHold(_) => {
                 anyhow!("lock {name} is not held; wait for its grant, or cancel the request")
             }
             Error::RequestPending(_) => {

@@ -72,7 +72,7 @@ impl Machine {
         }
         // The belief goes before the frame does, so a restatement never overstates (S4).
         let (token, settled, is_writer) = self.ledger.update(key, |entry| {
-            let hold = entry.hold.as_mut().ok_or(Error::NotHeld(lock))?;
+            let hold = entry.hold.as_mut().ok_or(Error::NoHold(lock))?;
             if let Some(wanted) = keep.filter(|&wanted| !hold.mode.covers(wanted)) {
                 return Err(Error::NotADowngrade { held: hold.mode, wanted });
             }

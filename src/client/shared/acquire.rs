@@ -20,7 +20,7 @@ pub enum LockError {
     /// The lock was granted, but it is [unrecovered](Guard::is_unrecovered) or
     /// [suspect](Guard::is_suspect): storage may lack a failed writer's data. Like a poisoned
     /// mutex, it comes this way until someone repairs the data and [settles](Guard::settle) it.
-    #[error("{}", Error::Unrecovered(.0.lock()))]
+    #[error("{}", Error::Unrecovered(.0.lock_id()))]
     Unrecovered(Guard),
     /// `WouldBlock`, `Timeout` or `Limit`.
     #[error("refused: {0}")]

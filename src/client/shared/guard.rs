@@ -27,7 +27,7 @@ pub struct Guard {
 
 impl Guard {
     /// The lock.
-    pub fn lock(&self) -> LockId {
+    pub fn lock_id(&self) -> LockId {
         self.lock
     }
 

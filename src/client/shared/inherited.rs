@@ -14,14 +14,14 @@ use crate::model::{LockId, Mode, Refusal, SessionId, Token};
 pub type Claimed = (LockId, Result<Inherited, Refusal>);
 
 /// A failed session's hold, taken over by its backup. Flush that session's data under it, write
-/// nothing new, then [`settle`](Self::settle).
+/// nothing new, then [`release_settled`](Self::release_settled).
 ///
 /// Dropping it releases the lock *unsettled*: it stays marked, and later grants are unrecovered.
 /// The flush hook is not called for it. Claims of the same hold share it, and it is released with
 /// the last of their guards, as settled if any of them said so.
 #[must_use = "dropping it releases the lock and leaves it marked"]
 pub struct Inherited {
-    /// Gone only during `settle`.
+    /// Gone only during `release_settled`.
     handle: Option<Arc<Handle>>,
     from: SessionId,
     lock: LockId,
@@ -30,7 +30,7 @@ pub struct Inherited {
 
 impl Inherited {
     /// The lock.
-    pub fn lock(&self) -> LockId {
+    pub fn lock_id(&self) -> LockId {
         self.lock
     }
 
@@ -68,7 +68,7 @@ impl Inherited {
     /// Vouches that storage has all of the failed session's data for this lock, and releases it.
     /// Finishes when the server has confirmed, or at once if another guard shares the hold.
     /// Dropping the future does not stop it.
-    pub fn settle(mut self) -> Pending<Result<(), Error>> {
+    pub fn release_settled(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is settled once");
         Answer::to(handle, |state| state.settle_claim(self.from, self.lock)).pending()
     }

@@ -54,7 +54,7 @@ impl Session {
     }
 
     /// For a change that concerns no other thread. Where it cannot be made, use [`with`](Self::with).
-    #[inline]
+    #[inline(always)]
     pub fn quietly<R>(&self, change: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
         change(&mut *self.state.lock().ok()?)
     }
