@@ -38,7 +38,7 @@ impl Shared {
     /// The keys, which must include one for `scope` if there are any.
     pub fn keys_for(&self, scope: Scope) -> Result<Option<Keys>, Error> {
         let keys = self.keys()?;
-        keys.iter().try_for_each(|keys| scope).check(keys).map_err(Error::Config)?;
+        keys.iter().try_for_each(|keys| scope.check(keys)).map_err(Error::Config)?;
         Ok(keys)
     }
 }

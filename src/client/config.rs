@@ -87,7 +87,7 @@ impl Config {
             return Err(Error::Config("node 0 names no node; number nodes from 1".into()));
         }
         let scope = self.node.map_or(Scope::Temporary, Scope::Node);
-        self.keys.iter().try_for_each(|keys| scope).check(keys).map_err(Error::Config)?;
+        self.keys.iter().try_for_each(|keys| scope.check(keys)).map_err(Error::Config)?;
         check_backup(self.backup)
     }
 }

@@ -254,7 +254,7 @@ impl ServerConfig {
                 return bad(format!("{flag} cannot be {count}; use 1 to {most}"));
             }
         }
-        self.keys.iter().try_for_each(|keys| Scope::Cluster).check(keys).map_err(Cause::Config)?;
+        self.keys.iter().try_for_each(|keys| Scope::Cluster.check(keys)).map_err(Cause::Config)?;
         self.rdma_listen.iter().try_for_each(|it| self.check_guarded("--rdma-listen", it))?;
         self.etcd.iter().try_for_each(EtcdConfig::check).map_err(Cause::Config)?;
         if cores.is_empty() {
