@@ -41,8 +41,6 @@ pub const RECALL_NOTICES_MAX: usize = 1 << 16;
 /// Commands, events, claims or evictions that a `Client`'s driver handles between two looks at
 /// its sockets, so that bulk work cannot delay a heartbeat.
 pub const DRIVER_SLICE: usize = 1024;
-/// How long a `Client`'s driver polls for a near server's answer before it sleeps.
-pub const DRIVER_SPIN: Duration = Duration::from_micros(60);
 /// Deferred flushes that have begun and not finished. The rest queue, one per lock.
 pub const FLUSHES_IN_FLIGHT_MAX: usize = 1024;
 /// The pause after a flush's first failure. It doubles with each further one.

@@ -67,6 +67,7 @@ impl ClientBuilder {
     /// Like [`connect`](Self::connect), for a host that must know when the client's threads are
     /// gone, such as before it frees what the flush hook uses. They stop once the session has
     /// ended, or the last client, guard and future is dropped, and the hook has returned.
+    #[doc(hidden)]
     pub fn connect_with_threads(self) -> Result<(Client, Vec<JoinHandle<()>>), Error> {
         let seed = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         let connection = Connection::connect(self.config)?;

@@ -11,7 +11,7 @@ use super::session::Session;
 use super::state::{Command, State};
 use crate::client::{Connection, Error};
 use crate::model::Time;
-use crate::model::limits::{DRIVER_SLICE, DRIVER_SPIN};
+use crate::model::limits::DRIVER_SLICE;
 use crate::wire::Verdict;
 
 pub fn run(session: &Session, connection: Connection) {
@@ -22,45 +22,35 @@ pub fn run(session: &Session, connection: Connection) {
 }
 
 fn drive(session: &Session, mut connection: Connection) -> Result<(), Error> {
-    // Whether the server's last answer came soon enough for spinning to pay.
-    let mut is_near = false;
     loop {
-        let (has_asked, ended) = session.with(|state| {
-            Ok::<_, Error>((take_turn(state, &mut connection)?, state.has_ended()))
+        let ended = session.with(|state| {
+            take_turn(state, &mut connection)?;
+            Ok::<_, Error>(state.has_ended())
         })?;
         connection.flush();
         if ended {
             return Ok(());
         }
-        let began = Time::now();
-        let spin = if has_asked && is_near { DRIVER_SPIN } else { Duration::ZERO };
-        sleep(session, &mut connection, began, spin)?;
-        if has_asked {
-            // Waking up takes time too, so a sleeper must be more lenient than a spinner.
-            is_near = Time::now() - began < 3 * DRIVER_SPIN;
-        }
+        sleep(session, &mut connection)?;
         connection.poll(Some(Duration::ZERO))?;
     }
 }
 
-/// Moves one slice of work between the state and the connection's buffers, and says whether any
-/// was for the server.
-fn take_turn(state: &mut State, connection: &mut Connection) -> Result<bool, Error> {
-    let mut has_asked = false;
+/// Moves one slice of work between the state and the connection's buffers.
+fn take_turn(state: &mut State, connection: &mut Connection) -> Result<(), Error> {
     state.handle_turn(Time::now(), connection.valid_until());
     for _ in 0..2 * DRIVER_SLICE {
         // Commands go first, so that each event meets a connection that believes what the state
         // does: a grant never comes for a request that the state has cancelled.
         if let Some(command) = state.next_command() {
             carry_out(command, state, connection)?;
-            has_asked = true;
         } else if let Some(event) = connection.next_event() {
             state.handle_event(event);
         } else {
             break;
         }
     }
-    Ok(has_asked)
+    Ok(())
 }
 
 fn carry_out(
@@ -101,12 +91,8 @@ fn carry_out(
     }
 }
 
-fn sleep(
-    session: &Session,
-    connection: &mut Connection,
-    now: Time,
-    spin: Duration,
-) -> io::Result<()> {
+fn sleep(session: &Session, connection: &mut Connection) -> io::Result<()> {
+    let now = Time::now();
     let latest = now + connection.poll_timeout();
     let timeout = session.with(|state| state.driver_sleeps(now, latest)) - now;
     if timeout.is_zero() {
@@ -115,14 +101,9 @@ fn sleep(
     let doorbell = session.doorbell();
     let mut sources =
         [PollFd::new(&doorbell, PollFlags::IN), PollFd::new(connection, PollFlags::IN)];
-    loop {
-        let spins = Time::now() < now + spin.min(timeout);
-        let timeout = if spins { Duration::ZERO } else { now + timeout - Time::now() };
-        match poll(&mut sources, Timespec::try_from(timeout).ok().as_ref()) {
-            Ok(0) if spins => std::thread::yield_now(),
-            Ok(_) | Err(Errno::INTR) => break,
-            Err(error) => return Err(error.into()),
-        }
+    match poll(&mut sources, Timespec::try_from(timeout).ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
     }
     if !sources[0].revents().is_empty() {
         rustix::io::read(doorbell, &mut [0; 8])?;
