@@ -76,7 +76,8 @@ fn await_grant(
             }
         }
         // With the lease nearly over, the command would be killed as it starts.
-        if let Some(grant) = granted.filter(|_| Time::now() < session.kill_at()) {
+        // `kill_at` is then the present, so it must read the clock first.
+        if let Some(grant) = granted.filter(|_| session.kill_at() > Time::now()) {
             return Ok(grant);
         }
         if Time::now() >= give_up_at {
