@@ -129,6 +129,9 @@ fn set_backup(
 /// UNTIL ALL ARE FREED, flushes, releases, and has the server confirm. With no server in reach it
 /// waits for one. The client must still be freed.
 ///
+/// A lock or claim that was won but is still in a queue counts as a guard, so the thread that
+/// takes the completions must use the non-blocking form.
+///
 /// After `HEIRLOCK_FLUSH_FAILED` the session lives on and keeps retrying. Close again to go on
 /// waiting, or abandon it to leave the data to the backup.
 ///
@@ -185,6 +188,9 @@ fn abandon(client: Option<&heirlock_client>) -> Outcome<Call<impl Work + use<>>>
 /// Frees the handle. The session runs on while it has a guard, an inherited hold or an operation
 /// in a queue. Whichever call frees the last of all these stops the client's threads and waits for
 /// them, and so for a flush hook that is running. After that the hook is never called.
+///
+/// So hold no mutex that the hook takes. A hook that uses this handle or a queue counts as another
+/// call on it: unless `heirlock_close` has succeeded, stop it from doing so before you free either.
 ///
 /// A session that is stopped without `heirlock_close` fails when its lease runs out.
 ///

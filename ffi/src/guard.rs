@@ -234,8 +234,8 @@ pub extern "C" fn heirlock_guard_settle(guard: Option<&heirlock_guard>) -> heirl
 /// `HEIRLOCK_UNRECOVERED` the guard is upgraded; after any other result it is unchanged.
 ///
 /// Meanwhile the old mode is held, `heirlock_guard_token` and `heirlock_guard_is_valid` work, and
-/// other calls on the guard get `HEIRLOCK_BUSY`. If it is freed or released meanwhile, it unlocks
-/// when the upgrade ends.
+/// other calls on the guard get `HEIRLOCK_BUSY`. It may be freed while the non-blocking form
+/// waits, and then unlocks when the upgrade ends.
 ///
 /// Threads: any.
 #[must_use]

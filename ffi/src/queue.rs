@@ -166,9 +166,10 @@ pub extern "C" fn heirlock_queue_next(
 /// Cancels the operations, if any, that were given `user`. Each still completes once: with
 /// `HEIRLOCK_CANCELLED`, or with its own result if the queue had that already.
 ///
-/// A cancelled lock, upgrade or claim is withdrawn and leaves nothing held, and a cancelled wait
-/// loses no notice. A cancelled connect ends in the background, as if its client were freed. Any
-/// other operation carries on, and only its answer is discarded.
+/// A cancelled lock or claim is withdrawn and leaves nothing held, a cancelled upgrade leaves the
+/// guard as it was, and a cancelled wait loses no notice. A cancelled connect ends in the
+/// background, as if its client were freed. Any other operation carries on, and only its answer
+/// is discarded.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -180,7 +181,8 @@ pub extern "C" fn heirlock_queue_cancel(
 }
 
 /// Cancels every operation, discards the completions and closes the descriptor. No output is
-/// written, and a lock that was won but not handed over is let go.
+/// written, and a lock that was won but not handed over is let go. A notice that was not handed
+/// over may be lost; to keep it, cancel its wait and take the completion first.
 ///
 /// Threads: any, once no other call uses this queue.
 #[unsafe(no_mangle)]
