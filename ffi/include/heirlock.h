@@ -366,15 +366,17 @@ heirlock_result heirlock_queue_next(const struct heirlock_queue *queue,
 // Cancels the operations, if any, that were given `user`. Each still completes once: with
 // `HEIRLOCK_CANCELLED`, or with its own result if the queue had that already.
 //
-// A cancelled lock, upgrade or claim is withdrawn and leaves nothing held, and a cancelled wait
-// loses no notice. A cancelled connect ends in the background, as if its client were freed. Any
-// other operation carries on, and only its answer is discarded.
+// A cancelled lock or claim is withdrawn and leaves nothing held, a cancelled upgrade leaves the
+// guard as it was, and a cancelled wait loses no notice. A cancelled connect ends in the
+// background, as if its client were freed. Any other operation carries on, and only its answer
+// is discarded.
 //
 // Threads: any.
 heirlock_result heirlock_queue_cancel(const struct heirlock_queue *queue, void *user);
 
 // Cancels every operation, discards the completions and closes the descriptor. No output is
-// written, and a lock that was won but not handed over is let go.
+// written, and a lock that was won but not handed over is let go. A notice that was not handed
+// over may be lost; to keep it, cancel its wait and take the completion first.
 //
 // Threads: any, once no other call uses this queue.
 void heirlock_queue_free(struct heirlock_queue *queue);
@@ -428,6 +430,9 @@ heirlock_result heirlock_set_backup_async(const struct heirlock_client *client,
 // UNTIL ALL ARE FREED, flushes, releases, and has the server confirm. With no server in reach it
 // waits for one. The client must still be freed.
 //
+// A lock or claim that was won but is still in a queue counts as a guard, so the thread that
+// takes the completions must use the non-blocking form.
+//
 // After `HEIRLOCK_FLUSH_FAILED` the session lives on and keeps retrying. Close again to go on
 // waiting, or abandon it to leave the data to the backup.
 //
@@ -458,6 +463,9 @@ heirlock_result heirlock_abandon_async(const struct heirlock_client *client,
 // Frees the handle. The session runs on while it has a guard, an inherited hold or an operation
 // in a queue. Whichever call frees the last of all these stops the client's threads and waits for
 // them, and so for a flush hook that is running. After that the hook is never called.
+//
+// So hold no mutex that the hook takes. A hook that uses this handle or a queue counts as another
+// call on it: unless `heirlock_close` has succeeded, stop it from doing so before you free either.
 //
 // A session that is stopped without `heirlock_close` fails when its lease runs out.
 //
@@ -542,8 +550,8 @@ heirlock_result heirlock_guard_settle(const struct heirlock_guard *guard);
 // `HEIRLOCK_UNRECOVERED` the guard is upgraded; after any other result it is unchanged.
 //
 // Meanwhile the old mode is held, `heirlock_guard_token` and `heirlock_guard_is_valid` work, and
-// other calls on the guard get `HEIRLOCK_BUSY`. If it is freed or released meanwhile, it unlocks
-// when the upgrade ends.
+// other calls on the guard get `HEIRLOCK_BUSY`. It may be freed while the non-blocking form
+// waits, and then unlocks when the upgrade ends.
 //
 // Threads: any.
 HEIRLOCK_MUST_USE
@@ -703,8 +711,8 @@ heirlock_result heirlock_inherited_release_settled(struct heirlock_inherited *in
 //
 // Threads: any, once no other call uses this handle.
 heirlock_result heirlock_inherited_release_settled_async(struct heirlock_inherited *inherited,
-                                                const struct heirlock_queue *queue,
-                                                void *user);
+                                                         const struct heirlock_queue *queue,
+                                                         void *user);
 
 // Releases the lock UNSETTLED: it stays marked, and later grants are unrecovered.
 //
