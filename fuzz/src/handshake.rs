@@ -97,8 +97,8 @@ fn read_keys(bytes: &[u8]) {
     let Ok(keys) = String::from_utf8_lossy(bytes).parse::<Keys>() else { return };
     for scope in [Scope::Cluster, Scope::Node(1), Scope::Temporary, Scope::Operator, Scope::Volume]
     {
-        let lines = |keys: &Keys| keys.for_scope(scope).iter().map(Key::reveal).collect::<Vec<_>>();
-        if scope.check(keys).is_ok() {
+        let lines = |keys: &Keys| scope.keys(keys).iter().map(Key::reveal).collect::<Vec<_>>();
+        if scope.check(&keys).is_ok() {
             assert_eq!(lines(&lines(&keys).join("\n").parse().unwrap()), lines(&keys));
         }
     }
