@@ -10,7 +10,6 @@ use heirlock::internals::wire::{
     Fault, Hello, Message, Opcode, Rejection, Role, Route, split_frame,
 };
 
-use crate::harness::environment::short_lease;
 use crate::harness::eventually;
 use crate::rig;
 
