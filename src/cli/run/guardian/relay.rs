@@ -1,26 +1,30 @@
 //! Passes `run`'s signals to the command, but for those that it has had already.
 
-use rustix::process::{Pid, Signal, getpgid, kill_process};
+use nix::unistd::{self, getpgid, getpgrp};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::cli::run::tree::Process;
 
 pub struct Relay {
     command: Pid,
-    /// The process group of `run`.
-    job: Pid,
+    /// The process group of `run`. It is zero, which rustix cannot hold, for a child of `init` or
+    /// where its leader is in another PID namespace.
+    job: unistd::Pid,
     /// The latest order to stop or to continue, if it was passed on.
     job_control: Option<Signal>,
 }
 
 impl Relay {
-    pub fn new(command: Pid, job: Pid) -> Self {
-        Self { command, job, job_control: None }
+    /// Call it before leaving `run`'s process group.
+    pub fn new(command: Pid) -> Self {
+        Self { command, job: getpgrp(), job_control: None }
     }
 
     /// Call it only while the command is not reaped.
     pub fn pass(&mut self, signal: i32, from_terminal: bool) {
         let Some(signal) = Signal::from_named_raw(signal) else { return };
-        let is_news = !from_terminal || getpgid(Some(self.command)) != Ok(self.job);
+        let command = unistd::Pid::from_raw(self.command.as_raw_nonzero().get());
+        let is_news = !from_terminal || getpgid(Some(command)) != Ok(self.job);
         let is_due = match signal {
             // `fg` continues the whole job, and a late copy would undo the next Ctrl-Z.
             Signal::CONT => {

@@ -10,7 +10,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::SignalFd;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpgrp, kill_process, setsid, wait};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, setsid, wait};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -49,7 +49,7 @@ pub fn guard(channel: &Channel<Report, Order>, words: &[OsString], mask: SigSet)
             return Ok(());
         }
     };
-    let relay = Relay::new(command, getpgrp());
+    let relay = Relay::new(command);
     // Out of the job before the command runs, so that no signal to the job stops or kills both.
     setsid()?;
     // `run` takes the command to have had the terminal's signals, even those from before the fork.
