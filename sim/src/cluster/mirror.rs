@@ -64,8 +64,17 @@ impl Cluster {
         let from = (seat, self.life(seat).client);
         let call =
             Call { from, session: self.session(seat), stream, number: self.last_call, order };
-        let delay = self.io_delay();
-        self.world.set_alarm(delay, Alarm::Call(backup as Seat - 1, call));
+        let (delay, backup) = (self.io_delay(), backup as Seat - 1);
+        // An opening dies with its connection. A later life would take it for an unbroken mirror.
+        let alarm = match (order, &self.nodes[backup].life) {
+            (Order::Open, life) => {
+                life.as_ref().map(|it| Alarm::Message(backup, it.client, Message::Call(call)))
+            }
+            _ => Some(Alarm::Call(backup, call)),
+        };
+        if let Some(alarm) = alarm {
+            self.world.set_alarm(delay, alarm);
+        }
         self.remind(seat, self.scenario.lease / 2, Message::Answer(self.last_call, false));
         self.last_call
     }
