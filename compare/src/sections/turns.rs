@@ -49,7 +49,8 @@ fn longest_turn(ordeal: Ordeal) -> Result<f64> {
 }
 
 fn list(server: &Server, locks: usize) -> Result<()> {
-    Ballast::<Heirlock>::open(server.address)?.hold(locks)?;
+    let mut ballast = Ballast::<Heirlock>::open(server.address)?;
+    ballast.hold(locks)?;
     let mut listing = server.command("locks")?.stdout(Stdio::piped()).spawn()?;
     let rows = BufReader::new(listing.stdout.take().expect("it is piped")).lines().count();
     ensure!(listing.wait()?.success() && rows == locks, "{rows} of {locks} locks were listed");
