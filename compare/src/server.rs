@@ -147,6 +147,10 @@ impl Server {
     pub fn during<T>(&self, measure: impl FnOnce() -> Result<T>) -> Result<T> {
         self.signal(Signal::CONT)?;
         let outcome = measure().context(self.system.name());
+        if self.system == System::Postgres {
+            // Its processes, one for each connection, would exit during the next measurement.
+            std::thread::sleep(Duration::from_millis(250));
+        }
         self.signal(Signal::STOP)?;
         outcome
     }
