@@ -134,7 +134,7 @@ fn shard(bencher: Bencher<'_, '_>) {
 }
 
 /// An item is a lock that the `Client` has cached, taken and dropped.
-#[divan::bench(args = [1, 1_000, 60_000])]
+#[divan::bench(args = [1_000, 60_000])]
 fn client_cache(bencher: Bencher<'_, '_>, cached: u64) {
     let server = Server::start_temporary().unwrap();
     let client = Client::connect(server.url()).unwrap();

@@ -104,7 +104,7 @@ pub fn latency(path: &Path, lines: &[(System, Vec<(f64, f64)>)]) -> Result<()> {
     }
     let mut legend = chart.configure_series_labels();
     legend
-        .position(SeriesLabelPosition::UpperLeft)
+        .position(SeriesLabelPosition::LowerRight)
         .label_font(FONT)
         .background_style(WHITE)
         .draw()?;
