@@ -45,6 +45,7 @@ fn it_tells_both_stories_in_order_and_cleans_up() {
         assert!(rest.any(|line| line.contains(step)), "no {step:?} in its place: {lines:#?}");
     }
     assert_eq!(lines.iter().filter(|line| line.contains("its request is queued")).count(), 2);
+    assert!(!lines.iter().any(|line| line.contains("longest turn")), "{lines:#?}");
     assert_nothing_is_left(scratch.path());
 }
 

@@ -153,7 +153,9 @@ impl<'a> Cluster<'a> {
     /// Starts this program with other arguments, and returns the addresses that it announces.
     fn start<const N: usize>(&self, name: &'static str, flags: &[&str]) -> Result<[String; N]> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(flags).args(["--log-format", "json", "--log-level", "debug"]);
+        // A cache node's debug lines tell of recalls and flushes; the server's are about its speed.
+        let level = if name == "server" { "info" } else { "debug" };
+        command.args(flags).args(["--log-format", "json", "--log-level", level]);
         command.env_clear().current_dir(&self.directory);
         // In a group of its own, Ctrl-C reaches only the demo, which then kills it.
         command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
