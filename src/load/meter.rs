@@ -61,6 +61,8 @@ pub struct Meter<'a> {
     now: u64,
     ends_at: u64,
     cut_at: u64,
+    /// Whether an earlier interval had a pair or an error.
+    had_outcome: bool,
     /// A latency, and how many in a row have had it. A batch's are all alike.
     streak: (u64, u64),
     stop: &'a AtomicBool,
@@ -80,6 +82,7 @@ impl<'a> Meter<'a> {
             now: 0,
             ends_at: duration.as_nanos().try_into().unwrap_or(u64::MAX),
             cut_at: INTERVAL_NANOSECONDS,
+            had_outcome: false,
             streak: (0, 0),
             stop,
             intervals,
@@ -92,13 +95,14 @@ impl<'a> Meter<'a> {
         self.now
     }
 
-    /// Whether there is time left, as of the last reading. It ends an interval when one is due.
+    /// Whether there is time left, as of the last reading, or nothing to report yet. It ends an
+    /// interval when one is due.
     #[inline]
     pub fn goes_on(&mut self) -> bool {
         if self.now >= self.cut_at {
             self.cut(Backdrop::Unknown);
         }
-        self.now < self.ends_at && !self.stop.load(Ordering::Relaxed)
+        (self.now < self.ends_at || !self.has_outcome()) && !self.stop.load(Ordering::Relaxed)
     }
 
     /// Notes an answer, as of the last reading.
@@ -119,6 +123,7 @@ impl<'a> Meter<'a> {
 
     pub fn cut(&mut self, backdrop: Backdrop) {
         self.end_streak(0);
+        self.had_outcome = self.has_outcome();
         let end = Duration::from_nanos(self.now);
         let next = Interval { start: end, ..Interval::default() };
         let last = std::mem::replace(&mut self.interval, next);
@@ -129,6 +134,10 @@ impl<'a> Meter<'a> {
 
     pub fn finish(mut self) {
         self.cut(Backdrop::Unknown);
+    }
+
+    fn has_outcome(&self) -> bool {
+        self.had_outcome || self.interval.pairs + self.interval.errors > 0
     }
 
     #[inline]

@@ -60,6 +60,15 @@ fn every_kind_of_load_is_checked_and_leaves_nothing() {
 }
 
 #[test]
+fn the_shortest_run_still_completes_a_pair() {
+    let server = Server::start("");
+    for flags in ["--threads 2", "--rate 1", "--handoff", "--failover 1"] {
+        let report = &server.rows(&format!("bench --lease 60s --duration 1ns {flags}"))[0];
+        assert!(report["pairs"].as_u64() >= Some(1), "{flags}: {report}");
+    }
+}
+
+#[test]
 fn an_open_loop_counts_what_it_could_not_send_and_logs_every_answer() {
     let server = Server::start("");
     let log = server.state_dir.path().join("latency.hlog");

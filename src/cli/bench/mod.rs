@@ -105,7 +105,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     if let Some(first) = tally.first_error {
         bail!("{} errors spoil these figures; the first: {first}", tally.errors);
     }
-    ensure!(tally.pairs > 0, "no pair was completed; measure for longer");
+    ensure!(tally.pairs > 0, "interrupted before a pair was completed");
     Ok(())
 }
 
