@@ -143,8 +143,11 @@ fn it_is_healthy_but_not_ready_in_grace() {
 fn idle_and_bad_requests_keep_no_scrape_out() {
     let mut server = Server::start(FLAG);
     let endpoint = Endpoint::of(&mut server);
+    // The server finds them all at once, and takes them faster than their threads can end.
+    server.process.signal(Signal::STOP);
     let _idle =
         Vec::from_iter((0..3 * SCRAPERS_MAX).map(|_| TcpStream::connect(&endpoint.0).unwrap()));
+    server.process.signal(Signal::CONT);
     assert_eq!(endpoint.send("\x01\x02\r\n\r\n").0, 400);
     assert_eq!(endpoint.send("POST /metrics HTTP/1.0\r\n\r\n").0, 501);
     assert_eq!(endpoint.send("HEAD /metrics HTTP/1.0\r\n\r\n"), (200, String::new()));

@@ -15,6 +15,7 @@ use crate::server::threads::Threads;
 use crate::transport::Doorbell;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+const THREAD_RETRY: Duration = Duration::from_millis(2);
 
 pub struct Response {
     status: &'static str,
@@ -49,9 +50,13 @@ pub fn spawn(
         let (answer, mut events) = (Arc::new(answer), Events::with_capacity(2));
         let mut open = VecDeque::<Weak<TcpStream>>::new();
         while !stop.is_due() {
+            // Threads whose connections have made way may not have ended yet. Newcomers wait in the
+            // listener's backlog until they have.
+            if Arc::strong_count(&answer) > 2 * SCRAPERS_MAX {
+                std::thread::sleep(THREAD_RETRY);
+                continue;
+            }
             match listener.accept() {
-                // Threads whose connections have made way may still be waiting for a shard.
-                Ok(_) if Arc::strong_count(&answer) > 2 * SCRAPERS_MAX => {}
                 Ok((stream, _)) => {
                     open.retain(|stream| stream.strong_count() > 0);
                     if open.len() >= SCRAPERS_MAX {
