@@ -5,11 +5,11 @@ use std::hint::black_box;
 
 use divan::Bencher;
 use divan::counter::ItemsCount;
-use heirlock::internals::endpoint::{Endpoint, Outbox, PeerId};
-use heirlock::internals::mail::{Joined, ToShard};
 use heirlock::internals::model::Time;
+use heirlock::internals::roster::mail::{Joined, ToShard};
 use heirlock::internals::shard::{Shard, ShardConfig};
 use heirlock::internals::table::Table;
+use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::{
     Ask, Hello, Lowering, Message, Role, Route, ShardReply, ShardRequest, split_frame,
 };

@@ -8,28 +8,35 @@
 // The client alone leaves the server's half of the shared modules unused.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
+// What users never see needs a comment only where it has something to say.
 mod auth;
 mod client;
+#[allow(missing_docs)]
+mod doorbell;
 mod model;
+#[allow(missing_docs)]
 mod rdma;
+#[allow(missing_docs)]
 mod table;
+#[allow(missing_docs)]
 mod wire;
 
 #[cfg(feature = "server")]
-mod endpoint;
-#[cfg(feature = "server")]
+#[allow(missing_docs)]
 mod lobby;
 #[cfg(feature = "server")]
-mod mail;
-#[cfg(feature = "server")]
+#[allow(missing_docs)]
 mod record;
 #[cfg(feature = "server")]
+#[allow(missing_docs)]
 mod roster;
 #[cfg(feature = "server")]
 pub mod server;
 #[cfg(feature = "server")]
+#[allow(missing_docs)]
 mod shard;
 #[cfg(feature = "server")]
+#[allow(missing_docs)]
 mod transport;
 
 pub use auth::{KeyError, Keys};
@@ -41,23 +48,21 @@ pub use model::{
     Backup, Grant, LockId, Mode, NodeId, ParseModeError, Refusal, SessionId, Token, Value,
 };
 
-/// For this repository's own command, tests and benchmarks. It may change in any release.
-#[cfg(feature = "server")]
+/// For this repository's own command, C library, tests and benchmarks. It may change in any release.
 #[doc(hidden)]
 pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(
-        auth, client, endpoint, lobby, mail, model, rdma, record, roster, shard, table, transport,
-        wire
-    );
+    expose!(doorbell);
+    #[cfg(feature = "server")]
+    expose!(auth, client, lobby, model, rdma, record, roster, shard, table, transport, wire);
 }
 
 /// The README's program compiles, and is the text of the example.
 ///
 /// ```
-/// let example = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/quickstart.rs"));
+/// let example = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/examples/quickstart.rs"));
 /// assert!(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/README.md")).contains(example));
 /// ```
 #[cfg(doctest)]

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::auth::{Challenge, Keys};
-use crate::endpoint::{Outbox, PeerId};
 use crate::model::Time;
 use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
+use crate::transport::{Outbox, PeerId};
 use crate::wire::{
     Credential, Fault, Hello, Message, Opcode, Rejection, first_frame_bytes, split_frame,
 };

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
-use rustix::event::{EventfdFlags, eventfd};
+use heirlock::internals::doorbell::Doorbell;
 
 /// Names an operation. Those with one user pointer sort together.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,24 +18,22 @@ pub struct Key {
 /// The descriptor is readable exactly while there are keys.
 pub struct Ready {
     keys: Mutex<VecDeque<Key>>,
-    eventfd: OwnedFd,
+    doorbell: Doorbell,
 }
 
 impl Ready {
     pub fn new() -> io::Result<Self> {
-        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { keys: Mutex::default(), eventfd })
+        Ok(Self { keys: Mutex::default(), doorbell: Doorbell::new()? })
     }
 
     pub fn descriptor(&self) -> RawFd {
-        self.eventfd.as_raw_fd()
+        self.doorbell.as_raw_fd()
     }
 
     pub fn push(&self, key: Key) {
         let mut keys = self.keys.lock().unwrap();
         if keys.is_empty() {
-            // It fails only when the counter is full, which is readable too.
-            let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
+            self.doorbell.ring();
         }
         keys.push_back(key);
     }
@@ -44,8 +42,7 @@ impl Ready {
         let mut keys = self.keys.lock().unwrap();
         let key = keys.pop_front()?;
         if keys.is_empty() {
-            // It fails only when the host's loop has read the counter already.
-            let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+            self.doorbell.silence();
         }
         Some(key)
     }

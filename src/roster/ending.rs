@@ -7,10 +7,10 @@ use super::Roster;
 use super::journal::{Effect, Notice};
 use super::recovery::{Period, Recovery};
 use super::session::Stage;
-use crate::endpoint::Outbox;
-use crate::mail::{Leavings, ToShard};
 use crate::model::{Backup, SessionId};
 use crate::record::SessionEntry;
+use crate::roster::mail::{Leavings, ToShard};
+use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::peers::Owed;
-use crate::mail::ToShard;
 use crate::model::{SessionId, Time};
+use crate::roster::mail::ToShard;
 use crate::wire::ControlReply;
 
 const RETRY_DELAY: Duration = Duration::from_millis(50);

@@ -6,6 +6,7 @@
 mod clock;
 mod ending;
 mod journal;
+pub mod mail;
 mod operate;
 mod peers;
 mod porter;
@@ -18,11 +19,11 @@ mod watch;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::endpoint::Outbox;
-use crate::mail::{Load, ToRoster, ToShard};
 use crate::model::limits::TOKENS_AHEAD_MAX;
 use crate::model::{ClusterId, Epoch, NodeId, SessionId, Time};
 use crate::record::Record;
+use crate::roster::mail::{Load, ToRoster, ToShard};
+use crate::transport::Outbox;
 use clock::Clock;
 use journal::{Effect, Journal};
 use peers::{Owed, Peers};
@@ -54,7 +55,7 @@ pub struct RosterConfig {
 
 /// The roster.
 ///
-/// Each turn, a driver hands in the connections' [bytes](crate::endpoint::Endpoint), the shards'
+/// Each turn, a driver hands in the connections' [bytes](crate::transport::Endpoint), the shards'
 /// [mail](Self::handle_mail) and the outcome of a [write](Self::handle_written), then calls
 /// [`handle_time`](Self::handle_time). Then it sends the outbox, sends each
 /// [`poll_mail`](Self::poll_mail) to every shard, starts a [`poll_write`](Self::poll_write), and

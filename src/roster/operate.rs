@@ -5,8 +5,8 @@ use super::ending::Cause;
 use super::peers::Reply;
 use super::recovery::{Period, Recovery};
 use super::session::{Session, Stage};
-use crate::endpoint::{Outbox, PeerId};
 use crate::model::{Backup, NodeId, SessionId, Time};
+use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{Answer, NodeRow, Query, RecoveryRow, Status, Text, to_json};
 use crate::wire::{Fault, Message};
 

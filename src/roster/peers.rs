@@ -6,10 +6,10 @@ use super::Roster;
 use super::ending::Cause;
 use super::journal::Effect;
 use super::session::Stage;
-use crate::endpoint::{Endpoint, Outbox, PeerId};
 use crate::model::limits::{ANSWERS_OWED_MAX, OPERATORS_MAX};
 use crate::model::{NodeId, SessionId};
 use crate::record::SessionEntry;
+use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::{Answer, Query, to_json};
 use crate::wire::{
     ControlReply, ControlRequest, Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route,

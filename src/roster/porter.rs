@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use super::Roster;
-use crate::endpoint::{Endpoint, Outbox, PeerId};
 use crate::lobby::{Admitted, Lobby};
 use crate::model::Time;
+use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::{Fault, Message, Redirect, Rejection, Route};
 
 /// The roster, behind a door. Connections for the roster pass straight through once they are in.

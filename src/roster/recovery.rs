@@ -3,10 +3,10 @@
 use super::Roster;
 use super::journal::{Effect, Notice};
 use super::session::Stage;
-use crate::endpoint::Outbox;
-use crate::mail::{Leavings, RecoveryState, Tally, ToShard};
 use crate::model::{NodeId, Refusal, SessionId, Time};
 use crate::record::{RecoveryEntry, SessionEntry};
+use crate::roster::mail::{Leavings, RecoveryState, Tally, ToShard};
+use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message, Verdict};
 
 /// A span in which the backup goes first.

@@ -8,14 +8,14 @@ use super::journal::Effect;
 use super::peers::Owed;
 use super::watch::Watch;
 use crate::auth::Scope;
-use crate::endpoint::{Outbox, PeerId};
-use crate::mail::{Joined, ToShard};
 use crate::model::limits::{
     FAILURES_PER_KEY_MAX, LEASE_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX,
     TEMPORARY_SESSIONS_MAX,
 };
 use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES, Time};
 use crate::record::SessionEntry;
+use crate::roster::mail::{Joined, ToShard};
+use crate::transport::{Outbox, PeerId};
 use crate::wire::{ControlReply, Fault, Message, Rejection};
 
 pub enum Stage {

@@ -7,9 +7,9 @@ use super::clock::Clock;
 use super::recovery::Recovery;
 use super::session::{Session, Stage};
 use super::{Roster, RosterConfig, TOKEN_END};
-use crate::mail::ToShard;
 use crate::model::Time;
 use crate::record::Record;
+use crate::roster::mail::ToShard;
 
 /// A counter has no room left to rise.
 #[derive(Clone, Copy, Debug, thiserror::Error)]

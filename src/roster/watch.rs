@@ -8,8 +8,8 @@ use super::Roster;
 use super::ending::Cause;
 use super::recovery::Recovery;
 use super::session::Session;
-use crate::mail::{Progress, ToShard};
 use crate::model::{SessionId, Time};
+use crate::roster::mail::{Progress, ToShard};
 
 /// However short its lease, a session gets this long to connect to the shards and restate.
 const RESTATING_PATIENCE_MIN: Duration = Duration::from_millis(250);

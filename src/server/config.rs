@@ -7,6 +7,7 @@ use super::RecoveryScope;
 use super::error::{Cause, StartError};
 use crate::auth::{Keys, Scope};
 use crate::client::resolve_servers;
+use crate::doorbell::Doorbell;
 use crate::model::Address;
 use crate::model::limits::{
     ADVERTISED_MAX, LOCKS_MAX, LOCKS_PER_SESSION_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX,
@@ -14,7 +15,7 @@ use crate::model::limits::{
 };
 use crate::record::EtcdConfig;
 use crate::shard::Quota;
-use crate::transport::{Doorbell, Uring};
+use crate::transport::Uring;
 
 /// Every client connects to every shard, so more than this must be asked for.
 const SHARDS_DEFAULT_MAX: usize = 8;

@@ -9,14 +9,13 @@ use super::keeper::{Keeper, ToKeeper};
 use super::listeners::{Listeners, takes_a_reserved_descriptor};
 use super::shard_thread::{Delivery, Term};
 use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::endpoint::Outbox;
 use crate::lobby::{Handshakes, Lobby, WARNING_INTERVAL};
-use crate::mail::ToRoster;
 use crate::model::{Epoch, Time};
 use crate::rdma::Fabric;
 use crate::record::Record;
+use crate::roster::mail::ToRoster;
 use crate::roster::{Porter, Start, Vitals};
-use crate::transport::{Dual, Epoll, Transport};
+use crate::transport::{Dual, Epoll, Outbox, Transport};
 use crate::wire::{Fault, Message, Redirect, Rejection, Route};
 
 /// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.

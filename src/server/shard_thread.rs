@@ -10,13 +10,12 @@ use super::control::ToControl;
 use super::error::{Cause, StartError};
 use super::stopwatch::Stopwatch;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::endpoint::{Endpoint, Outbox, PeerId};
 use crate::lobby::{Handshakes, Lobby};
-use crate::mail::ToShard;
 use crate::model::{ClusterId, Epoch, Time};
 use crate::rdma::{Fabric, Incoming};
+use crate::roster::mail::ToShard;
 use crate::shard::{Shard, ShardConfig};
-use crate::transport::{Dual, Epoll, Transport, Uring};
+use crate::transport::{Dual, Endpoint, Epoll, Outbox, PeerId, Transport, Uring};
 use crate::wire::operator::ShardRow;
 
 const DELIVERIES_PER_TURN: usize = 64;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use crate::transport::Doorbell;
+use crate::doorbell::Doorbell;
 
 /// The way to send to a thread that waits in an event loop.
 pub struct Mailbox<T> {

@@ -3,9 +3,9 @@
 use super::members::{Life, Member, Slot};
 use super::sweep::Pass;
 use super::{RecoveryScope, Shard};
-use crate::endpoint::Outbox;
-use crate::mail::{Joined, Leavings, Progress, RecoveryState, Tally, ToRoster, ToShard};
 use crate::model::SessionId;
+use crate::roster::mail::{Joined, Leavings, Progress, RecoveryState, Tally, ToRoster, ToShard};
+use crate::transport::Outbox;
 
 impl Shard {
     /// Takes one message from the roster.

@@ -5,8 +5,8 @@ use super::lock::{Hold, Waiter};
 use super::members::{Change, Owner, Slot};
 use super::store::Entry;
 use super::visit::Visit;
-use crate::endpoint::Outbox;
 use crate::model::{Grant, LockId, Mode, Refusal, SessionId, Token};
+use crate::transport::Outbox;
 use crate::wire::{Ask, Fault, Lowering, ShardReply};
 
 /// The two cases that make up nearly all traffic. Each does what a visit would, without

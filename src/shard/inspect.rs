@@ -8,9 +8,9 @@ use super::lock::Hold;
 use super::members::{Owner, Slot};
 use super::store::Entry;
 use super::visit::Visit;
-use crate::endpoint::{Outbox, PeerId};
-use crate::mail::ToRoster;
 use crate::model::{LockId, SessionId, Time};
+use crate::roster::mail::ToRoster;
+use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{
     Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
 };

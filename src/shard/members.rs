@@ -8,9 +8,9 @@ use slab::Slab;
 
 use super::lock::{Bequest, Hold, Lock};
 use super::sweep::Pass;
-use crate::endpoint::PeerId;
-use crate::mail::Tally;
 use crate::model::{NodeId, SessionId, Token};
+use crate::roster::mail::Tally;
+use crate::transport::PeerId;
 
 /// A member's place. It is reused only when nothing in the table refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

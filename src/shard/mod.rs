@@ -22,9 +22,9 @@ mod visit;
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::endpoint::Outbox;
-use crate::mail::{Load, ToRoster, ToShard};
 use crate::model::{ClusterId, Epoch, Time};
+use crate::roster::mail::{Load, ToRoster, ToShard};
+use crate::transport::Outbox;
 use activity::Activity;
 pub use activity::WAIT_BUCKETS;
 use lock::Tick;
@@ -70,7 +70,7 @@ pub struct ShardConfig {
 /// A shard.
 ///
 /// Each turn, a driver calls [`set_time`](Self::set_time), hands in the roster's
-/// [mail](Self::handle_mail) and the connections' [bytes](crate::endpoint::Endpoint), calls
+/// [mail](Self::handle_mail) and the connections' [bytes](crate::transport::Endpoint), calls
 /// [`work`](Self::work), and then sends the outbox and each [`poll_mail`](Self::poll_mail).
 pub struct Shard {
     config: ShardConfig,

@@ -2,9 +2,9 @@
 
 use super::Shard;
 use super::members::{Life, Owner, Slot};
-use crate::endpoint::{Endpoint, Outbox, PeerId};
 use crate::model::limits::OPERATORS_MAX;
 use crate::model::{LockId, SessionId, Token};
+use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::Query;
 use crate::wire::{
     Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest,

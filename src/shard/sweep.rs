@@ -2,7 +2,7 @@
 
 use super::Shard;
 use super::store::Entry;
-use crate::endpoint::Outbox;
+use crate::transport::Outbox;
 
 /// The work of one slice, in units of looking at one entry: some tens of microseconds.
 const SLICE_COST: usize = 4096;

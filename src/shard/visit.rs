@@ -3,8 +3,8 @@
 use super::Shard;
 use super::lock::Lock;
 use super::members::{Change, Owner};
-use crate::endpoint::Outbox;
 use crate::model::LockId;
+use crate::transport::Outbox;
 use crate::wire::{Message, ShardReply};
 
 /// A lock in its full form, with what the rules need around it. The rules are its methods, in

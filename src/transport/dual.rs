@@ -6,8 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use super::sending::Sending;
-use super::{Lane, TURN_SENDS, Transport};
-use crate::endpoint::{Endpoint, Outbox, PeerId};
+use super::{Endpoint, Lane, Outbox, PeerId, TURN_SENDS, Transport};
 use crate::model::limits::HANDSHAKE_TIMEOUT;
 use crate::rdma::{Fabric, Happening, Incoming};
 

@@ -11,8 +11,10 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Doorbell, Lane, READ_BYTES, TURN_BYTES, TURN_READS, TURN_SENDS, Transport};
-use crate::endpoint::{Endpoint, Outbox, PeerId};
+use super::{
+    Endpoint, Lane, Outbox, PeerId, READ_BYTES, TURN_BYTES, TURN_READS, TURN_SENDS, Transport,
+};
+use crate::doorbell::Doorbell;
 
 const DOORBELL: Token = Token(usize::MAX);
 

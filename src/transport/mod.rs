@@ -1,7 +1,7 @@
 //! The server's event loops. They know bytes, not locks.
 
-mod doorbell;
 mod dual;
+mod endpoint;
 mod epoll;
 mod sending;
 mod uring;
@@ -11,12 +11,10 @@ use std::net::TcpStream;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-pub use doorbell::Doorbell;
 pub use dual::Dual;
+pub use endpoint::{Endpoint, Outbox, PeerId};
 pub use epoll::Epoll;
 pub use uring::Uring;
-
-use crate::endpoint::{Endpoint, Outbox, PeerId};
 
 /// Bytes read from one connection at a time, so that a flood takes turns with everyone else.
 const READ_BYTES: usize = 16 << 10;

@@ -1,6 +1,6 @@
 //! A connection's output on its way out.
 
-use crate::endpoint::{Outbox, PeerId};
+use super::{Outbox, PeerId};
 use crate::model::limits::{OUTPUT_BYTES_MAX, OUTPUT_BYTES_PAUSE};
 
 /// The bytes being sent. They stay in place until all are out, while the outbox gathers the next.

@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 
 use super::*;
+use crate::doorbell::Doorbell;
 use crate::model::limits::OUTPUT_BYTES_PAUSE;
 
 #[derive(Default)]

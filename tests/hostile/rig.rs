@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use heirlock::internals::endpoint::{Endpoint, Outbox, PeerId};
-use heirlock::internals::mail::ToShard;
 use heirlock::internals::model::Time;
 use heirlock::internals::record::Record;
+use heirlock::internals::roster::mail::ToShard;
 use heirlock::internals::roster::{Porter, RosterConfig, Start};
 use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
+use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::{
     Hello, Message, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };

@@ -1,4 +1,4 @@
-rule_files: [../../packaging/alerts.yml]
+rule_files: [../../scripts/packaging/alerts.yml]
 tests:
   - name: a failover is quiet, and the loss of both servers is not
     interval: 1m

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use crate::harness::{Process, Server, eventually};
 
 const FLAG: &str = "--metrics-listen 127.0.0.1:0";
-const RULES: &str = include_str!("../../packaging/alerts.yml");
+const RULES: &str = include_str!("../../scripts/packaging/alerts.yml");
 
 struct Endpoint(String);
 
@@ -57,7 +57,9 @@ impl Endpoint {
 
 fn promtool(words: &str) -> Command {
     let mut command = Command::new("promtool");
-    command.args(words.split(' ')).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/packaging"));
+    command
+        .args(words.split(' '))
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/packaging"));
     command
 }
 

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use heirlock::internals::endpoint::{Endpoint, Outbox, PeerId};
-use heirlock::internals::mail::{Joined, Leavings, Load, RecoveryState, Tally, ToRoster, ToShard};
 use heirlock::internals::model::Time;
+use heirlock::internals::roster::mail::{
+    Joined, Leavings, Load, RecoveryState, Tally, ToRoster, ToShard,
+};
 use heirlock::internals::shard::{RecoveryScope, Shard, ShardConfig};
+use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::internals::wire::{
     Ask, Fault, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest, split_frame,

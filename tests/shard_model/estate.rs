@@ -1,6 +1,6 @@
 //! What failures do to one lock of the model (B1 to B7).
 
-use heirlock::internals::mail::RecoveryState;
+use heirlock::internals::roster::mail::RecoveryState;
 use heirlock::{Mode, Refusal, SessionId};
 
 use crate::lock::{Hold, Lock, Reply, fits};

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use heirlock::internals::mail::{Leavings, Load, RecoveryState, Tally};
+use heirlock::internals::roster::mail::{Leavings, Load, RecoveryState, Tally};
 use heirlock::internals::shard::RecoveryScope;
 use heirlock::internals::wire::{Lowering, ShardRequest};
 use heirlock::{Backup, LockId, NodeId, SessionId};

@@ -1,7 +1,7 @@
 //! Chooses steps at random, with a bias towards those that lead somewhere.
 
 use fastrand::Rng;
-use heirlock::internals::mail::RecoveryState;
+use heirlock::internals::roster::mail::RecoveryState;
 use heirlock::internals::wire::{Ask, Lowering, ShardRequest};
 use heirlock::{Backup, LockId, Mode, NodeId, SessionId, Token};
 

@@ -4,9 +4,6 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-
 use super::session::Session;
 use super::state::{Command, State};
 use crate::client::{Connection, Error};
@@ -98,15 +95,5 @@ fn sleep(session: &Session, connection: &mut Connection) -> io::Result<()> {
     if timeout.is_zero() {
         return Ok(());
     }
-    let doorbell = session.doorbell();
-    let mut sources =
-        [PollFd::new(&doorbell, PollFlags::IN), PollFd::new(connection, PollFlags::IN)];
-    match poll(&mut sources, Timespec::try_from(timeout).ok().as_ref()) {
-        Ok(_) | Err(Errno::INTR) => {}
-        Err(error) => return Err(error.into()),
-    }
-    if !sources[0].revents().is_empty() {
-        rustix::io::read(doorbell, &mut [0; 8])?;
-    }
-    Ok(())
+    session.doorbell.wait(connection, timeout)
 }

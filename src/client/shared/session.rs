@@ -2,22 +2,20 @@
 
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use super::state::State;
 use crate::client::Error;
+use crate::doorbell::Doorbell;
 use crate::model::Time;
 
 pub struct Session {
     state: Mutex<State>,
     /// A copy of the state's, so that a guard can check it without the mutex.
     valid_until: AtomicU64,
-    doorbell: OwnedFd,
+    pub doorbell: Doorbell,
 }
 
 impl Session {
@@ -25,7 +23,7 @@ impl Session {
         Ok(Self {
             valid_until: AtomicU64::new(state.valid_until().0),
             state: Mutex::new(state),
-            doorbell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            doorbell: Doorbell::new()?,
         })
     }
 
@@ -44,8 +42,7 @@ impl Session {
         let (ring, woken) = (state.take_driver_call(), state.take_woken());
         drop(state);
         if ring {
-            // It fails only when the counter is full, and then the bell is ringing already.
-            let _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
+            self.doorbell.ring();
         }
         if let Some(woken) = woken {
             woken.into_iter().for_each(Waker::wake);
@@ -64,10 +61,6 @@ impl Session {
         // The clock is read last, so that a pause between the two errs towards invalid.
         let valid_until = Time(self.valid_until.load(Ordering::Acquire));
         Time::now() < valid_until
-    }
-
-    pub fn doorbell(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
     }
 }
 

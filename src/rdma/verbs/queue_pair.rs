@@ -1,10 +1,9 @@
 //! A reliable connection's send queue: batched, inline where it fits, and seldom signalled.
 
 use std::collections::VecDeque;
-use std::io;
 use std::mem::zeroed;
-use std::ptr;
 use std::sync::Arc;
+use std::{io, ptr};
 
 use rdma_sys::*;
 

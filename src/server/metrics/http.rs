@@ -10,9 +10,9 @@ use std::time::Duration;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
+use crate::doorbell::Doorbell;
 use crate::model::limits::{HANDSHAKE_TIMEOUT, HTTP_REQUEST_BYTES_MAX, SCRAPERS_MAX};
 use crate::server::threads::Threads;
-use crate::transport::Doorbell;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const THREAD_RETRY: Duration = Duration::from_millis(2);

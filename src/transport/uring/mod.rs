@@ -17,8 +17,8 @@ use rustix::net::SendFlags;
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Doorbell, Lane, TURN_BYTES, TURN_READS, TURN_SENDS, Transport};
-use crate::endpoint::{Endpoint, Outbox, PeerId};
+use super::{Endpoint, Lane, Outbox, PeerId, TURN_BYTES, TURN_READS, TURN_SENDS, Transport};
+use crate::doorbell::Doorbell;
 use buffers::Buffers;
 
 const SUBMISSIONS: u32 = 256;

@@ -1,0 +1,244 @@
+//! The shell's language.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, anyhow, bail};
+use heirlock::{Backup, LockId, Mode, Release, Request, SessionId, Value};
+
+use crate::commands::options::duration;
+
+pub const HELP: &str = "\
+Commands, one to a line:
+  acquire LOCK MODE [nowait] [value] [timeout=DURATION]
+  downgrade LOCK MODE [settled] [value=HEX]
+  release LOCK [settled] [value=HEX]
+  cancel LOCK
+  claim SESSION LOCK MODE
+  done SESSION
+  give-up SESSION
+  backup N|none|write-through
+  abandon
+  close
+  help
+A LOCK is a number, a pair A:B or a name. A MODE is nl, cr, cw, pr, pw or ex.";
+
+/// A lock, and the text that it was typed as.
+#[derive(Debug)]
+pub struct Lock {
+    pub id: LockId,
+    pub name: String,
+}
+
+#[derive(Debug)]
+pub enum Command {
+    /// A blank line or a comment.
+    Nothing,
+    Help,
+    OnLock(Lock, Action),
+    Done(SessionId),
+    GiveUp(SessionId),
+    Backup(Backup),
+    Abandon,
+    Close,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Acquire { request: Request, wants_value: bool },
+    Claim(SessionId, Mode),
+    Downgrade(Mode, Release),
+    Release(Release),
+    Cancel,
+}
+
+impl Command {
+    pub fn parse(line: &[u8]) -> Result<Self> {
+        let text = String::from_utf8_lossy(line);
+        let words = text.trim_start_matches('\u{feff}').split_whitespace();
+        let mut words = words.take_while(|word| !word.starts_with('#'));
+        // A guess at the encoding could name another lock than the one meant.
+        let garbled = matches!(text, Cow::Owned(_))
+            && words.clone().any(|word| word.contains(char::REPLACEMENT_CHARACTER));
+        if garbled || line.contains(&0) {
+            bail!("this is not UTF-8 text; save the script as UTF-8");
+        }
+        // Otherwise a comment would swallow the rest of such a script.
+        if line.trim_ascii().contains(&b'\r') {
+            bail!("a carriage return is inside the line; end lines with LF or CRLF");
+        }
+        let Some(verb) = words.next() else { return Ok(Self::Nothing) };
+        let mut arguments = Arguments { verb: verb.to_ascii_lowercase(), words };
+        let command = arguments.command()?;
+        arguments.words.next().map_or(Ok(command), |word| Err(arguments.unexpected(word)))
+    }
+
+    pub fn ends_session(&self) -> bool {
+        matches!(self, Self::Abandon | Self::Close)
+    }
+}
+
+struct Arguments<Words> {
+    verb: String,
+    words: Words,
+}
+
+impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
+    fn command(&mut self) -> Result<Command> {
+        Ok(match self.verb.as_str() {
+            "acquire" => Command::OnLock(self.lock()?, self.acquire()?),
+            "downgrade" => {
+                Command::OnLock(self.lock()?, Action::Downgrade(self.mode()?, self.release()?))
+            }
+            "release" => Command::OnLock(self.lock()?, Action::Release(self.release()?)),
+            "cancel" => Command::OnLock(self.lock()?, Action::Cancel),
+            "claim" => {
+                let session = self.session()?;
+                Command::OnLock(self.lock()?, Action::Claim(session, self.mode()?))
+            }
+            "done" => Command::Done(self.session()?),
+            "give-up" => Command::GiveUp(self.session()?),
+            "backup" => Command::Backup(self.backup()?),
+            "abandon" => Command::Abandon,
+            "close" => Command::Close,
+            "help" => Command::Help,
+            verb => bail!("{verb:?} is not a command; `help` lists them"),
+        })
+    }
+
+    fn acquire(&mut self) -> Result<Action> {
+        let mut request = Request::new(self.mode()?);
+        let mut wants_value = false;
+        while let Some(word) = self.words.next() {
+            request = match option(word) {
+                (name, None) if name == "nowait" => request.nowait(),
+                (name, None) if name == "value" => {
+                    wants_value = true;
+                    request.with_value()
+                }
+                (name, Some(text)) if name == "timeout" => {
+                    let timeout = duration(&text.to_ascii_lowercase());
+                    request.timeout(timeout.map_err(|cause| anyhow!("{word:?}: {cause}"))?)
+                }
+                _ => return Err(self.unexpected(word)),
+            };
+        }
+        Ok(Action::Acquire { request, wants_value })
+    }
+
+    fn release(&mut self) -> Result<Release> {
+        let mut release = Release::new();
+        while let Some(word) = self.words.next() {
+            release = match option(word) {
+                (name, None) if name == "settled" => release.settled(),
+                (name, Some(text)) if name == "value" => release.value(value_block(text)?),
+                _ => return Err(self.unexpected(word)),
+            };
+        }
+        Ok(release)
+    }
+
+    fn backup(&mut self) -> Result<Backup> {
+        match self.word("the backup")?.to_ascii_lowercase().as_str() {
+            "none" => Ok(Backup::None),
+            "write-through" => Ok(Backup::WriteThrough),
+            word => word.parse().map(Backup::Node).map_err(|_| self.unexpected(word)),
+        }
+    }
+
+    fn lock(&mut self) -> Result<Lock> {
+        self.word("LOCK").map(|name| Lock { id: name.into(), name: name.into() })
+    }
+
+    fn mode(&mut self) -> Result<Mode> {
+        Ok(self.word("MODE")?.parse()?)
+    }
+
+    fn session(&mut self) -> Result<SessionId> {
+        let word = self.word("SESSION")?;
+        word.parse().ok().with_context(|| {
+            format!("{word:?} is not a session; use the number that `node-failed` gave")
+        })
+    }
+
+    fn word(&mut self, role: &str) -> Result<&'a str> {
+        self.words.next().with_context(|| format!("{role} is missing; write `{}`", self.usage()))
+    }
+
+    fn unexpected(&self, word: &str) -> anyhow::Error {
+        anyhow!("{word:?} does not belong here; write `{}`", self.usage())
+    }
+
+    fn usage(&self) -> &'static str {
+        let mut forms = HELP.lines().map(str::trim);
+        forms.find(|form| form.starts_with(&self.verb)).expect("the help lists every command")
+    }
+}
+
+/// Splits `name` or `name=text`, with the name in lower case.
+fn option(word: &str) -> (String, Option<&str>) {
+    let (name, text) = word.split_once('=').map_or((word, None), |(name, text)| (name, Some(text)));
+    (name.to_ascii_lowercase(), text)
+}
+
+/// Fewer than 32 bytes are padded with zeros.
+fn value_block(text: &str) -> Result<Value> {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+    let mut value = Value::default();
+    let filled = value.get_mut(..digits.len() / 2).filter(|bytes| !bytes.is_empty());
+    filled.and_then(|bytes| hex::decode_to_slice(digits, bytes).ok()).with_context(|| {
+        format!("{text:?} is not a value; write 1 to 32 bytes, each as two hexadecimal digits")
+    })?;
+    Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn meaning(line: &[u8]) -> String {
+        format!("{:?}", Command::parse(line).unwrap())
+    }
+
+    #[test]
+    fn case_spacing_and_comments_change_nothing() {
+        let spellings: [&[u8]; 4] = [
+            b"ACQUIRE vol#1 Ex NoWait TIMEOUT=1S\r\n",
+            b"\xef\xbb\xbfacquire vol#1 ex timeout=1000ms nowait",
+            b"\tacquire\tvol#1  ex nowait timeout=1s \n",
+            b"acquire vol#1 ex nowait timeout=1s # caf\xe9",
+        ];
+        for line in spellings {
+            assert_eq!(meaning(line), meaning(b"acquire vol#1 ex nowait timeout=1s"));
+        }
+        assert_ne!(meaning(b"cancel a"), meaning(b"cancel A"));
+    }
+
+    #[test]
+    fn a_bad_line_names_the_remedy() {
+        let cases: [(&[u8], &str); 10] = [
+            (b"lock a", "`help` lists them"),
+            (b"acquire a", "MODE is missing; write `acquire LOCK MODE"),
+            (b"acquire a rw", "use nl, cr, cw, pr, pw or ex"),
+            (b"acquire a ex timeout=5", "500ms"),
+            (b"release a nowait", "write `release LOCK"),
+            (b"close now", "write `close`"),
+            (b"done node1", "not a session"),
+            (b"backup -1", "write `backup N|none|write-through`"),
+            (b"cancel caf\xe9", "UTF-8"),
+            (b"# note\rclose\r", "LF or CRLF"),
+        ];
+        for (line, remedy) in cases {
+            let message = Command::parse(line).unwrap_err().to_string();
+            assert!(message.contains(remedy), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_value_is_one_to_32_whole_bytes() {
+        assert_eq!(value_block("0xC0fe").unwrap()[..3], [0xc0, 0xfe, 0]);
+        assert_eq!(value_block(&"ff".repeat(32)).unwrap(), [0xff; 32]);
+        for text in ["", "f", "abc", "zz", &"ff".repeat(33)] {
+            assert!(value_block(text).is_err(), "{text}");
+        }
+    }
+}

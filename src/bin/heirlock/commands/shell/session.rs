@@ -1,0 +1,319 @@
+//! Turns commands into calls on the connection, and its events into reports.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use heirlock::{Connection, Error, Event, Mode, Refusal, Release, Request, SessionId};
+
+use super::Doorbell;
+use super::agenda::{Agenda, Stage};
+use super::command::{Action, Command, Lock};
+use super::input::{Input, Line};
+use super::output::Output;
+use super::report::Report;
+
+/// How long a shell whose input has ended goes on without a lease.
+const PARTING_PATIENCE: Duration = Duration::from_secs(5);
+/// Lets heartbeats through a flood of lines that need no answer.
+const LINES_PER_TURN_MAX: usize = 256;
+/// The context of a request whose grant is to show the value block, valid or not.
+const WANTS_VALUE: u64 = 1;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Open,
+    Closing,
+    Abandoning,
+}
+
+pub struct Session<'a> {
+    connection: Connection,
+    input: Input,
+    output: &'a Output,
+    agenda: Agenda,
+    /// The next line, if it must wait. Those after it wait too, so commands keep their order.
+    held_back: Option<Line>,
+    phase: Phase,
+    give_up_at: Option<Instant>,
+    input_error: Option<io::Error>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(connection: Connection, input: Input, output: &'a Output) -> Self {
+        Self {
+            connection,
+            input,
+            output,
+            agenda: Agenda::default(),
+            held_back: None,
+            phase: Phase::Open,
+            give_up_at: None,
+            input_error: None,
+        }
+    }
+
+    /// Returns when the session has ended.
+    pub fn run(mut self, doorbell: &Doorbell) -> Result<()> {
+        loop {
+            self.connection.poll(Some(Duration::ZERO))?;
+            while let Some(event) = self.connection.next_event() {
+                match event {
+                    Event::Closed => return self.closed(),
+                    Event::Lost(error) => return self.lost(error),
+                    event => self.handle_event(event),
+                }
+            }
+            if (0..LINES_PER_TURN_MAX).all(|_| self.run_next_line()) {
+                doorbell.ring();
+            }
+            self.connection.flush();
+            let patience = self.patience();
+            if patience.is_zero() {
+                return self.give_up();
+            }
+            let timeout = self.connection.poll_timeout().min(patience);
+            doorbell.wait(&self.connection, timeout)?;
+        }
+    }
+
+    /// A session never stops looking for its server, but a finished script has to end.
+    fn patience(&mut self) -> Duration {
+        let is_parting = self.input.has_ended() || self.phase != Phase::Open;
+        if self.connection.is_valid() || !is_parting {
+            self.give_up_at = None;
+            return Duration::MAX;
+        }
+        let now = Instant::now();
+        self.give_up_at.get_or_insert(now + PARTING_PATIENCE).saturating_duration_since(now)
+    }
+
+    fn give_up(self) -> Result<()> {
+        if self.phase == Phase::Abandoning {
+            return self.lost(Error::Lost);
+        }
+        bail!(
+            "cannot close the session: the server does not answer, and will count it as failed; \
+             check that `heirlock serve` runs, then `heirlock recovery list`"
+        )
+    }
+
+    fn closed(self) -> Result<()> {
+        // These waited for claims, which the close has cancelled.
+        for &session in &self.agenda.verdicts {
+            self.output.print(Report::VerdictRefused { session, reason: Refusal::Cancelled });
+        }
+        self.output.print(Report::Closed);
+        self.input_error.map_or(Ok(()), Err).context("cannot read standard input")
+    }
+
+    fn lost(self, error: Error) -> Result<()> {
+        self.output.print(Report::Lost);
+        if self.phase == Phase::Abandoning {
+            bail!("the session was abandoned");
+        }
+        Err(error.into())
+    }
+
+    /// Says whether there was a line that could run.
+    fn run_next_line(&mut self) -> bool {
+        let Some(line) = self.next_line() else { return false };
+        if line.command.as_ref().is_ok_and(|command| !self.agenda.admits(command)) {
+            self.held_back = Some(line);
+            return false;
+        }
+        if let Err(cause) = line.command.and_then(|command| self.execute(command)) {
+            self.output.print(Report::Error { line: line.number, cause: &cause });
+        }
+        true
+    }
+
+    fn next_line(&mut self) -> Option<Line> {
+        let close = Line { number: 0, command: Ok(Command::Close) };
+        if self.phase != Phase::Open {
+            return None;
+        }
+        if self.output.has_failed() {
+            return Some(close);
+        }
+        if !self.output.has_room() {
+            return None;
+        }
+        self.held_back.take().or_else(|| {
+            let line = self.input.next_line()?;
+            self.output.prompt();
+            Some(line.map_err(|error| self.input_error = Some(error)).unwrap_or(close))
+        })
+    }
+
+    fn execute(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Nothing => {}
+            Command::Help => self.output.print(Report::Help),
+            Command::OnLock(lock, action) => self.act_on(lock, action)?,
+            Command::Done(session) => self.conclude(session, Connection::done)?,
+            Command::GiveUp(session) => self.conclude(session, Connection::give_up)?,
+            Command::Backup(backup) => {
+                self.connection.set_backup(backup)?;
+                self.agenda.changing_backup = true;
+            }
+            Command::Abandon => {
+                self.phase = Phase::Abandoning;
+                self.connection.abandon();
+            }
+            Command::Close => {
+                self.phase = Phase::Closing;
+                self.connection.close()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn act_on(&mut self, lock: Lock, action: Action) -> Result<()> {
+        match action {
+            Action::Acquire { request, wants_value } => {
+                let context = if wants_value { WANTS_VALUE } else { 0 };
+                self.request(lock, None, request.context(context))
+            }
+            Action::Claim(session, mode) => self.request(lock, Some(session), mode.into()),
+            Action::Downgrade(mode, how) => self.lower(lock, Some(mode), how),
+            Action::Release(how) => self.lower(lock, None, how),
+            Action::Cancel => self.cancel(lock),
+        }
+    }
+
+    fn request(&mut self, lock: Lock, from: Option<SessionId>, request: Request) -> Result<()> {
+        let sent = match from {
+            None => self.connection.acquire(lock.id, request.tell_queued()),
+            Some(session) => self.connection.claim(session, lock.id, request.tell_queued()),
+        };
+        match sent {
+            Ok(()) => self.agenda.begin(lock, |item| _ = item.requests.insert(from, Stage::Sent)),
+            Err(error) => self.decline(&lock, error)?,
+        }
+        Ok(())
+    }
+
+    fn lower(&mut self, lock: Lock, keep: Option<Mode>, how: Release) -> Result<()> {
+        let holds = self.agenda.item(lock.id).map(|item| &item.holds);
+        let inherited_from = holds.and_then(|holds| holds.iter().find_map(|&from| from));
+        let how = inherited_from.map_or(how, |session| how.inherited_from(session)).confirm(0);
+        let sent = match keep {
+            None => self.connection.release(lock.id, how),
+            Some(mode) => self.connection.downgrade(lock.id, mode, how),
+        };
+        match sent {
+            Ok(()) => self.agenda.begin(lock, |item| item.lowering = true),
+            Err(error) => self.decline(&lock, error)?,
+        }
+        Ok(())
+    }
+
+    fn cancel(&mut self, lock: Lock) -> Result<()> {
+        let Lock { id, ref name } = lock;
+        let waits = self.agenda.item(id).is_some_and(|item| !item.requests.is_empty());
+        ensure!(waits, "no request waits for lock {name}; to give a hold up, release it");
+        self.agenda.begin(lock, |item| {
+            for (from, stage) in &mut item.requests {
+                *stage = Stage::Withdrawn;
+                match *from {
+                    None => self.connection.cancel(id),
+                    Some(session) => self.connection.cancel_claim(session, id),
+                };
+            }
+        });
+        Ok(())
+    }
+
+    fn conclude(
+        &mut self,
+        session: SessionId,
+        verdict: fn(&mut Connection, SessionId) -> Result<(), Error>,
+    ) -> Result<()> {
+        ensure!(
+            self.agenda.verdicts.insert(session),
+            "an earlier done or give-up for session {session} waits for its claims; cancel them"
+        );
+        Ok(verdict(&mut self.connection, session)?)
+    }
+
+    /// Words the library's objection with the lock's name, where it knows only the id.
+    fn decline(&self, Lock { name, .. }: &Lock, error: Error) -> Result<()> {
+        Err(match error {
+            Error::Refused(reason) => {
+                self.output.print(Report::Refused { lock: name, reason });
+                return Ok(());
+            }
+            Error::NoHold(_) => {
+                anyhow!("lock {name} is not held; wait for its grant, or cancel the request")
+            }
+            Error::RequestPending(_) => {
+                anyhow!("a request for lock {name} is queued; wait for it, or cancel it")
+            }
+            error => error.into(),
+        })
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        let report = match event {
+            Event::Ready { node, session, .. } => Report::Ready { node, session },
+            Event::NodeFailed { node, session, .. } => Report::NodeFailed { node, session },
+            Event::KnowledgeLost { node, session, .. } => Report::KnowledgeLost { node, session },
+            Event::Done { session, result, .. } => {
+                self.concluded(session, result.map(|()| Report::Done { session }))
+            }
+            Event::GaveUp { session, result, .. } => {
+                self.concluded(session, result.map(|()| Report::GaveUp { session }))
+            }
+            Event::BackupSet { backup, .. } => {
+                self.agenda.changing_backup = false;
+                Report::BackupSet { backup }
+            }
+            Event::Jeopardy => Report::Jeopardy,
+            Event::Resumed => Report::Resumed,
+            event => return self.handle_lock_event(event),
+        };
+        self.output.print(report);
+    }
+
+    fn concluded(&mut self, session: SessionId, answer: Result<Report<'a>, Refusal>) -> Report<'a> {
+        self.agenda.verdicts.remove(&session);
+        answer.unwrap_or_else(|reason| Report::VerdictRefused { session, reason })
+    }
+
+    fn handle_lock_event(&mut self, event: Event) {
+        let Self { agenda, output, .. } = self;
+        match event {
+            Event::Granted { grant, context, .. } => agenda.update(grant.lock, |item| {
+                item.requests.remove(&grant.inherited_from);
+                item.holds.insert(grant.inherited_from);
+                let wants_value = context == WANTS_VALUE;
+                output.print(Report::Granted { lock: &item.name, grant, wants_value });
+            }),
+            Event::Refused { lock, inherited_from, reason, .. } => agenda.update(lock, |item| {
+                item.requests.remove(&inherited_from);
+                output.print(Report::Refused { lock: &item.name, reason });
+            }),
+            Event::Queued { lock, inherited_from, .. } => agenda.update(lock, |item| {
+                // A reconnect repeats it, perhaps after a cancel.
+                if let Some(stage @ Stage::Sent) = item.requests.get_mut(&inherited_from) {
+                    *stage = Stage::Queued;
+                    output.print(Report::Queued { lock: &item.name });
+                }
+            }),
+            Event::Recall { lock, wanted, .. } => agenda.update(lock, |item| {
+                output.print(Report::Recall { lock: &item.name, wanted });
+            }),
+            Event::Released { lock, inherited_from, .. } => agenda.update(lock, |item| {
+                item.lowering = false;
+                item.holds.remove(&inherited_from);
+                output.print(Report::Released { lock: &item.name });
+            }),
+            Event::Downgraded { lock, .. } => agenda.update(lock, |item| {
+                item.lowering = false;
+                output.print(Report::Downgraded { lock: &item.name });
+            }),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Lays a sample out for a screen of any size.
+
+use heirlock::internals::wire::operator::{ContentionRow, NodeRow, RecoveryRow, Text};
+
+use super::sample::{Sample, Shard};
+use crate::commands::printer::milliseconds;
+
+/// A narrower screen has no room beside a whole lock id.
+const WHOLE_ID_WIDTH: usize = 72;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tone {
+    Plain,
+    Heading,
+    Alarm,
+}
+
+pub struct Line {
+    pub tone: Tone,
+    pub text: String,
+}
+
+impl Line {
+    /// Only ASCII gets through, so each character is one column and none is a command.
+    pub fn new(tone: Tone, text: &str, width: usize) -> Self {
+        let printable = |it| if matches!(it, ' '..='~') { it } else { '?' };
+        let mut text: String = text.trim_end().chars().map(printable).collect();
+        if text.len() > width {
+            // Between words, since half a number would be a wrong one.
+            text.truncate(text[..=width].rfind(' ').unwrap_or(width));
+        }
+        Self { tone, text }
+    }
+}
+
+/// The columns are in order of importance, since a narrow screen loses the last ones.
+struct Table {
+    headings: &'static [&'static str],
+    rows: Vec<(Tone, Vec<String>)>,
+}
+
+pub fn lines(sample: &Sample, width: usize, height: usize) -> Vec<Line> {
+    let mut lines: Vec<_> =
+        summary(sample).iter().map(|(tone, text)| Line::new(*tone, text, width)).collect();
+    let mut tables = vec![
+        Table::of(
+            &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"],
+            &sample.recoveries,
+            recovery,
+        ),
+        Table::of(
+            &[
+                "SHARD",
+                "BUSY",
+                "GRANTS/S",
+                "LOCKS",
+                "WAITERS",
+                "QUEUED/S",
+                "RECALLS/S",
+                "REFUSED/S",
+            ],
+            &sample.shards,
+            shard,
+        ),
+        Table::of(
+            &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"],
+            &sample.contended,
+            |row| contention(row, width),
+        ),
+        Table::of(&["NODE", "STATE", "LEASE", "BACKUP", "SESSION"], &sample.nodes, node),
+    ];
+    tables.retain(|table| !table.rows.is_empty());
+    let mut room = height.saturating_sub(lines.len());
+    tables.truncate(room / 2);
+    let has_gaps = room >= 5 * tables.len();
+    room -= tables.len() * (1 + usize::from(has_gaps));
+    let mut shares = vec![0; tables.len()];
+    while let Some(neediest) = (0..tables.len())
+        .filter(|&it| room > 0 && shares[it] < tables[it].rows.len())
+        .min_by_key(|&it| shares[it])
+    {
+        (shares[neediest], room) = (shares[neediest] + 1, room - 1);
+    }
+    for (table, share) in tables.iter().zip(shares) {
+        lines.extend(has_gaps.then(|| Line::new(Tone::Plain, "", width)));
+        lines.extend(table.lines(share, width));
+    }
+    lines.truncate(height);
+    lines
+}
+
+impl Table {
+    fn of<T>(
+        headings: &'static [&'static str],
+        rows: &[T],
+        row: impl Fn(&T) -> (Tone, Vec<String>),
+    ) -> Self {
+        Self { headings, rows: rows.iter().map(row).collect() }
+    }
+
+    fn lines(&self, count: usize, width: usize) -> Vec<Line> {
+        let mut headings: Vec<_> = self.headings.iter().map(|it| it.to_string()).collect();
+        if count < self.rows.len() {
+            headings[0] += &format!(" {count}/{}", self.rows.len());
+        }
+        let headings = (Tone::Heading, headings);
+        let rows = || [&headings].into_iter().chain(&self.rows[..count]);
+        let mut texts = vec![String::new(); count + 1];
+        for column in 0..self.headings.len() {
+            let widest = rows().map(|(_, cells)| cells[column].len()).max().unwrap_or(0);
+            if column > 0 && texts[0].len() + widest > width {
+                break;
+            }
+            for (text, (_, cells)) in texts.iter_mut().zip(rows()) {
+                *text += &format!("{:widest$}  ", cells[column]);
+            }
+        }
+        rows().zip(texts).map(|((tone, _), text)| Line::new(*tone, &text, width)).collect()
+    }
+}
+
+fn summary(Sample { server: Text(server), status, .. }: &Sample) -> Vec<(Tone, String)> {
+    let (locks, waiters) = (short(status.locks as f64), short(status.waiters as f64));
+    let alarms = [
+        status.record_error.as_ref().map(|error| format!("The record cannot be written: {error}")),
+        status.grace.then(|| "In grace: nothing is granted until the sessions are back".into()),
+        (status.knowledge_lost > 0).then(|| "Knowledge lost: see `heirlock recovery list`".into()),
+    ];
+    let totals = format!(
+        "{} sessions, {locks} locks, {waiters} waiting, {} marked",
+        status.sessions, status.marks
+    );
+    [
+        (Tone::Plain, format!("{server}, on {}, epoch {}", status.io, status.epoch.0)),
+        (Tone::Plain, totals),
+    ]
+    .into_iter()
+    .chain(alarms.into_iter().flatten().map(|alarm| (Tone::Alarm, alarm)))
+    .collect()
+}
+
+fn recovery(row: &RecoveryRow) -> (Tone, Vec<String>) {
+    let is_closed = row.state == "closed";
+    let remarks = [
+        (row.blind, ", blind"),
+        (row.marked && is_closed, ", marks left"),
+        (row.knowledge_lost, ", lost"),
+    ];
+    let state = remarks.iter().filter(|it| it.0).fold(row.state.clone(), |state, it| state + it.1);
+    let cells = vec![
+        format!("node {}", row.node),
+        row.left_ms.map_or(if is_closed { "-" } else { "no limit" }.into(), milliseconds),
+        row.backup.map_or("none".into(), |node| node.to_string()),
+        state,
+        row.session.0.to_string(),
+    ];
+    (alarm_if(!is_closed || row.knowledge_lost), cells)
+}
+
+fn shard(Shard { row, rates }: &Shard) -> (Tone, Vec<String>) {
+    let [busy, grants, queued, recalls, refusals] = match rates {
+        Some(it) => [
+            format!("{:.0}%", 100.0 * it.busy),
+            short(it.grants_per_sec),
+            short(it.queued_per_sec),
+            short(it.recalls_per_sec),
+            short(it.refusals_per_sec),
+        ],
+        None => ["-"; 5].map(Into::into),
+    };
+    let [locks, waiters] = [row.locks, row.waiters].map(|count| short(count as f64));
+    (
+        alarm_if(row.locks >= row.locks_max),
+        vec![row.shard.to_string(), busy, grants, locks, waiters, queued, recalls, refusals],
+    )
+}
+
+fn contention(
+    ContentionRow { lock, recent_waits }: &ContentionRow,
+    width: usize,
+) -> (Tone, Vec<String>) {
+    let cause = match (lock.holders.first(), lock.holder_count) {
+        _ if lock.grace => "the grace".into(),
+        _ if lock.blocked_by.is_some() => "a recovery".into(),
+        (Some(holder), 1) => format!("node {} {}", holder.node, holder.mode.0),
+        (Some(_), count) => format!("{count} holders"),
+        (None, _) => "-".into(),
+    };
+    let mut id = lock.lock.0.to_string();
+    if width < WHOLE_ID_WIDTH && id.len() > 14 {
+        id.replace_range(6..id.len() - 6, "..");
+    }
+    let longest = lock.waiters.first().map_or("-".into(), |it| milliseconds(it.waited_ms));
+    let recent = short((*recent_waits).into());
+    (Tone::Plain, vec![id, lock.waiter_count.to_string(), longest, recent, cause])
+}
+
+fn node(row: &NodeRow) -> (Tone, Vec<String>) {
+    let cells = vec![
+        row.node.to_string(),
+        row.state.clone(),
+        format!("{}/{}", milliseconds(row.lease_left_ms), milliseconds(row.lease_ms)),
+        row.backup
+            .map_or(if row.write_through { "through" } else { "none" }.into(), |it| it.to_string()),
+        row.session.0.to_string(),
+    ];
+    (alarm_if(row.state != "live"), cells)
+}
+
+fn alarm_if(condition: bool) -> Tone {
+    if condition { Tone::Alarm } else { Tone::Plain }
+}
+
+fn short(number: f64) -> String {
+    match number {
+        ..1e4 => format!("{number:.0}"),
+        ..1e6 => format!("{:.1}k", number / 1e3),
+        _ => format!("{:.2}M", number / 1e6),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn sample() -> Sample {
+        let status = json!({
+            "shards": 1, "sessions": 40, "locks": 0, "waiters": 0, "marks": 0, "open_recoveries": 1,
+            "knowledge_lost": 0, "io": "uring", "grace": false, "cluster": "0", "epoch": "1",
+            "record_error": "no \u{1b}[2J room",
+        });
+        let node = |node| {
+            json!({"node": node, "session": "1", "state": "live", "write_through": false,
+                   "lease_ms": 3000, "lease_left_ms": 2500})
+        };
+        let recovery = json!({"session": "9", "node": 77, "backup": 2, "state": "open",
+            "left_ms": 6400, "blind": false, "done": false, "marked": true, "knowledge_lost": false});
+        Sample {
+            server: from_value(json!("tcp://127.0.0.1:7420")).unwrap(),
+            status: from_value(status).unwrap(),
+            shards: vec![Shard { row: Default::default(), rates: None }],
+            nodes: from_value((1..=40).map(node).collect()).unwrap(),
+            contended: Vec::new(),
+            recoveries: vec![from_value(recovery).unwrap()],
+        }
+    }
+
+    #[test]
+    fn it_fits_any_screen_and_holds_no_control_character() {
+        let sample = sample();
+        for (width, height) in (0..90).flat_map(|width| (0..30).map(move |height| (width, height)))
+        {
+            let lines = lines(&sample, width, height);
+            assert!(lines.len() <= height);
+            assert!(lines.iter().all(|it| it.text.len() <= width && !it.text.contains('\u{1b}')));
+        }
+    }
+
+    #[test]
+    fn a_small_screen_keeps_the_countdown_and_says_what_it_leaves_out() {
+        let lines: Vec<_> = lines(&sample(), 24, 10).into_iter().map(|it| it.text).collect();
+        assert_eq!(lines[3..5], ["RECOVERY OF  LEFT", "node 77      6.4s"]);
+        assert_eq!(lines[7..], ["NODE 2/40  STATE", "1          live", "2          live"]);
+    }
+}

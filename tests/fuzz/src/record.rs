@@ -1,0 +1,58 @@
+//! The record's format. What parses must read back the same, and a server must run on it.
+#![no_main]
+
+#[allow(dead_code)]
+#[path = "../../hostile/rig.rs"]
+mod rig;
+
+use heirlock::Backup;
+use heirlock::internals::record::Record;
+use heirlock::internals::roster::{RosterConfig, Start};
+use heirlock::internals::wire::operator::{Query, Text};
+use heirlock::internals::wire::{Role, Route};
+
+use rig::{Rig, Setup};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let _ = Record::from_bytes(input);
+    // No mutation would get past the checksum by itself.
+    let sealed = [input, &crc32fast::hash(input).to_le_bytes()].concat();
+    if let Ok(record) = Record::from_bytes(&sealed) {
+        assert_reads_back(&record);
+        serve(record);
+    }
+});
+
+fn assert_reads_back(record: &Record) {
+    assert_eq!(Record::from_bytes(&record.to_bytes()).as_ref(), Ok(record));
+}
+
+fn serve(record: Record) {
+    let setup = Setup { shards: 2, ..Setup::default() };
+    let Setup { shards, full_period, tokens_ahead, .. } = setup;
+    let config = RosterConfig { shards, recovery_period: None, full_period, tokens_ahead, io: "" };
+    if Start::new(config, record.clone(), 0).is_err() {
+        return;
+    }
+    let mut rig = Rig::new(setup);
+    rig.record = record.clone();
+    rig.crash();
+
+    let (node, key, backup, lease) = (0, 0, Backup::None, std::time::Duration::from_millis(50));
+    rig.open(Route::Control, Role::Join { node, key, backup, lease, recall_timeout: None });
+    let evictions = record.sessions.iter().map(|it| Query::Evict { node: it.node, fenced: true });
+    let closings = record.recoveries.iter().flat_map(|it| {
+        let session = Text(it.session);
+        [Query::CloseRecovery { session }, Query::Acknowledge { session }]
+    });
+    let listings = [Query::Status, Query::Nodes, Query::Recoveries];
+    // The rest are left to the timers.
+    for query in listings.into_iter().chain(evictions.take(2)).chain(closings.take(4)) {
+        let line = rig.open(Route::Control, Role::Operator);
+        rig.send(line, query);
+        rig.turns(2);
+        assert_reads_back(&rig.record);
+    }
+    rig.turns(50);
+    assert_reads_back(&rig.record);
+}
