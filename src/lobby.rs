@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::auth::{Challenge, Keys};
+use crate::auth::{Challenge, KeyRing, Nonces};
 use crate::model::Time;
 use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
 use crate::transport::{Outbox, PeerId};
@@ -34,7 +34,8 @@ pub struct Admitted {
 /// One thread's unfinished handshakes.
 #[derive(Default)]
 pub struct Lobby {
-    keys: Option<Keys>,
+    keys: Option<KeyRing>,
+    nonces: Nonces,
     visitors: BTreeMap<PeerId, Visitor>,
     by_arrival: BTreeSet<(Time, PeerId)>,
     quiet_until: Time,
@@ -52,8 +53,8 @@ pub struct Handshakes {
 
 impl Lobby {
     /// With no keys, everyone is who they say.
-    pub fn new(keys: Option<Keys>) -> Self {
-        Self { keys, ..Self::default() }
+    pub fn new(keys: Option<KeyRing>, nonces: Nonces) -> Self {
+        Self { keys, nonces, ..Self::default() }
     }
 
     /// Takes a new connection. In a full lobby the one that has dawdled longest makes way.
@@ -81,7 +82,7 @@ impl Lobby {
     pub fn hear(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) -> Option<Admitted> {
         let visitor = self.visitors.get_mut(&peer).expect("the caller has checked");
         visitor.bytes.extend_from_slice(bytes);
-        match visitor.advance(self.keys.as_ref(), out.to(peer)) {
+        match visitor.advance(self.keys.as_ref(), &mut self.nonces, out.to(peer)) {
             Ok(hello) => {
                 let (hello, rest) = (hello?, self.remove(peer)?.bytes);
                 let mut opening = Vec::new();
@@ -153,7 +154,8 @@ impl Visitor {
     /// Works through its whole frames, and gives its `Hello` once that can be believed.
     fn advance(
         &mut self,
-        keys: Option<&Keys>,
+        keys: Option<&KeyRing>,
+        nonces: &mut Nonces,
         output: &mut Vec<u8>,
     ) -> Result<Option<Hello>, Fault> {
         loop {
@@ -167,7 +169,12 @@ impl Visitor {
                 (None, _) => Some(Hello::decode(frame, body)?),
                 (Some(keys), None) => {
                     let hello = Hello::decode(frame, body)?;
-                    let challenge = Challenge::new(keys, hello.role.scope(), &self.bytes[..size]);
+                    let challenge = Challenge::new(
+                        keys,
+                        hello.role.scope(),
+                        &self.bytes[..size],
+                        nonces.draw(),
+                    );
                     Credential::Challenge(challenge.bytes()).encode(output);
                     self.challenged = Some((hello, challenge));
                     None

@@ -11,15 +11,35 @@
 //! Both MACs cover all that went before, so neither fits another connection or another role.
 
 use hmac::{Hmac, Mac};
-use sha2::Sha256;
+use sha2::{Digest as _, Sha256};
 
 use super::key::{Digest, KeyId, random};
-use super::{Key, Keys, Scope};
+use super::{Key, KeyRing, Scope};
 
-const NONCE_BYTES: usize = size_of::<Digest>();
+const NONCE_BYTES: usize = size_of::<Nonce>();
 /// As long as each other, so that the rest of the transcript starts at one place.
 const CALLER: &[u8] = b"heirlock client";
 const LISTENER: &[u8] = b"heirlock server";
+
+pub type Nonce = [u8; 32];
+
+/// Where a state machine gets its nonces.
+#[derive(Debug, Default)]
+pub enum Nonces {
+    /// From the kernel each time, so that not even a fork or a restored snapshot repeats one.
+    #[default]
+    Random,
+    /// Predictable, so that a simulated run repeats from its seed. Never for a real peer.
+    Seeded(u64),
+}
+
+impl Nonces {
+    pub fn draw(&mut self) -> Nonce {
+        let Self::Seeded(state) = self else { return random() };
+        *state = state.wrapping_add(1);
+        Sha256::digest(state.to_le_bytes()).into()
+    }
+}
 
 /// Why two peers do not trust each other, as the caller would put it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,12 +67,8 @@ pub struct Challenge {
 
 impl Challenge {
     /// A challenge to a caller whose `opening` takes a key for `scope`.
-    pub fn new(keys: &Keys, scope: Scope, opening: &[u8]) -> Self {
-        Self::with_nonce(keys, scope, opening, random())
-    }
-
-    fn with_nonce(keys: &Keys, scope: Scope, opening: &[u8], nonce: Digest) -> Self {
-        let keys = scope.keys(keys);
+    pub fn new(keys: &KeyRing, scope: Scope, opening: &[u8], nonce: Nonce) -> Self {
+        let keys = keys.for_scope(scope);
         let bytes = nonce.into_iter().chain(keys.iter().flat_map(|key| key.id)).collect();
         Self { keys, opening: opening.into(), bytes }
     }
@@ -76,23 +92,21 @@ impl Challenge {
 pub struct Expectation(Hmac<Sha256>);
 
 impl Expectation {
-    /// Answers a challenge with a proof. The keys are read again if the listener has none of them.
+    /// Answers a challenge with a proof.
     pub fn prove(
-        keys: &Keys,
+        keys: &KeyRing,
         scope: Scope,
         opening: &[u8],
         challenge: &[u8],
+        nonce: Nonce,
     ) -> Result<(Vec<u8>, Self), Denial> {
         let (ids, _) = challenge.get(NONCE_BYTES..).unwrap_or_default().as_chunks();
-        let shared = || scope.keys(keys).into_iter().find(|key| ids.contains(&key.id));
-        let key = shared().or_else(|| keys.reload().ok().and_then(|()| shared()));
-        Ok(Self::with_nonce(&key.ok_or(Denial::NoSharedKey(scope))?, opening, challenge, random()))
-    }
-
-    fn with_nonce(key: &Key, opening: &[u8], challenge: &[u8], nonce: Digest) -> (Vec<u8>, Self) {
+        let key = keys.for_scope(scope).into_iter().find(|key| ids.contains(&key.id));
+        let key = key.ok_or(Denial::NoSharedKey(scope))?;
         let offer = [&key.id[..], &nonce].concat();
-        let mac_of = |side| transcript(key, side, opening, challenge, &offer);
-        ([&offer[..], &mac_of(CALLER).finalize().into_bytes()].concat(), Self(mac_of(LISTENER)))
+        let mac_of = |side| transcript(&key, side, opening, challenge, &offer);
+        let proof = [&offer[..], &mac_of(CALLER).finalize().into_bytes()].concat();
+        Ok((proof, Self(mac_of(LISTENER))))
     }
 
     /// Checks the counterproof.
@@ -117,15 +131,14 @@ mod tests {
 
     const NODE: Scope = Scope::Node(1);
 
-    fn ring(keys: &[&Key], scope: Scope) -> Keys {
-        let lines = keys.iter().map(|key| key.for_scope(scope).unwrap().reveal() + "\n");
-        lines.collect::<String>().parse().unwrap()
+    fn ring(keys: &[&Key], scope: Scope) -> KeyRing {
+        KeyRing::new(keys.iter().map(|key| key.for_scope(scope).unwrap()).collect())
     }
 
-    fn exchange(listener: &Keys, caller: &Keys) -> (Challenge, Vec<u8>, Expectation) {
-        let challenge = Challenge::new(listener, NODE, b"opening");
+    fn exchange(listener: &KeyRing, caller: &KeyRing) -> (Challenge, Vec<u8>, Expectation) {
+        let challenge = Challenge::new(listener, NODE, b"opening", random());
         let (proof, expected) =
-            Expectation::prove(caller, NODE, b"opening", challenge.bytes()).unwrap();
+            Expectation::prove(caller, NODE, b"opening", challenge.bytes(), random()).unwrap();
         (challenge, proof, expected)
     }
 
@@ -141,10 +154,11 @@ mod tests {
     fn a_recording_is_useless_in_either_direction() {
         let keys = ring(&[&Key::generate()], Scope::Cluster);
         let (challenge, proof, _) = exchange(&keys, &keys);
-        assert_eq!(Challenge::new(&keys, NODE, b"opening").check(&proof), None);
+        assert_eq!(Challenge::new(&keys, NODE, b"opening", random()).check(&proof), None);
 
         let counterproof = challenge.check(&proof).unwrap();
-        let again = || Expectation::prove(&keys, NODE, b"opening", challenge.bytes()).unwrap();
+        let again =
+            || Expectation::prove(&keys, NODE, b"opening", challenge.bytes(), random()).unwrap();
         assert_eq!(again().1.check(&counterproof), Err(Denial::Impostor));
         let (own, expected) = again();
         assert_eq!(expected.check(&own[own.len() - 32..]), Err(Denial::Impostor), "reflected");
@@ -160,7 +174,8 @@ mod tests {
             assert_eq!((challenge.check(&bent), challenge.check(&proof[..index])), (None, None));
         }
         for (scope, opening) in [(NODE, b"another"), (Scope::Node(2), b"opening")] {
-            let (proof, _) = Expectation::prove(&keys, scope, opening, challenge.bytes()).unwrap();
+            let (proof, _) =
+                Expectation::prove(&keys, scope, opening, challenge.bytes(), random()).unwrap();
             assert_eq!(challenge.check(&proof), None);
         }
     }
@@ -172,13 +187,15 @@ mod tests {
         let (_, example) = page.split_once("```keys\n").unwrap();
         let text = |name| example.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
         let bytes = |name| hex::decode(text(name)).unwrap();
-        let keys: Keys = text("cluster key").parse().unwrap();
-        let key = Scope::Operator.keys(&keys).remove(0);
+        let keys = KeyRing::of(&text("cluster key").parse().unwrap());
+        let key = keys.for_scope(Scope::Operator).remove(0);
         assert_eq!(key.reveal(), text("operator key"));
 
-        let challenge = Challenge::with_nonce(&keys, Scope::Operator, &bytes("hello"), [1; 32]);
+        let challenge = Challenge::new(&keys, Scope::Operator, &bytes("hello"), [1; 32]);
         assert_eq!(challenge.bytes(), bytes("challenge"));
-        let (proof, _) = Expectation::with_nonce(&key, &bytes("hello"), challenge.bytes(), [2; 32]);
+        let (proof, _) =
+            Expectation::prove(&keys, Scope::Operator, &bytes("hello"), challenge.bytes(), [2; 32])
+                .unwrap();
         assert_eq!(proof, bytes("proof"));
         assert_eq!(challenge.check(&proof).unwrap()[..], bytes("counterproof"));
     }

@@ -1,14 +1,14 @@
-//! The keys that one process has.
+//! A key file, and reading it again.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::str::FromStr;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Key, Scope};
+use super::{Denial, Key, KeyRing, Scope};
 use crate::model::limits::{KEY_FILE_BYTES_MAX, KEYS_MAX};
 
 /// The contents of a key file, as `heirlock keygen` writes it. Clones share them.
@@ -21,11 +21,9 @@ use crate::model::limits::{KEY_FILE_BYTES_MAX, KEYS_MAX};
 /// # Ok::<(), heirlock::KeyError>(())
 /// ```
 #[derive(Clone)]
-pub struct Keys(Arc<Ring>);
-
-struct Ring {
-    file: Option<PathBuf>,
-    keys: RwLock<Vec<Key>>,
+pub struct Keys {
+    file: Option<Arc<Path>>,
+    ring: KeyRing,
 }
 
 /// Why keys cannot be read. The message never quotes them.
@@ -39,49 +37,57 @@ impl Keys {
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, KeyError> {
         // The process may change its directory before the file is read again.
         let file = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());
-        Ok(Self(Arc::new(Ring { keys: read(&file)?.into(), file: Some(file) })))
+        Ok(Self { ring: KeyRing::new(read(&file)?), file: Some(file.into()) })
     }
 
     /// Reads the file again, if there is one, for every client and server that has a clone.
     /// Established connections stay. After an error the old keys do too.
     pub fn reload(&self) -> Result<(), KeyError> {
-        self.0.file.as_deref().map_or(Ok(()), |file| self.replace(read(file)?))
+        self.file.as_deref().map_or(Ok(()), |file| self.replace(read(file)?))
     }
 
     /// Puts the keys of `other` in place of these, as [`reload`](Self::reload) does a file's.
     pub fn replace_with(&self, other: &Self) -> Result<(), KeyError> {
-        self.replace(other.all())
+        self.replace(other.ring.all())
     }
 
-    /// A server without a cluster key could let nobody back in.
     fn replace(&self, new: Vec<Key>) -> Result<(), KeyError> {
-        let has_cluster_key = |keys: &[Key]| keys.iter().any(|key| key.scope == Scope::Cluster);
-        let mut keys = self.0.keys.write().unwrap_or_else(PoisonError::into_inner);
-        if has_cluster_key(&keys) && !has_cluster_key(&new) {
-            return Err(KeyError("there is no cluster key any more; put one back".into()));
-        }
-        *keys = new;
-        Ok(())
-    }
-
-    fn all(&self) -> Vec<Key> {
-        self.0.keys.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.ring.replace(new).map_err(|cause| KeyError(cause.into()))
     }
 }
 
-/// These are here rather than on `Keys`, to keep them out of the public API.
+// What follows is not on `Keys`, to keep it out of the public API.
+
+/// Makes an attempt at a proof, and another with the file read again if no key was shared.
+pub fn with_reload<T>(
+    keys: Option<&Keys>,
+    mut attempt: impl FnMut() -> Result<T, Denial>,
+) -> Result<T, Denial> {
+    match attempt() {
+        Err(Denial::NoSharedKey(_)) if keys.is_some_and(|keys| keys.reload().is_ok()) => attempt(),
+        outcome => outcome,
+    }
+}
+
+impl KeyRing {
+    /// The ring that `keys` fills, now and at each reload.
+    pub fn of(keys: &Keys) -> Self {
+        keys.ring.clone()
+    }
+}
+
 impl Scope {
-    /// This scope's key from each cluster key that `keys` has one from.
+    /// See [`KeyRing::for_scope`].
     pub fn keys(self, keys: &Keys) -> Vec<Key> {
-        keys.all().iter().filter_map(|key| key.for_scope(self)).collect()
+        keys.ring.for_scope(self)
     }
 
-    /// What to say if there is none.
+    /// What to say if `keys` has none for this scope.
     pub fn check(self, keys: &Keys) -> Result<(), String> {
         if !self.keys(keys).is_empty() {
             return Ok(());
         }
-        let held: BTreeSet<_> = keys.all().iter().map(|key| key.scope.to_string()).collect();
+        let held: BTreeSet<_> = keys.ring.all().iter().map(|key| key.scope.to_string()).collect();
         let (held, remedy) = (Vec::from_iter(held).join(", "), self.remedy());
         Err(format!("this needs the {self} key, and has only {held}; make it with {remedy}"))
     }
@@ -94,13 +100,13 @@ impl FromStr for Keys {
     fn from_str(text: &str) -> Result<Self, KeyError> {
         let keys =
             parse(text).map_err(|cause| KeyError(format!("cannot use the keys: {cause}")))?;
-        Ok(Self(Arc::new(Ring { file: None, keys: keys.into() })))
+        Ok(Self { file: None, ring: KeyRing::new(keys) })
     }
 }
 
 impl fmt::Debug for Keys {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Keys").field("file", &self.0.file).finish_non_exhaustive()
+        formatter.debug_struct("Keys").field("file", &self.file).finish_non_exhaustive()
     }
 }
 
@@ -140,7 +146,7 @@ mod tests {
         let line = Key::generate().reveal();
         for text in ["KEY", "KEY\n", "KEY\r\n", "\u{feff}KEY", "# ours\r\n\r\n \tKEY \r\n\r\n"] {
             let keys: Keys = text.replace("KEY", &line).parse().unwrap();
-            assert_eq!(keys.all().iter().map(Key::reveal).collect::<Vec<_>>(), [&*line]);
+            assert_eq!(keys.ring.all().iter().map(Key::reveal).collect::<Vec<_>>(), [&*line]);
         }
     }
 

@@ -3,21 +3,19 @@
 
 mod config;
 mod connection;
+pub mod core;
 mod error;
 mod event;
-pub mod machine;
 mod request;
-mod servers;
 mod shared;
-mod sockets;
 
 pub use config::Config;
 pub use connection::Connection;
+#[cfg(feature = "server")]
+pub use connection::servers::resolve_servers;
 pub use error::Error;
 pub use event::Event;
 pub use request::{Held, Release, Request};
-#[cfg(feature = "server")]
-pub use servers::resolve_servers;
 pub use shared::{
     Acquire, Claimed, Client, ClientBuilder, Flush, FlushCompletion, Guard, Inherited, LockError,
     Notice, Pending, Upgrade,

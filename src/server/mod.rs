@@ -33,6 +33,7 @@ pub use crate::shard::RecoveryScope;
 pub use config::{Io, ServerConfig};
 pub use error::StartError;
 
+use crate::auth::{KeyRing, Nonces};
 use crate::lobby::Lobby;
 use crate::model::Address;
 use crate::model::limits::TOKENS_AHEAD_MIN;
@@ -78,7 +79,7 @@ impl Server {
             config.metrics_listen.as_ref().map(|it| bind_tcp(it, "--metrics-listen", &config));
         let metrics = metrics.transpose()?;
         let metrics_address = metrics.as_ref().map(TcpListener::local_addr).transpose()?;
-        let lobby = || Lobby::new(config.keys.clone());
+        let lobby = || Lobby::new(config.keys.as_ref().map(KeyRing::of), Nonces::Random);
         let control_fabric = listeners.next_fabric(&config)?;
 
         let mut threads = Threads::default();

@@ -1,7 +1,7 @@
 //! A client's side of the handshake, up to the server's answer to its `Hello`.
 
 use super::{Credential, Fault, Frame, Hello, Message, Opcode, Rejection};
-use crate::auth::{Denial, Expectation, Keys, Scope};
+use crate::auth::{Denial, Expectation, KeyRing, Nonce, Nonces, Scope};
 
 /// Lets no word of a server's through until it has proved itself, if the client has keys.
 #[derive(Default)]
@@ -10,7 +10,7 @@ pub enum Greeting {
     #[default]
     Trusting,
     /// The challenge is due.
-    Opened(Keys, Scope, Vec<u8>),
+    Opened { keys: KeyRing, scope: Scope, hello: Vec<u8>, nonce: Nonce },
     /// The counterproof is due.
     Proved(Box<Expectation>),
 }
@@ -28,15 +28,24 @@ pub enum Heard {
 
 impl Greeting {
     /// Sends `hello`.
-    pub fn open(hello: Hello, keys: Option<&Keys>, output: &mut Vec<u8>) -> Self {
+    pub fn open(
+        hello: Hello,
+        keys: Option<KeyRing>,
+        nonces: &mut Nonces,
+        output: &mut Vec<u8>,
+    ) -> Self {
         let start = output.len();
         hello.encode(output);
-        keys.map_or(Self::Trusting, |keys| {
-            Self::Opened(keys.clone(), hello.role.scope(), output[start..].into())
+        keys.map_or(Self::Trusting, |keys| Self::Opened {
+            keys,
+            scope: hello.role.scope(),
+            hello: output[start..].into(),
+            nonce: nonces.draw(),
         })
     }
 
     /// Takes the server's next frame. After an error or hearsay, the connection is to be dropped.
+    /// But [`Denial::NoSharedKey`] changes nothing, so the frame may be heard again with new keys.
     pub fn hear(
         &mut self,
         frame: &Frame,
@@ -51,8 +60,9 @@ impl Greeting {
             return Ok(Heard::Hearsay(fault));
         }
         *self = match (&*self, Credential::decode(frame, body)) {
-            (Self::Opened(keys, scope, hello), Ok(Credential::Challenge(challenge))) => {
-                let (proof, expectation) = Expectation::prove(keys, *scope, hello, challenge)?;
+            (Self::Opened { keys, scope, hello, nonce }, Ok(Credential::Challenge(challenge))) => {
+                let (proof, expectation) =
+                    Expectation::prove(keys, *scope, hello, challenge, *nonce)?;
                 Credential::Proof(&proof).encode(output);
                 Self::Proved(expectation.into())
             }
@@ -60,7 +70,7 @@ impl Greeting {
                 expectation.check(counterproof)?;
                 Self::Trusting
             }
-            (Self::Opened(..), _) => return Err(Denial::Unguarded),
+            (Self::Opened { .. }, _) => return Err(Denial::Unguarded),
             _ => return Err(Denial::Impostor),
         };
         Ok(Heard::Step)

@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use heirlock::internals::auth::{KeyRing, Nonces};
 use heirlock::internals::wire::{
     Fault, Greeting, Heard, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
 };
@@ -49,7 +50,8 @@ fn keys(ring: &Keyring, flags: &str) -> Keys {
 /// Gets through the challenge as `hello` asks, with keys that are good for that.
 fn enter(server: &Server, keys: &Keys, hello: Hello) -> Raw {
     let (mut raw, mut output) = (Raw::connect(server), Vec::new());
-    let mut greeting = Greeting::open(hello, Some(keys), &mut output);
+    let mut greeting =
+        Greeting::open(hello, Some(KeyRing::of(keys)), &mut Nonces::Random, &mut output);
     for _ in ["challenge", "counterproof"] {
         let (frame, body) = raw.send(&std::mem::take(&mut output)).next_frame();
         assert_eq!(greeting.hear(frame, body, &mut output), Ok(Heard::Step));

@@ -6,7 +6,7 @@
 use std::sync::LazyLock;
 
 use heirlock::Keys;
-use heirlock::internals::auth::{Key, Scope};
+use heirlock::internals::auth::{Key, KeyRing, Nonces, Scope};
 use heirlock::internals::lobby::{Admitted, Lobby};
 use heirlock::internals::model::Time;
 use heirlock::internals::transport::{Outbox, PeerId};
@@ -16,9 +16,9 @@ const PEER: PeerId = PeerId(0);
 const HELLO: Hello = Hello { route: Route::Control, role: Role::Operator };
 
 /// From the example in `docs/protocol.md`, whose recorded exchange is a seed.
-static KEYS: LazyLock<Keys> = LazyLock::new(|| {
+static KEYS: LazyLock<KeyRing> = LazyLock::new(|| {
     let secret: String = (0..32).map(|byte| format!("{byte:02x}")).collect();
-    format!("heirlock1:cluster:d70a8c46002ea728:{secret}").parse().unwrap()
+    KeyRing::of(&format!("heirlock1:cluster:d70a8c46002ea728:{secret}").parse().unwrap())
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -30,20 +30,20 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     assert!(visit(Some(KEYS.clone()), bytes, piece).is_none(), "admitted without the key");
     greet(None, bytes);
-    assert!(!greet(Some(&KEYS), bytes), "trusted without the key");
+    assert!(!greet(Some(KEYS.clone()), bytes), "trusted without the key");
     tamper(bytes);
     read_keys(bytes);
 });
 
-fn lobby_with_a_visitor(keys: Option<Keys>) -> (Lobby, Outbox) {
-    let (mut lobby, mut out) = (Lobby::new(keys), Outbox::default());
+fn lobby_with_a_visitor(keys: Option<KeyRing>) -> (Lobby, Outbox) {
+    let (mut lobby, mut out) = (Lobby::new(keys, Nonces::Random), Outbox::default());
     out.reset(PEER);
     lobby.enter(PEER, None, Time(0), &mut out);
     (lobby, out)
 }
 
 /// Plays a client's bytes to a server.
-fn visit(keys: Option<Keys>, bytes: &[u8], piece: usize) -> Option<Admitted> {
+fn visit(keys: Option<KeyRing>, bytes: &[u8], piece: usize) -> Option<Admitted> {
     let (mut lobby, mut out) = lobby_with_a_visitor(keys);
     let admitted = bytes
         .chunks(piece)
@@ -57,8 +57,8 @@ fn visit(keys: Option<Keys>, bytes: &[u8], piece: usize) -> Option<Admitted> {
 }
 
 /// Plays a server's bytes to a client, and says whether it comes to trust them.
-fn greet(keys: Option<&Keys>, bytes: &[u8]) -> bool {
-    let mut greeting = Greeting::open(HELLO, keys, &mut Vec::new());
+fn greet(keys: Option<KeyRing>, bytes: &[u8]) -> bool {
+    let mut greeting = Greeting::open(HELLO, keys, &mut Nonces::Random, &mut Vec::new());
     hear(&mut greeting, bytes, &mut Vec::new())
 }
 
@@ -81,7 +81,7 @@ fn tamper(mask: &[u8]) {
     };
     let (mut lobby, mut out) = lobby_with_a_visitor(Some(KEYS.clone()));
     let (mut sent, mut admitted, mut is_trusted) = (Vec::new(), None, false);
-    let mut greeting = Greeting::open(HELLO, Some(&KEYS), &mut sent);
+    let mut greeting = Greeting::open(HELLO, Some(KEYS.clone()), &mut Nonces::Random, &mut sent);
     for _ in 0..2 {
         if lobby.has(PEER) {
             admitted = lobby.hear(PEER, &carry(&mut sent), &mut out).map(|it| it.hello);

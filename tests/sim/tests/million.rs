@@ -21,7 +21,7 @@ fn they_are_restated_in_bounded_memory_though_the_server_dies_again_halfway() {
     script.world.trace = Trace::new(false);
     let [a, b] = [1, 2].map(|number| script.join(node(number)));
     let now = script.world.time_at(a.client);
-    let take_all = |it: &mut heirlock::internals::client::machine::Machine| {
+    let take_all = |it: &mut heirlock::internals::client::core::Machine| {
         (0..LOCKS as u64).try_for_each(|lock| it.request(lock.into(), None, PR.into(), || now))
     };
     script.act(a, take_all).unwrap();

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use heirlock::internals::auth::{Denial, Scope};
+use heirlock::internals::auth::{Denial, KeyRing, Nonces, Scope, with_reload};
 use heirlock::internals::client::resolve_servers;
 use heirlock::internals::model::limits::SERVERS_LEARNED_MAX;
 use heirlock::internals::model::{Address, Epoch};
@@ -162,13 +162,23 @@ impl Operator {
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
         let (hello, mut output) = (Hello { route, role: Role::Operator }, Vec::new());
-        let mut greeting = Greeting::open(hello, keys.as_ref(), &mut output);
-        let mut operator =
-            Self { address, keys, stream, input: Vec::new(), taken: 0, shards: 0, epoch: 0 };
+        let ring = keys.as_ref().map(KeyRing::of);
+        let mut greeting = Greeting::open(hello, ring, &mut Nonces::Random, &mut output);
+        let mut operator = Self {
+            address,
+            keys: keys.clone(),
+            stream,
+            input: Vec::new(),
+            taken: 0,
+            shards: 0,
+            epoch: 0,
+        };
         let welcome = loop {
             operator.send(&std::mem::take(&mut output))?;
             let (frame, body) = operator.next_frame()?;
-            if greeting.hear(frame, body, &mut output)? == Heard::Answer {
+            if with_reload(keys.as_ref(), || greeting.hear(frame, body, &mut output))?
+                == Heard::Answer
+            {
                 if let Ok(redirect) = Redirect::decode(frame, body) {
                     return Ok(Found::Standby(redirect));
                 }

@@ -13,7 +13,7 @@ mod workload;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use heirlock::internals::client::machine::Machine;
+use heirlock::internals::client::core::Machine;
 use heirlock::{Event, NodeId, SessionId, Token};
 
 use crate::checks::{Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Tokens, Version};

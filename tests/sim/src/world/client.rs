@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use heirlock::internals::client::machine::{Action, Machine};
+use heirlock::internals::auth::Nonces;
+use heirlock::internals::client::core::{Action, Machine};
 use heirlock::internals::model::Time;
 use heirlock::internals::wire::Route;
 use heirlock::{Config, Event};
@@ -44,13 +45,10 @@ impl<Alarm> World<Alarm> {
     /// Starts a client, which begins to join.
     pub fn start_client(&mut self, config: Config) -> ClientId {
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
-        let machine = Machine::new(
-            config,
-            self.hosts().map(address_of).collect(),
-            self.random.u64(..),
-            self.random.u64(..),
-            clock.read(self.now),
-        );
+        let (key, seed) = (self.random.u64(..), self.random.u64(..));
+        let servers = self.hosts().map(address_of).collect();
+        let machine =
+            Machine::new(&config, servers, key, seed, Nonces::Seeded(seed), clock.read(self.now));
         let (schedule, links) = (Schedule::IDLE, Vec::new());
         self.clients.push(Client {
             machine: Some(machine),
@@ -169,6 +167,7 @@ impl<Alarm> World<Alarm> {
                     links.resize(links.len().max(route.number() + 1), None);
                     links[route.number()] = Some(link);
                 }
+                Action::ReloadKeys => self.machine(client).handle_keys_reloaded(),
                 Action::Disconnect(route) => {
                     let link = self.clients[client.0].links[route.number()].take();
                     self.shut(link.expect("only an open connection is dropped"), Way::Up);

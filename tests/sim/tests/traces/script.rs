@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use heirlock::internals::client::machine::Machine;
+use heirlock::internals::client::core::Machine;
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::mail::Load;
 use heirlock::internals::wire::operator::{Query, Text};

@@ -4,7 +4,9 @@ use std::io;
 
 use bytes::Bytes;
 use heirlock::Keys;
-use heirlock::internals::auth::{Challenge, Denial, Expectation, Scope};
+use heirlock::internals::auth::{
+    Challenge, Denial, Expectation, KeyRing, Nonces, Scope, with_reload,
+};
 use heirlock::internals::model::limits::HANDSHAKE_TIMEOUT;
 use heirlock::internals::wire::Fault;
 
@@ -12,7 +14,8 @@ use super::{MAGIC, Message, Verb};
 use crate::reference::net::{Reader, Writer, invalid};
 
 pub async fn challenge(reader: &mut Reader, writer: &Writer, keys: &Keys) -> io::Result<()> {
-    let challenge = Challenge::new(keys, Scope::Volume, &MAGIC);
+    let challenge =
+        Challenge::new(&KeyRing::of(keys), Scope::Volume, &MAGIC, Nonces::Random.draw());
     let answer = |bytes: &[u8]| Message::done().with(Bytes::copy_from_slice(bytes));
     let refuse = async |number, reason: &dyn ToString| {
         Message::refusal(reason.to_string()).send(number, writer).await?;
@@ -42,7 +45,8 @@ pub async fn prove(reader: &mut Reader, writer: &Writer, keys: &Keys) -> io::Res
         }
     };
     let challenge = call(Verb::Greet, Vec::new()).await?;
-    let (proof, expectation) =
-        Expectation::prove(keys, Scope::Volume, &MAGIC, &challenge).map_err(io::Error::other)?;
+    let (ring, nonce) = (KeyRing::of(keys), Nonces::Random.draw());
+    let prove = || Expectation::prove(&ring, Scope::Volume, &MAGIC, &challenge, nonce);
+    let (proof, expectation) = with_reload(Some(keys), prove).map_err(io::Error::other)?;
     expectation.check(&call(Verb::Prove, proof).await?).map_err(io::Error::other)
 }

@@ -11,7 +11,8 @@ use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use super::machine::{Action, Machine};
+use crate::auth::Keys;
+use crate::client::core::{Action, Machine};
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Time};
 use crate::rdma::{Fabric, Happening, Sizing, StreamKey};
@@ -44,11 +45,12 @@ pub struct Sockets {
     open: Vec<Option<(Address, Link)>>,
     scratch: Box<[u8]>,
     fabric: Option<Fabric>,
+    keys: Option<Keys>,
 }
 
 impl Sockets {
     /// A host that cannot do RDMA passes over those servers, unless there are no others.
-    pub fn new(servers: &mut Vec<Address>) -> io::Result<Self> {
+    pub fn new(servers: &mut Vec<Address>, keys: Option<Keys>) -> io::Result<Self> {
         let is_tcp = |server: &Address| matches!(server, Address::Tcp(_));
         let poll = Poll::new()?;
         let fabric = match (!servers.iter().all(is_tcp)).then(|| Fabric::new(SIZING)) {
@@ -66,7 +68,7 @@ impl Sockets {
             None => None,
         };
         let (events, scratch) = (Events::with_capacity(64), vec![0; READ_BYTES].into());
-        Ok(Self { poll, events, open: Vec::new(), scratch, fabric })
+        Ok(Self { poll, events, open: Vec::new(), scratch, fabric, keys })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -186,6 +188,11 @@ impl Sockets {
                     {
                         fabric.close(key, &[]);
                     }
+                }
+                Action::ReloadKeys => {
+                    // After an error the old keys stay, and the machine reports the denial.
+                    let _ = self.keys.as_ref().map(Keys::reload);
+                    machine.handle_keys_reloaded();
                 }
                 Action::Connect(route, server) => {
                     let number = route.number();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::link::{Link, State};
 use super::{Action, Machine, Phase};
+use crate::auth::Denial;
 use crate::client::{Error, Event};
 use crate::wire::{
     Fault, Greeting, Heard, Hello, Message, Opcode, Redirect, Rejection, Role, Route, Welcome,
@@ -30,16 +31,26 @@ impl Machine {
             }
         };
         let give_up_at = self.now + HANDSHAKE_PATIENCE_MAX.min(config.lease / 5);
-        let (keys, link) = (config.keys.clone(), self.link_mut(route));
+        let (hello, mut output) = (Hello { route, role }, Vec::new());
+        let greeting = Greeting::open(hello, self.keys.clone(), &mut self.nonces, &mut output);
+        let link = self.link_mut(route);
         link.state = State::Greeting { give_up_at };
-        link.greeting =
-            Greeting::open(Hello { route, role }, keys.as_ref(), &mut link.output.bytes);
+        (link.greeting, link.reloaded_keys, link.output.bytes) = (greeting, false, output);
         self.actions.push_back(Action::Connect(route, self.directory.current()));
+    }
+
+    /// Goes on with the handshakes that asked for [`Action::ReloadKeys`].
+    pub fn handle_keys_reloaded(&mut self) {
+        for route in self.routes() {
+            if let State::Greeting { .. } = self.link(route).state {
+                self.read_welcome(route);
+            }
+        }
     }
 
     pub(super) fn read_welcome(&mut self, route: Route) {
         use Opcode::{Challenge, Proof};
-        let Link { input, output, greeting, .. } = self.link_mut(route);
+        let Link { input, output, greeting, reloaded_keys, .. } = self.link_mut(route);
         let mut unread = input.unread();
         let expected = [Challenge, Proof, Opcode::Welcome, Opcode::Rejection, Opcode::Redirect];
         if unread.first().is_some_and(|&first| expected.iter().all(|&it| it as u8 != first)) {
@@ -54,6 +65,10 @@ impl Machine {
             }
             Ok(Heard::Hearsay(fault @ Fault::Denied)) => return self.handle_denial(route, &fault),
             Ok(Heard::Hearsay(fault)) => return self.fail_link(route, &fault.to_string()),
+            // The challenge stays unread, for a second try.
+            Err(Denial::NoSharedKey(_)) if !std::mem::replace(reloaded_keys, true) => {
+                return self.actions.push_back(Action::ReloadKeys);
+            }
             Err(denial) => return self.handle_denial(route, &denial),
         }
         if let Ok(rejection) = Rejection::decode(frame, body) {

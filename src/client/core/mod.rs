@@ -13,6 +13,7 @@ mod restate;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Config, Error, Event};
+use crate::auth::{KeyRing, Nonces};
 use crate::model::{Address, Backup, NodeId, Refusal, SessionId, Time};
 use crate::wire::{Route, Verdict, Welcome};
 use directory::Directory;
@@ -26,6 +27,9 @@ pub enum Action {
     Connect(Route, Address),
     /// Drop this route's connection, and report nothing more from it.
     Disconnect(Route),
+    /// A server takes none of the keys. Read their file again, if there is one, and then call
+    /// [`Machine::handle_keys_reloaded`].
+    ReloadKeys,
 }
 
 /// Where a session is in its life.
@@ -57,6 +61,8 @@ enum Phase {
 /// host has been told.
 pub struct Machine {
     config: Config,
+    keys: Option<KeyRing>,
+    nonces: Nonces,
     key: u64,
     now: Time,
     phase: Phase,
@@ -93,12 +99,21 @@ pub struct Machine {
 impl Machine {
     /// A session that starts joining one of `servers`. Both numbers are to be random:
     /// `key` ties its connections together, and `seed` keys its table.
-    pub fn new(config: Config, servers: Vec<Address>, key: u64, seed: u64, now: Time) -> Self {
+    pub fn new(
+        config: &Config,
+        servers: Vec<Address>,
+        key: u64,
+        seed: u64,
+        nonces: Nonces,
+        now: Time,
+    ) -> Self {
         let mut machine = Self {
             key,
             now,
             phase: Phase::Joining(now + config.connect_timeout),
-            config,
+            config: Config { keys: None, ..config.clone() },
+            keys: config.keys.as_ref().map(KeyRing::of),
+            nonces,
             welcome: None,
             valid_until: Time(0),
             jeopardy: false,

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use super::Error;
+use crate::client::Error;
 use crate::model::Address;
 
 /// Every address of every URL in a comma-separated list, in order.

@@ -75,6 +75,8 @@ impl Buffer {
 pub struct Link {
     pub state: State,
     pub greeting: Greeting,
+    /// This handshake has had the keys read again.
+    pub reloaded_keys: bool,
     pub backoff: Duration,
     pub input: Buffer,
     pub output: Buffer,
@@ -90,6 +92,7 @@ impl Link {
         Self {
             state: State::Down { retry_at: Time(0) },
             greeting: Greeting::default(),
+            reloaded_keys: false,
             backoff: Duration::ZERO,
             input: Buffer::default(),
             output: Buffer::default(),

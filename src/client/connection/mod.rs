@@ -1,15 +1,19 @@
 //! The poll-driven client.
 
+pub mod servers;
+mod sockets;
+
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::machine::Machine;
-use super::servers::resolve_servers;
-use super::sockets::Sockets;
+use super::core::Machine;
 use super::{Config, Error, Event, Held, Release, Request};
+use crate::auth::Nonces;
 use crate::model::{Backup, LockId, Mode, NodeId, SessionId, Time};
 use crate::wire::Verdict;
+use servers::resolve_servers;
+use sockets::Sockets;
 
 /// One session, for a host with an event loop of its own. It starts no thread, takes no mutex and
 /// caches nothing.
@@ -69,9 +73,10 @@ impl Connection {
         let config = config.into();
         config.check()?;
         let mut servers = resolve_servers(&config.servers)?;
-        let sockets = Sockets::new(&mut servers)?;
+        let sockets = Sockets::new(&mut servers, config.keys.clone())?;
         let random = || getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()));
-        let machine = Machine::new(config, servers, random()?, random()?, Time::now());
+        let machine =
+            Machine::new(&config, servers, random()?, random()?, Nonces::Random, Time::now());
         let mut connection = Self { machine, sockets };
         connection.flush();
         Ok(connection)
