@@ -1,15 +1,12 @@
 //! A lock server, a store and nodes 1 to 3, on addresses that stay the same across restarts.
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
+use heirlock_harness::{LONG_LEASE, Outcome, Process, Server, command, eventually, heirlock, nbd};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::harness::environment::LONG_LEASE;
-use crate::harness::{Outcome, Process, Server, eventually, heirlock};
 
 pub const STRIPE: usize = 64 << 10;
 pub const A: usize = 1;
@@ -64,7 +61,7 @@ impl Cluster {
             self.store_flags
         ));
         let mut store = Process::spawn(command.arg("--file").arg(self.volume()));
-        assert_eq!(store.next_line().unwrap(), format!("listening on tcp://{}", self.address(0)));
+        assert_eq!(store.listening_on(), format!("tcp://{}", self.address(0)));
         self.store = Some(store);
     }
 
@@ -78,8 +75,8 @@ impl Cluster {
              --lease {}ms {backup} {flags}",
             lease.as_millis()
         )));
-        assert_eq!(process.next_line().unwrap(), format!("listening on nbd://{nbd}"));
-        assert_eq!(process.next_line().unwrap(), format!("listening on tcp://{mirror}"));
+        assert_eq!(process.listening_on(), format!("nbd://{nbd}"));
+        assert_eq!(process.listening_on(), format!("tcp://{mirror}"));
         self.nodes[node] = Some(process);
     }
 
@@ -135,18 +132,13 @@ impl Cluster {
     /// Runs a program in the cluster's directory. Its words are those of `line`.
     #[track_caller]
     pub fn run(&self, line: &str) -> Outcome {
-        let mut words = line.split_whitespace();
-        Process::run(Command::new(words.next().unwrap()).args(words).current_dir(&self.directory))
+        let (program, words) = line.split_once(' ').unwrap();
+        Process::run(command(program, words).current_dir(&self.directory))
     }
 
-    /// Runs qemu-io, whose commands stand between semicolons.
     #[track_caller]
     pub fn qemu_io(&self, node: usize, commands: &str) -> Outcome {
-        let mut command = Command::new("qemu-io");
-        command
-            .args(["-f", "raw", &self.url(node)])
-            .args(commands.split(';').flat_map(|it| ["-c", it.trim()]));
-        Process::run(&mut command)
+        nbd::qemu_io(&self.address(node), commands)
     }
 }
 

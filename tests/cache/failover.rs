@@ -6,14 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use heirlock_harness::nbd::{Nbd, READ};
+use heirlock_harness::{LONG_LEASE, eventually, short_lease};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::cluster::*;
-use crate::harness::environment::{LONG_LEASE, short_lease};
-use crate::harness::eventually;
-use crate::nbd::{Nbd, READ};
 
 /// Whole stripes, part of one, and across a boundary, with FUA and a flush.
 const WRITES: &str =
@@ -52,7 +51,7 @@ fn an_heir_that_is_recalled_keeps_the_lock_until_the_store_has_the_copy() {
     write_through_a_only(&cluster);
     cluster.store.take().unwrap().end_with(Signal::KILL);
     cluster.fence(A);
-    let mut reader = Nbd::connect(&cluster.address(C)).unwrap();
+    let mut reader = Nbd::connect(cluster.address(C)).unwrap();
     reader.send(READ, 0, 1, &[]).unwrap();
     cluster.await_log(B, "recalled");
     cluster.start_store();
@@ -116,7 +115,7 @@ fn the_late_flush_of_a_stopped_node_changes_nothing() {
 
     // A is stopped with the flush for a recall on its way.
     let (shut, before) = (gate.lock(), arrivals.load(SeqCst));
-    let mut reader = Nbd::connect(&cluster.address(C)).unwrap();
+    let mut reader = Nbd::connect(cluster.address(C)).unwrap();
     reader.send(READ, 0, 1, &[]).unwrap();
     eventually(|| (arrivals.load(SeqCst) > before).then_some(()).ok_or("no flush".into()));
     cluster.node(A).signal(Signal::STOP);

@@ -1,10 +1,9 @@
 //! The store and the mirrors let in only those with the volume key.
 
+use heirlock_harness::{Keyring, LONG_LEASE, Server};
 use rustix::process::Signal;
 
 use crate::cluster::{A, B, C, Cluster, STRIPE};
-use crate::harness::environment::LONG_LEASE;
-use crate::harness::{Keyring, Server};
 
 #[test]
 fn the_backup_saves_a_write_and_a_stranger_gets_nowhere() {

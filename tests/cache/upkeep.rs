@@ -4,13 +4,12 @@ use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::time::Duration;
 
+use heirlock_harness::nbd::{Nbd, READ, WRITE};
+use heirlock_harness::{LONG_LEASE, eventually, short_lease};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::cluster::*;
-use crate::harness::environment::{LONG_LEASE, short_lease};
-use crate::harness::eventually;
-use crate::nbd::{Nbd, READ, WRITE};
 
 #[test]
 fn nodes_start_in_any_order_and_write_through_while_their_backup_is_away() {
@@ -63,26 +62,23 @@ fn a_small_cache_stays_small_and_the_background_flush_empties_it() {
     cluster.start_node(A, Some(B), LONG_LEASE, "--cache-size 1MiB --flush-interval 50ms");
     cluster.start_node(B, None, LONG_LEASE, "");
     cluster.await_backups(&[Some(B), None]);
-    let mut nbd = Nbd::connect(&cluster.address(A)).unwrap();
+    let mut nbd = Nbd::connect(cluster.address(A)).unwrap();
     (0..128).for_each(|mebibyte| nbd.write(mebibyte << 20, &[9; 1 << 20]).unwrap().unwrap());
     for node in [A, B] {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", cluster.node(node).id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        let peak_kib: usize = peak.trim_end_matches("kB").trim().parse().unwrap();
-        assert!(peak_kib << 10 < BYTES / 2, "node {node} has used {peak}");
+        let peak = cluster.node(node).memory_bytes("VmHWM");
+        assert!(peak < BYTES / 2, "node {node} has used {peak} bytes");
     }
     eventually(|| (cluster.stored() == vec![9; BYTES]).then_some(()).ok_or("not flushed".into()));
 }
 
 /// Asserts that a read has no answer for a while, and has one after `mend`.
 fn assert_waits(cluster: &mut Cluster, offset: u64, mend: impl FnOnce(&mut Cluster)) -> u8 {
-    let mut nbd = Nbd::connect(&cluster.address(A)).unwrap();
+    let mut nbd = Nbd::connect(cluster.address(A)).unwrap();
     nbd.send(READ, offset, 1, &[]).unwrap();
-    let patience = nbd.0.read_timeout().unwrap();
-    nbd.0.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+    let patience = nbd.stream.read_timeout().unwrap();
+    nbd.stream.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
     assert_eq!(nbd.reply(1).unwrap_err().kind(), ErrorKind::WouldBlock);
-    nbd.0.set_read_timeout(patience).unwrap();
+    nbd.stream.set_read_timeout(patience).unwrap();
     mend(cluster);
     nbd.reply(1).unwrap().unwrap()[0]
 }
@@ -101,9 +97,9 @@ fn a_waiting_write_is_dropped_when_its_client_hangs_up() {
     let mut cluster = Cluster::trio(STRIPE, short_lease());
     cluster.server.process.signal(Signal::STOP);
     cluster.await_log(A, "in jeopardy");
-    let mut nbd = Nbd::connect(&cluster.address(A)).unwrap();
+    let mut nbd = Nbd::connect(cluster.address(A)).unwrap();
     nbd.send(WRITE, 0, 1, &[7]).unwrap();
-    nbd.0.shutdown(Shutdown::Write).unwrap();
+    nbd.stream.shutdown(Shutdown::Write).unwrap();
     assert_eq!(nbd.take(1).unwrap_err().kind(), ErrorKind::UnexpectedEof);
     cluster.server.process.signal(Signal::CONT);
     // This queues behind the write.

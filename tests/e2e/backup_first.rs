@@ -2,10 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use heirlock_harness::{LONG_LEASE, Server, Shell, assert_fits, scaled, short_lease, token};
 use serde_json::{Value, json};
-
-use crate::harness::environment::{LONG_LEASE, scaled, short_lease};
-use crate::harness::{Server, Shell, assert_fits, token};
 
 const UNLIMITED: &str = "--recovery-period unlimited";
 

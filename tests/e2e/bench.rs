@@ -6,11 +6,9 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
+use heirlock_harness::{Process, Server, assert_fits, eventually, scaled, short_lease};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::environment::{scaled, short_lease};
-use crate::harness::{Process, Server, assert_fits, eventually};
 
 /// Starts a run that will not end by itself, and waits until it has completed some pairs.
 fn start_endless(server: &Server, flags: &str) -> Process {

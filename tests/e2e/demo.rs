@@ -3,10 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use heirlock_harness::{Process, eventually, heirlock};
 use rustix::process::Signal;
 use tempfile::TempDir;
-
-use crate::harness::{Process, eventually, heirlock};
 
 fn start(scratch: &Path) -> Process {
     Process::spawn(heirlock("demo").env("TMPDIR", scratch))

@@ -1,9 +1,8 @@
 //! Keys, on whichever transport the suite uses.
 
+use heirlock_harness::{Keyring, Process, Server, heirlock};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::{Keyring, Process, Server, heirlock};
 
 #[test]
 fn each_key_plays_its_own_part_and_no_other() {

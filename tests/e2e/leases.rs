@@ -3,11 +3,9 @@
 use std::os::unix::process::ExitStatusExt;
 use std::thread;
 
+use heirlock_harness::{Server, assert_fits, short_lease, token};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::environment::short_lease;
-use crate::harness::{Server, assert_fits, token};
 
 #[test]
 fn a_paused_holder_sees_jeopardy_and_then_its_loss() {

@@ -2,14 +2,11 @@
 //!
 //! A test waits for an event or polls for a condition. It may assert that something took at least
 //! so long, never at most: to show that a wait was not for the recovery period, it makes the
-//! period unlimited. `harness::environment` says how to run the suite in another setting.
-
-mod harness;
+//! period unlimited. `tests/harness/src/environment.rs` has the settings of a run.
 
 mod backup_first;
 mod bench;
 mod demo;
-mod frames;
 mod keys;
 mod leases;
 mod manual;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::harness::{Process, heirlock};
+use heirlock_harness::{Process, heirlock};
 
 #[track_caller]
 fn output(words: &str) -> String {

@@ -1,10 +1,8 @@
 //! The operator's commands, and how every command reports errors.
 
+use heirlock_harness::{Process, Server, assert_fits, heirlock, short_lease};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::environment::short_lease;
-use crate::harness::{Process, Server, assert_fits, heirlock};
 
 #[track_caller]
 fn assert_says(server: &Server, words: &str, phrase: &str) {

@@ -1,10 +1,8 @@
 //! A server is killed and started again on the same port and directory.
 
+use heirlock_harness::{Server, Shell, assert_fits, short_lease, token};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::environment::short_lease;
-use crate::harness::{Server, Shell, assert_fits, token};
 
 fn holds_tokens_and_waiters_survive(signal: Signal, flags_after: &str) {
     let mut server = Server::start("");

@@ -5,11 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use heirlock::{Config, Connection, Event, LockId, Mode, Release};
+use heirlock_harness::{LONG_LEASE, Server, eventually, patience};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::environment::{LONG_LEASE, patience};
-use crate::harness::{Server, eventually};
 
 const CLIENTS: u64 = 3;
 const CONTENDED: u64 = 4;

@@ -9,11 +9,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Duration;
 
+use heirlock_harness::{LONG_LEASE, Outcome, Process, Server, heirlock, token, under};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::environment::LONG_LEASE;
-use crate::harness::{Outcome, Process, Server, heirlock, token};
 
 /// `run` on the lock `disk`, up to the `--`.
 fn run_with_lease(server: &Server, lease: Duration, flags: &str) -> Command {
@@ -33,13 +31,7 @@ fn run_script(server: &Server, flags: &str, text: &str) -> Outcome {
 
 /// Has bash run `prelude`, and then become `command`.
 fn after(prelude: &str, command: &Command) -> Command {
-    let mut bash = Command::new("bash");
-    bash.args(["-c", &format!("{prelude}\nexec \"$@\""), "bash"]);
-    bash.arg(command.get_program()).args(command.get_args());
-    for (name, _) in command.get_envs() {
-        bash.env_remove(name);
-    }
-    bash
+    under(&["bash", "-c", &format!("{prelude}\nexec \"$@\""), "bash"], command)
 }
 
 #[track_caller]

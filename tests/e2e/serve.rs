@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use heirlock::LockId;
+use heirlock_harness::{Listeners, Process, Server, assert_fits, eventually, heirlock};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::harness::environment::Listeners;
-use crate::harness::{Process, Server, assert_fits, eventually, heirlock};
 
 #[test]
 fn sigterm_and_sigint_stop_it_cleanly() {

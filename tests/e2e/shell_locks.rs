@@ -1,8 +1,7 @@
 //! The shell's commands on locks, and their events.
 
+use heirlock_harness::{Server, assert_fits, token};
 use serde_json::json;
-
-use crate::harness::{Server, assert_fits, token};
 
 #[test]
 fn a_piped_script_runs_in_order_and_closes() {

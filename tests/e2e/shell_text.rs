@@ -1,8 +1,7 @@
 //! The shell's input and output as text.
 
+use heirlock_harness::{Server, assert_fits};
 use serde_json::json;
-
-use crate::harness::{Server, assert_fits};
 
 #[test]
 fn a_script_saved_on_windows_reads_the_same() {

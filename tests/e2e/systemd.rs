@@ -3,11 +3,9 @@
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
+use heirlock_harness::{Listeners, Process, heirlock, patience};
 use rustix::process::Signal;
 use tempfile::TempDir;
-
-use crate::harness::environment::{Listeners, patience};
-use crate::harness::{Process, heirlock};
 
 /// Starts a server that notifies the socket `notify` in `directory`.
 fn serve(directory: &Path, flags: &str) -> Process {
@@ -29,7 +27,7 @@ fn it_says_when_it_is_ready_and_when_it_stops() {
     let socket = UnixDatagram::bind(directory.path().join("notify")).unwrap();
     let mut server = serve(directory.path(), "--shards 1");
     assert_eq!(next_message(&socket), "READY=1\n");
-    let url = server.next_line().unwrap().replace("listening on ", "");
+    let url = server.listening_on();
     Process::run(&mut heirlock(&format!("status --server {url}"))).succeeds();
 
     server.end_with(Signal::TERM).succeeds();

@@ -2,18 +2,17 @@
 
 use std::net::TcpListener;
 
+use heirlock_harness::{
+    Etcd, Listeners, Server, assert_fits, eventually, own_host, short_lease, token,
+};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::etcd::{Etcd, await_roles};
-use crate::harness::environment::{Listeners, short_lease};
-use crate::harness::{Server, assert_fits, token};
 
 #[test]
 fn a_rolling_restart_keeps_every_lock_though_the_clients_know_one_server() {
     let etcd = Etcd::start();
     let (mut first, mut second) = (etcd.server(""), etcd.server("--shards 3"));
-    let status = await_roles(&second, &["standby", "active"]);
+    let status = second.await_roles(&["standby", "active"]);
     assert_fits(&status["servers"], json!([{"epoch": status["epoch"]}, {"url": first.url}]));
     let (mut holder, mut waiter) = (second.shell("--node 1"), second.shell("--node 2"));
     let grant = holder.acquire("disk", "ex");
@@ -22,10 +21,10 @@ fn a_rolling_restart_keeps_every_lock_though_the_clients_know_one_server() {
 
     for _ in 0..2 {
         first.process.end_with(Signal::TERM).succeeds();
-        await_roles(&second, &["active"]);
+        second.await_roles(&["active"]);
         second.await_waiters("disk", &[2]);
-        first.restart(&format!("--etcd {} --etcd-lease 10m", etcd.url));
-        await_roles(&first, &["standby", "active"]);
+        first.restart(&etcd.flags());
+        first.await_roles(&["standby", "active"]);
         std::mem::swap(&mut first, &mut second);
     }
     assert_eq!(holder.acquire("disk", "ex"), grant);
@@ -72,10 +71,10 @@ fn without_etcd_clients_ride_it_out_in_jeopardy() {
 fn a_server_steps_down_when_its_key_is_deleted_under_a_live_lease() {
     let etcd = Etcd::start();
     let server = etcd.server_with_lease("2s", "");
-    let before = await_roles(&server, &["active"]);
+    let before = server.await_roles(&["active"]);
     etcd.control("del /heirlock/active").succeeds();
-    crate::harness::eventually(|| {
-        (await_roles(&server, &["active"])["epoch"] != before["epoch"])
+    eventually(|| {
+        (server.await_roles(&["active"])["epoch"] != before["epoch"])
             .then_some(())
             .ok_or("the same epoch".into())
     });
@@ -87,7 +86,7 @@ fn clusters_share_an_etcd_under_their_own_prefixes() {
     let servers =
         ["/a", "/a/b", "/ab"].map(|prefix| etcd.server(&format!("--etcd-prefix {prefix}")));
     let _holders = servers.each_ref().map(|server| {
-        await_roles(server, &["active"]);
+        server.await_roles(&["active"]);
         let mut shell = server.shell("--node 1");
         shell.acquire("disk", "ex");
         shell
@@ -98,17 +97,17 @@ fn clusters_share_an_etcd_under_their_own_prefixes() {
 fn a_server_starts_before_etcd_and_passes_over_a_dead_member() {
     let etcd = Etcd::start();
     etcd.process.signal(Signal::STOP);
-    let dead = format!("http://{}:1", Listeners::fresh().tcp.ip());
+    let dead = format!("http://{}:1", own_host());
     let server = Server::start(&format!("--etcd {dead},{} --etcd-lease 2s", etcd.url));
     server.run("status").fails(1, "cannot use etcd");
     etcd.process.signal(Signal::CONT);
-    await_roles(&server, &["active"]);
+    server.await_roles(&["active"]);
 }
 
 #[test]
 fn bad_settings_name_the_remedy() {
     let directory = tempfile::tempdir().unwrap();
-    let nowhere = format!("http://{}:1", Listeners::fresh().tcp.ip());
+    let nowhere = format!("http://{}:1", own_host());
     for (flags, status, remedy) in [
         ("--etcd-lease 10ms", 2, "--etcd-lease must be"),
         ("--advertise 0.0.0.0:1", 2, "--advertise"),
@@ -124,5 +123,5 @@ fn bad_settings_name_the_remedy() {
 fn a_long_etcd_lease_is_no_reason_to_wait_long_for_a_silent_member() {
     let (etcd, silent) = (Etcd::start(), TcpListener::bind(Listeners::fresh().tcp).unwrap());
     let urls = format!("http://{},{}", silent.local_addr().unwrap(), etcd.url);
-    await_roles(&Server::start(&format!("--etcd {urls} --etcd-lease 10m")), &["active"]);
+    Server::start(&format!("--etcd {urls} --etcd-lease 10m")).await_roles(&["active"]);
 }

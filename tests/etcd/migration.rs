@@ -1,10 +1,8 @@
 //! `heirlock migrate`
 
+use heirlock_harness::{Etcd, Outcome, Process, Server, heirlock, token};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::etcd::Etcd;
-use crate::harness::{Outcome, Process, Server, heirlock, token};
 
 fn migrate(server: &Server, etcd: &Etcd, flags: &str) -> Outcome {
     Process::run(
@@ -16,7 +14,7 @@ fn migrate(server: &Server, etcd: &Etcd, flags: &str) -> Outcome {
 #[test]
 fn sessions_keep_their_locks_across_the_move() {
     let (etcd, mut server) = (Etcd::start(), Server::start(""));
-    let on_etcd = format!("--etcd {} --etcd-lease 10m", etcd.url);
+    let on_etcd = etcd.flags();
     let mut holder = server.shell("");
     let grant = holder.acquire("disk", "ex");
     migrate(&server, &etcd, "").fails(1, "another server is using");

@@ -7,11 +7,8 @@ use heirlock::internals::record::etcd::{self, EtcdError, Office};
 use heirlock::internals::record::{Record, RecoveryEntry, SessionEntry};
 use heirlock::server::EtcdConfig;
 use heirlock::{Backup, SessionId};
+use heirlock_harness::{Etcd, Listeners, Server};
 use rustix::process::Signal;
-
-use crate::etcd::Etcd;
-use crate::harness::environment::Listeners;
-use crate::harness::{Server, eventually};
 
 fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
     etcd::Etcd::new(&EtcdConfig::new(&etcd.url).lease(Duration::from_secs(lease_seconds))).unwrap()
@@ -111,8 +108,5 @@ fn a_server_that_started_before_etcd_logs_the_damage_that_it_then_finds() {
     etcd.process.signal(Signal::STOP);
     let server = etcd.server_with_lease("2s", "");
     etcd.process.signal(Signal::CONT);
-    eventually(|| {
-        let log = server.process.read_stderr();
-        log.contains("left untouched").then_some(()).ok_or(log)
-    });
+    server.process.await_log("left untouched", 1);
 }

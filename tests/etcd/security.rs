@@ -1,33 +1,26 @@
 //! etcd's TLS and passwords.
 
 use std::fs;
-use std::process::Command;
 
-use crate::etcd::{Etcd, await_roles};
-use crate::harness::environment::Listeners;
-use crate::harness::{Process, Server};
+use heirlock_harness::{Etcd, Listeners, Process, Server, command, own_host};
 
 #[test]
 fn tls_works_with_a_client_certificate_and_fails_without() {
-    let (directory, host) = (tempfile::tempdir().unwrap(), Listeners::fresh().tcp);
+    let (directory, host) = (tempfile::tempdir().unwrap(), own_host());
     let at = directory.path().display();
     for (name, rest) in [
         ("ca", String::new()),
         (
             "leaf",
             format!(
-                "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}",
-                host.ip()
+                "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{host}"
             ),
         ),
     ] {
         let words = format!(
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {rest}"
         );
-        Process::run(
-            Command::new("openssl").current_dir(&directory).args(words.split_whitespace()),
-        )
-        .succeeds();
+        Process::run(command("openssl", &words).current_dir(&directory)).succeeds();
     }
     let flags = format!(
         "--cert-file {at}/leaf.pem --key-file {at}/leaf.key --trusted-ca-file {at}/ca.pem --client-cert-auth"
@@ -65,11 +58,7 @@ fn a_user_with_rights_to_the_prefix_alone_can_serve() {
     let file = directory.path().join("password");
     let login = format!("--etcd-user locks --etcd-password-file {}", file.display());
     let attempt = |flags: &str| {
-        Server::attempt(
-            Listeners::fresh(),
-            directory.path(),
-            &format!("--etcd {} --etcd-lease 10m {flags}", etcd.url),
-        )
+        Server::attempt(Listeners::fresh(), directory.path(), &format!("{} {flags}", etcd.flags()))
     };
     fs::write(&file, "wrong\n").unwrap();
     attempt("").fails(1, "etcd refuses");
@@ -81,6 +70,6 @@ fn a_user_with_rights_to_the_prefix_alone_can_serve() {
     let mut holder = second.shell("");
     let grant = holder.acquire("disk", "ex");
     first.process.end_with(rustix::process::Signal::TERM).succeeds();
-    await_roles(&second, &["active"]);
+    second.await_roles(&["active"]);
     assert_eq!(holder.acquire("disk", "ex"), grant);
 }

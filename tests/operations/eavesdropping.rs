@@ -10,10 +10,10 @@ use heirlock::internals::wire::{
     Fault, Greeting, Heard, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
 };
 use heirlock::{Backup, Client, Config, Keys, Mode, Token};
+use heirlock_harness::{Keyring, LONG_LEASE, Raw, Server, eventually};
 use rustix::process::Signal;
 
-use crate::harness::environment::LONG_LEASE;
-use crate::harness::{Keyring, Raw, Server, encode, eventually};
+use crate::messages::{Receive, encode};
 
 type Tape = Arc<Mutex<Vec<u8>>>;
 
@@ -53,7 +53,8 @@ fn enter(server: &Server, keys: &Keys, hello: Hello) -> Raw {
     let mut greeting =
         Greeting::open(hello, Some(KeyRing::of(keys)), &mut Nonces::Random, &mut output);
     for _ in ["challenge", "counterproof"] {
-        let (frame, body) = raw.send(&std::mem::take(&mut output)).next_frame();
+        let bytes = raw.send(&std::mem::take(&mut output)).next_frame();
+        let (frame, body) = split_frame(&mut &bytes[..]).unwrap();
         assert_eq!(greeting.hear(frame, body, &mut output), Ok(Heard::Step));
     }
     raw
@@ -80,7 +81,7 @@ fn a_recording_has_no_key_and_opens_nothing() {
     }
     for tape in tapes.iter().step_by(2) {
         let mut raw = Raw::connect(&server);
-        assert_eq!(raw.send(tape).next_frame().0.opcode(), Ok(Opcode::Challenge));
+        assert_eq!(raw.send(tape).next_frame()[0], Opcode::Challenge as u8);
         raw.expect_fault(Fault::Denied).expect_end();
     }
 

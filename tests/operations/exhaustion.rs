@@ -5,20 +5,15 @@ use std::time::Duration;
 
 use heirlock::internals::wire::{Ask, ControlRequest, Hello, Opcode, Role, Route, ShardRequest};
 use heirlock::{LockId, Mode};
+use heirlock_harness::{Raw, Server, eventually};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::json;
 
-use crate::harness::{Raw, Server, encode, eventually};
+use crate::messages::{encode, join};
 
 pub fn allow_all_descriptors() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
-}
-
-fn resident_bytes(server: &Server) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    let field = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    field.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
 }
 
 /// Sends without reading until the server has stopped taking it.
@@ -40,8 +35,8 @@ fn a_flood_that_never_reads_is_paused_and_grows_nothing() {
     for io in ["uring", "epoll"] {
         let server = Server::start(&format!("--shards 1 --max-locks-per-session 1000 --io {io}"));
         let mut bystander = server.shell("");
-        let before = resident_bytes(&server);
-        let ([mut control, mut shard], mut locks) = (Raw::join(&server), (1..).map(LockId::new));
+        let before = server.process.memory_bytes("VmRSS");
+        let ([mut control, mut shard], mut locks) = (join(&server), (1..).map(LockId::new));
         flood(&mut shard, || {
             let requests =
                 locks.by_ref().map(|it| ShardRequest::Acquire(it, Ask::new(Mode::Exclusive)));
@@ -52,7 +47,7 @@ fn a_flood_that_never_reads_is_paused_and_grows_nothing() {
 
         bystander.acquire("mine", "ex");
         server.await_status(json!({"locks": 1001}));
-        let growth = resident_bytes(&server).saturating_sub(before);
+        let growth = server.process.memory_bytes("VmRSS").saturating_sub(before);
         assert!(growth < 16 << 20, "{io} grew by {growth} bytes");
     }
 }
@@ -61,7 +56,7 @@ fn a_flood_that_never_reads_is_paused_and_grows_nothing() {
 fn a_byte_at_a_time_holds_nobody_up_and_does_not_stretch_the_handshake() {
     let server = Server::start("--shards 1");
     let mut bystander = server.shell("");
-    let (mut stranger, [_control, mut member]) = (Raw::connect(&server), Raw::join(&server));
+    let (mut stranger, [_control, mut member]) = (Raw::connect(&server), join(&server));
     member.send(&encode(ShardRequest::Ping)[..5]);
     let hello = encode(Hello { route: Route::Control, role: Role::Operator });
     stranger.stream.set_read_timeout(Some(Duration::from_secs(1))).unwrap();

@@ -2,9 +2,8 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use heirlock_harness::{Keyring, Process, Server, heirlock};
 use rustix::process::Signal;
-
-use crate::harness::{Keyring, Process, Server, heirlock};
 
 #[test]
 fn a_new_key_is_private_and_never_overwrites_one() {

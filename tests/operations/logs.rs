@@ -1,12 +1,11 @@
 //! What the log says, and that it holds nothing up.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::Stdio;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 
+use heirlock_harness::{Process, Server, assert_fits, heirlock};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::harness::{Process, Server, assert_fits, heirlock};
 
 #[test]
 fn a_failure_and_its_recovery_take_a_few_lines_of_json() {
@@ -40,15 +39,9 @@ fn a_log_that_nobody_reads_blocks_nothing() {
     full.write_all(&vec![0; capacity]).unwrap();
     let directory = TempDir::new().unwrap();
     let mut command = heirlock("serve --listen 127.0.0.1:0 --log-level debug --state-dir");
-    let mut server =
-        command.arg(directory.path()).stderr(full).stdout(Stdio::piped()).spawn().unwrap();
-    let line = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    let words = format!(
-        "bench --duration 100ms --connections 8 --server {}",
-        line.rsplit(' ').next().unwrap()
-    );
-    let outcome = Process::run(&mut heirlock(&words));
-    server.kill().unwrap();
-    server.wait().unwrap();
-    outcome.succeeds();
+    let log = format!("/proc/self/fd/{}", full.as_raw_fd());
+    let mut server = Process::spawn_with_log(command.arg(directory.path()), log.as_ref());
+    let words =
+        format!("bench --duration 100ms --connections 8 --server {}", server.listening_on());
+    Process::run(&mut heirlock(&words)).succeeds();
 }

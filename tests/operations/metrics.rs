@@ -5,9 +5,8 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use heirlock::internals::model::limits::SCRAPERS_MAX;
+use heirlock_harness::{Process, Server, eventually};
 use rustix::process::Signal;
-
-use crate::harness::{Process, Server, eventually};
 
 const FLAG: &str = "--metrics-listen 127.0.0.1:0";
 const RULES: &str = include_str!("../../scripts/packaging/alerts.yml");
@@ -16,15 +15,7 @@ struct Endpoint(String);
 
 impl Endpoint {
     fn of(server: &mut Server) -> Self {
-        Self(
-            server
-                .process
-                .next_line()
-                .unwrap()
-                .strip_prefix("listening on http://")
-                .unwrap()
-                .into(),
-        )
+        Self(server.process.listening_on().strip_prefix("http://").unwrap().into())
     }
 
     fn send(&self, request: &str) -> (u16, String) {
@@ -114,7 +105,7 @@ fn the_counts_follow_a_failure_and_its_recovery() {
 #[test]
 fn the_alert_rules_fire_when_they_should_and_each_has_its_remedy() {
     Process::run(&mut promtool("check rules alerts.yml")).succeeds();
-    Process::run(&mut promtool("test rules ../tests/operations/alerts.yml")).succeeds();
+    Process::run(&mut promtool("test rules ../../tests/operations/alerts.yml")).succeeds();
     for alert in RULES.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         assert!(
             include_str!("../../docs/operations.md").contains(&format!("`{alert}`")),

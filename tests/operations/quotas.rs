@@ -5,11 +5,11 @@ use heirlock::internals::model::limits::{
 };
 use heirlock::internals::wire::{Fault, Hello, Role, Route, Welcome};
 use heirlock::{Backup, Config, Connection, Event, LockId, Mode};
+use heirlock_harness::{LONG_LEASE, Raw, Server, eventually};
 use serde_json::json;
 
 use crate::exhaustion::allow_all_descriptors;
-use crate::harness::environment::LONG_LEASE;
-use crate::harness::{Raw, Server, encode, eventually};
+use crate::messages::{Receive, encode};
 
 #[test]
 fn locks_in_all_and_per_session() {

@@ -1,11 +1,9 @@
 //! Where io_uring is forbidden, as by Docker's default profile.
 
+use heirlock_harness::{Listeners, Server};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::harness::Server;
-use crate::harness::environment::Listeners;
 
 /// Runs `test` on a thread that the kernel refuses io_uring, and so all that it starts.
 fn without_io_uring(test: fn()) {

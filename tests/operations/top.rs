@@ -1,9 +1,8 @@
 //! `heirlock top`, and "why is my request stuck?".
 
+use heirlock_harness::{Server, assert_fits};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::harness::{Server, assert_fits};
 
 #[test]
 fn a_stuck_request_is_explained() {

@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use heirlock::{Config, Connection, Event, Mode, Release};
+use heirlock_harness::{LONG_LEASE, Server, eventually, patience};
 
-use crate::harness::environment::{LONG_LEASE, patience};
-use crate::harness::{Server, eventually};
 use crate::rig;
 
 fn connect(server: &Server) -> Connection {

@@ -9,8 +9,8 @@ use heirlock::internals::rdma::verbs::{Channel, Event, Id, QueuePair, Queues};
 use heirlock::internals::wire::{
     Fault, Hello, Message, Opcode, Rejection, Role, Route, split_frame,
 };
+use heirlock_harness::eventually;
 
-use crate::harness::eventually;
 use crate::rig;
 
 /// For shard 0, taking messages of 1,024 bytes.

@@ -1,10 +1,9 @@
 //! Peers on both transports, and peers that die, stop or are cut off.
 
+use heirlock_harness::{Binary, Listeners, Server, assert_fits, eventually, short_lease, token};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::environment::{Listeners, short_lease};
-use crate::harness::{Server, assert_fits, eventually, token};
 use crate::rig;
 
 #[test]
@@ -67,7 +66,11 @@ fn a_killed_peer_and_a_stopped_one_fail_and_leave_nothing_behind() {
 fn a_partition_ends_in_jeopardy_then_in_loss_or_in_resuming() {
     rig::cable("up");
     let far = (rig::variable("SOFT_ROCE_FAR").parse::<std::net::IpAddr>().unwrap(), 0).into();
-    let mut server = Server::start_on(Listeners { rdma: Some(far), ..Listeners::fresh() }, "");
+    let mut server = Server::start_with(
+        &Binary::built(),
+        Listeners { rdma: Some(far), ..Listeners::fresh() },
+        "",
+    );
     let mut rival = rig::tcp_shell(&mut server, "");
     let (mut hasty, mut patient) = (server.shell_with_lease(short_lease(), ""), server.shell(""));
     hasty.acquire("a", "ex");

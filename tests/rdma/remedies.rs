@@ -2,17 +2,15 @@
 
 use std::process::Command;
 
+use heirlock_harness::{Process, heirlock, under};
 use tempfile::TempDir;
 
-use crate::harness::{Process, heirlock};
 use crate::rig;
 
 /// Runs the command in a mount namespace of its own, after `preparation`.
 fn deprived(preparation: &str, words: &str) -> Command {
-    let mut command = Command::new("unshare");
-    let script = format!("{preparation} {} {words}", env!("CARGO_BIN_EXE_heirlock"));
-    command.args(["--mount", "sh", "-ec", &script]);
-    command
+    let script = format!("{preparation} \"$@\"");
+    under(&["unshare", "--mount", "sh", "-ec", &script, "sh"], &heirlock(words))
 }
 
 fn serves_tcp_but_names_the_remedy(preparation: &str, remedy: &str) {
@@ -27,7 +25,7 @@ fn serves_tcp_but_names_the_remedy(preparation: &str, remedy: &str) {
     }
 
     let mut tcp = Process::spawn(&mut deprived(preparation, &serve));
-    let url = tcp.next_line().unwrap().replace("listening on ", "");
+    let url = tcp.listening_on();
     run(&format!("shell --server {},{url}", rdma.url)).succeeds();
 }
 

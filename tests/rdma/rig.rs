@@ -3,9 +3,8 @@
 use std::fs;
 use std::process::Command;
 
+use heirlock_harness::{Process, Server, Shell};
 use serde_json::Value;
-
-use crate::harness::{Process, Server, Shell};
 
 pub fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use scripts/test-rdma"))

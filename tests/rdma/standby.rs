@@ -1,10 +1,8 @@
 //! Finding the active server over RDMA.
 
+use heirlock_harness::{Etcd, assert_fits};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::etcd::{Etcd, await_roles};
-use crate::harness::assert_fits;
 
 #[test]
 fn a_standby_points_at_the_active_servers_rdma_listener_and_then_takes_over() {
@@ -12,7 +10,7 @@ fn a_standby_points_at_the_active_servers_rdma_listener_and_then_takes_over() {
     let (mut active, standby) = (etcd.server(""), etcd.server(""));
     assert!(active.url.starts_with("rdma://"), "use scripts/test-rdma");
     assert_fits(
-        &await_roles(&standby, &["standby", "active"])["servers"][1],
+        &standby.await_roles(&["standby", "active"])["servers"][1],
         json!({"url": active.url}),
     );
     let mut holder = standby.shell("");

@@ -4,23 +4,13 @@
 //! The counters in `v1/record` are far ahead of any clock, so a server that starts on it gives
 //! the same epoch, session ids and tokens every time.
 
-#[path = "../e2e/harness/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "the end-to-end suite uses the rest")]
-mod harness;
-
-#[cfg(feature = "etcd")]
-#[path = "../etcd/etcd.rs"]
-#[allow(dead_code, reason = "the tests of etcd use the rest")]
-mod etcd;
-
 use std::collections::HashMap;
 
-use heirlock::internals::wire::Opcode;
+use heirlock::internals::wire::{Opcode, split_frame};
+use heirlock_harness::{Raw, Server, assert_fits};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use zerocopy::IntoBytes;
-
-use harness::{Raw, Server, assert_fits};
 
 const FLAGS: &str = "--shards 1 --recovery-period unlimited";
 
@@ -57,10 +47,11 @@ fn a_version_1_file_opens_whole() {
 #[cfg(feature = "etcd")]
 #[test]
 fn version_1_keys_in_etcd_open_whole() {
-    let etcd = etcd::Etcd::start();
+    use heirlock_harness::{Etcd, Process, etcd::etcdctl};
+
+    let etcd = Etcd::start();
     for (key, value) in include_str!("v1/etcd").lines().map(|line| line.split_once(' ').unwrap()) {
-        let mut command = std::process::Command::new("etcdctl");
-        let mut put = harness::Process::spawn(command.args(["--endpoints", &etcd.url, "put", key]));
+        let mut put = Process::spawn(etcdctl(&etcd.url, "put").arg(key));
         put.write(hex::decode(value).unwrap());
         put.finish().succeeds();
     }
@@ -79,7 +70,8 @@ fn a_version_1_conversation_gets_the_same_answers() {
             raw.send(&recorded);
             continue;
         }
-        let (frame, body) = raw.next_frame();
+        let bytes = raw.next_frame();
+        let (frame, body) = split_frame(&mut &bytes[..]).unwrap();
         let (header, (recorded_header, recorded_body)) = (frame.as_bytes(), recorded.split_at(32));
         let all_but_the_length = |header: &[u8]| [&header[..4], &header[6..]].concat();
         assert_eq!(all_but_the_length(header), all_but_the_length(recorded_header), "{line}");

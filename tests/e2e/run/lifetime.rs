@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use heirlock_harness::{LONG_LEASE, Process, Server, assert_fits, eventually, short_lease};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, pidfd_send_signal,
@@ -13,8 +14,6 @@ use rustix::process::{
 use serde_json::json;
 
 use super::{after, assert_nothing_is_left, run_with_lease, script};
-use crate::harness::environment::{LONG_LEASE, short_lease};
-use crate::harness::{Process, Server, assert_fits, eventually};
 
 /// Prints the guardian's id, its own, and those of a child, an orphan and a daemon. All ignore
 /// SIGTERM. It ends when its input does.

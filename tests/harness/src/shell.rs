@@ -5,7 +5,8 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{Process, assert_fits, fits, parse};
+use crate::json::parse;
+use crate::{Process, assert_fits, fits};
 
 pub struct Shell {
     pub process: Process,
@@ -15,7 +16,7 @@ pub struct Shell {
 
 impl Shell {
     #[track_caller]
-    pub(super) fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         let mut shell = Self { process: Process::spawn(command), node: 0, session: String::new() };
         let ready = shell.expect(json!({"event": "ready"}));
         shell.node = ready["node"].as_u64().expect("a node, as a number");

@@ -7,41 +7,48 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::environment::{LONG_LEASE, Listeners};
-use super::{Outcome, Process, Shell, eventually, fits, heirlock};
+use crate::{Binary, LONG_LEASE, Listeners, Outcome, Process, Shell, eventually, fits};
 
 pub struct Server {
     pub process: Process,
     pub listeners: Listeners,
     pub url: String,
     pub state_dir: TempDir,
+    /// What the next restart runs.
+    pub binary: Binary,
+    /// What shells and other commands run. At first it is the server's own.
+    pub client: Binary,
 }
 
 impl Server {
     /// With two shards, unless `flags` say otherwise.
     pub fn start(flags: &str) -> Self {
-        Self::start_on(Listeners::fresh(), flags)
+        Self::start_with(&Binary::built(), Listeners::fresh(), flags)
     }
 
-    pub fn start_on(listeners: Listeners, flags: &str) -> Self {
+    pub fn start_with(binary: &Binary, listeners: Listeners, flags: &str) -> Self {
         let state_dir = TempDir::new().unwrap();
-        let (process, listeners) = launch(listeners, state_dir.path(), flags);
-        Self { process, listeners, url: listeners.url(), state_dir }
+        let mut process = Process::spawn(&mut serve(binary, listeners, state_dir.path(), flags));
+        let listeners = listeners.announced(&mut process);
+        let (url, binary, client) = (listeners.url(), binary.clone(), binary.clone());
+        Self { process, listeners, url, state_dir, binary, client }
     }
 
     /// Starts again on the same port and directory. The process must have ended.
     pub fn restart(&mut self, flags: &str) {
-        (self.process, _) = launch(self.listeners, self.state_dir.path(), flags);
+        let mut command = serve(&self.binary, self.listeners, self.state_dir.path(), flags);
+        self.process = Process::spawn(&mut command);
+        self.listeners.announced(&mut self.process);
     }
 
     /// Runs a server that is expected not to start.
     #[track_caller]
     pub fn attempt(listeners: Listeners, state_dir: &Path, flags: &str) -> Outcome {
-        Process::run(&mut serve(listeners, state_dir, flags))
+        Process::run(&mut serve(&Binary::built(), listeners, state_dir, flags))
     }
 
     pub fn command(&self, words: &str) -> Command {
-        heirlock(&format!("--server {} {words}", self.url))
+        self.client.command(&format!("--server {} {words}", self.url))
     }
 
     #[track_caller]
@@ -67,6 +74,17 @@ impl Server {
     #[track_caller]
     pub fn await_status(&self, pattern: Value) {
         self.await_rows("status", json!([pattern]));
+    }
+
+    /// Waits until `status` gives these roles, for this server and any that it points at.
+    #[track_caller]
+    pub fn await_roles(&self, roles: &[&str]) -> Value {
+        let wanted: Value = roles.iter().map(|role| json!({"role": role})).collect();
+        eventually(|| {
+            let outcome = self.run("status --json");
+            let status = outcome.rows()[0].clone();
+            fits(&status["servers"], &wanted).then_some(status).ok_or(format!("{outcome:?}"))
+        })
     }
 
     /// Waits until exactly these nodes wait for a lock.
@@ -105,15 +123,9 @@ impl Server {
     }
 }
 
-fn serve(listeners: Listeners, state_dir: &Path, flags: &str) -> Command {
-    let mut command = heirlock(&format!("serve {flags}"));
+fn serve(binary: &Binary, listeners: Listeners, state_dir: &Path, flags: &str) -> Command {
+    let mut command = binary.command(&format!("serve {flags}"));
     command.args(listeners.flags()).arg("--state-dir").arg(state_dir);
     command.env("HEIRLOCK_SHARDS", "2");
     command
-}
-
-fn launch(listeners: Listeners, state_dir: &Path, flags: &str) -> (Process, Listeners) {
-    let mut process = Process::spawn(&mut serve(listeners, state_dir, flags));
-    let listeners = listeners.announced(|| process.next_line().expect("it has exited"));
-    (process, listeners)
 }

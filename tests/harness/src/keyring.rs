@@ -4,15 +4,20 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::{Process, heirlock};
+use crate::{Binary, Process};
 
 /// A directory with a cluster key in the file `cluster`.
-pub struct Keyring(TempDir);
+pub struct Keyring(TempDir, Binary);
 
 impl Keyring {
+    #[expect(clippy::new_without_default, reason = "it runs a process")]
     pub fn new() -> Self {
-        let ring = Self(TempDir::new().unwrap());
-        Process::run(heirlock("keygen --output").arg(ring.path("cluster"))).succeeds();
+        Self::made_by(&Binary::built())
+    }
+
+    pub fn made_by(binary: &Binary) -> Self {
+        let ring = Self(TempDir::new().unwrap(), binary.clone());
+        Process::run(binary.command("keygen --output").arg(ring.path("cluster"))).succeeds();
         ring
     }
 
@@ -28,7 +33,7 @@ impl Keyring {
     #[track_caller]
     pub fn derive(&self, name: &str, flags: &str) -> String {
         let words = format!("keygen {} {flags}", self.flag("cluster"));
-        self.write(name, &Process::run(&mut heirlock(&words)).succeeds().lines.join("\r\n"))
+        self.write(name, &Process::run(&mut self.1.command(&words)).succeeds().lines.join("\r\n"))
     }
 
     pub fn read(&self, name: &str) -> String {

@@ -1,33 +1,43 @@
 //! A child process that does not outlive its test.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Once};
-use std::{env, iter, thread};
+use std::{iter, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::{environment, eventually, parse};
+use crate::json::parse;
+use crate::{eventually, patience, wait_for};
 
-/// The command with these words for arguments, and no settings from the developer's environment.
-pub fn heirlock(words: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_heirlock"));
-    for (name, _) in env::vars_os() {
-        if name.to_string_lossy().starts_with("HEIRLOCK_") {
-            command.env_remove(name);
-        }
-    }
+pub fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
+    let mut command = Command::new(program);
     command.args(words.split_whitespace());
+    command
+}
+
+/// `inner` with its variables, as the last arguments of a wrapper such as `taskset`.
+pub fn under(wrapper: &[&str], inner: &Command) -> Command {
+    let mut command = Command::new(wrapper[0]);
+    command.args(&wrapper[1..]).arg(inner.get_program()).args(inner.get_args());
+    for (name, value) in inner.get_envs() {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
     command
 }
 
 /// A suite that runs in the background ignores these, and so would its children. A signal that has
 /// a handler goes back to its default in a child.
-fn stop_ignoring_signals() {
+pub(crate) fn stop_ignoring_signals() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         for signal in [Signal::HUP, Signal::INT, Signal::QUIT] {
@@ -41,25 +51,33 @@ pub struct Process {
     label: String,
     child: Child,
     lines: Receiver<String>,
-    stderr: NamedTempFile,
+    log: PathBuf,
+    /// The log, unless the caller has named one to keep.
+    temporary_log: Option<NamedTempFile>,
 }
 
 impl Process {
+    #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let mut process = Self::spawn_with_log(command, log.path());
+        process.temporary_log = Some(log);
+        process
+    }
+
+    /// Its standard error is added to `log`.
+    #[track_caller]
+    pub fn spawn_with_log(command: &mut Command, log: &Path) -> Self {
         stop_ignoring_signals();
-        let stderr = NamedTempFile::new().unwrap();
-        command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.stderr(File::create(&stderr).unwrap()).spawn().unwrap();
+        let label = format!("{:?}", Vec::from_iter(command.get_args()));
+        let stderr = File::options().create(true).append(true).open(log).unwrap();
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).spawn();
+        let mut child = child.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
         let stdout = BufReader::new(child.stdout.take().unwrap());
         // With no capacity, so that output which a test does not ask for backs up in the pipe.
         let (sender, lines) = mpsc::sync_channel(0);
         thread::spawn(move || stdout.lines().try_for_each(|line| sender.send(line.unwrap())));
-        Self {
-            label: format!("{:?}", command.get_args().collect::<Vec<_>>()),
-            child,
-            lines,
-            stderr,
-        }
+        Self { label, child, lines, log: log.into(), temporary_log: None }
     }
 
     /// Runs a command that needs no input to its end.
@@ -79,11 +97,24 @@ impl Process {
     /// `None` once its output has ended.
     #[track_caller]
     pub fn next_line(&mut self) -> Option<String> {
-        match self.lines.recv_timeout(environment::patience()) {
+        match self.lines.recv_timeout(patience()) {
             Ok(line) => Some(line),
             Err(RecvTimeoutError::Disconnected) => None,
             Err(RecvTimeoutError::Timeout) => panic!("{} says nothing", self.label),
         }
+    }
+
+    /// The address in its next line, which must announce a listener.
+    #[track_caller]
+    pub fn listening_on(&mut self) -> String {
+        let Some(line) = self.next_line() else { panic!("{} has exited", self.label) };
+        let Some(url) = line.strip_prefix("listening on ") else { panic!("unexpected: {line:?}") };
+        url.into()
+    }
+
+    /// `None` while it runs.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -107,7 +138,7 @@ impl Process {
     #[track_caller]
     pub fn wait(&mut self) -> Outcome {
         let lines = iter::from_fn(|| self.next_line()).collect();
-        let status = eventually(|| self.child.try_wait().unwrap().ok_or("it still runs".into()));
+        let status = wait_for(&format!("{} to end", self.label), || self.status());
         Outcome { status, lines, stderr: self.read_stderr() }
     }
 
@@ -120,8 +151,15 @@ impl Process {
         });
     }
 
+    /// A figure in its `/proc` status, such as `VmRSS`.
+    pub fn memory_bytes(&self, field: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let mut words = status.split([':', ' ', '\t', '\n']).skip_while(|&word| word != field);
+        words.find_map(|word| word.parse::<usize>().ok()).expect("there is such a field") << 10
+    }
+
     pub fn read_stderr(&self) -> String {
-        fs::read_to_string(&self.stderr).unwrap_or_default()
+        fs::read_to_string(&self.log).unwrap_or_default()
     }
 }
 
@@ -129,7 +167,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-        if thread::panicking() {
+        if thread::panicking() && self.temporary_log.is_some() {
             eprintln!("--- standard error of {}\n{}", self.label, self.read_stderr());
         }
     }

@@ -1,0 +1,31 @@
+//! Starts real processes, and waits for what they say. It knows the product only from outside: by
+//! its command line and its sockets. Whatever goes wrong is a panic.
+
+#![allow(missing_docs, reason = "only this repository uses it")]
+
+mod address;
+mod binary;
+mod environment;
+pub mod etcd;
+mod json;
+mod keyring;
+pub mod nbd;
+mod process;
+mod raw;
+mod server;
+mod shell;
+mod terminal;
+mod wait;
+
+pub use address::{Listeners, free_addresses, own_host};
+pub use binary::{Binary, heirlock};
+pub use environment::{LONG_LEASE, patience, scaled, short_lease};
+pub use etcd::Etcd;
+pub use json::{assert_fits, fits, token};
+pub use keyring::Keyring;
+pub use process::{Outcome, Process, command, under};
+pub use raw::Raw;
+pub use server::Server;
+pub use shell::Shell;
+pub use terminal::Terminal;
+pub use wait::{eventually, wait_for, wait_until};
