@@ -1,115 +1,180 @@
-//! As much of an HTTP server as scrapes and probes need: one `GET` to a connection.
+//! Scrapes and probes, served by hyper on one thread: one `GET` or `HEAD` to a connection.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::os::fd::AsRawFd;
-use std::sync::{Arc, Weak};
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::{self, JoinHandle};
+use tokio::time::{Instant, sleep};
 
 use crate::doorbell::Doorbell;
 use crate::model::limits::{HANDSHAKE_TIMEOUT, HTTP_REQUEST_BYTES_MAX, SCRAPERS_MAX};
 use crate::server::threads::Threads;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-const THREAD_RETRY: Duration = Duration::from_millis(2);
+/// More than there are connections, since an answer under way outlives one that is closed.
+const ANSWERS_MAX: usize = 2 * SCRAPERS_MAX;
 
-pub struct Response {
-    status: &'static str,
-    body: String,
-}
+pub struct Response(StatusCode, String);
 
 impl Response {
     pub fn ok(body: impl Into<String>) -> Self {
-        Self { status: "200 OK", body: body.into() }
+        Self(StatusCode::OK, body.into())
     }
 
     pub fn not_found(body: String) -> Self {
-        Self { status: "404 Not Found", body }
+        Self(StatusCode::NOT_FOUND, body)
     }
 
     pub fn unavailable(body: &str) -> Self {
-        Self { status: "503 Service Unavailable", body: body.into() }
+        Self(StatusCode::SERVICE_UNAVAILABLE, body.into())
     }
 }
 
-/// Each connection gets a thread, so that a slow one holds up no other.
+/// `answer` may wait for a stuck thread, so it runs on the runtime's blocking pool.
 pub fn spawn(
-    listener: TcpListener,
+    listener: std::net::TcpListener,
     threads: &mut Threads,
     answer: impl Fn(&str) -> Response + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let (doorbell, mut poll) = (Doorbell::new()?, Poll::new()?);
-    for descriptor in [doorbell.as_raw_fd(), listener.as_raw_fd()] {
-        poll.registry().register(&mut SourceFd(&descriptor), Token(0), Interest::READABLE)?;
-    }
-    threads.spawn("metrics", Some(doorbell), move |stop| {
-        let (answer, mut events) = (Arc::new(answer), Events::with_capacity(2));
-        let mut open = VecDeque::<Weak<TcpStream>>::new();
-        while !stop.is_due() {
-            // Threads whose connections have made way may not have ended yet. Newcomers wait in the
-            // listener's backlog until they have.
-            if Arc::strong_count(&answer) > 2 * SCRAPERS_MAX {
-                std::thread::sleep(THREAD_RETRY);
-                continue;
-            }
-            match listener.accept() {
-                Ok((stream, _)) => {
-                    open.retain(|stream| stream.strong_count() > 0);
-                    if open.len() >= SCRAPERS_MAX {
-                        hang_up(open.pop_front());
-                    }
-                    let (stream, answer) = (Arc::new(stream), answer.clone());
-                    open.push_back(Arc::downgrade(&stream));
-                    // If this fails the connection ends, which is all that could be done.
-                    let _ = std::thread::Builder::new().spawn(move || serve(&stream, &*answer));
-                }
-                Err(error) => {
-                    let retry = (error.kind() != ErrorKind::WouldBlock).then_some(ACCEPT_RETRY);
-                    let _interrupted = poll.poll(&mut events, retry);
-                }
-            }
-        }
-        hang_up(open);
-        Ok(())
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_name("metrics")
+        .build()?;
+    let doorbell = Doorbell::new()?;
+    #[allow(deprecated, reason = "`AsyncFd::new` is sound for an owner of its descriptor")]
+    let (listener, stop) = {
+        let _context = runtime.enter();
+        (TcpListener::from_std(listener)?, AsyncFd::new(doorbell.clone())?)
+    };
+    let service = Service { answer: Arc::new(answer), slots: Semaphore::new(ANSWERS_MAX).into() };
+    threads.spawn("metrics", Some(doorbell), move |_| {
+        runtime.spawn(service.accept(listener));
+        let stopped = runtime.block_on(stop.readable()).map(drop);
+        runtime.shutdown_background();
+        stopped
     })
 }
 
-fn hang_up(streams: impl IntoIterator<Item = Weak<TcpStream>>) {
-    for stream in streams.into_iter().filter_map(|stream| stream.upgrade()) {
-        let _ = stream.shutdown(Shutdown::Both);
+#[derive(Clone)]
+struct Service {
+    answer: Arc<dyn Fn(&str) -> Response + Send + Sync>,
+    slots: Arc<Semaphore>,
+}
+
+impl Service {
+    async fn accept(self, listener: TcpListener) {
+        let mut open = VecDeque::<(JoinHandle<()>, Arc<AtomicBool>)>::new();
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(ACCEPT_RETRY).await;
+                continue;
+            };
+            open.retain(|(task, _)| !task.is_finished());
+            if open.len() >= SCRAPERS_MAX {
+                let idle = open.iter().position(|(_, has_asked)| !has_asked.load(Relaxed));
+                open.remove(idle.unwrap_or(0)).inspect(|(task, _)| task.abort());
+            }
+            let has_asked = Arc::<AtomicBool>::default();
+            open.push_back((task::spawn(self.clone().serve(stream, has_asked.clone())), has_asked));
+            // A request is read before the connections behind it in the backlog can push it out.
+            task::yield_now().await;
+        }
+    }
+
+    async fn serve(self, stream: TcpStream, has_asked: Arc<AtomicBool>) {
+        let service = service_fn(|request| {
+            has_asked.store(true, Relaxed);
+            self.respond(request.map(drop))
+        });
+        let mut http = http1::Builder::new();
+        http.keep_alive(false).half_close(true).title_case_headers(true).auto_date_header(false);
+        let stream = TokioIo::new(Capped { stream, bytes_read: 0 });
+        let mut connection = pin!(http.serve_connection(stream, service));
+        // Only progress wakes the connection, so each waking ends a silence.
+        let mut silence = pin!(sleep(HANDSHAKE_TIMEOUT));
+        poll_fn(|context| {
+            if silence.is_elapsed() || connection.as_mut().poll(context).is_ready() {
+                return Poll::Ready(());
+            }
+            silence.as_mut().reset(Instant::now() + HANDSHAKE_TIMEOUT);
+            silence.as_mut().poll(context)
+        })
+        .await;
+    }
+
+    async fn respond(&self, request: Request<()>) -> io::Result<hyper::Response<String>> {
+        let Response(status, body) = if let Method::GET | Method::HEAD = *request.method() {
+            let (slot, answer) = (self.slots.clone().acquire_owned().await, self.answer.clone());
+            task::spawn_blocking(move || {
+                let _slot = slot;
+                answer(request.uri().path())
+            })
+            .await?
+        } else {
+            Response(StatusCode::NOT_IMPLEMENTED, String::new())
+        };
+        hyper::Response::builder()
+            .status(status)
+            .header(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")
+            .body(body)
+            .map_err(io::Error::other)
     }
 }
 
-fn serve(mut stream: &TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {
-    stream.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
-    stream.set_write_timeout(Some(HANDSHAKE_TIMEOUT))?;
-    let (mut head, mut filled) = ([0; HTTP_REQUEST_BYTES_MAX], 0);
-    let refusal = |status| Response { status, body: String::new() };
-    let (Response { status, body }, wants_body) = loop {
-        let count = stream.read(&mut head[filled..])?;
-        filled += count;
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut request = httparse::Request::new(&mut headers);
-        match (request.parse(&head[..filled]), request.method, request.path) {
-            (Ok(httparse::Status::Partial), ..) if count > 0 => {}
-            (Ok(httparse::Status::Complete(_)), Some(method @ ("GET" | "HEAD")), Some(target)) => {
-                let path = target.split_once('?').map_or(target, |(path, _)| path);
-                break (answer(path), method == "GET");
-            }
-            (Ok(httparse::Status::Complete(_)), ..) => {
-                break (refusal("501 Not Implemented"), true);
-            }
-            _ => break (refusal("400 Bad Request"), true),
+/// Ends a head that is too long or cut short with a byte that cannot be parsed, which gets the
+/// documented status 400. Under its own limit, hyper would answer 431.
+struct Capped {
+    stream: TcpStream,
+    bytes_read: usize,
+}
+
+impl AsyncRead for Capped {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let mut bytes = [0; HTTP_REQUEST_BYTES_MAX];
+        let room = buffer.remaining().min(HTTP_REQUEST_BYTES_MAX - self.bytes_read);
+        let mut read = ReadBuf::new(&mut bytes[..room]);
+        if room > 0 {
+            ready!(Pin::new(&mut self.stream).poll_read(context, &mut read))?;
         }
-    };
-    let head = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         Content-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    stream.write_all([head.as_str(), if wants_body { &body } else { "" }].concat().as_bytes())
+        self.bytes_read += read.filled().len();
+        let bytes = if read.filled().is_empty() { b"\0\r\n\r\n" } else { read.filled() };
+        buffer.put_slice(&bytes[..bytes.len().min(buffer.remaining())]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Capped {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
 }
