@@ -2,10 +2,10 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+use nix::errno::Errno;
+use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ pub enum Report {
     Expired,
 }
 
-pub enum Heard<T> {
+pub enum Incoming<T> {
     Message(T),
     Nothing,
     End,
@@ -48,8 +48,8 @@ pub enum Heard<T> {
 pub struct Channel<Out, In>(OwnedFd, PhantomData<(Out, In)>);
 
 pub fn pair() -> io::Result<(Channel<Order, Report>, Channel<Report, Order>)> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let (one, other) = socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
     Ok((Channel(one, PhantomData), Channel(other, PhantomData)))
 }
 
@@ -57,24 +57,24 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
     /// A message to a dead or long stopped peer is lost, which at worst gets the command killed.
     pub fn send(&self, message: Out) {
         let bytes = serde_json::to_vec(&message).expect("it is plain data");
-        let _ = net::send(&self.0, &bytes, SendFlags::NOSIGNAL);
+        let _ = socket::send(self.0.as_raw_fd(), &bytes, MsgFlags::MSG_NOSIGNAL);
     }
 
-    pub fn receive(&self) -> Heard<In> {
+    pub fn receive(&self) -> Incoming<In> {
         let mut bytes = [0; MESSAGE_BYTES_MAX];
-        match net::recv(&self.0, &mut bytes, RecvFlags::empty()) {
-            Ok((length, _)) => {
-                serde_json::from_slice(&bytes[..length]).map_or(Heard::End, Heard::Message)
+        match socket::recv(self.0.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
+            Ok(length) => {
+                serde_json::from_slice(&bytes[..length]).map_or(Incoming::End, Incoming::Message)
             }
-            Err(Errno::AGAIN) => Heard::Nothing,
-            // The peer left messages unread. This is said once, ahead of its last words.
-            Err(Errno::CONNRESET) => self.receive(),
-            Err(_) => Heard::End,
+            Err(Errno::EAGAIN) => Incoming::Nothing,
+            // The peer left messages unread. This is said once, ahead of its last messages.
+            Err(Errno::ECONNRESET) => self.receive(),
+            Err(_) => Incoming::End,
         }
     }
 
     pub fn hang_up(&self) {
-        let _ = net::shutdown(&self.0, Shutdown::Write);
+        let _ = socket::shutdown(self.0.as_raw_fd(), Shutdown::Write);
     }
 }
 

@@ -5,11 +5,11 @@ use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 
-use nix::sys::signal::SigSet;
-use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{ForkResult, Pid};
 
-use super::fork::fork;
-use super::say;
+use super::{say, sys};
 
 pub const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -33,7 +33,7 @@ pub fn command(words: &[OsString], token: u64, unrecovered: bool) -> Command {
 
 pub fn behind_gate(mut command: Command, mask: SigSet) -> io::Result<(Pid, Gate)> {
     let (gate, opener) = io::pipe()?;
-    if let Some(child) = fork()? {
+    if let ForkResult::Parent { child } = sys::fork()? {
         return Ok((child, Gate(opener)));
     }
     drop(opener);
@@ -51,7 +51,7 @@ pub fn behind_gate(mut command: Command, mask: SigSet) -> io::Result<(Pid, Gate)
 
 fn pass(mut gate: PipeReader, mask: SigSet) -> io::Result<()> {
     // For when `run` and the guardian die together. Had the guardian died already, the read fails.
-    set_parent_process_death_signal(Some(Signal::KILL))?;
+    set_pdeathsig(Signal::SIGKILL)?;
     gate.read_exact(&mut [0])?;
     Ok(mask.thread_set_mask()?)
 }

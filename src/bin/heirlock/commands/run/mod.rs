@@ -7,23 +7,26 @@
 
 mod acquire;
 mod channel;
-mod fork;
 mod guardian;
 mod launch;
 mod session;
 mod signals;
 mod supervise;
+mod sys;
 mod tree;
 
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint;
 use heirlock::{Error, Grant, Mode};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::Signal;
 
 use super::options::{Shared, duration};
@@ -138,6 +141,22 @@ fn warn_of_marks(Args { lock, settle, .. }: &Args, grant: &Grant) {
             "warning: lock {lock:?} is suspect: the server has lost track of a failed writer's \
              locks; see `heirlock recovery list`"
         ));
+    }
+}
+
+/// Waits until one of `sources` is readable, or the timeout has passed.
+fn await_readable<'a>(
+    sources: impl IntoIterator<Item = BorrowedFd<'a>>,
+    timeout: Option<Duration>,
+) -> io::Result<()> {
+    let mut sources: Vec<_> =
+        sources.into_iter().map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+    loop {
+        match ppoll(&mut sources, timeout.map(Into::into), None) {
+            Err(Errno::EINTR) if timeout.is_none() => {}
+            Ok(_) | Err(Errno::EINTR) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
     }
 }
 

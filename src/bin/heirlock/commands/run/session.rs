@@ -6,17 +6,16 @@ use std::time::Duration;
 use anyhow::ensure;
 use heirlock::internals::model::Time;
 use heirlock::{Config, Connection, Error, Event, LockId, Release, Request};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 
+use super::await_readable;
 use super::signals::Signals;
 
 /// This fraction of the lease is kept for killing the command's tree.
 const KILL_MARGIN_DIVISOR: u32 = 6;
 /// The least that a release waits for the server. One that is lost leaves a mark.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long to wait for the server where the lease's end would do as well, or the user insists.
-const HASTY_PATIENCE: Duration = Duration::from_secs(1);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Session<'a> {
     connection: Connection,
@@ -49,12 +48,8 @@ impl<'a> Session<'a> {
         self.connection.flush();
         let timeout = self.connection.poll_timeout().min(until - Time::now());
         let sources = [self.connection.as_fd(), self.signals.as_fd()].into_iter().chain(other);
-        let mut sources: Vec<_> =
-            sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
-        match poll(&mut sources, Timespec::try_from(timeout).ok().as_ref()) {
-            Ok(_) | Err(Errno::INTR) => self.connection.poll(Some(Duration::ZERO)),
-            Err(error) => Err(std::io::Error::from(error).into()),
-        }
+        await_readable(sources, Some(timeout))?;
+        self.connection.poll(Some(Duration::ZERO))
     }
 
     /// Ends a session whose command has run, and clears the marks of the `settled` lock.
@@ -62,19 +57,19 @@ impl<'a> Session<'a> {
         if let Some(lock) = settled {
             self.connection.release(lock, Release::new().settled())?;
         }
-        self.close(self.connection.lease_left().max(RELEASE_PATIENCE))
+        self.close(self.connection.lease_left().max(RELEASE_TIMEOUT))
     }
 
     /// Ends a session whose command never ran.
     pub fn withdraw(mut self) {
-        let _ = self.close(self.connection.lease_left().min(RELEASE_PATIENCE));
+        let _ = self.close(self.connection.lease_left().min(RELEASE_TIMEOUT));
     }
 
     /// Fails the session, which marks a PW or EX lock. Unheard, it fails when its lease ends.
     pub fn abandon(mut self) {
         if self.connection.is_valid() {
             self.connection.abandon();
-            let _ = self.await_end(HASTY_PATIENCE);
+            let _ = self.await_end(SHORT_TIMEOUT);
         }
     }
 
@@ -95,7 +90,7 @@ impl<'a> Session<'a> {
                 }
             }
             if self.signals.next_interruption()?.is_some() {
-                give_up_at = give_up_at.min(Time::now() + HASTY_PATIENCE);
+                give_up_at = give_up_at.min(Time::now() + SHORT_TIMEOUT);
             }
             ensure!(Time::now() < give_up_at, "the server does not answer");
         }

@@ -4,7 +4,6 @@
 //! dispositions that `run` was started with, as under `nohup`.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::{fs, io};
 
 use anyhow::Context;
@@ -33,8 +32,7 @@ pub struct Received {
 impl Signals {
     pub fn intercept() -> anyhow::Result<Self> {
         let ignored = ignored().context("cannot read /proc/self/status; mount /proc")?;
-        // Were SIGCHLD ignored, the kernel would discard the command's status.
-        signal_hook::flag::register(SIGCHLD as i32, Arc::default())?;
+        super::sys::stop_ignoring_children()?;
         let taken: SigSet = ENDING.into_iter().chain(SUSPENDING).chain(HARMLESS).collect();
         let inherited_mask = taken.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         Ok(Self { queue: queue_of(&taken)?, inherited_mask, ignored })
@@ -47,7 +45,7 @@ impl Signals {
     pub fn next(&self) -> io::Result<Option<Received>> {
         let Some(details) = self.queue.read_signal()? else { return Ok(None) };
         let signal = Signal::try_from(details.ssi_signo as i32)?;
-        let from_terminal = details.ssi_code == libc::SI_KERNEL
+        let from_terminal = details.ssi_code == nix::libc::SI_KERNEL
             && match signal {
                 SIGALRM => false,
                 // A hangup is told to the session's leader alone.

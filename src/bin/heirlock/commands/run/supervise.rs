@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use heirlock::internals::model::Time;
 use heirlock::{Event, Grant};
-use nix::sys::signal::Signal::{self, SIGCHLD, SIGCONT, SIGINT};
-use rustix::process::{self, Pid, WaitOptions, waitpid};
+use nix::sys::signal::Signal::{self, SIGCHLD, SIGCONT, SIGINT, SIGKILL};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
-use super::channel::{Heard, Order, Report};
+use super::channel::{Incoming, Order, Report};
 use super::guardian::Guardian;
 use super::say;
 use super::session::Session;
@@ -117,9 +118,9 @@ impl Supervisor<'_> {
     fn take_reports(&mut self) -> anyhow::Result<Option<Ending>> {
         loop {
             let report = match self.guardian.channel.receive() {
-                Heard::Message(report) => report,
-                Heard::Nothing => return Ok(None),
-                Heard::End => return Ok(Some(Ending::Killed(Cause::Unguarded))),
+                Incoming::Message(report) => report,
+                Incoming::Nothing => return Ok(None),
+                Incoming::End => return Ok(Some(Ending::Killed(Cause::Unguarded))),
             };
             // The signal that explains the report may still be queued.
             self.pass_signals()?;
@@ -141,7 +142,7 @@ impl Supervisor<'_> {
     /// control, unless it is the command's answer to Ctrl-Z.
     fn stop_too(&mut self, command: i32, signal: i32) -> anyhow::Result<()> {
         let own = Signal::try_from(signal).ok().filter(|&signal| signals::suspends(signal));
-        let command = Pid::from_raw(command).and_then(Process::find);
+        let command = Process::find(Pid::from_raw(command));
         if let Some(signal) = own.or(self.asked_to_stop.take())
             && command.is_some_and(|command| command.is_stopped)
         {
@@ -158,15 +159,15 @@ impl Supervisor<'_> {
         let mut pause = ROUND;
         loop {
             // Asked first: a look that overlaps its exit could miss the orphans as they move here.
-            let is_alone = self.guardian.has_exited()?;
+            let is_guardian_gone = self.guardian.has_exited()?;
             let mut members = self.guardian.tree.members()?;
             members.retain(|member| member.id != self.guardian.id);
-            if is_alone && members.is_empty() {
+            if is_guardian_gone && members.is_empty() {
                 return Ok(());
             }
             for member in members {
-                member.signal(process::Signal::KILL);
-                let _ = waitpid(Some(member.id), WaitOptions::NOHANG);
+                member.signal(SIGKILL);
+                let _ = waitpid(member.id, Some(WaitPidFlag::WNOHANG));
             }
             self.guardian.wake();
             // While the session lives, it keeps the lock from others until the last one is gone.

@@ -6,15 +6,14 @@ mod watch;
 use std::ffi::OsString;
 use std::{io, process};
 
-use nix::sys::signal::SigSet;
-use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, waitid, waitpid,
-};
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
+use nix::unistd::{ForkResult, Pid};
 
 use super::channel::{self, Channel, Order, Report};
-use super::fork::fork;
-use super::say;
 use super::tree::Tree;
+use super::{say, sys};
 
 /// Dropping it has the command's tree killed, and waits for that.
 pub struct Guardian {
@@ -29,7 +28,7 @@ impl Guardian {
     pub fn start(words: &[OsString], mask: SigSet) -> io::Result<Self> {
         let tree = Tree::adopt_orphans()?;
         let (channel, far_end) = channel::pair()?;
-        if let Some(id) = fork()? {
+        if let ForkResult::Parent { child: id } = sys::fork()? {
             return Ok(Self { id, channel, tree });
         }
         drop(channel);
@@ -41,14 +40,18 @@ impl Guardian {
     }
 
     pub fn has_exited(&self) -> io::Result<bool> {
-        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        Ok(waitid(WaitId::Pid(self.id), peek)?.is_some())
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        match waitid(Id::Pid(self.id), peek) {
+            // A real-time signal has ended it, which nix cannot name.
+            Err(Errno::EINVAL) => Ok(true),
+            status => Ok(status? != WaitStatus::StillAlive),
+        }
     }
 
     /// Undoes a SIGSTOP, the one signal besides SIGKILL that it cannot block.
     pub fn wake(&self) {
         // It is reaped only on drop, so the id is still its own.
-        let _ = kill_process(self.id, Signal::CONT);
+        let _ = kill(self.id, Signal::SIGCONT);
     }
 }
 
@@ -56,6 +59,6 @@ impl Drop for Guardian {
     fn drop(&mut self) {
         self.channel.hang_up();
         self.wake();
-        let _ = waitpid(Some(self.id), WaitOptions::empty());
+        let _ = waitpid(self.id, None);
     }
 }

@@ -2,29 +2,28 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use heirlock::internals::model::Time;
-use nix::sys::signal::SigSet;
+use nix::errno::Errno;
+use nix::sys::signal::Signal::{self, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
+use nix::sys::signal::{SigSet, kill};
 use nix::sys::signalfd::SignalFd;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, setsid, wait};
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
-};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::unistd::{Pid, setsid};
 
 use super::relay::Relay;
-use crate::commands::run::channel::{Channel, Heard, Order, Report};
+use crate::commands::run::channel::{Channel, Incoming, Order, Report};
 use crate::commands::run::tree::{ROUND, Tree};
-use crate::commands::run::{launch, say, signals, status_for};
+use crate::commands::run::{await_readable, launch, say, signals, status_for, sys};
 
 /// Between SIGTERM and SIGKILL, for what the command leaves behind.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 /// After this long a killed process is taken to be stuck, and looked for less often.
-const KILL_PATIENCE: Duration = Duration::from_secs(2);
+const STUCK_AFTER: Duration = Duration::from_secs(2);
 const STUCK_ROUND: Duration = Duration::from_millis(250);
 
 /// Runs the command when `run` says so, and returns once it and its descendants are gone.
@@ -34,10 +33,10 @@ pub fn guard(channel: &Channel<Report, Order>, words: &[OsString], mask: SigSet)
     nix::sys::prctl::set_name(c"lease-guardian")?;
     let tree = Tree::adopt_orphans()?;
     let signals = signals::queue_of(&SigSet::all())?;
-    let timer = timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
+    let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
 
-    await_any(&[channel.as_fd()])?;
-    let Heard::Message(Order::Start { token, unrecovered, kill_at }) = channel.receive() else {
+    await_readable([channel.as_fd()], None)?;
+    let Incoming::Message(Order::Start { token, unrecovered, kill_at }) = channel.receive() else {
         return Ok(());
     };
     let launched = launch::behind_gate(launch::command(words, token, unrecovered), mask);
@@ -54,10 +53,8 @@ pub fn guard(channel: &Channel<Report, Order>, words: &[OsString], mask: SigSet)
     setsid()?;
     // `run` takes the command to have had the terminal's signals, even those from before the fork.
     while let Some(early) = signals.read_signal()? {
-        if let Some(signal @ (Signal::INT | Signal::QUIT)) =
-            Signal::from_named_raw(early.ssi_signo as i32)
-        {
-            kill_process(command, signal)?;
+        if let Ok(signal @ (SIGINT | SIGQUIT)) = Signal::try_from(early.ssi_signo as i32) {
+            kill(command, signal)?;
         }
     }
     let kill_at = Time(kill_at);
@@ -66,7 +63,7 @@ pub fn guard(channel: &Channel<Report, Order>, words: &[OsString], mask: SigSet)
     }
 
     let mut watch = Watch { channel, tree, signals, timer, command, relay, kill_at, status: None };
-    let outcome = watch.see_out();
+    let outcome = watch.await_end();
     watch.kill_all()?;
     channel.send(outcome?);
     Ok(())
@@ -77,17 +74,17 @@ struct Watch<'a> {
     tree: Tree,
     signals: SignalFd,
     /// Unlike a timeout, it counts the time that the machine was suspended.
-    timer: OwnedFd,
+    timer: TimerFd,
     command: Pid,
     relay: Relay,
     kill_at: Time,
-    /// Once it is set, the command's id may be a stranger's.
-    status: Option<WaitStatus>,
+    /// Once it is set, the command's id may be another process's.
+    status: Option<ExitStatus>,
 }
 
 impl Watch<'_> {
     /// Returns when whatever is left is to be killed.
-    fn see_out(&mut self) -> io::Result<Report> {
+    fn await_end(&mut self) -> io::Result<Report> {
         let status = loop {
             self.take_orders();
             if Time::now() >= self.kill_at {
@@ -99,15 +96,15 @@ impl Watch<'_> {
                 None => self.sleep(self.kill_at, Some(self.channel.as_fd()))?,
             }
         };
-        self.dismiss_leftovers()?;
-        let signal = status.terminating_signal();
-        let status = signal.map_or(status.exit_status().unwrap_or_default() as u8, status_for);
+        self.terminate_leftovers()?;
+        let signal = status.signal();
+        let status = signal.map_or(status.code().unwrap_or_default() as u8, status_for);
         Ok(Report::Finished { status, signal })
     }
 
-    fn dismiss_leftovers(&mut self) -> io::Result<()> {
+    fn terminate_leftovers(&mut self) -> io::Result<()> {
         if self.reap()? {
-            self.tree.members()?.into_iter().for_each(|member| member.signal(Signal::TERM));
+            self.tree.members()?.into_iter().for_each(|member| member.signal(SIGTERM));
         }
         let grace_end = Time::now() + LEFTOVER_GRACE;
         while self.reap()? && Time::now() < grace_end.min(self.kill_at) {
@@ -120,16 +117,16 @@ impl Watch<'_> {
     fn kill_all(&mut self) -> io::Result<()> {
         if self.status.is_none() {
             // Reading /proc takes a while on a busy machine.
-            let _ = kill_process(self.command, Signal::KILL);
+            let _ = kill(self.command, SIGKILL);
         }
-        let (stuck_at, mut is_stuck) = (Time::now() + KILL_PATIENCE, false);
+        let (stuck_at, mut is_stuck) = (Time::now() + STUCK_AFTER, false);
         while self.reap()? {
             // If /proc cannot be read just now, giving up would set the tree free.
             let members = self.tree.members().unwrap_or_default();
-            members.iter().for_each(|member| member.signal(Signal::KILL));
+            members.iter().for_each(|member| member.signal(SIGKILL));
             if let Some(member) = members.first().filter(|_| !is_stuck && Time::now() >= stuck_at) {
                 is_stuck = true;
-                self.channel.send(Report::Lingering { process: member.id.as_raw_nonzero().get() });
+                self.channel.send(Report::Lingering { process: member.id.as_raw() });
             }
             self.sleep(Time::now() + if is_stuck { STUCK_ROUND } else { ROUND }, None)?;
         }
@@ -139,15 +136,15 @@ impl Watch<'_> {
     fn take_orders(&mut self) {
         loop {
             match self.channel.receive() {
-                Heard::Message(Order::Renew { kill_at }) => self.kill_at = Time(kill_at),
-                Heard::Message(Order::Pass { signal, from_terminal }) => {
+                Incoming::Message(Order::Renew { kill_at }) => self.kill_at = Time(kill_at),
+                Incoming::Message(Order::Pass { signal, from_terminal }) => {
                     if self.status.is_none() {
                         self.relay.pass(signal, from_terminal);
                     }
                 }
-                Heard::Message(Order::Start { .. }) => unreachable!("a command starts once"),
-                Heard::Nothing => return,
-                Heard::End => return self.kill_at = Time(0),
+                Incoming::Message(Order::Start { .. }) => unreachable!("a command starts once"),
+                Incoming::Nothing => return,
+                Incoming::End => return self.kill_at = Time(0),
             }
         }
     }
@@ -156,17 +153,17 @@ impl Watch<'_> {
     fn reap(&mut self) -> io::Result<bool> {
         while self.signals.read_signal()?.is_some() {}
         loop {
-            match wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+            match sys::try_wait() {
                 Ok(Some((child, status))) if child == self.command && self.status.is_none() => {
-                    let command = child.as_raw_nonzero().get();
-                    match status.stopping_signal() {
+                    let command = child.as_raw();
+                    match status.stopped_signal() {
                         Some(signal) => self.channel.send(Report::Stopped { command, signal }),
                         None => self.status = Some(status),
                     }
                 }
                 Ok(Some(_)) => {}
                 Ok(None) => return Ok(true),
-                Err(Errno::CHILD) => return Ok(false),
+                Err(Errno::ECHILD) => return Ok(false),
                 Err(error) => return Err(error.into()),
             }
         }
@@ -175,17 +172,8 @@ impl Watch<'_> {
     /// Until that time, a signal such as SIGCHLD, or `other` is readable.
     fn sleep(&self, until: Time, other: Option<BorrowedFd>) -> io::Result<()> {
         // Zero would disarm the timer.
-        let it_value = Timespec::try_from(Duration::from_nanos(until.0.max(1)));
-        let it_value = it_value.map_err(io::Error::other)?;
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &once)?;
-        let sources = [self.timer.as_fd(), self.signals.as_fd()].into_iter().chain(other);
-        await_any(&sources.collect::<Vec<_>>())
+        let once = Expiration::OneShot(Duration::from_nanos(until.0.max(1)).into());
+        self.timer.set(once, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
+        await_readable([self.timer.as_fd(), self.signals.as_fd()].into_iter().chain(other), None)
     }
-}
-
-fn await_any(sources: &[BorrowedFd]) -> io::Result<()> {
-    let mut sources: Vec<_> = sources.iter().map(|it| PollFd::new(it, PollFlags::IN)).collect();
-    retry_on_intr(|| poll(&mut sources, None))?;
-    Ok(())
 }
