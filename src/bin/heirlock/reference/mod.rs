@@ -1,6 +1,6 @@
 //! The reference system: a block store that fences, and mirrored write-back cache nodes that
-//! export it over NBD. It locks through the public client API
-//! alone. `docs/integration.md` walks through it.
+//! export it over NBD. It locks through the public client API alone.
+//! `docs/integration.md` walks through it.
 
 mod nbd;
 mod net;

@@ -12,7 +12,7 @@ use tokio_uring::buf::BoundedBuf;
 use tokio_uring::net::{TcpListener, TcpStream};
 use zerocopy::FromBytes;
 
-/// Connections to one listener. Beyond that a stranger makes way, or else the newcomer.
+/// Connections to one listener. Beyond that, one in its handshake makes way, or else the newcomer.
 const CONNECTIONS_MAX: usize = 64;
 const READ_AHEAD_BYTES: usize = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -27,8 +27,7 @@ pub struct Writer {
     stream: Rc<TcpStream>,
     turn: Mutex<()>,
     has_hung_up: Cell<bool>,
-    /// Until its peer has got through the handshake.
-    pub is_stranger: Cell<bool>,
+    pub in_handshake: Cell<bool>,
 }
 
 pub async fn connect(address: SocketAddr) -> io::Result<(Reader, Rc<Writer>)> {
@@ -69,8 +68,8 @@ where
 
 fn make_room(open: &mut Vec<Weak<Writer>>) -> bool {
     open.retain(|writer| writer.upgrade().is_some_and(|writer| !writer.has_hung_up()));
-    let mut strangers = open.iter().filter_map(Weak::upgrade).filter(|it| it.is_stranger.get());
-    open.len() < CONNECTIONS_MAX || strangers.next().inspect(|oldest| oldest.hang_up()).is_some()
+    let mut unproven = open.iter().filter_map(Weak::upgrade).filter(|it| it.in_handshake.get());
+    open.len() < CONNECTIONS_MAX || unproven.next().inspect(|oldest| oldest.hang_up()).is_some()
 }
 
 /// The error for a peer that breaks its protocol.
@@ -82,8 +81,8 @@ fn split(stream: TcpStream) -> io::Result<(Reader, Rc<Writer>)> {
     stream.set_nodelay(true)?;
     let stream = Rc::new(stream);
     let reader = Reader { stream: stream.clone(), buffer: BytesMut::new() };
-    let (has_hung_up, is_stranger) = (false.into(), true.into());
-    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()), has_hung_up, is_stranger })))
+    let (has_hung_up, in_handshake) = (false.into(), true.into());
+    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()), has_hung_up, in_handshake })))
 }
 
 impl Reader {

@@ -46,10 +46,10 @@ struct OptionHeader {
 
 /// Says whether the client goes on to use the export.
 pub async fn negotiate(reader: &mut Reader, writer: &Writer, size: u64) -> io::Result<bool> {
-    tokio::time::timeout(TIMEOUT, haggle(reader, writer, size)).await?
+    tokio::time::timeout(TIMEOUT, answer_options(reader, writer, size)).await?
 }
 
-async fn haggle(reader: &mut Reader, writer: &Writer, size: u64) -> io::Result<bool> {
+async fn answer_options(reader: &mut Reader, writer: &Writer, size: u64) -> io::Result<bool> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     writer.send(&[b"NBDMAGIC", &OPTION_MAGIC, &(offered as u16).to_be_bytes()]).await?;
     let taken = reader.read::<U32>().await?.get();

@@ -41,7 +41,7 @@ pub async fn serve(listener: TcpListener, device: Rc<impl Device>) {
         let device = device.clone();
         async move {
             if handshake::negotiate(&mut reader, &writer, device.size()).await? {
-                writer.is_stranger.set(false);
+                writer.in_handshake.set(false);
                 transmission::serve(reader, writer, device).await?;
             }
             Ok(())

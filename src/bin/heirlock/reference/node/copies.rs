@@ -10,53 +10,54 @@ use tokio::sync::{Mutex, Notify};
 
 use crate::reference::Stripe;
 use crate::reference::net::Writer;
-use crate::reference::rpc::{Message, Verb};
+use crate::reference::rpc::{Answer, Call, StreamId};
 use crate::reference::store::Volume;
 
 /// Sessions that one node keeps copies for.
-const ESTATES_MAX: usize = 16;
+const PRIMARIES_MAX: usize = 16;
 
 /// One session's copies. That it exists says that the mirror is unbroken since it was opened.
-pub struct Estate {
+#[derive(Default)]
+pub struct Copies {
     node: NodeId,
     stream: u64,
     /// Claiming has begun, so it takes nothing more.
     pub sealed: Cell<bool>,
     pub stripes: RefCell<HashMap<Stripe, Bytes>>,
     /// Held by the task that is claiming and flushing it.
-    pub executor: Mutex<()>,
+    pub recovering: Mutex<()>,
 }
 
-pub struct Copies {
+pub struct Primaries {
     node: NodeId,
     volume: Volume,
     stripes_max: usize,
-    estates: RefCell<BTreeMap<SessionId, Rc<Estate>>>,
+    sessions: RefCell<BTreeMap<SessionId, Rc<Copies>>>,
     connections: RefCell<Vec<Weak<Writer>>>,
     resigned: Cell<bool>,
     pub opened: Notify,
 }
 
-impl Copies {
+impl Primaries {
     pub fn new(node: NodeId, volume: Volume, stripes_max: usize) -> Self {
-        let (estates, connections, resigned, opened) = Default::default();
-        Self { node, volume, stripes_max, estates, connections, resigned, opened }
+        let (sessions, connections, resigned, opened) = Default::default();
+        Self { node, volume, stripes_max, sessions, connections, resigned, opened }
     }
 
-    pub fn get(&self, session: SessionId) -> Option<Rc<Estate>> {
-        self.estates.borrow().get(&session).cloned()
+    pub fn get(&self, session: SessionId) -> Option<Rc<Copies>> {
+        self.sessions.borrow().get(&session).cloned()
     }
 
     pub fn forget(&self, session: SessionId) {
-        self.estates.borrow_mut().remove(&session);
+        self.sessions.borrow_mut().remove(&session);
     }
 
     /// The sessions that must be over, since their node has a later one.
     pub fn superseded(&self) -> Vec<SessionId> {
-        let estates = self.estates.borrow();
+        let sessions = self.sessions.borrow();
         let has_successor =
-            |session, node| estates.range(session..).skip(1).any(|(_, it)| it.node == node);
-        estates
+            |session, node| sessions.range(session..).skip(1).any(|(_, it)| it.node == node);
+        sessions
             .iter()
             .filter(|&(&session, it)| has_successor(session, it.node))
             .map(|(&it, _)| it)
@@ -72,65 +73,59 @@ impl Copies {
     /// Breaks every mirror, so that each primary flushes and un-names this node. Returns them.
     pub fn resign(&self) -> Vec<SessionId> {
         self.resigned.set(true);
-        self.connections
-            .take()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|writer| writer.hang_up());
-        self.estates.borrow().keys().copied().collect()
+        self.connections.take().iter().filter_map(Weak::upgrade).for_each(|it| it.hang_up());
+        self.sessions.borrow().keys().copied().collect()
     }
 
-    pub fn answer(&self, call: Message) -> Message {
-        let [session, stream, word] = call.words;
-        let (session, estate) = (SessionId::new(session), self.get(SessionId::new(session)));
-        if self.resigned.get() || estate.as_ref().is_some_and(|it| it.sealed.get()) {
-            return Message::refusal("the backup is leaving, or takes this session for dead");
+    pub fn answer(&self, call: Call) -> Answer {
+        let not_open = "this is a cache node's mirror port, and that stream is not open";
+        let (Call::Open { stream, .. } | Call::Keep { stream, .. } | Call::Drop { stream, .. }) =
+            call
+        else {
+            return Answer::refusal(not_open);
+        };
+        let copies = self.get(stream.session);
+        if self.resigned.get() || copies.as_ref().is_some_and(|it| it.sealed.get()) {
+            return Answer::refusal("the backup is leaving, or takes this session for dead");
         }
-        match (call.verb, estate) {
-            // One that was given up on may still arrive, and must not wipe its successor.
-            (Verb::Open, earlier) if earlier.as_ref().is_none_or(|it| it.stream < stream) => {
-                self.open(session, stream, word, &call.data)
+        // One that was given up on may still arrive, and must not wipe its successor.
+        let is_newer = copies.as_ref().is_none_or(|it| it.stream < stream.number);
+        match (call, copies.filter(|it| it.stream == stream.number)) {
+            (Call::Open { primary, backup, volume, .. }, _) if is_newer => {
+                self.open(stream, primary, backup, volume)
             }
-            (Verb::Keep, Some(estate)) if estate.stream == stream => {
-                self.keep(&estate, word, call.data)
+            (Call::Keep { stripe, data, .. }, Some(copies)) => self.keep(&copies, stripe, data),
+            (Call::Drop { stripe, .. }, Some(copies)) => {
+                copies.stripes.borrow_mut().remove(&stripe);
+                Answer::DONE
             }
-            (Verb::Drop, Some(estate)) if estate.stream == stream => {
-                estate.stripes.borrow_mut().remove(&word);
-                Message::done()
-            }
-            _ => {
-                Message::refusal("this is a cache node's mirror port, and that stream is not open")
-            }
+            _ => Answer::refusal(not_open),
         }
     }
 
-    fn open(&self, session: SessionId, stream: u64, nodes: u64, volume: &[u8]) -> Message {
-        let (node, backup) = ((nodes >> 32) as NodeId, nodes as NodeId);
-        let mut estates = self.estates.borrow_mut();
-        if backup != self.node {
-            return Message::refusal(format!(
-                "this is node {}, not {backup}; check --backup",
-                self.node
-            ));
-        } else if volume != self.volume.id.to_le_bytes() {
-            return Message::refusal("the backup uses another volume; check --store");
-        } else if estates.len() >= ESTATES_MAX && !estates.contains_key(&session) {
-            return Message::refusal(format!("the backup has {ESTATES_MAX} primaries already"));
+    fn open(&self, stream: StreamId, node: NodeId, backup: NodeId, volume: u32) -> Answer {
+        let (own, mut sessions) = (self.node, self.sessions.borrow_mut());
+        if backup != own {
+            return Answer::refusal(format!("this is node {own}, not {backup}; check --backup"));
+        } else if volume != self.volume.id {
+            return Answer::refusal("the backup uses another volume; check --store");
+        } else if sessions.len() >= PRIMARIES_MAX && !sessions.contains_key(&stream.session) {
+            return Answer::refusal(format!("the backup has {PRIMARIES_MAX} primaries already"));
         }
-        let (sealed, stripes, executor) = Default::default();
-        estates.insert(session, Rc::new(Estate { node, stream, sealed, stripes, executor }));
+        let copies = Copies { node, stream: stream.number, ..Copies::default() };
+        sessions.insert(stream.session, Rc::new(copies));
         self.opened.notify_one();
-        Message::new(Verb::Done, [self.stripes_max as u64, 0, 0])
+        Answer::Opened { copies_max: self.stripes_max }
     }
 
-    fn keep(&self, estate: &Estate, stripe: Stripe, data: Bytes) -> Message {
-        let mut stripes = estate.stripes.borrow_mut();
+    fn keep(&self, copies: &Copies, stripe: Stripe, data: Bytes) -> Answer {
+        let mut stripes = copies.stripes.borrow_mut();
         let has_room = stripes.len() < self.stripes_max || stripes.contains_key(&stripe);
-        if !has_room || data.is_empty() || data.len() != self.volume.stripe_bytes(stripe) {
-            return Message::refusal("the copy is of no stripe, or one too many");
+        if !has_room || !self.volume.fits(stripe, &data) {
+            return Answer::refusal("the copy is of no stripe, or one too many");
         }
         stripes.insert(stripe, data);
-        Message::done()
+        Answer::DONE
     }
 }
 
@@ -139,24 +134,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nothing_changes_a_later_stream_or_a_sealed_estate() {
-        let copies = Copies::new(2, Volume { id: 7, bytes: 1 }, 1);
-        let ask = |verb, stream, word, data: &'static [u8]| {
-            copies.answer(Message::new(verb, [100, stream, word]).with(data.into())).verb
-        };
-        let open = |stream| ask(Verb::Open, stream, 1 << 32 | 2, &[7, 0, 0, 0]);
-        assert_eq!([open(2), ask(Verb::Keep, 2, 0, b"1")], [Verb::Done; 2]);
-        assert_eq!(
-            [open(1), ask(Verb::Keep, 1, 0, b"2"), ask(Verb::Drop, 1, 0, b"")],
-            [Verb::Refused; 3]
-        );
+    fn nothing_changes_a_later_stream_or_sealed_copies() {
+        let primaries = Primaries::new(2, Volume { id: 7, bytes: 1 }, 1);
+        let session = SessionId::new(100);
+        let takes = |call| !matches!(primaries.answer(call), Answer::Refused(_));
+        let on = |number| StreamId { session, number };
+        let open = |it| takes(Call::Open { stream: on(it), primary: 1, backup: 2, volume: 7 });
+        let keep =
+            |it, byte| takes(Call::Keep { stream: on(it), stripe: 0, data: vec![byte].into() });
+        let drop = |it| takes(Call::Drop { stream: on(it), stripe: 0 });
+        assert_eq!([open(2), keep(2, 1)], [true; 2]);
+        assert_eq!([open(1), keep(1, 2), drop(1)], [false; 3]);
 
-        let estate = copies.get(SessionId::new(100)).unwrap();
-        estate.sealed.set(true);
-        assert_eq!(
-            [open(3), ask(Verb::Keep, 2, 0, b"3"), ask(Verb::Drop, 2, 0, b"")],
-            [Verb::Refused; 3]
-        );
-        assert_eq!(estate.stripes.borrow()[&0], b"1"[..]);
+        let copies = primaries.get(session).unwrap();
+        copies.sealed.set(true);
+        assert_eq!([open(3), keep(2, 3), drop(2)], [false; 3]);
+        assert_eq!(copies.stripes.borrow()[&0], [1][..]);
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use heirlock::{Guard, Mode};
 
-use super::life::Life;
+use super::session::Session;
 use super::stripes::Cached;
 use super::{Node, Presence};
 use crate::reference::nbd::{Device, Failure};
@@ -19,7 +19,7 @@ use crate::reference::{STRIPE_BYTES, Stripe};
 const STRIPES_IN_FLIGHT_MAX: usize = 16;
 
 /// Why one stripe's read or write has not been done.
-enum Setback {
+enum StripeError {
     /// The session is over; the next one is to try.
     SessionEnded,
     /// The store's data cannot be trusted.
@@ -28,7 +28,7 @@ enum Setback {
     Abandoned,
 }
 
-impl From<Fenced> for Setback {
+impl From<Fenced> for StripeError {
     fn from(_: Fenced) -> Self {
         Self::SessionEnded
     }
@@ -41,7 +41,7 @@ impl Device for Node {
 
     async fn read(&self, offset: u64, length: usize) -> Result<Vec<Bytes>, Failure> {
         let reads = pieces(offset, length).map(|(stripe, range)| async move {
-            Ok(self.in_some_life(async |life| life.read(stripe).await).await?.slice(range))
+            Ok(self.in_session(async |session| session.read(stripe).await).await?.slice(range))
         });
         finish_all(reads).await
     }
@@ -54,8 +54,8 @@ impl Device for Node {
     ) -> Result<(), Failure> {
         let writes = pieces(offset, data.len()).map(|(stripe, range)| {
             let piece = data.split_to(range.len());
-            self.in_some_life(async move |life| {
-                life.write(stripe, range.start, &piece, is_abandoned).await
+            self.in_session(async move |session| {
+                session.write(stripe, range.start, &piece, is_abandoned).await
             })
         });
         finish_all(writes).await.map(drop)
@@ -85,22 +85,24 @@ async fn finish_all<T>(
 
 impl Node {
     /// Runs `work` in the present session, and again in the next if that one ends.
-    async fn in_some_life<T>(
+    async fn in_session<T>(
         &self,
-        work: impl AsyncFn(&Life) -> Result<T, Setback>,
+        work: impl AsyncFn(&Session) -> Result<T, StripeError>,
     ) -> Result<T, Failure> {
         let mut presence = self.presence.subscribe();
         loop {
-            let life = match &*presence.borrow_and_update() {
+            let session = match &*presence.borrow_and_update() {
                 Presence::Joining => None,
-                Presence::Alive(life) => Some(Rc::clone(life)),
+                Presence::Joined(session) => Some(Rc::clone(session)),
                 Presence::Leaving => return Err(Failure::ShuttingDown),
             };
-            if let Some(life) = life {
-                match life.unless_ended(work(&life)).await {
+            if let Some(session) = session {
+                match session.unless_ended(work(&session)).await {
                     Some(Ok(done)) => return Ok(done),
-                    Some(Err(Setback::Untrusted | Setback::Abandoned)) => return Err(Failure::Io),
-                    Some(Err(Setback::SessionEnded)) | None => {}
+                    Some(Err(StripeError::Untrusted | StripeError::Abandoned)) => {
+                        return Err(Failure::Io);
+                    }
+                    Some(Err(StripeError::SessionEnded)) | None => {}
                 }
             }
             presence.changed().await.expect("the node keeps the sender");
@@ -108,8 +110,8 @@ impl Node {
     }
 }
 
-impl Life {
-    async fn read(&self, stripe: Stripe) -> Result<Bytes, Setback> {
+impl Session {
+    async fn read(&self, stripe: Stripe) -> Result<Bytes, StripeError> {
         let guard = self.lock(stripe, Mode::ProtectedRead).await?;
         self.fetch(stripe, &guard).await
     }
@@ -120,11 +122,11 @@ impl Life {
         start: usize,
         piece: &[u8],
         is_abandoned: &impl Fn() -> bool,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), StripeError> {
         let guard = self.lock(stripe, Mode::Exclusive).await?;
         // Asked under the lock, so that what the client writes after hanging up comes later.
         if is_abandoned() {
-            return Err(Setback::Abandoned);
+            return Err(StripeError::Abandoned);
         }
         let data = if piece.len() == self.node.store.volume.stripe_bytes(stripe) {
             Bytes::copy_from_slice(piece)
@@ -133,18 +135,22 @@ impl Life {
             data[start..][..piece.len()].copy_from_slice(piece);
             data.into()
         };
-        while !self.stripes.exclusively(stripe, self.secure(stripe, &guard, data.clone())).await? {
+        while !self
+            .stripes
+            .exclusively(stripe, self.make_safe(stripe, &guard, data.clone()))
+            .await?
+        {
             self.mirror.steady().await;
         }
         if guard.is_unrecovered() {
             tracing::info!(stripe, "an unrecovered stripe has been overwritten whole");
-            guard.settle().map_err(|_| Setback::SessionEnded)?;
+            guard.settle().map_err(|_| StripeError::SessionEnded)?;
         }
         Ok(())
     }
 
     /// In jeopardy this waits. A flagged grant is a grant all the same: `fetch` looks at the flags.
-    async fn lock(&self, stripe: Stripe, mode: Mode) -> Result<Guard, Setback> {
+    async fn lock(&self, stripe: Stripe, mode: Mode) -> Result<Guard, StripeError> {
         loop {
             let locked = self.client.lock(self.node.store.volume.lock(stripe), mode).await;
             match locked.or_else(|error| error.into_guard()) {
@@ -153,15 +159,15 @@ impl Life {
                 Ok(_) => {}
                 Err(heirlock::Error::Refused(reason)) => {
                     tracing::error!(stripe, %reason, "the lock server refused a lock");
-                    return Err(Setback::Untrusted);
+                    return Err(StripeError::Untrusted);
                 }
-                Err(_) => return Err(Setback::SessionEnded),
+                Err(_) => return Err(StripeError::SessionEnded),
             }
             tokio::task::yield_now().await;
         }
     }
 
-    async fn fetch(&self, stripe: Stripe, guard: &Guard) -> Result<Bytes, Setback> {
+    async fn fetch(&self, stripe: Stripe, guard: &Guard) -> Result<Bytes, StripeError> {
         let token = guard.token();
         if let Some(cached) = self.stripes.get(stripe).filter(|cached| cached.token == token) {
             return Ok(cached.data);
@@ -176,7 +182,7 @@ impl Life {
                 false => "suspect until an operator acts; see `heirlock recovery list`",
             };
             tracing::error!(stripe, offset, length, lock = %guard.lock_id(), "the stripe is {why}");
-            return Err(Setback::Untrusted);
+            return Err(StripeError::Untrusted);
         }
         let data = self.node.store.read(stripe, token).await;
         self.stripes
@@ -186,7 +192,7 @@ impl Life {
 
     /// Puts a stripe's new data where this node's death cannot take it: at the backup, or else in
     /// the store. Says whether it has; if not, the mirror is changing.
-    async fn secure(&self, stripe: Stripe, guard: &Guard, data: Bytes) -> Result<bool, Fenced> {
+    async fn make_safe(&self, stripe: Stripe, guard: &Guard, data: Bytes) -> Result<bool, Fenced> {
         let Some(stream) = self.mirror.current() else { return Ok(false) };
         let token = guard.token();
         // An old copy must be replaced, or the backup would one day flush it over this write.
@@ -201,7 +207,7 @@ impl Life {
             self.stripes.put(stripe, Cached { data, token, is_dirty: false, copied_on: None });
             return Ok(true);
         };
-        let copied_on = Some(stream.number);
+        let copied_on = Some(stream.id.number);
         self.stripes.put(stripe, Cached { data: data.clone(), token, is_dirty: true, copied_on });
         Ok(stream.keep(stripe, data).await.is_ok())
     }

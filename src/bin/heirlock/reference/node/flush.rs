@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, stream};
 use heirlock::Error;
 
-use super::life::Life;
+use super::session::Session;
 use super::stripes::Cached;
 use crate::reference::Stripe;
 use crate::reference::rpc::IN_FLIGHT_MAX;
@@ -12,7 +12,7 @@ use crate::reference::store::Fenced;
 /// Leaves half of the store's connection for reads and recalls.
 pub const FLUSHES_IN_FLIGHT_MAX: usize = IN_FLIGHT_MAX / 2;
 
-impl Life {
+impl Session {
     /// Finishes when the lock may go: the store has the data, and no named backup has a copy.
     pub async fn flush_for_release(&self, stripe: Stripe) -> Result<(), Fenced> {
         while !self.flush(stripe).await? {
@@ -24,15 +24,15 @@ impl Life {
     /// Flushes all but the `spared` newest stripes. Says whether the store has taken them all.
     pub async fn flush_oldest(&self, spared: usize) -> bool {
         let flushes =
-            self.stripes.oldest_unsettled(spared).into_iter().map(|stripe| self.flush(stripe));
+            self.stripes.oldest_pinned(spared).into_iter().map(|stripe| self.flush(stripe));
         let outcomes = stream::iter(flushes).buffer_unordered(FLUSHES_IN_FLIGHT_MAX);
         outcomes.fold(true, async |all, outcome| all && outcome.is_ok()).await
     }
 
     /// Offers the store what a lost session leaves dirty. Mostly the backup has seen to it, and the
     /// store refuses. But a lock server that has forgotten the session tells no backup.
-    pub async fn salvage(&self) {
-        let writes = self.stripes.oldest_unsettled(0).into_iter().filter_map(|stripe| {
+    pub async fn flush_after_loss(&self) {
+        let writes = self.stripes.oldest_pinned(0).into_iter().filter_map(|stripe| {
             let cached = self.stripes.get(stripe).filter(|it| it.is_dirty)?;
             Some(self.node.store.write(stripe, cached.token, cached.data))
         });
@@ -50,7 +50,7 @@ impl Life {
         loop {
             let spared = match tokio::time::timeout_at(due, self.stripes.pressure.notified()).await
             {
-                Ok(()) => self.stripes.unsettled_count() / 2,
+                Ok(()) => self.stripes.pinned_count() / 2,
                 Err(_) => 0,
             };
             self.flush_oldest(spared).await;
@@ -62,7 +62,7 @@ impl Life {
 
     /// Whether one more stripe may be dirty. Near the limit it starts a flush.
     pub fn has_room(&self, limit: usize) -> bool {
-        let count = self.stripes.unsettled_count();
+        let count = self.stripes.pinned_count();
         if count >= limit - limit / 4 {
             self.stripes.pressure.notify_waiters();
         }

@@ -7,37 +7,35 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use heirlock::{Backup, Error, NodeId, SessionId};
+use heirlock::{Backup, Error, NodeId};
 use tokio::sync::Notify;
 
-use super::life::Life;
+use super::Node;
+use super::session::Session;
 use crate::reference::Stripe;
-use crate::reference::rpc::{Caller, Message, Verb};
+use crate::reference::rpc::{Answer, Call, Caller, StreamId};
 
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// A backup gets a lease to answer, and no less than this.
 const TIMEOUT_MIN: Duration = Duration::from_secs(1);
 
-/// One spell of mirroring. The backup starts each with no copies, and any failure ends it.
+/// One unbroken run of mirroring. The backup starts each with no copies, and any failure ends it.
 pub struct Stream {
-    pub number: u64,
+    pub id: StreamId,
     pub copies_max: usize,
-    session: SessionId,
     caller: Rc<Caller>,
 }
 
 impl Stream {
-    pub async fn keep(&self, stripe: Stripe, data: Bytes) -> io::Result<Message> {
-        self.caller.call(self.message(Verb::Keep, stripe).with(data)).await
-    }
-
-    fn message(&self, verb: Verb, stripe: Stripe) -> Message {
-        Message::new(verb, [self.session.get(), self.number, stripe])
+    pub async fn keep(&self, stripe: Stripe, data: Bytes) -> io::Result<Answer> {
+        self.caller.call(&Call::Keep { stream: self.id, stripe, data }).await
     }
 }
 
+#[derive(Default)]
 enum State {
     /// Writes wait for the first try at reaching the backup, rather than all going to the store.
+    #[default]
     Starting,
     /// The lock server knows that this session writes through.
     Off,
@@ -45,16 +43,13 @@ enum State {
     Named(Rc<Stream>),
 }
 
+#[derive(Default)]
 pub struct Mirror {
     state: RefCell<State>,
     changed: Notify,
 }
 
 impl Mirror {
-    pub fn new() -> Self {
-        Self { state: RefCell::new(State::Starting), changed: Notify::new() }
-    }
-
     /// The stream to mirror on, if any. None at all while that is changing.
     pub fn current(&self) -> Option<Option<Rc<Stream>>> {
         match &*self.state.borrow() {
@@ -73,13 +68,13 @@ impl Mirror {
 
     /// Whether a copy sent on that stream is one that the backup might claim for.
     pub fn may_have(&self, copied_on: Option<u64>) -> bool {
-        matches!(&*self.state.borrow(), State::Named(stream) if Some(stream.number) == copied_on)
+        matches!(&*self.state.borrow(), State::Named(stream) if Some(stream.id.number) == copied_on)
     }
 
     /// Says whether the backup has confirmed it.
     pub async fn drop_copy(&self, stripe: Stripe) -> bool {
         let Some(Some(stream)) = self.current() else { return false };
-        stream.caller.call(stream.message(Verb::Drop, stripe)).await.is_ok()
+        stream.caller.call(&Call::Drop { stream: stream.id, stripe }).await.is_ok()
     }
 
     fn set(&self, state: State) {
@@ -88,7 +83,7 @@ impl Mirror {
     }
 }
 
-impl Life {
+impl Session {
     pub async fn keep_mirroring(&self) -> Error {
         match self.node.settings.backup {
             // When this gives up the session is ending, and the notices will say how.
@@ -99,7 +94,7 @@ impl Life {
     }
 
     async fn mirror_to(&self, backup: NodeId, address: SocketAddr) -> Result<(), Error> {
-        let mut complaint = String::new();
+        let mut last_logged = String::new();
         for number in 1.. {
             let cause = match self.open_stream(backup, address, number).await {
                 Ok(stream) => self.use_stream(backup, stream).await?,
@@ -107,8 +102,8 @@ impl Life {
             };
             let was_off = matches!(*self.mirror.state.borrow(), State::Off);
             self.mirror.set(State::Off);
-            if !was_off || complaint != cause.to_string() {
-                complaint = cause.to_string();
+            if !was_off || last_logged != cause.to_string() {
+                last_logged = cause.to_string();
                 tracing::warn!(backup, %cause, "the backup is away; writing through");
             }
             tokio::time::sleep(RETRY_DELAY).await;
@@ -123,21 +118,15 @@ impl Life {
         address: SocketAddr,
         number: u64,
     ) -> io::Result<Stream> {
-        let (settings, session) = (&self.node.settings, self.client.session());
-        let caller =
-            Caller::connect(address, settings.keys.as_ref(), settings.lease.max(TIMEOUT_MIN))
-                .await?;
-        let nodes = u64::from(settings.node) << 32 | u64::from(backup);
-        let volume = Bytes::copy_from_slice(&self.node.store.volume.id.to_le_bytes());
-        let answer = caller
-            .call(Message::new(Verb::Open, [session.get(), number, nodes]).with(volume))
-            .await?;
-        Ok(Stream {
-            number,
-            copies_max: settings.dirty_max().min(answer.words[0] as usize),
-            session,
-            caller,
-        })
+        let Node { settings, store, .. } = &*self.node;
+        let timeout = settings.lease.max(TIMEOUT_MIN);
+        let caller = Caller::connect(address, settings.keys.as_ref(), timeout).await?;
+        let id = StreamId { session: self.client.session(), number };
+        let open =
+            Call::Open { stream: id, primary: settings.node, backup, volume: store.volume.id };
+        let answer = caller.call(&open).await?;
+        let Answer::Opened { copies_max } = answer else { unreachable!("{answer:?} to an open") };
+        Ok(Stream { id, copies_max: copies_max.min(settings.dirty_max()), caller })
     }
 
     /// Names the backup, and when the stream breaks un-names it again. Returns why it broke.

@@ -5,8 +5,8 @@ mod backup;
 mod copies;
 mod export;
 mod flush;
-mod life;
 mod mirror;
+mod session;
 mod stripes;
 
 use std::net::{SocketAddr, TcpListener};
@@ -17,15 +17,15 @@ use anyhow::Context;
 use heirlock::{Backup, Config, Error, Keys, NodeId};
 use tokio::sync::watch;
 
-use super::rpc::{Message, Verb};
+use super::rpc::{Answer, Call};
 use super::store::StoreClient;
 use super::{STRIPE_BYTES, nbd, net, rpc};
-use copies::Copies;
-use life::Life;
+use copies::Primaries;
+use session::Session;
 
 const REJOIN_DELAY: Duration = Duration::from_millis(100);
 /// How long a node that is told to stop waits for the lock server, the store and its primaries.
-const LEAVING_PATIENCE: Duration = Duration::from_secs(60);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Settings {
     pub servers: String,
@@ -56,13 +56,13 @@ impl Settings {
 struct Node {
     settings: Settings,
     store: StoreClient,
-    copies: Copies,
+    primaries: Primaries,
     presence: watch::Sender<Presence>,
 }
 
 enum Presence {
     Joining,
-    Alive(Rc<Life>),
+    Joined(Rc<Session>),
     Leaving,
 }
 
@@ -78,49 +78,53 @@ pub async fn run(
         store = StoreClient::connect(settings.store, settings.keys.clone()) => store,
         () = &mut stop => return Ok(()),
     };
-    let copies = Copies::new(settings.node, store.volume, settings.dirty_max());
-    let node =
-        Rc::new(Node { settings, store, copies, presence: watch::Sender::new(Presence::Joining) });
+    let primaries = Primaries::new(settings.node, store.volume, settings.dirty_max());
+    let node = Rc::new(Node {
+        settings,
+        store,
+        primaries,
+        presence: watch::Sender::new(Presence::Joining),
+    });
     tokio_uring::spawn(nbd::serve(nbd_listener, node.clone()));
     if let Some(listener) = mirror_listener {
         tokio_uring::spawn(node.clone().serve_primaries(listener));
     }
     loop {
-        let life = tokio::select! {
-            life = node.join() => life?,
+        let session = tokio::select! {
+            session = node.join() => session?,
             () = &mut stop => return Ok(()),
         };
-        node.presence.send_replace(Presence::Alive(life.clone()));
-        let living = life.live();
-        tokio::pin!(living);
+        node.presence.send_replace(Presence::Joined(session.clone()));
+        let running = session.run();
+        tokio::pin!(running);
         tokio::select! {
-            cause = &mut living => tracing::warn!(%cause, "the session is over; joining again"),
+            cause = &mut running => tracing::warn!(%cause, "the session is over; joining again"),
             () = &mut stop => {
                 node.presence.send_replace(Presence::Leaving);
-                let leaving = tokio::time::timeout(LEAVING_PATIENCE, life.leave());
+                let leaving = tokio::time::timeout(LEAVE_TIMEOUT, session.leave());
                 tokio::pin!(leaving);
-                let left = tokio::select! { left = &mut leaving => left, _ = living => leaving.await };
+                let left = tokio::select! { left = &mut leaving => left, _ = running => leaving.await };
                 let left = left.context("gave up waiting to leave; the backup has what was not flushed")?;
                 return left.context("cannot leave cleanly; the backup has what was not flushed");
             }
         }
         node.presence.send_replace(Presence::Joining);
         tokio::select! {
-            () = life.salvage() => {}
+            () = session.flush_after_loss() => {}
             () = &mut stop => return Ok(()),
         }
     }
 }
 
 impl Node {
-    /// Tries for as long as the lock server is away, or an earlier life of this node lingers.
-    async fn join(self: &Rc<Self>) -> Result<Rc<Life>, Error> {
+    /// Tries for as long as the lock server is away, or an earlier session of this node lingers.
+    async fn join(self: &Rc<Self>) -> Result<Rc<Session>, Error> {
         let Settings { ref servers, ref keys, node, lease, .. } = self.settings;
         // It names its backup only once that has agreed.
         let config = Config::new(servers).node(node).lease(lease).backup(Backup::WriteThrough);
         let config = keys.iter().cloned().fold(config, Config::keys);
         loop {
-            match Life::begin(self.clone(), config.clone()).await {
+            match Session::begin(self.clone(), config.clone()).await {
                 Err(error @ Error::Unreachable(_)) => {
                     tracing::warn!(%error, "waiting for the lock server")
                 }
@@ -133,7 +137,7 @@ impl Node {
     async fn serve_primaries(self: Rc<Self>, listener: TcpListener) {
         net::accept(listener, |reader, writer| {
             let node = self.clone();
-            node.copies.note_connection(&writer);
+            node.primaries.note_connection(&writer);
             rpc::serve(reader, writer, self.settings.keys.clone(), move |call| {
                 std::future::ready(node.answer_primary(call))
             })
@@ -142,14 +146,14 @@ impl Node {
     }
 
     /// A copy makes a write safe only at a node that could claim its lock.
-    fn answer_primary(&self, call: Message) -> Message {
+    fn answer_primary(&self, call: Call) -> Answer {
         let can_claim = match &*self.presence.borrow() {
-            Presence::Alive(life) => life.client.is_valid(),
+            Presence::Joined(session) => session.client.is_valid(),
             Presence::Joining | Presence::Leaving => false,
         };
-        if !can_claim && call.verb != Verb::Drop {
-            return Message::refusal("the backup has no valid session, so it could not claim");
+        if !can_claim && !matches!(call, Call::Drop { .. }) {
+            return Answer::refusal("the backup has no valid session, so it could not claim");
         }
-        self.copies.answer(call)
+        self.primaries.answer(call)
     }
 }

@@ -24,23 +24,23 @@ pub struct Cached {
     pub copied_on: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct Stripes {
     capacity: usize,
     entries: RefCell<HashMap<Stripe, (Age, Cached)>>,
     /// Those that can be dropped at any time.
     clean: RefCell<BTreeMap<Age, Stripe>>,
-    /// Those that are dirty, or of which the backup may have a copy.
-    unsettled: RefCell<BTreeMap<Age, Stripe>>,
+    /// Those that cannot: they are dirty, or the backup may have a copy.
+    pinned: RefCell<BTreeMap<Age, Stripe>>,
     changes: Cell<Age>,
-    turnstiles: RefCell<HashMap<Stripe, Rc<Mutex<()>>>>,
+    mutexes: RefCell<HashMap<Stripe, Rc<Mutex<()>>>>,
     /// Wakes the background flush early.
     pub pressure: Notify,
 }
 
 impl Stripes {
     pub fn new(capacity: usize) -> Self {
-        let (entries, clean, unsettled, changes, turnstiles, pressure) = Default::default();
-        Self { capacity, entries, clean, unsettled, changes, turnstiles, pressure }
+        Self { capacity, ..Self::default() }
     }
 
     pub fn get(&self, stripe: Stripe) -> Option<Cached> {
@@ -49,14 +49,14 @@ impl Stripes {
 
     /// Replaces a stripe's entry, and drops the oldest clean one if there is no room.
     pub fn put(&self, stripe: Stripe, cached: Cached) {
-        let (mut clean, mut unsettled) = (self.clean.borrow_mut(), self.unsettled.borrow_mut());
+        let (mut clean, mut pinned) = (self.clean.borrow_mut(), self.pinned.borrow_mut());
         let (mut entries, age) =
             (self.entries.borrow_mut(), self.changes.replace(self.changes.get() + 1));
-        let is_settled = !cached.is_dirty && cached.copied_on.is_none();
-        if is_settled { &mut clean } else { &mut unsettled }.insert(age, stripe);
+        let is_clean = !cached.is_dirty && cached.copied_on.is_none();
+        if is_clean { &mut clean } else { &mut pinned }.insert(age, stripe);
         if let Some((earlier, _)) = entries.insert(stripe, (age, cached)) {
             clean.remove(&earlier);
-            unsettled.remove(&earlier);
+            pinned.remove(&earlier);
         }
         if entries.len() > self.capacity
             && let Some((_, oldest)) = clean.pop_first()
@@ -65,25 +65,25 @@ impl Stripes {
         }
     }
 
-    pub fn unsettled_count(&self) -> usize {
-        self.unsettled.borrow().len()
+    pub fn pinned_count(&self) -> usize {
+        self.pinned.borrow().len()
     }
 
-    /// The unsettled stripes but the `spared` newest, oldest first.
-    pub fn oldest_unsettled(&self, spared: usize) -> Vec<Stripe> {
-        let unsettled = self.unsettled.borrow();
-        unsettled.values().take(unsettled.len().saturating_sub(spared)).copied().collect()
+    /// The pinned stripes but the `spared` newest, oldest first.
+    pub fn oldest_pinned(&self, spared: usize) -> Vec<Stripe> {
+        let pinned = self.pinned.borrow();
+        pinned.values().take(pinned.len().saturating_sub(spared)).copied().collect()
     }
 
     /// Runs `work` while nothing else writes or flushes this stripe. The lock keeps writers apart
     /// already, but a background flush takes no guard.
     pub async fn exclusively<T>(&self, stripe: Stripe, work: impl Future<Output = T>) -> T {
-        let turnstile = self.turnstiles.borrow_mut().entry(stripe).or_default().clone();
-        let turn = turnstile.lock().await;
+        let mutex = self.mutexes.borrow_mut().entry(stripe).or_default().clone();
+        let turn = mutex.lock().await;
         let outcome = work.await;
         drop(turn);
-        if Rc::strong_count(&turnstile) == 2 {
-            self.turnstiles.borrow_mut().remove(&stripe);
+        if Rc::strong_count(&mutex) == 2 {
+            self.mutexes.borrow_mut().remove(&stripe);
         }
         outcome
     }

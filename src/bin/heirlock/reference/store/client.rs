@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 
 use super::Volume;
 use crate::reference::Stripe;
-use crate::reference::rpc::{Caller, Message, Verb};
+use crate::reference::rpc::{Answer, Call, Caller};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -37,17 +37,19 @@ impl StoreClient {
     }
 
     pub async fn read(&self, stripe: Stripe, token: Token) -> Bytes {
-        self.call(Message::new(Verb::Read, [stripe, token.get(), 0])).await.data
+        let answer = self.call(Call::Read { stripe, token }).await;
+        let Answer::Done(data) = answer else { unreachable!("{answer:?} to a read") };
+        data
     }
 
     /// Finishes when the data is durable.
     pub async fn write(&self, stripe: Stripe, token: Token, data: Bytes) -> Result<(), Fenced> {
         self.writes.set(self.writes.get() + 1);
-        let call = Message::new(Verb::Write, [stripe, token.get(), self.writes.get()]).with(data);
-        if self.call(call).await.verb == Verb::Done { Ok(()) } else { Err(Fenced) }
+        let call = Call::Write { stripe, token, serial: self.writes.get(), data };
+        if self.call(call).await == Answer::Fenced { Err(Fenced) } else { Ok(()) }
     }
 
-    async fn call(&self, call: Message) -> Message {
+    async fn call(&self, call: Call) -> Answer {
         loop {
             let mut current = self.caller.lock().await;
             if current.is_broken() {
@@ -58,7 +60,7 @@ impl StoreClient {
             }
             let caller = current.clone();
             drop(current);
-            if let Ok(answer) = caller.call(call.clone()).await {
+            if let Ok(answer) = caller.call(&call).await {
                 return answer;
             }
         }
@@ -73,21 +75,21 @@ async fn reach(
 ) -> (Rc<Caller>, Volume) {
     let attempt = async || {
         let caller = Caller::connect(address, keys, TIMEOUT).await?;
-        let [id, bytes, _] = caller.call(Message::new(Verb::Describe, [0; 3])).await?.words;
-        let volume = Volume { id: id as u32, bytes };
-        match expected.is_none_or(|expected| expected == volume) {
-            true => Ok((caller, volume)),
-            false => Err(io::Error::other("it has another volume now")),
+        match caller.call(&Call::Describe).await? {
+            Answer::Described(volume) if expected.is_none_or(|it| it == volume) => {
+                Ok((caller, volume))
+            }
+            _ => Err(io::Error::other("it has another volume now")),
         }
     };
-    let mut complaint = String::new();
+    let mut last_logged = String::new();
     loop {
         match attempt().await {
             Ok(found) => return found,
-            Err(error) if error.to_string() == complaint => {}
+            Err(error) if error.to_string() == last_logged => {}
             Err(error) => {
                 tracing::warn!(store = %address, %error, "waiting for the store");
-                complaint = error.to_string();
+                last_logged = error.to_string();
             }
         }
         tokio::time::sleep(RETRY_DELAY).await;

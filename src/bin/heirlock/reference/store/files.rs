@@ -19,7 +19,7 @@ use crate::reference::{STRIPE_BYTES, Stripe};
 /// The last byte is the format version.
 const MAGIC: [u8; 8] = *b"HLFENCE1";
 /// A store that has just been killed keeps its lock until the kernel has torn its ring down.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Starts the token file. A little-endian `u64` per stripe follows.
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -44,7 +44,7 @@ impl Files {
         let data = options
             .open(path)
             .with_context(|| format!("cannot open {path:?} (a new volume needs --size)"))?;
-        let give_up_at = Instant::now() + LOCK_PATIENCE;
+        let give_up_at = Instant::now() + LOCK_TIMEOUT;
         while data.try_lock().is_err() {
             ensure!(Instant::now() < give_up_at, "another store is using {path:?}; stop it first");
             std::thread::sleep(Duration::from_millis(5));

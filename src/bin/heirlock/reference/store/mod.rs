@@ -13,15 +13,17 @@ use std::rc::Rc;
 use bytes::Bytes;
 use tokio::sync::Mutex;
 
-use super::rpc::{self, Message, Verb};
+use super::rpc::{self, Answer, Call};
 use super::{STRIPE_BYTES, Stripe, net};
 pub use client::{Fenced, StoreClient};
 use files::Files;
 
 /// Stripes with the same number modulo this take turns.
-const TURNSTILES: usize = 1024;
+const MUTEXES: usize = 1024;
 
-/// A volume's name and size.
+/// A write's token and serial number.
+type WriteOrder = (u64, u64);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Volume {
     /// Drawn when the volume is made, so that volumes can share a lock server.
@@ -36,6 +38,10 @@ impl Volume {
         self.bytes.saturating_sub(start).min(STRIPE_BYTES as u64) as usize
     }
 
+    pub fn fits(self, stripe: Stripe, data: &[u8]) -> bool {
+        !data.is_empty() && data.len() == self.stripe_bytes(stripe)
+    }
+
     pub fn lock(self, stripe: Stripe) -> heirlock::LockId {
         heirlock::LockId::pair(self.id.into(), stripe)
     }
@@ -43,17 +49,17 @@ impl Volume {
 
 pub struct Store {
     files: Files,
-    turnstiles: Vec<Mutex<()>>,
-    /// By stripe, the token and serial number of its last write. A write that was given up with
-    /// its connection may still arrive; no connection outlives the process, so nor need this.
-    last_writes: RefCell<HashMap<Stripe, (u64, u64)>>,
+    mutexes: Vec<Mutex<()>>,
+    /// A write that was given up with its connection may still arrive. No connection outlives the
+    /// process, so nor need this.
+    last_writes: RefCell<HashMap<Stripe, WriteOrder>>,
 }
 
 impl Store {
     /// Opens a volume, or makes one of `bytes` bytes.
     pub fn open(path: &Path, bytes: Option<u64>) -> anyhow::Result<Self> {
-        let turnstiles = (0..TURNSTILES).map(|_| Mutex::new(())).collect();
-        Ok(Self { files: Files::open(path, bytes)?, turnstiles, last_writes: RefCell::default() })
+        let mutexes = (0..MUTEXES).map(|_| Mutex::new(())).collect();
+        Ok(Self { files: Files::open(path, bytes)?, mutexes, last_writes: RefCell::default() })
     }
 
     pub async fn serve(self, listener: TcpListener, keys: Option<heirlock::Keys>) {
@@ -65,70 +71,66 @@ impl Store {
         .await;
     }
 
-    async fn answer(self: Rc<Self>, call: Message) -> Message {
-        let (volume, [stripe, token, serial]) = (self.files.volume, call.words);
-        let length = volume.stripe_bytes(stripe);
-        let outcome = match call.verb {
-            Verb::Describe => return Message::new(Verb::Done, [volume.id.into(), volume.bytes, 0]),
-            Verb::Read if length > 0 => self.read(stripe, token).await,
-            Verb::Write if length > 0 && call.data.len() == length => {
-                self.write(stripe, token, serial, call.data).await
+    async fn answer(self: Rc<Self>, call: Call) -> Answer {
+        let volume = self.files.volume;
+        let (stripe, outcome) = match call {
+            Call::Describe => return Answer::Described(volume),
+            Call::Read { stripe, token } if volume.stripe_bytes(stripe) > 0 => {
+                (stripe, self.read(stripe, token.get()).await)
+            }
+            Call::Write { stripe, token, serial, data } if volume.fits(stripe, &data) => {
+                (stripe, self.write(stripe, (token.get(), serial), data).await)
             }
             _ => {
-                return Message::refusal(
-                    "this is a store, and that is no read or write of a stripe",
-                );
+                return Answer::refusal("this is a store, and that is no read or write of a stripe");
             }
         };
         outcome.unwrap_or_else(|error| {
             tracing::error!(stripe, %error, "I/O failed");
-            Message::refusal(error)
+            Answer::refusal(error)
         })
     }
 
     /// A read raises the fence too. Else a paused writer could change what a reader has cached.
-    async fn read(&self, stripe: Stripe, token: u64) -> io::Result<Message> {
+    async fn read(&self, stripe: Stripe, token: u64) -> io::Result<Answer> {
         let _turn = self.turn(stripe).await;
         self.files.raise_fence(stripe, token).await?;
-        Ok(Message::done().with(self.files.read(stripe).await?))
+        Ok(Answer::Done(self.files.read(stripe).await?))
     }
 
-    async fn write(
-        &self,
-        stripe: Stripe,
-        token: u64,
-        serial: u64,
-        data: Bytes,
-    ) -> io::Result<Message> {
-        let _turn = self.turn(stripe).await;
+    async fn write(&self, stripe: Stripe, order: WriteOrder, data: Bytes) -> io::Result<Answer> {
+        let (_turn, (token, _)) = (self.turn(stripe).await, order);
         let highest = self.files.raise_fence(stripe, token).await?;
-        if token < highest || self.last_writes.borrow().get(&stripe) > Some(&(token, serial)) {
+        if token < highest || self.last_writes.borrow().get(&stripe) > Some(&order) {
             tracing::warn!(stripe, token, highest, "fenced: refused a stale write");
-            return Ok(Message::new(Verb::Fenced, [0; 3]));
+            return Ok(Answer::Fenced);
         }
-        self.last_writes.borrow_mut().insert(stripe, (token, serial));
+        self.last_writes.borrow_mut().insert(stripe, order);
         self.files.write(stripe, data).await?;
-        Ok(Message::done())
+        Ok(Answer::DONE)
     }
 
     async fn turn(&self, stripe: Stripe) -> impl Sized {
-        self.turnstiles[stripe as usize % TURNSTILES].lock().await
+        self.mutexes[stripe as usize % MUTEXES].lock().await
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use heirlock::{SessionId, Token};
+
     use super::*;
+    use crate::reference::rpc::StreamId;
 
     const BYTES: u64 = STRIPE_BYTES as u64 + 100;
 
-    async fn write(store: &Rc<Store>, token: u64, serial: u64, byte: u8) -> Verb {
-        let call = Message::new(Verb::Write, [1, token, serial]).with(vec![byte; 100].into());
-        store.clone().answer(call).await.verb
+    async fn write(store: &Rc<Store>, token: u64, serial: u64, byte: u8) -> Answer {
+        let (token, data) = (Token::new(token), vec![byte; 100].into());
+        store.clone().answer(Call::Write { stripe: 1, token, serial, data }).await
     }
 
-    async fn read(store: &Rc<Store>, token: u64) -> Bytes {
-        store.clone().answer(Message::new(Verb::Read, [1, token, 0])).await.data
+    async fn read(store: &Rc<Store>, token: u64) -> Answer {
+        store.clone().answer(Call::Read { stripe: 1, token: Token::new(token) }).await
     }
 
     #[test]
@@ -137,18 +139,18 @@ mod tests {
         let path = directory.path().join("volume");
         tokio_uring::start(async {
             let store = Rc::new(Store::open(&path, Some(BYTES)).unwrap());
-            assert_eq!(write(&store, 10, 2, 1).await, Verb::Done);
-            assert_eq!(write(&store, 9, 3, 2).await, Verb::Fenced);
-            assert_eq!(write(&store, 10, 1, 3).await, Verb::Fenced);
-            assert_eq!(read(&store, 12).await, [1; 100][..]);
-            assert_eq!(read(&store, 11).await, [1; 100][..]);
+            assert_eq!(write(&store, 10, 2, 1).await, Answer::DONE);
+            assert_eq!(write(&store, 9, 3, 2).await, Answer::Fenced);
+            assert_eq!(write(&store, 10, 1, 3).await, Answer::Fenced);
+            assert_eq!(read(&store, 12).await, Answer::Done(vec![1; 100].into()));
+            assert_eq!(read(&store, 11).await, Answer::Done(vec![1; 100].into()));
             let volume = store.files.volume;
             drop(store);
 
             let store = Rc::new(Store::open(&path, None).unwrap());
             assert_eq!(store.files.volume, volume);
-            assert_eq!(write(&store, 11, 9, 4).await, Verb::Fenced);
-            assert_eq!(write(&store, 12, 1, 5).await, Verb::Done);
+            assert_eq!(write(&store, 11, 9, 4).await, Answer::Fenced);
+            assert_eq!(write(&store, 12, 1, 5).await, Answer::DONE);
         });
         assert_eq!(std::fs::read(&path).unwrap()[STRIPE_BYTES..], [5; 100]);
     }
@@ -161,13 +163,16 @@ mod tests {
         tokio_uring::start(async {
             assert!(error(None).contains("--size"));
             let store = Rc::new(Store::open(&path, Some(BYTES)).unwrap());
-            for (verb, stripe) in
-                [(Verb::Read, 2), (Verb::Read, u64::MAX), (Verb::Write, 0), (Verb::Keep, 0)]
-            {
-                assert_eq!(
-                    store.clone().answer(Message::new(verb, [stripe, 1, 1])).await.verb,
-                    Verb::Refused
-                );
+            let short =
+                Call::Write { stripe: 0, token: Token::new(1), serial: 1, data: "x".into() };
+            let for_a_backup = Call::Drop {
+                stream: StreamId { session: SessionId::new(1), number: 1 },
+                stripe: 0,
+            };
+            let [beyond, last] =
+                [2, u64::MAX].map(|stripe| Call::Read { stripe, token: Token::new(1) });
+            for call in [beyond, last, short, for_a_backup] {
+                assert!(matches!(store.clone().answer(call).await, Answer::Refused(_)));
             }
             assert!(error(None).contains("another store"));
             drop(store);

@@ -21,7 +21,7 @@ pub struct Reader(Bytes);
 #[derive(Default)]
 pub struct Writer {
     has_hung_up: Cell<bool>,
-    pub is_stranger: Cell<bool>,
+    pub in_handshake: Cell<bool>,
 }
 
 pub async fn accept<F>(_: TcpListener, serve: impl Fn(Reader, Rc<Writer>) -> F)

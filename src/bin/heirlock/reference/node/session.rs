@@ -12,22 +12,22 @@ use super::stripes::Stripes;
 /// Locks kept per stripe that the cache has room for: they are small, and save a round trip.
 const LOCKS_PER_STRIPE: usize = 2;
 
-type FlushOrder = (Flush, FlushCompletion);
+type FlushRequest = (Flush, FlushCompletion);
 
-pub struct Life {
+pub struct Session {
     pub node: Rc<Node>,
     pub client: Client,
     pub stripes: Stripes,
     pub mirror: Mirror,
     /// The client has a bounded number of these under way.
-    flush_orders: Mutex<mpsc::UnboundedReceiver<FlushOrder>>,
+    flush_requests: Mutex<mpsc::UnboundedReceiver<FlushRequest>>,
     ended: SetOnce<()>,
 }
 
-impl Life {
+impl Session {
     pub async fn begin(node: Rc<Node>, config: Config) -> Result<Rc<Self>, Error> {
-        // The hook runs on a thread of the client's, so it only passes the order on to this one.
-        let (sender, flush_orders) = mpsc::unbounded_channel();
+        // The hook runs on a thread of the client's, so it only passes the request on to this one.
+        let (sender, flush_requests) = mpsc::unbounded_channel();
         let builder = Client::builder(config)
             .cache_capacity(LOCKS_PER_STRIPE * node.settings.stripes_max())
             .on_flush_deferred(move |flush, completion| _ = sender.send((flush, completion)));
@@ -36,8 +36,8 @@ impl Life {
         tracing::info!(node = client.node(), session = %client.session(), "joined");
         Ok(Rc::new(Self {
             stripes: Stripes::new(node.settings.stripes_max()),
-            mirror: Mirror::new(),
-            flush_orders: Mutex::new(flush_orders),
+            mirror: Mirror::default(),
+            flush_requests: Mutex::new(flush_requests),
             ended: SetOnce::new(),
             node,
             client,
@@ -45,10 +45,10 @@ impl Life {
     }
 
     /// Does the session's background work until it ends, and says how it did.
-    pub async fn live(self: &Rc<Self>) -> Error {
+    pub async fn run(self: &Rc<Self>) -> Error {
         let cause = tokio::select! {
             cause = self.follow_notices() => cause,
-            never = self.obey_flush_orders() => never,
+            never = self.serve_flushes() => never,
             never = self.keep_mirroring() => never,
             never = self.flush_in_background() => never,
             never = self.clear_out_copies() => never,
@@ -74,8 +74,8 @@ impl Life {
 
     /// Runs `work` in a task that ends with the session.
     pub fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) + 'static) {
-        let life = self.clone();
-        tokio_uring::spawn(async move { life.unless_ended(work(&life)).await });
+        let session = self.clone();
+        tokio_uring::spawn(async move { session.unless_ended(work(&session)).await });
     }
 
     async fn follow_notices(self: &Rc<Self>) -> Error {
@@ -83,7 +83,7 @@ impl Life {
             match self.client.next_notice().await {
                 Ok(Notice::NodeFailed { node, session, .. }) => {
                     tracing::warn!(node, %session, "failed, and this node is its backup");
-                    self.spawn(async move |life| life.inherit(session).await);
+                    self.spawn(async move |this| this.inherit(session).await);
                 }
                 Ok(Notice::KnowledgeLost { node, session, .. }) => {
                     tracing::error!(node, %session, "the lock server has lost track of this failure's marks");
@@ -99,11 +99,11 @@ impl Life {
         }
     }
 
-    async fn obey_flush_orders(self: &Rc<Self>) -> Error {
-        let mut orders = self.flush_orders.lock().await;
-        while let Some((flush, completion)) = orders.recv().await {
-            self.spawn(async move |life| {
-                match life.flush_for_release(flush.lock.halves().1).await {
+    async fn serve_flushes(self: &Rc<Self>) -> Error {
+        let mut requests = self.flush_requests.lock().await;
+        while let Some((flush, completion)) = requests.recv().await {
+            self.spawn(async move |session| {
+                match session.flush_for_release(flush.lock.halves().1).await {
                     Ok(()) => completion.succeed(),
                     Err(fenced) => completion.fail(fenced),
                 }
