@@ -11,7 +11,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 /// A killed process keeps its port until the kernel has cancelled its io_uring accept.
-const PORT_PATIENCE: Duration = Duration::from_secs(1);
+const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Finishes on SIGTERM or SIGINT, and reads the keys again on SIGHUP. Call it before announcing
 /// anything, so that no signal finds the default handler.
@@ -45,7 +45,7 @@ pub fn listen(
     guarded: bool,
 ) -> anyhow::Result<TcpListener> {
     let address = address.strip_prefix(&format!("{scheme}://")).unwrap_or(address);
-    let give_up_at = Instant::now() + PORT_PATIENCE;
+    let give_up_at = Instant::now() + BIND_TIMEOUT;
     let bound = loop {
         match TcpListener::bind(address) {
             Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < give_up_at => {

@@ -18,12 +18,12 @@ pub struct Args {
 
 pub fn run(shared: &Shared, Args { node, fenced }: Args) -> anyhow::Result<()> {
     print_answer(shared, Query::Evict { node, fenced }, ["", ""], |row: NodeRow| {
-        let fate = match fenced {
+        let outcome = match fenced {
             true => "has failed".into(),
             false => {
                 format!("fails when its lease runs out, in {}", milliseconds(row.lease_left_ms))
             }
         };
-        format!("node {node} (session {}) {fate}", row.session.0)
+        format!("node {node} (session {}) {outcome}", row.session.0)
     })
 }

@@ -60,14 +60,14 @@ fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {
     lines.extend(row.waiters.iter().map(waiter));
     lines.extend(left_out(row.waiter_count - row.waiters.len(), "waiters"));
     lines.extend(row.marks.iter().map(mark));
-    lines.extend(row.blocked_by.map(|session| blockage(session, recoveries)));
+    lines.extend(row.blocked_by.map(|session| blocked_by(session, recoveries)));
     lines.extend(row.grace.then(|| {
         "blocked  by the grace after a restart; `heirlock nodes` shows who is not back".into()
     }));
     lines.join("\n  ")
 }
 
-fn blockage(session: Text<SessionId>, recoveries: &[RecoveryRow]) -> String {
+fn blocked_by(session: Text<SessionId>, recoveries: &[RecoveryRow]) -> String {
     let mut line = format!("blocked  by the recovery of session {}", session.0);
     if let Some(RecoveryRow { node, backup: Some(backup), left_ms, .. }) =
         recoveries.iter().find(|recovery| recovery.session == session)
@@ -95,8 +95,8 @@ fn waiter(row: &WaiterRow) -> String {
 }
 
 fn mark(&MarkRow { node, session: Text(session), claimable }: &MarkRow) -> String {
-    let hope = if claimable { "its backup may yet flush" } else { "its writes may be lost" };
-    format!("marked   by the failure of node {node} (session {session}); {hope}")
+    let outlook = if claimable { "its backup may yet flush" } else { "its writes may be lost" };
+    format!("marked   by the failure of node {node} (session {session}); {outlook}")
 }
 
 fn left_out(count: usize, what: &str) -> Option<String> {

@@ -22,7 +22,6 @@ mod serve;
 mod shell;
 mod status;
 mod store;
-mod systemd;
 mod top;
 
 use std::io::ErrorKind;

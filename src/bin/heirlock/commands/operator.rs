@@ -76,18 +76,18 @@ pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Ad
 
 /// The error for when none of these was the active server.
 pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
-    let fates = servers.iter().filter_map(|(address, found)| match found {
+    let reasons = servers.iter().filter_map(|(address, found)| match found {
         Found::Active(_) => None,
         Found::Standby(redirect) => Some(format!("{address}: {redirect}")),
         Found::Unreachable(error) => Some(format!("{address}: {error:#}")),
     });
-    let fates = fates.collect::<Vec<_>>().join("; ");
+    let reasons = reasons.collect::<Vec<_>>().join("; ");
     let is_denied = |(_, found): &(_, Found)| matches!(found, Found::Unreachable(error) if error.is::<Denial>() || error.is::<Fault>());
     match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {
-        _ if servers.iter().any(is_denied) => anyhow!("{fates}"),
-        true => anyhow!("no server is active ({fates}); wait for the election, or check etcd"),
+        _ if servers.iter().any(is_denied) => anyhow!("{reasons}"),
+        true => anyhow!("no server is active ({reasons}); wait for the election, or check etcd"),
         false => anyhow!(
-            "cannot reach a server ({fates}); start `heirlock serve`, or name one with --server"
+            "cannot reach a server ({reasons}); start `heirlock serve`, or name one with --server"
         ),
     }
 }
@@ -140,8 +140,7 @@ impl Operator {
         Ok(rows)
     }
 
-    /// Gives up on an answer sooner than usual.
-    pub fn hurry(mut self) -> anyhow::Result<Self> {
+    pub fn with_short_timeout(mut self) -> anyhow::Result<Self> {
         self.stream.set_timeout(CONNECT_TIMEOUT)?;
         Ok(self)
     }

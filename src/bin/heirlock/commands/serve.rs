@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
+use sd_notify::NotifyState;
 
 use super::options::{self, Shared};
-use super::{daemon, etcd, logging, systemd};
+use super::{daemon, etcd, logging};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -103,12 +104,20 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let server = Server::start(set(args.into_config()?, keys, ServerConfig::keys))?;
     let urls = [Some(server.url()), server.rdma_url(), server.metrics_url()];
     urls.iter().flatten().for_each(|url| daemon::announce(url));
-    systemd::notify_ready();
+    // A standby is ready too: it may never be elected, and systemd would kill it for starting slowly.
+    notify_systemd(NotifyState::Ready);
     pollster::block_on(stop);
-    systemd::notify_stopping();
+    notify_systemd(NotifyState::Stopping);
     drop(server);
     tracing::info!("stopped");
     Ok(())
+}
+
+/// Without `NOTIFY_SOCKET` it does nothing.
+fn notify_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "cannot notify systemd; check NOTIFY_SOCKET");
+    }
 }
 
 impl Args {
@@ -125,13 +134,10 @@ impl Args {
             (None, directory) => config.state_dir(options::state_dir(directory)?),
         };
         let bare = |url: String, scheme| url.trim_start_matches(scheme).to_owned();
-        config =
-            set(config, self.rdma_listen.map(|it| bare(it, "rdma://")), ServerConfig::rdma_listen);
-        config = set(
-            config,
-            self.metrics_listen.map(|it| bare(it, "http://")),
-            ServerConfig::metrics_listen,
-        );
+        let rdma = self.rdma_listen.map(|url| bare(url, "rdma://"));
+        let metrics = self.metrics_listen.map(|url| bare(url, "http://"));
+        config = set(config, rdma, ServerConfig::rdma_listen);
+        config = set(config, metrics, ServerConfig::metrics_listen);
         config = set(config, self.advertise, ServerConfig::advertise);
         config = set(config, self.shards, ServerConfig::shards);
         config = set(config, self.cores.map(|it| it.0), ServerConfig::cores);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 use heirlock::{Backup, Config, Connection, Error, Event, LockId, Mode, Release};
 
-use super::meter::{Backdrop, Meter};
+use super::meter::{Meter, Phase};
 use super::sessions::{check_event, poll_now};
 
 /// The load runs alone for this long before each failure, for comparison.
@@ -26,19 +26,19 @@ pub fn run(
     meter: &mut Meter<'_>,
     load: impl FnMut(&mut Meter<'_>) -> Result<()>,
 ) -> Result<()> {
-    let mut stage = Stage { meter, load, prefix: fastrand::u64(..), orphans, depth };
+    let mut driver = Driver { meter, load, prefix: fastrand::u64(..), orphans, depth };
     let mut backup = Connection::start(config.clone().backup(Backup::WriteThrough))?;
-    stage.await_event(&mut backup, |event| matches!(event, Event::Ready { .. }))?;
+    driver.await_event(&mut backup, |event| matches!(event, Event::Ready { .. }))?;
     loop {
-        stage.fail_over(config, &mut backup)?;
-        if !stage.meter.goes_on() {
+        driver.fail_over(config, &mut backup)?;
+        if !driver.meter.goes_on() {
             backup.close()?;
-            return stage.await_event(&mut backup, |event| matches!(event, Event::Closed));
+            return driver.await_event(&mut backup, |event| matches!(event, Event::Closed));
         }
     }
 }
 
-struct Stage<'a, 'b, Load> {
+struct Driver<'a, 'b, Load> {
     meter: &'a mut Meter<'b>,
     load: Load,
     /// The node's locks are `prefix:0`, `prefix:1` and so on.
@@ -47,12 +47,12 @@ struct Stage<'a, 'b, Load> {
     depth: u64,
 }
 
-impl<Load: FnMut(&mut Meter<'_>) -> Result<()>> Stage<'_, '_, Load> {
+impl<Load: FnMut(&mut Meter<'_>) -> Result<()>> Driver<'_, '_, Load> {
     fn fail_over(&mut self, config: &Config, backup: &mut Connection) -> Result<()> {
-        let heir = Backup::Node(backup.node().expect("it has joined"));
-        let mut node = Connection::start(config.clone().backup(heir))?;
+        let named = Backup::Node(backup.node().expect("it has joined"));
+        let mut node = Connection::start(config.clone().backup(named))?;
         // Failing with some of its locks taken would leave marks for the operator to clear.
-        if let Err(error) = self.load_up(&mut node, backup) {
+        if let Err(error) = self.take_locks(&mut node, backup) {
             let _ = node
                 .close()
                 .map(|()| self.await_event(&mut node, |it| matches!(it, Event::Closed)));
@@ -71,20 +71,20 @@ impl<Load: FnMut(&mut Meter<'_>) -> Result<()>> Stage<'_, '_, Load> {
         self.await_event(backup, |event| matches!(event, Event::Done { result: Ok(()), .. }))?;
         let settled = Release::new().inherited_from(session).settled().confirm(0);
         self.for_each_lock(backup, None, |it, lock| it.release(lock, settled))?;
-        let times = [told_at - abandoned_at, granted.start - told_at, granted.end - told_at];
-        self.meter.cut(Backdrop::Recovery(times));
+        let (first_grant, last_grant) = (granted.start - told_at, granted.end - told_at);
+        self.meter.cut(Phase::Recovery { notice: told_at - abandoned_at, first_grant, last_grant });
         Ok(())
     }
 
-    fn load_up(&mut self, node: &mut Connection, backup: &mut Connection) -> Result<()> {
+    fn take_locks(&mut self, node: &mut Connection, backup: &mut Connection) -> Result<()> {
         self.for_each_lock(node, Some(backup), |it, lock| it.acquire(lock, Mode::Exclusive))?;
-        self.meter.cut(Backdrop::Unknown);
+        self.meter.cut(Phase::Unknown);
         let calm_until = self.meter.read_clock() + CALM_NANOSECONDS;
         while self.meter.read_clock() < calm_until {
             (self.load)(self.meter)?;
             keep_alive(node).and(keep_alive(backup))?;
         }
-        self.meter.cut(Backdrop::Calm);
+        self.meter.cut(Phase::Calm);
         Ok(())
     }
 

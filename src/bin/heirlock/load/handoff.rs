@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use heirlock::{Connection, Event, LockId, Mode, Release};
 
-use super::keys::{Keys, Spread};
+use super::keys::{KeySpace, Spread};
 use super::meter::Meter;
 use super::sessions::{Sessions, check_event, poll_now};
 
@@ -11,7 +11,7 @@ use super::sessions::{Sessions, check_event, poll_now};
 pub fn run(sessions: &mut Sessions, meter: &mut Meter<'_>) -> Result<()> {
     let mut both = sessions.iter_mut();
     let (mut holder, mut rival) = both.next().zip(both.next()).expect("it takes two sessions");
-    let keys = Keys::new(Spread::Uniform(1), 0.0);
+    let keys = KeySpace::new(Spread::Uniform(1), 0.0);
     let lock = LockId::pair(fastrand::u64(..), 0);
     holder.acquire(lock, Mode::Exclusive)?;
     await_event(holder, |event| matches!(event, Event::Granted { .. }))?;

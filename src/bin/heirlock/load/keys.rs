@@ -29,7 +29,7 @@ struct Seen {
 }
 
 /// The keys are `prefix:0`, `prefix:1` and so on, hottest first.
-pub struct Keys {
+pub struct KeySpace {
     prefix: u64,
     /// Zero for fresh ids.
     count: u64,
@@ -38,7 +38,7 @@ pub struct Keys {
     seen: Vec<Seen>,
 }
 
-impl Keys {
+impl KeySpace {
     pub fn new(spread: Spread, shared: f64) -> Self {
         let (count, zipf) = match spread {
             Spread::Fresh => (0, None),
@@ -107,7 +107,7 @@ mod tests {
         for (first, second, is_right) in
             [(pr, pr, true), (pr, ex, false), (ex, pr, false), (ex, ex, false)]
         {
-            let keys = Keys::new(Spread::Uniform(1), 0.5);
+            let keys = KeySpace::new(Spread::Uniform(1), 0.5);
             assert!(keys.is_right(&grant(first, 2), first));
             assert_eq!(keys.is_right(&grant(second, 1), second), is_right);
             assert!(!keys.is_right(&grant(pr, 3), ex));
@@ -121,7 +121,7 @@ mod tests {
         for (spread, hottest) in
             [(Spread::Uniform(100), 1000), (Spread::Zipf(10_000_000, 1.0), 5990)]
         {
-            let keys = Keys::new(spread, 0.25);
+            let keys = KeySpace::new(spread, 0.25);
             let draws: Vec<_> = (0..100_000).map(|_| keys.draw(&mut random)).collect();
             let first = draws.iter().filter(|(lock, _)| lock.halves().1 == 0).count();
             let shared = draws.iter().filter(|(_, mode)| *mode == Mode::ProtectedRead).count();

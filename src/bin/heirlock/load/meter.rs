@@ -29,14 +29,13 @@ impl Latencies {
 
 /// What else went on during an interval.
 #[derive(Clone, Copy, Default)]
-pub enum Backdrop {
+pub enum Phase {
     #[default]
     Unknown,
     /// No failover.
     Calm,
-    /// A whole one, with the nanoseconds from the node's abandoning to its backup's notice, and
-    /// from there to the first inherited grant and to the last.
-    Recovery([u64; 3]),
+    /// A whole one, in nanoseconds: see `Failovers`.
+    Recovery { notice: u64, first_grant: u64, last_grant: u64 },
 }
 
 #[derive(Default)]
@@ -44,7 +43,7 @@ pub struct Interval {
     /// Since the start of the run.
     pub start: Duration,
     pub end: Duration,
-    pub backdrop: Backdrop,
+    pub phase: Phase,
     pub latencies: Latencies,
     /// Locks that were granted and whose release was confirmed.
     pub pairs: u64,
@@ -100,7 +99,7 @@ impl<'a> Meter<'a> {
     #[inline]
     pub fn goes_on(&mut self) -> bool {
         if self.now >= self.cut_at {
-            self.cut(Backdrop::Unknown);
+            self.cut(Phase::Unknown);
         }
         (self.now < self.ends_at || !self.has_outcome()) && !self.stop.load(Ordering::Relaxed)
     }
@@ -121,19 +120,19 @@ impl<'a> Meter<'a> {
         self.interval.first_error.get_or_insert_with(|| cause.to_string());
     }
 
-    pub fn cut(&mut self, backdrop: Backdrop) {
+    pub fn cut(&mut self, phase: Phase) {
         self.end_streak(0);
         self.had_outcome = self.has_outcome();
         let end = Duration::from_nanos(self.now);
         let next = Interval { start: end, ..Interval::default() };
         let last = std::mem::replace(&mut self.interval, next);
         // Nobody listens only if the run has failed.
-        let _ = self.intervals.send(Interval { end, backdrop, ..last });
+        let _ = self.intervals.send(Interval { end, phase, ..last });
         self.cut_at = self.now + INTERVAL_NANOSECONDS;
     }
 
     pub fn finish(mut self) {
-        self.cut(Backdrop::Unknown);
+        self.cut(Phase::Unknown);
     }
 
     fn has_outcome(&self) -> bool {

@@ -1,13 +1,13 @@
 //! The load generator. It uses the public client only, so it measures what a user would get.
 
-mod ballast;
 mod failover;
 mod handoff;
+mod held;
 mod keys;
 mod meter;
 mod pairs;
 mod sessions;
-mod tally;
+mod totals;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
@@ -17,20 +17,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use heirlock::{Backup, Config};
 
-use ballast::Ballast;
 pub use failover::Failover;
-use keys::Keys;
+use held::HeldLocks;
+use keys::KeySpace;
 pub use keys::Spread;
 pub use meter::Interval;
 use meter::Meter;
 use pairs::Pairs;
 use sessions::Sessions;
-pub use tally::{Failovers, Tally};
+pub use totals::{Failovers, Totals};
 
 /// How often the workers' intervals are gathered. Any oftener would disturb them.
-const GATHERING: Duration = Duration::from_millis(100);
+const GATHER_EVERY: Duration = Duration::from_millis(100);
 
-/// What to measure.
 pub struct Plan {
     /// The terms of every session.
     pub config: Config,
@@ -58,27 +57,27 @@ pub enum Scenario {
     Failover(Failover),
 }
 
-/// Who wants to know how a run is going.
+/// Is told how a run is going.
 pub trait Observer {
     fn holding(&mut self, locks: u64);
-    fn measuring(&mut self, elapsed: Duration, so_far: &Tally);
+    fn measuring(&mut self, elapsed: Duration, so_far: &Totals);
     fn interval(&mut self, interval: &Interval) -> Result<()>;
 }
 
 /// Measures until the plan's time is up or `stop` is set, and leaves nothing on the server.
-pub fn run(plan: &Plan, stop: &AtomicBool, observer: &mut impl Observer) -> Result<Tally> {
+pub fn run(plan: &Plan, stop: &AtomicBool, observer: &mut impl Observer) -> Result<Totals> {
     // A generator that is killed must leave no marks.
     let config = plan.config.clone().backup(Backup::WriteThrough);
-    let mut ballast = Ballast::take(&config, plan.held, |held| {
+    let mut held_locks = HeldLocks::take(&config, plan.held, |held| {
         observer.holding(held);
         !stop.load(Ordering::Relaxed)
     })?;
-    let keys = Keys::new(plan.spread, plan.shared);
-    let mut crews = Sessions::join(&config, plan.connections)?.split(plan.threads);
+    let keys = KeySpace::new(plan.spread, plan.shared);
+    let mut groups = Sessions::join(&config, plan.connections)?.split(plan.threads);
     let was_stopped = stop.load(Ordering::Relaxed);
 
     let (started, (sender, intervals)) = (Instant::now(), mpsc::channel());
-    let mut tally = Tally::default();
+    let mut totals = Totals::default();
     thread::scope(|scope| {
         let spawn = |(index, sessions)| {
             let (meter, keys) = (Meter::new(started, plan.duration, stop, sender.clone()), &keys);
@@ -87,33 +86,33 @@ pub fn run(plan: &Plan, stop: &AtomicBool, observer: &mut impl Observer) -> Resu
                 outcome.inspect_err(|_| stop.store(true, Ordering::Relaxed))
             })
         };
-        let workers: Vec<_> = crews.drain(..).enumerate().map(spawn).collect();
+        let workers: Vec<_> = groups.drain(..).enumerate().map(spawn).collect();
         let mut has_ended = false;
         while !has_ended {
-            thread::sleep(GATHERING);
+            thread::sleep(GATHER_EVERY);
             has_ended = workers.iter().all(|worker| worker.is_finished());
             let gathered = intervals.try_iter().try_for_each(|interval| {
-                tally.add(&interval);
+                totals.add(&interval);
                 observer.interval(&interval)
             });
             gathered
-                .and_then(|()| ballast.renew())
+                .and_then(|()| held_locks.renew())
                 .inspect_err(|_| stop.store(true, Ordering::Relaxed))?;
-            observer.measuring(started.elapsed(), &tally);
+            observer.measuring(started.elapsed(), &totals);
         }
         workers.into_iter().try_for_each(|worker| worker.join().expect("a worker has panicked"))
     })?;
 
-    ballast.release()?;
+    held_locks.release()?;
     ensure!(!was_stopped, "interrupted before anything was measured");
-    Ok(tally)
+    Ok(totals)
 }
 
 fn work(
     plan: &Plan,
     index: usize,
     mut sessions: Sessions,
-    keys: &Keys,
+    keys: &KeySpace,
     mut meter: Meter<'_>,
 ) -> Result<()> {
     let rate = plan.rate.map(|rate| rate * sessions.len() as f64 / plan.connections as f64);

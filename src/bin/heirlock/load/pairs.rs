@@ -5,7 +5,7 @@ use heirlock::{Connection, Error, Event, Mode, Release, Request};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use super::keys::Keys;
+use super::keys::KeySpace;
 use super::meter::Meter;
 use super::sessions::{Sessions, check_event, poll_now};
 
@@ -19,7 +19,7 @@ pub struct Pairs<'a> {
 }
 
 struct Source<'a> {
-    keys: &'a Keys,
+    keys: &'a KeySpace,
     random: SmallRng,
     /// Not in an open loop. A release has no schedule to fall behind, so with half of the samples
     /// it would keep the median low however long the backlog.
@@ -35,7 +35,7 @@ struct Schedule {
 impl<'a> Pairs<'a> {
     pub fn new(
         sessions: &'a mut Sessions,
-        keys: &'a Keys,
+        keys: &'a KeySpace,
         depth: usize,
         rate: Option<f64>,
     ) -> Self {

@@ -98,14 +98,15 @@ fn some_time(text: &str) -> Result<Duration, String> {
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let plan = args.plan(shared)?;
     let interrupted = interruption()?;
-    let tally =
+    let totals =
         load::run(&plan, &interrupted, &mut Progress::new(&plan, args.hdr_log.as_deref())?)?;
-    let text = if shared.json { report::json(&plan, &tally) } else { report::table(&plan, &tally) };
+    let text =
+        if shared.json { report::json(&plan, &totals) } else { report::table(&plan, &totals) };
     writeln!(io::stdout(), "{text}")?;
-    if let Some(first) = tally.first_error {
-        bail!("{} errors spoil these figures; the first: {first}", tally.errors);
+    if let Some(first) = totals.first_error {
+        bail!("{} errors spoil these figures; the first: {first}", totals.errors);
     }
-    ensure!(tally.pairs > 0, "interrupted before a pair was completed");
+    ensure!(totals.pairs > 0, "interrupted before a pair was completed");
     Ok(())
 }
 

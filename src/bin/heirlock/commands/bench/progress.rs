@@ -10,7 +10,7 @@ use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::IntervalLogWriterBuilder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::load::{Interval, Observer, Plan, Tally};
+use crate::load::{Interval, Observer, Plan, Totals};
 
 /// The bar shows only if standard error is a terminal.
 pub struct Progress {
@@ -45,7 +45,7 @@ impl Observer for Progress {
         self.show(locks as f64 / self.held as f64, format!("taking {} locks", self.held));
     }
 
-    fn measuring(&mut self, elapsed: Duration, so_far: &Tally) {
+    fn measuring(&mut self, elapsed: Duration, so_far: &Totals) {
         let message = match so_far.pairs {
             0 => "measuring".into(),
             _ => format!("p99 {:.1} µs", so_far.latencies.microseconds(0.99)),

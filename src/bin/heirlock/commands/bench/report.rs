@@ -2,30 +2,30 @@
 
 use serde_json::json;
 
-use crate::load::{Failover, Failovers, Plan, Scenario, Spread, Tally};
+use crate::load::{Failover, Failovers, Plan, Scenario, Spread, Totals};
 
 const QUANTILES: [f64; 4] = [0.5, 0.99, 0.999, 1.0];
 
-pub fn json(plan: &Plan, tally: &Tally) -> String {
-    let [p50, p99, p999, max] = QUANTILES.map(|it| tally.latencies.microseconds(it));
+pub fn json(plan: &Plan, totals: &Totals) -> String {
+    let [p50, p99, p999, max] = QUANTILES.map(|it| totals.latencies.microseconds(it));
     let mut object = json!({
         "connections": plan.connections,
         "depth": plan.depth,
         "threads": plan.threads,
         "held": plan.held,
         "rate": plan.rate,
-        "seconds": tally.elapsed.as_secs_f64(),
-        "pairs": tally.pairs,
-        "pairs_per_sec": tally.pairs_per_second(),
-        "unsent": tally.unsent,
+        "seconds": totals.elapsed.as_secs_f64(),
+        "pairs": totals.pairs,
+        "pairs_per_sec": totals.pairs_per_second(),
+        "unsent": totals.unsent,
         "p50_us": p50,
         "p99_us": p99,
         "p999_us": p999,
         "max_us": max,
-        "errors": tally.errors,
+        "errors": totals.errors,
     });
     if let Scenario::Failover(Failover { orphans, .. }) = plan.scenario {
-        let Failovers { notice, first_grant, last_grant, calm, recovering } = &tally.failovers;
+        let Failovers { notice, first_grant, last_grant, calm, recovering } = &totals.failovers;
         object["failover"] = json!({
             "orphans": orphans,
             "rounds": notice.0.len(),
@@ -39,19 +39,19 @@ pub fn json(plan: &Plan, tally: &Tally) -> String {
     object.to_string()
 }
 
-pub fn table(plan: &Plan, tally: &Tally) -> String {
-    let [p50, p99, p999, max] = QUANTILES.map(|it| tally.latencies.microseconds(it));
-    let Tally { pairs, elapsed, unsent, errors, .. } = tally;
+pub fn table(plan: &Plan, totals: &Totals) -> String {
+    let [p50, p99, p999, max] = QUANTILES.map(|it| totals.latencies.microseconds(it));
+    let Totals { pairs, elapsed, unsent, errors, .. } = totals;
     let mut lines = vec![
         format!("load      {}; {} other locks held", describe(plan), plan.held),
-        format!("pairs     {} a second ({pairs} in {elapsed:.2?})", tally.pairs_per_second()),
+        format!("pairs     {} a second ({pairs} in {elapsed:.2?})", totals.pairs_per_second()),
         format!("latency   p50 {p50:.1} µs, p99 {p99:.1} µs, p99.9 {p999:.1} µs, max {max:.1} µs"),
     ];
     if let Some(rate) = plan.rate {
         lines.push(format!("schedule  {rate} a second; {unsent} were due and unsent at the end"));
     }
     if let Scenario::Failover(Failover { orphans, .. }) = plan.scenario {
-        let Failovers { notice, first_grant, last_grant, calm, recovering } = &tally.failovers;
+        let Failovers { notice, first_grant, last_grant, calm, recovering } = &totals.failovers;
         let rounds = notice.0.len();
         let [notice, first, last] =
             [notice, first_grant, last_grant].map(|it| it.microseconds(0.5) / 1e3);

@@ -19,7 +19,7 @@ use super::timeline::Timeline;
 use crate::commands::operator::Operator;
 use crate::commands::options::Shared;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// On a signal it kills the children, which makes whatever the demo is waiting for fail.
 #[derive(Default)]
@@ -83,22 +83,14 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn start_server(&mut self, period: &str) -> Result<()> {
-        let flags = [
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--state-dir",
-            "state",
-            "--recovery-period",
-            period,
-        ];
+        let flags =
+            format!("serve --listen 127.0.0.1:0 --state-dir state --recovery-period {period}");
         [self.server] = self.start("server", &flags)?;
         Ok(())
     }
 
     pub fn start_store(&mut self) -> Result<()> {
-        [self.store] =
-            self.start("store", &["store", "--listen", "127.0.0.1:0", "--file", "volume"])?;
+        [self.store] = self.start("store", "store --listen 127.0.0.1:0 --file volume")?;
         Ok(())
     }
 
@@ -107,17 +99,16 @@ impl<'a> Cluster<'a> {
         name: &'static str,
         node: NodeId,
         lease: Duration,
-        more: &[&str],
+        more: &str,
     ) -> Result<Node> {
         let flags = format!(
             "cache-node --node {node} --server {} --store {} --lease {}ms --flush-interval 1h \
-             --nbd-listen 127.0.0.1:0 --mirror-listen 127.0.0.1:0",
+             --nbd-listen 127.0.0.1:0 --mirror-listen 127.0.0.1:0 {more}",
             self.server,
             self.store,
             lease.as_millis()
         );
-        let [nbd, mirror] =
-            self.start(name, &[&flags.split(' ').collect::<Vec<_>>(), more].concat())?;
+        let [nbd, mirror] = self.start(name, &flags)?;
         self.await_condition("a node to join", || Ok(self.timeline.has(name, "node")))?;
         Ok(Node { nbd, mirror })
     }
@@ -131,17 +122,13 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn has_waiter(&self) -> Result<bool> {
-        let mut waiters = 0;
-        Operator::connect(&Shared { key_file: None, server: self.server.clone(), json: false })?
-            .ask(Query::Status, |row| {
-                waiters = serde_json::from_slice::<Status>(row)?.waiters;
-                Ok(())
-            })?;
-        Ok(waiters > 0)
+        let shared = Shared { key_file: None, server: self.server.clone(), json: false };
+        let rows: Vec<Status> = Operator::connect(&shared)?.rows(Query::Status)?;
+        Ok(rows.iter().any(|status| status.waiters > 0))
     }
 
     pub fn await_condition(&self, what: &str, is_met: impl Fn() -> Result<bool>) -> Result<()> {
-        let give_up_at = Instant::now() + PATIENCE;
+        let give_up_at = Instant::now() + TIMEOUT;
         while !is_met()? {
             self.interrupt.check()?;
             ensure!(Instant::now() < give_up_at, "gave up waiting for {what}");
@@ -151,11 +138,11 @@ impl<'a> Cluster<'a> {
     }
 
     /// Starts this program with other arguments, and returns the addresses that it announces.
-    fn start<const N: usize>(&self, name: &'static str, flags: &[&str]) -> Result<[String; N]> {
+    fn start<const N: usize>(&self, name: &'static str, flags: &str) -> Result<[String; N]> {
         let mut command = Command::new(std::env::current_exe()?);
         // A cache node's debug lines tell of recalls and flushes; the server's are about its speed.
         let level = if name == "server" { "info" } else { "debug" };
-        command.args(flags).args(["--log-format", "json", "--log-level", level]);
+        command.args(flags.split_whitespace()).args(["--log-format", "json", "--log-level", level]);
         command.env_clear().current_dir(&self.directory);
         // In a group of its own, Ctrl-C reaches only the demo, which then kills it.
         command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -173,7 +160,7 @@ impl<'a> Cluster<'a> {
         let addresses: Vec<_> =
             lines.filter_map(|line| Some(line.split_once("://")?.1.to_owned())).collect();
         addresses.try_into().map_err(|_| {
-            // Its last words are in its log.
+            // Its log says why.
             let _ = logger.join();
             anyhow::anyhow!("{name} did not start")
         })

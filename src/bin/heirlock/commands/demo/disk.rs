@@ -5,14 +5,14 @@ use std::net::TcpStream;
 
 use anyhow::{Context, Result, ensure};
 
-use super::cluster::PATIENCE;
+use super::cluster::TIMEOUT;
 
 pub struct Disk(TcpStream);
 
 impl Disk {
     pub fn connect(address: &str) -> Result<Self> {
         let mut disk = Self(TcpStream::connect(address)?);
-        disk.0.set_read_timeout(Some(PATIENCE))?;
+        disk.0.set_read_timeout(Some(TIMEOUT))?;
         disk.0.set_nodelay(true)?;
         ensure!(disk.take(18)?.starts_with(b"NBDMAGICIHAVEOPT"), "{address} does not speak NBD");
         // Fixed newstyle without padding, and the export with the empty name.

@@ -1,4 +1,4 @@
-//! What happened, from the demo's own acts and the logs of its processes.
+//! What happened, from the demo's own steps and the logs of its processes.
 
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
@@ -45,9 +45,8 @@ impl Timeline {
             Ok(node @ 1..=3) => format!("node {}: ", char::from(b'A' + node - 1)),
             _ => String::new(),
         };
-        let details: Vec<_> =
-            ["cause", "reason"].map(take).into_iter().filter(|it| !it.is_empty()).collect();
-        let details = details.first().map(|detail| format!(" ({detail})")).unwrap_or_default();
+        let detail = ["cause", "reason"].map(take).into_iter().find(|it| !it.is_empty());
+        let details = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
         self.entries().all.push(Entry { time, who, what: format!("{node}{message}{details}") });
     }
 
@@ -61,11 +60,9 @@ impl Timeline {
 
     pub fn print_json(&self, claims: bool, out: &mut impl Write) -> io::Result<()> {
         self.each(|ms, who, what| {
-            writeln!(
-                out,
-                "{}",
-                json!({"event": "step", "claims": claims, "ms": ms, "who": who, "what": what})
-            )
+            let step =
+                json!({"event": "step", "claims": claims, "ms": ms, "who": who, "what": what});
+            writeln!(out, "{step}")
         })
     }
 

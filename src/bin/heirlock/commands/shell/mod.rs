@@ -3,10 +3,10 @@
 //! Standard input and standard output each have a thread, so that neither can hold up the
 //! heartbeats of the thread that runs the session.
 
-mod agenda;
 mod command;
 mod input;
 mod output;
+mod pending;
 mod report;
 mod session;
 

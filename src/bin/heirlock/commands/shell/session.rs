@@ -7,14 +7,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use heirlock::{Connection, Error, Event, Mode, Refusal, Release, Request, SessionId};
 
 use super::Doorbell;
-use super::agenda::{Agenda, Stage};
 use super::command::{Action, Command, Lock};
 use super::input::{Input, Line};
 use super::output::Output;
+use super::pending::{Pending, Stage};
 use super::report::Report;
 
 /// How long a shell whose input has ended goes on without a lease.
-const PARTING_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Lets heartbeats through a flood of lines that need no answer.
 const LINES_PER_TURN_MAX: usize = 256;
 /// The context of a request whose grant is to show the value block, valid or not.
@@ -31,7 +31,7 @@ pub struct Session<'a> {
     connection: Connection,
     input: Input,
     output: &'a Output,
-    agenda: Agenda,
+    pending: Pending,
     /// The next line, if it must wait. Those after it wait too, so commands keep their order.
     held_back: Option<Line>,
     phase: Phase,
@@ -45,7 +45,7 @@ impl<'a> Session<'a> {
             connection,
             input,
             output,
-            agenda: Agenda::default(),
+            pending: Pending::default(),
             held_back: None,
             phase: Phase::Open,
             give_up_at: None,
@@ -68,24 +68,24 @@ impl<'a> Session<'a> {
                 doorbell.ring();
             }
             self.connection.flush();
-            let patience = self.patience();
-            if patience.is_zero() {
+            let time_left = self.time_left();
+            if time_left.is_zero() {
                 return self.give_up();
             }
-            let timeout = self.connection.poll_timeout().min(patience);
+            let timeout = self.connection.poll_timeout().min(time_left);
             doorbell.wait(&self.connection, timeout)?;
         }
     }
 
     /// A session never stops looking for its server, but a finished script has to end.
-    fn patience(&mut self) -> Duration {
-        let is_parting = self.input.has_ended() || self.phase != Phase::Open;
-        if self.connection.is_valid() || !is_parting {
+    fn time_left(&mut self) -> Duration {
+        let is_exiting = self.input.has_ended() || self.phase != Phase::Open;
+        if self.connection.is_valid() || !is_exiting {
             self.give_up_at = None;
             return Duration::MAX;
         }
         let now = Instant::now();
-        self.give_up_at.get_or_insert(now + PARTING_PATIENCE).saturating_duration_since(now)
+        self.give_up_at.get_or_insert(now + EXIT_TIMEOUT).saturating_duration_since(now)
     }
 
     fn give_up(self) -> Result<()> {
@@ -100,7 +100,7 @@ impl<'a> Session<'a> {
 
     fn closed(self) -> Result<()> {
         // These waited for claims, which the close has cancelled.
-        for &session in &self.agenda.verdicts {
+        for &session in &self.pending.verdicts {
             self.output.print(Report::VerdictRefused { session, reason: Refusal::Cancelled });
         }
         self.output.print(Report::Closed);
@@ -118,7 +118,7 @@ impl<'a> Session<'a> {
     /// Says whether there was a line that could run.
     fn run_next_line(&mut self) -> bool {
         let Some(line) = self.next_line() else { return false };
-        if line.command.as_ref().is_ok_and(|command| !self.agenda.admits(command)) {
+        if line.command.as_ref().is_ok_and(|command| !self.pending.admits(command)) {
             self.held_back = Some(line);
             return false;
         }
@@ -151,11 +151,11 @@ impl<'a> Session<'a> {
             Command::Nothing => {}
             Command::Help => self.output.print(Report::Help),
             Command::OnLock(lock, action) => self.act_on(lock, action)?,
-            Command::Done(session) => self.conclude(session, Connection::done)?,
-            Command::GiveUp(session) => self.conclude(session, Connection::give_up)?,
+            Command::Done(session) => self.send_verdict(session, Connection::done)?,
+            Command::GiveUp(session) => self.send_verdict(session, Connection::give_up)?,
             Command::Backup(backup) => {
                 self.connection.set_backup(backup)?;
-                self.agenda.changing_backup = true;
+                self.pending.changing_backup = true;
             }
             Command::Abandon => {
                 self.phase = Phase::Abandoning;
@@ -188,14 +188,16 @@ impl<'a> Session<'a> {
             Some(session) => self.connection.claim(session, lock.id, request.tell_queued()),
         };
         match sent {
-            Ok(()) => self.agenda.begin(lock, |item| _ = item.requests.insert(from, Stage::Sent)),
+            Ok(()) => {
+                self.pending.begin(lock, |state| _ = state.requests.insert(from, Stage::Sent))
+            }
             Err(error) => self.decline(&lock, error)?,
         }
         Ok(())
     }
 
     fn lower(&mut self, lock: Lock, keep: Option<Mode>, how: Release) -> Result<()> {
-        let holds = self.agenda.item(lock.id).map(|item| &item.holds);
+        let holds = self.pending.state(lock.id).map(|state| &state.holds);
         let inherited_from = holds.and_then(|holds| holds.iter().find_map(|&from| from));
         let how = inherited_from.map_or(how, |session| how.inherited_from(session)).confirm(0);
         let sent = match keep {
@@ -203,7 +205,7 @@ impl<'a> Session<'a> {
             Some(mode) => self.connection.downgrade(lock.id, mode, how),
         };
         match sent {
-            Ok(()) => self.agenda.begin(lock, |item| item.lowering = true),
+            Ok(()) => self.pending.begin(lock, |state| state.lowering = true),
             Err(error) => self.decline(&lock, error)?,
         }
         Ok(())
@@ -211,10 +213,10 @@ impl<'a> Session<'a> {
 
     fn cancel(&mut self, lock: Lock) -> Result<()> {
         let Lock { id, ref name } = lock;
-        let waits = self.agenda.item(id).is_some_and(|item| !item.requests.is_empty());
+        let waits = self.pending.state(id).is_some_and(|state| !state.requests.is_empty());
         ensure!(waits, "no request waits for lock {name}; to give a hold up, release it");
-        self.agenda.begin(lock, |item| {
-            for (from, stage) in &mut item.requests {
+        self.pending.begin(lock, |state| {
+            for (from, stage) in &mut state.requests {
                 *stage = Stage::Withdrawn;
                 match *from {
                     None => self.connection.cancel(id),
@@ -225,13 +227,13 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn conclude(
+    fn send_verdict(
         &mut self,
         session: SessionId,
         verdict: fn(&mut Connection, SessionId) -> Result<(), Error>,
     ) -> Result<()> {
         ensure!(
-            self.agenda.verdicts.insert(session),
+            self.pending.verdicts.insert(session),
             "an earlier done or give-up for session {session} waits for its claims; cancel them"
         );
         Ok(verdict(&mut self.connection, session)?)
@@ -260,13 +262,13 @@ impl<'a> Session<'a> {
             Event::NodeFailed { node, session, .. } => Report::NodeFailed { node, session },
             Event::KnowledgeLost { node, session, .. } => Report::KnowledgeLost { node, session },
             Event::Done { session, result, .. } => {
-                self.concluded(session, result.map(|()| Report::Done { session }))
+                self.verdict_answered(session, result.map(|()| Report::Done { session }))
             }
             Event::GaveUp { session, result, .. } => {
-                self.concluded(session, result.map(|()| Report::GaveUp { session }))
+                self.verdict_answered(session, result.map(|()| Report::GaveUp { session }))
             }
             Event::BackupSet { backup, .. } => {
-                self.agenda.changing_backup = false;
+                self.pending.changing_backup = false;
                 Report::BackupSet { backup }
             }
             Event::Jeopardy => Report::Jeopardy,
@@ -276,42 +278,46 @@ impl<'a> Session<'a> {
         self.output.print(report);
     }
 
-    fn concluded(&mut self, session: SessionId, answer: Result<Report<'a>, Refusal>) -> Report<'a> {
-        self.agenda.verdicts.remove(&session);
+    fn verdict_answered(
+        &mut self,
+        session: SessionId,
+        answer: Result<Report<'a>, Refusal>,
+    ) -> Report<'a> {
+        self.pending.verdicts.remove(&session);
         answer.unwrap_or_else(|reason| Report::VerdictRefused { session, reason })
     }
 
     fn handle_lock_event(&mut self, event: Event) {
-        let Self { agenda, output, .. } = self;
+        let Self { pending, output, .. } = self;
         match event {
-            Event::Granted { grant, context, .. } => agenda.update(grant.lock, |item| {
-                item.requests.remove(&grant.inherited_from);
-                item.holds.insert(grant.inherited_from);
+            Event::Granted { grant, context, .. } => pending.update(grant.lock, |state| {
+                state.requests.remove(&grant.inherited_from);
+                state.holds.insert(grant.inherited_from);
                 let wants_value = context == WANTS_VALUE;
-                output.print(Report::Granted { lock: &item.name, grant, wants_value });
+                output.print(Report::Granted { lock: &state.name, grant, wants_value });
             }),
-            Event::Refused { lock, inherited_from, reason, .. } => agenda.update(lock, |item| {
-                item.requests.remove(&inherited_from);
-                output.print(Report::Refused { lock: &item.name, reason });
+            Event::Refused { lock, inherited_from, reason, .. } => pending.update(lock, |state| {
+                state.requests.remove(&inherited_from);
+                output.print(Report::Refused { lock: &state.name, reason });
             }),
-            Event::Queued { lock, inherited_from, .. } => agenda.update(lock, |item| {
+            Event::Queued { lock, inherited_from, .. } => pending.update(lock, |state| {
                 // A reconnect repeats it, perhaps after a cancel.
-                if let Some(stage @ Stage::Sent) = item.requests.get_mut(&inherited_from) {
+                if let Some(stage @ Stage::Sent) = state.requests.get_mut(&inherited_from) {
                     *stage = Stage::Queued;
-                    output.print(Report::Queued { lock: &item.name });
+                    output.print(Report::Queued { lock: &state.name });
                 }
             }),
-            Event::Recall { lock, wanted, .. } => agenda.update(lock, |item| {
-                output.print(Report::Recall { lock: &item.name, wanted });
+            Event::Recall { lock, wanted, .. } => pending.update(lock, |state| {
+                output.print(Report::Recall { lock: &state.name, wanted });
             }),
-            Event::Released { lock, inherited_from, .. } => agenda.update(lock, |item| {
-                item.lowering = false;
-                item.holds.remove(&inherited_from);
-                output.print(Report::Released { lock: &item.name });
+            Event::Released { lock, inherited_from, .. } => pending.update(lock, |state| {
+                state.lowering = false;
+                state.holds.remove(&inherited_from);
+                output.print(Report::Released { lock: &state.name });
             }),
-            Event::Downgraded { lock, .. } => agenda.update(lock, |item| {
-                item.lowering = false;
-                output.print(Report::Downgraded { lock: &item.name });
+            Event::Downgraded { lock, .. } => pending.update(lock, |state| {
+                state.lowering = false;
+                output.print(Report::Downgraded { lock: &state.name });
             }),
             _ => {}
         }

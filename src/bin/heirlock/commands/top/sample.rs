@@ -71,8 +71,8 @@ impl<'a> Sampler<'a> {
 
 impl Connections {
     fn open(shared: &Shared) -> anyhow::Result<Self> {
-        let control = Operator::connect(shared)?.hurry()?;
-        let shards = control.shards().map(|shard| Ok((shard?.hurry()?, None)));
+        let control = Operator::connect(shared)?.with_short_timeout()?;
+        let shards = control.shards().map(|shard| Ok((shard?.with_short_timeout()?, None)));
         Ok(Self { shards: shards.collect::<anyhow::Result<_>>()?, control })
     }
 

@@ -16,7 +16,7 @@ use super::sample::{Sample, Sampler};
 use super::view::{self, Line, Tone};
 use crate::commands::options::Shared;
 
-enum News {
+enum Update {
     Sampled(Box<anyhow::Result<Sample>>),
     Resized,
     Quit,
@@ -25,43 +25,43 @@ enum News {
 /// Each source has a thread, so that keys work while the server does not answer.
 pub fn watch(shared: Shared, interval: Duration) -> anyhow::Result<()> {
     let mut sample = Sampler::new(&shared).take()?;
-    let (sender, news) = mpsc::sync_channel(0);
+    let (sender, updates) = mpsc::sync_channel(0);
     let (to_quit, to_type) = (sender.clone(), sender.clone());
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let _screen = Screen::enter()?;
-    thread::spawn(move || signals.forever().try_for_each(|_| to_quit.send(News::Quit)));
+    thread::spawn(move || signals.forever().try_for_each(|_| to_quit.send(Update::Quit)));
     thread::spawn(move || while to_type.send(next_input()).is_ok() {});
     thread::spawn(move || {
         let mut sampler = Sampler::new(&shared);
-        while sender.send(News::Sampled(sampler.take().into())).is_ok() {
+        while sender.send(Update::Sampled(sampler.take().into())).is_ok() {
             thread::sleep(interval);
         }
     });
     let mut trouble = None;
     loop {
         draw(&sample, trouble.as_deref())?;
-        match news.recv()? {
-            News::Sampled(outcome) => match *outcome {
+        match updates.recv()? {
+            Update::Sampled(outcome) => match *outcome {
                 Ok(new) => (sample, trouble) = (new, None),
                 Err(error) => trouble = Some(format!("Out of date: {error:#}")),
             },
-            News::Resized => {}
-            News::Quit => return Ok(()),
+            Update::Resized => {}
+            Update::Quit => return Ok(()),
         }
     }
 }
 
-fn next_input() -> News {
+fn next_input() -> Update {
     loop {
         match event::read() {
-            Ok(Event::Resize(..)) => return News::Resized,
+            Ok(Event::Resize(..)) => return Update::Resized,
             Ok(Event::Key(KeyEvent { code, modifiers, .. })) => match (code, modifiers) {
                 (KeyCode::Char('q' | 'Q') | KeyCode::Esc, _)
-                | (KeyCode::Char('c' | 'd'), KeyModifiers::CONTROL) => return News::Quit,
+                | (KeyCode::Char('c' | 'd'), KeyModifiers::CONTROL) => return Update::Quit,
                 _ => {}
             },
             Ok(_) => {}
-            Err(_) => return News::Quit,
+            Err(_) => return Update::Quit,
         }
     }
 }

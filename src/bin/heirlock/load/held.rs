@@ -12,7 +12,7 @@ const LEASE: Duration = Duration::from_secs(60);
 /// Unanswered requests, which bounds the buffers at both ends however many locks there are.
 const WINDOW: u64 = 8192;
 
-pub struct Ballast {
+pub struct HeldLocks {
     /// One, or none if there is nothing to hold.
     sessions: Sessions,
     /// The ids are `prefix:0`, `prefix:1` and so on, and need no memory.
@@ -20,7 +20,7 @@ pub struct Ballast {
     held: u64,
 }
 
-impl Ballast {
+impl HeldLocks {
     /// Takes `count` locks, or fewer unless it `goes_on`, which is told how many so far.
     pub fn take(config: &Config, count: u64, mut goes_on: impl FnMut(u64) -> bool) -> Result<Self> {
         let mut sessions = Sessions::join(&config.clone().lease(LEASE), usize::from(count > 0))?;

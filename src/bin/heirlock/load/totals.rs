@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::meter::{Backdrop, Interval, Latencies};
+use super::meter::{Interval, Latencies, Phase};
 
 /// The sum of the intervals so far.
 #[derive(Default)]
-pub struct Tally {
+pub struct Totals {
     pub elapsed: Duration,
     pub pairs: u64,
     pub unsent: u64,
@@ -29,7 +29,7 @@ pub struct Failovers {
     pub recovering: Latencies,
 }
 
-impl Tally {
+impl Totals {
     pub(super) fn add(&mut self, interval: &Interval) {
         self.elapsed = self.elapsed.max(interval.end);
         self.pairs += interval.pairs;
@@ -37,15 +37,15 @@ impl Tally {
         self.latencies.0 += &interval.latencies.0;
         self.errors += interval.errors;
         self.first_error = self.first_error.take().or(interval.first_error.clone());
-        let Failovers { notice, first_grant, last_grant, calm, recovering } = &mut self.failovers;
-        match interval.backdrop {
-            Backdrop::Unknown => {}
-            Backdrop::Calm => calm.0 += &interval.latencies.0,
-            Backdrop::Recovery(times) => {
-                recovering.0 += &interval.latencies.0;
-                for (all, time) in [notice, first_grant, last_grant].into_iter().zip(times) {
-                    all.0.saturating_record(time);
-                }
+        let all = &mut self.failovers;
+        match interval.phase {
+            Phase::Unknown => {}
+            Phase::Calm => all.calm.0 += &interval.latencies.0,
+            Phase::Recovery { notice, first_grant, last_grant } => {
+                all.recovering.0 += &interval.latencies.0;
+                all.notice.0.saturating_record(notice);
+                all.first_grant.0.saturating_record(first_grant);
+                all.last_grant.0.saturating_record(last_grant);
             }
         }
     }

@@ -16,9 +16,8 @@ pub enum Stage {
     Withdrawn,
 }
 
-/// The shell's dealings with one lock.
 #[derive(Default)]
-pub struct Item {
+pub struct LockState {
     /// As it was last typed.
     pub name: String,
     /// The ordinary request under `None`, and each claim under its session.
@@ -29,22 +28,22 @@ pub struct Item {
     pub lowering: bool,
 }
 
-impl Item {
+impl LockState {
     fn is_unanswered(&self) -> bool {
         self.lowering || self.requests.values().any(|&stage| stage != Stage::Queued)
     }
 }
 
 #[derive(Default)]
-pub struct Agenda {
-    items: HashMap<LockId, Item>,
-    unanswered_items: usize,
+pub struct Pending {
+    locks: HashMap<LockId, LockState>,
+    unanswered_locks: usize,
     /// The sessions of unanswered `done` and `give-up` commands.
     pub verdicts: BTreeSet<SessionId>,
     pub changing_backup: bool,
 }
 
-impl Agenda {
+impl Pending {
     /// Whether what `command` must follow is answered or known to be queued.
     pub fn admits(&self, command: &Command) -> bool {
         match command {
@@ -52,38 +51,37 @@ impl Agenda {
             // What follows may rely on the new backup.
             _ if self.changing_backup => false,
             Command::OnLock(lock, _) => {
-                self.unanswered_items < UNANSWERED_MAX
-                    && !self.item(lock.id).is_some_and(Item::is_unanswered)
+                self.unanswered_locks < UNANSWERED_MAX
+                    && !self.state(lock.id).is_some_and(LockState::is_unanswered)
             }
-            _ => self.unanswered_items == 0 && self.verdicts.iter().all(|&it| self.has_claims(it)),
+            _ => self.unanswered_locks == 0 && self.verdicts.iter().all(|&it| self.has_claims(it)),
         }
     }
 
-    pub fn item(&self, lock: LockId) -> Option<&Item> {
-        self.items.get(&lock)
+    pub fn state(&self, lock: LockId) -> Option<&LockState> {
+        self.locks.get(&lock)
     }
 
-    /// Notes a command on a lock.
-    pub fn begin(&mut self, lock: Lock, change: impl FnOnce(&mut Item)) {
-        self.update(lock.id, |item| {
-            item.name = lock.name;
-            change(item);
+    pub fn begin(&mut self, lock: Lock, change: impl FnOnce(&mut LockState)) {
+        self.update(lock.id, |state| {
+            state.name = lock.name;
+            change(state);
         });
     }
 
-    /// Changes an item, which exists while it has a hold or awaits an answer.
-    pub fn update(&mut self, lock: LockId, change: impl FnOnce(&mut Item)) {
-        let item = self.items.entry(lock).or_default();
-        self.unanswered_items -= usize::from(item.is_unanswered());
-        change(item);
-        self.unanswered_items += usize::from(item.is_unanswered());
-        if item.requests.is_empty() && item.holds.is_empty() && !item.lowering {
-            self.items.remove(&lock);
+    /// A lock's state is kept while it has a hold or awaits an answer.
+    pub fn update(&mut self, lock: LockId, change: impl FnOnce(&mut LockState)) {
+        let state = self.locks.entry(lock).or_default();
+        self.unanswered_locks -= usize::from(state.is_unanswered());
+        change(state);
+        self.unanswered_locks += usize::from(state.is_unanswered());
+        if state.requests.is_empty() && state.holds.is_empty() && !state.lowering {
+            self.locks.remove(&lock);
         }
     }
 
     /// A verdict is sent only after the claims on its session, so it is queued while they are.
     fn has_claims(&self, session: SessionId) -> bool {
-        self.items.values().any(|item| item.requests.contains_key(&Some(session)))
+        self.locks.values().any(|state| state.requests.contains_key(&Some(session)))
     }
 }
