@@ -1,10 +1,10 @@
 //! The metrics, the probes and the alert rules, held to Prometheus's own tool.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
 use std::process::Command;
 
-use heirlock::internals::model::limits::SCRAPERS_MAX;
+use heirlock::internals::model::limits::{HTTP_REQUEST_BYTES_MAX, SCRAPERS_MAX};
 use heirlock_harness::{Process, Server, eventually};
 use rustix::process::Signal;
 
@@ -136,11 +136,20 @@ fn it_is_healthy_but_not_ready_in_grace() {
 fn idle_and_bad_requests_keep_no_scrape_out() {
     let mut server = Server::start(FLAG);
     let endpoint = Endpoint::of(&mut server);
-    // The server finds them all at once, and takes them faster than their threads can end.
+    // The server finds them all at once, with a scrape in their midst.
+    let connect = || TcpStream::connect(&endpoint.0).unwrap();
+    let burst = || Vec::from_iter((0..2 * SCRAPERS_MAX).map(|_| connect()));
     server.process.signal(Signal::STOP);
-    let _idle =
-        Vec::from_iter((0..3 * SCRAPERS_MAX).map(|_| TcpStream::connect(&endpoint.0).unwrap()));
+    let (mut before, mut scrape, _after) = (burst(), connect(), burst());
+    scrape.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    scrape.shutdown(Shutdown::Write).unwrap();
     server.process.signal(Signal::CONT);
+    assert!(io::read_to_string(scrape).unwrap().contains("heirlock_active 1"));
+    assert_eq!(before[0].read(&mut [0]).unwrap(), 0);
+
+    let head = |bytes: usize| format!("GET /healthz?{} HTTP/1.0\r\n\r\n", "x".repeat(bytes - 26));
+    assert_eq!(endpoint.send(&head(HTTP_REQUEST_BYTES_MAX)).0, 200);
+    assert_eq!(endpoint.send(&head(HTTP_REQUEST_BYTES_MAX + 1)[..HTTP_REQUEST_BYTES_MAX]).0, 400);
     assert_eq!(endpoint.send("\x01\x02\r\n\r\n").0, 400);
     assert_eq!(endpoint.send("POST /metrics HTTP/1.0\r\n\r\n").0, 501);
     assert_eq!(endpoint.send("HEAD /metrics HTTP/1.0\r\n\r\n"), (200, String::new()));

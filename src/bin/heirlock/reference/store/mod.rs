@@ -82,7 +82,9 @@ impl Store {
                 (stripe, self.write(stripe, (token.get(), serial), data).await)
             }
             _ => {
-                return Answer::refusal("this is a store, and that is no read or write of a stripe");
+                return Answer::refusal(
+                    "this is a store, and that is no read or write of a stripe",
+                );
             }
         };
         outcome.unwrap_or_else(|error| {
