@@ -6,18 +6,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Damage, Record, Store};
+use super::{Damage, Record, RecordStore};
 
 const RECORD: &str = "record";
 const DRAFT: &str = "record.new";
 /// What the record is renamed to when it moves to etcd.
 const RETIRED: &str = "record.moved";
 /// A server that has just been killed keeps its lock until the kernel has torn it down.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Why a state directory cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum OpenError {
     #[error("another server is using {0:?}; stop it, or give this one its own --state-dir")]
     InUse(PathBuf),
@@ -74,7 +72,7 @@ impl FileStore {
         create_durably(path).map_err(failed)?;
         // The lock is on the directory itself, so there is no lock file for anyone to delete.
         let directory = File::open(path).map_err(failed)?;
-        let give_up_at = Instant::now() + LOCK_PATIENCE;
+        let give_up_at = Instant::now() + LOCK_TIMEOUT;
         while let Err(error) = directory.try_lock() {
             match error {
                 TryLockError::Error(error) => return Err(failed(error)),
@@ -97,7 +95,7 @@ impl FileStore {
     }
 }
 
-impl Store for FileStore {
+impl RecordStore for FileStore {
     fn write(&mut self, record: &Record) -> io::Result<()> {
         let with_path =
             |error: io::Error| io::Error::new(error.kind(), format!("{:?}: {error}", self.path));

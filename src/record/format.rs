@@ -20,7 +20,6 @@ const FRAGILE: u32 = 1 << 3;
 
 /// Why some bytes are not a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum Damage {
     #[error("it is not a Heirlock record")]
     Foreign,
@@ -65,7 +64,6 @@ struct StoredRecovery {
 }
 
 impl Record {
-    /// The record in the current format.
     pub fn to_bytes(&self) -> Vec<u8> {
         let header = Header {
             magic: MAGIC,

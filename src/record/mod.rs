@@ -25,7 +25,6 @@ pub struct Record {
     pub token_limit: u64,
     /// No session has this id or a higher one.
     pub next_session: u64,
-    /// The live sessions.
     pub sessions: Vec<SessionEntry>,
     /// The failures that are open, have marks, or await an operator's acknowledgement.
     pub recoveries: Vec<RecoveryEntry>,
@@ -34,15 +33,12 @@ pub struct Record {
 /// A live session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SessionEntry {
-    /// Its id.
     pub session: SessionId,
-    /// Its node.
     pub node: NodeId,
     /// What its connections must present.
     pub key: u64,
-    /// Its backup.
     pub backup: Backup,
-    /// Its lease, in whole milliseconds.
+    /// In whole milliseconds.
     pub lease: Duration,
     /// How long it may leave a recall unanswered, in whole milliseconds.
     pub recall_timeout: Option<Duration>,
@@ -51,11 +47,8 @@ pub struct SessionEntry {
 /// A failed session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecoveryEntry {
-    /// Its id.
     pub session: SessionId,
-    /// Its node.
     pub node: NodeId,
-    /// The backup that it named.
     pub backup: Option<NodeId>,
     /// The recovery period has not ended.
     pub open: bool,
@@ -67,8 +60,7 @@ pub struct RecoveryEntry {
     pub fragile: bool,
 }
 
-/// Somewhere to keep the record.
-pub trait Store: Send {
+pub trait RecordStore: Send {
     /// Replaces the record durably. After an error or a crash, the old or the new one stands.
     fn write(&mut self, record: &Record) -> std::io::Result<()>;
 }
@@ -76,7 +68,7 @@ pub trait Store: Send {
 /// Keeps nothing, for a server that lives only as long as a test.
 pub struct Volatile;
 
-impl Store for Volatile {
+impl RecordStore for Volatile {
     fn write(&mut self, _: &Record) -> std::io::Result<()> {
         Ok(())
     }

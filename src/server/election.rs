@@ -1,19 +1,20 @@
-//! The thread that keeps the record in etcd. It stands by, takes office, and steps down (R5).
+//! The thread that keeps the record in etcd. It follows the active server, or leads for a term (R5).
 
 use std::cell::Cell;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::control::ToControl;
 use super::error::{Cause, StartError};
 use super::keeper::{Keeper, ToKeeper, next_epoch};
 use super::threads::{Mailbox, Threads};
-use crate::model::{Address, Epoch, Time};
+use crate::model::{Address, Time};
 use crate::record::EtcdConfig;
-use crate::record::etcd::{Etcd, EtcdError, Office, Scribe, Tenure};
+use crate::record::etcd::{ActiveServer, Etcd, EtcdError, EtcdWriter, Leadership, Won};
 use crate::roster::{RosterConfig, Start};
 use crate::wire::Redirect;
 
@@ -22,6 +23,7 @@ const RENEWALS_PER_LEASE: u32 = 4;
 const RETRY_DELAY: Duration = Duration::from_millis(25);
 /// After an error that only an operator can mend.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+const RAN_OUT: &str = "its etcd lease has run out, by its own count";
 
 /// Returns once the server knows its role, or has found no member that answers.
 pub fn spawn(
@@ -33,17 +35,11 @@ pub fn spawn(
 ) -> Result<Keeper, StartError> {
     let etcd = Etcd::new(config).map_err(Cause::Etcd)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ((sender, orders), (complaint, complaints)) = (unbounded_channel(), mpsc::channel());
-    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let mut candidate = Candidate {
-        etcd,
-        roster,
-        addresses,
-        control,
-        orders,
-        complaint: Some(complaint),
-        told: Redirect::default(),
-    };
+    let ((sender, orders), (start_error, started)) = (unbounded_channel(), mpsc::channel());
+    let (_stop, stopped) = oneshot::channel();
+    let (start_error, redirect) = (Some(start_error), Redirect::default());
+    let mut candidate =
+        Candidate { etcd, roster, addresses, control, orders, start_error, redirect };
     threads.spawn("record", None, move |_| {
         runtime.block_on(async {
             tokio::select! {
@@ -59,11 +55,21 @@ pub fn spawn(
         runtime.shutdown_background();
         Ok(())
     })?;
-    complaints.recv().map_or(Ok(()), Err)?;
-    Ok(Box::new(move |order| {
-        let _dropped_with_the_keeper = &stop;
-        let _ = sender.send(order);
-    }))
+    started.recv().map_or(Ok(()), Err)?;
+    let handle = Handle { sender, _stop };
+    Ok(Box::new(move |order| handle.send(order)))
+}
+
+/// Dropping it stops the thread, even in the middle of a call to etcd.
+struct Handle {
+    sender: UnboundedSender<ToKeeper>,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Handle {
+    fn send(&self, order: ToKeeper) {
+        let _ = self.sender.send(order);
+    }
 }
 
 struct Candidate {
@@ -73,66 +79,71 @@ struct Candidate {
     control: Mailbox<ToControl>,
     orders: UnboundedReceiver<ToKeeper>,
     /// For an error that stops the server from starting. Dropped once it has started.
-    complaint: Option<mpsc::Sender<Cause>>,
+    start_error: Option<mpsc::Sender<Cause>>,
     /// What clients are told while it stands by.
-    told: Redirect,
+    redirect: Redirect,
 }
 
 impl Candidate {
     async fn run(&mut self) {
-        let (mut failures, mut was_passing) = (0, true);
+        let (mut failures, mut was_transient) = (0, true);
         loop {
-            let Err(cause) = self.take_a_look().await else {
-                (failures, was_passing) = (0, true);
+            let Err(cause) = self.follow_or_lead().await else {
+                (failures, was_transient) = (0, true);
                 continue;
             };
-            let is_passing =
+            let is_transient =
                 matches!(cause, Cause::Etcd(EtcdError::Unavailable(_) | EtcdError::NotFound));
-            if let Some(complaint) = self.complaint.take_if(|_| !is_passing) {
-                let _ = complaint.send(cause);
+            if let Some(start_error) = self.start_error.take_if(|_| !is_transient) {
+                let _ = start_error.send(cause);
                 return;
             }
             failures += 1;
             // An outage that was logged must not hide an error that outlasts it.
-            if failures == self.etcd.members() || (was_passing && !is_passing) {
+            if failures == self.etcd.members() || (was_transient && !is_transient) {
                 tracing::error!(%cause, "cannot take part in the election");
-                self.stand_by(Redirect { is_cut_off: true, ..self.told.clone() });
+                self.stand_by(Redirect { is_cut_off: true, ..self.redirect.clone() });
             }
-            was_passing = is_passing;
-            if !is_passing {
+            was_transient = is_transient;
+            if !is_transient {
                 let _ = self.etcd.resign().await;
             }
-            sleep(if is_passing { RETRY_DELAY } else { REFUSAL_DELAY }).await;
+            sleep(if is_transient { RETRY_DELAY } else { REFUSAL_DELAY }).await;
         }
     }
 
-    /// Watches the active server for a while, or serves a whole term.
-    async fn take_a_look(&mut self) -> Result<(), Cause> {
+    async fn follow_or_lead(&mut self) -> Result<(), Cause> {
         self.etcd.resign().await?;
-        if let Some(incumbent) = self.etcd.incumbent().await? {
-            let redirect = Redirect {
-                epoch: incumbent.epoch,
-                active: incumbent.addresses.clone(),
-                is_cut_off: false,
-            };
-            if redirect != self.told && redirect.epoch > 0 {
-                tracing::info!(
-                    active = Address::join(&redirect.active),
-                    epoch = redirect.epoch,
-                    "standing by"
-                );
-            }
-            self.stand_by(redirect);
-            return Ok(self.etcd.await_change(&incumbent).await?);
+        if let Some(active) = self.etcd.active().await? {
+            self.follow(&active).await?;
+        } else if let Some(won) = self.etcd.campaign(&self.addresses).await? {
+            self.lead(won).await?;
         }
-        let Some(office) = self.etcd.take_office(&self.addresses).await? else { return Ok(()) };
-        let Office { record, allowance, tenure, scribe } = office;
-        let start = next_epoch(self.roster, record)?.succeeding(allowance);
-        let (epoch, ends, control) =
-            (start.record().epoch, Cell::new(tenure.ends()), self.control.clone());
+        Ok(())
+    }
+
+    /// Sends clients to the active server, until it may have changed.
+    async fn follow(&mut self, active: &ActiveServer) -> Result<(), EtcdError> {
+        let epoch = active.epoch;
+        let redirect = Redirect { epoch, active: active.addresses.clone(), is_cut_off: false };
+        if redirect != self.redirect && epoch > 0 {
+            tracing::info!(active = Address::join(&redirect.active), epoch, "standing by");
+        }
+        self.stand_by(redirect);
+        self.etcd.await_change(active).await
+    }
+
+    /// Serves a whole term.
+    async fn lead(&mut self, won: Won) -> Result<(), Cause> {
+        let start = next_epoch(self.roster, won.record)?.succeeding(won.allowance);
+        let (epoch, control) = (start.record().epoch, self.control.clone());
+        let ends = Cell::new(won.leadership.ends());
         let cause = tokio::select! {
-            cause = keep(tenure, &ends, &control) => cause,
-            cause = self.serve(start, scribe, &ends) => cause?,
+            cause = keep_renewing(won.leadership, &ends, &control) => cause,
+            written = self.write_records(start, won.writer, &ends) => match written {
+                Err(deposed @ EtcdError::Deposed) => deposed.to_string(),
+                written => written?.into(),
+            },
         };
         tracing::warn!(epoch, cause, "stepping down");
         self.stand_by(Redirect { epoch, ..Redirect::default() });
@@ -140,63 +151,61 @@ impl Candidate {
     }
 
     /// Writes the record until the term is over, and says why it is.
-    async fn serve(
+    async fn write_records(
         &mut self,
         start: Start,
-        mut scribe: Scribe,
+        mut writer: EtcdWriter,
         ends: &Cell<Time>,
-    ) -> Result<String, EtcdError> {
-        let epoch: Epoch = start.record().epoch;
-        match scribe.write(start.record()).await {
-            Err(deposed @ EtcdError::Deposed) => return Ok(deposed.to_string()),
-            written => written?,
-        }
+    ) -> Result<&'static str, EtcdError> {
+        let epoch = start.record().epoch;
+        writer.write(start.record()).await?;
         self.control.send([ToControl::Elected(Box::new(start), ends.get())]);
-        self.complaint = None;
-        loop {
-            match self.orders.recv().await {
-                Some(ToKeeper::Write(record)) if record.epoch == epoch => {
-                    match scribe.write(&record).await {
-                        Err(deposed @ EtcdError::Deposed) => return Ok(deposed.to_string()),
-                        outcome => self
-                            .control
-                            .send([ToControl::Written(outcome.map_err(|it| it.to_string()))]),
-                    }
+        self.start_error = None;
+        while let Some(order) = self.orders.recv().await {
+            match order {
+                ToKeeper::Write(record) if record.epoch == epoch => {
+                    let written = match writer.write(&record).await {
+                        Err(EtcdError::Deposed) => return Err(EtcdError::Deposed),
+                        written => written.map_err(|error| error.to_string()),
+                    };
+                    self.control.send([ToControl::Written(written)]);
                 }
-                Some(ToKeeper::Resign(ended)) if ended == epoch => return Ok(RAN_OUT.into()),
+                ToKeeper::Resign(ended) if ended == epoch => return Ok(RAN_OUT),
                 // From an earlier term.
-                Some(_) => {}
-                None => return Ok("the server is stopping".into()),
+                _ => {}
             }
         }
+        Ok("the server is stopping")
     }
 
     fn stand_by(&mut self, redirect: Redirect) {
-        self.told = redirect.clone();
+        self.redirect = redirect.clone();
         self.control.send([ToControl::StandBy(redirect)]);
-        self.complaint = None;
+        self.start_error = None;
     }
 }
 
-const RAN_OUT: &str = "its etcd lease has run out, by its own count";
-
-/// Renews a tenure for as long as it can, and says why it cannot.
-async fn keep(mut tenure: Tenure, ends: &Cell<Time>, control: &Mailbox<ToControl>) -> String {
-    let (mut pause, mut trouble) = (tenure.lease / RENEWALS_PER_LEASE, String::new());
+/// Renews the leadership for as long as it can, and says why it cannot.
+async fn keep_renewing(
+    mut leadership: Leadership,
+    ends: &Cell<Time>,
+    control: &Mailbox<ToControl>,
+) -> String {
+    let (mut pause, mut last_error) = (leadership.lease / RENEWALS_PER_LEASE, String::new());
     loop {
         let renewal = async {
             sleep(pause).await;
-            tenure.renew().await
+            leadership.renew().await
         };
         match timeout(ends.get() - Time::now(), renewal).await {
             Ok(Ok(())) => {
-                ends.set(tenure.ends());
-                control.send([ToControl::Renewed(tenure.ends())]);
-                (pause, trouble) = (tenure.lease / RENEWALS_PER_LEASE, String::new());
+                ends.set(leadership.ends());
+                control.send([ToControl::Renewed(leadership.ends())]);
+                (pause, last_error) = (leadership.lease / RENEWALS_PER_LEASE, String::new());
             }
             Ok(Err(deposed @ EtcdError::Deposed)) => return deposed.to_string(),
-            Ok(Err(error)) => (pause, trouble) = (RETRY_DELAY, format!("; {error}")),
-            Err(_) => return format!("{RAN_OUT}{trouble}"),
+            Ok(Err(error)) => (pause, last_error) = (RETRY_DELAY, format!("; {error}")),
+            Err(_) => return format!("{RAN_OUT}{last_error}"),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::error::{Cause, StartError};
 use super::threads::{Mailbox, Threads};
 use super::{ServerConfig, random};
 use crate::model::{Epoch, Time};
-use crate::record::{FileStore, Record, Store, Volatile};
+use crate::record::{FileStore, Record, RecordStore, Volatile};
 use crate::roster::{RosterConfig, Start};
 
 pub enum ToKeeper {
@@ -23,7 +23,7 @@ pub enum ToKeeper {
 pub type Keeper = Box<dyn Fn(ToKeeper) + Send>;
 
 /// A store that this server has to itself, and what was in it.
-pub struct Local(Box<dyn Store>, Option<Record>);
+pub struct Local(Box<dyn RecordStore>, Option<Record>);
 
 impl Local {
     pub fn open(config: &ServerConfig) -> Result<Self, Cause> {

@@ -14,7 +14,7 @@ pub fn move_to_etcd(state_dir: &Path, config: &EtcdConfig) -> Result<(), StartEr
     let mut etcd = Etcd::new(config).map_err(Cause::Etcd)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     for offered in [None, Some(&record)] {
-        let found = runtime.block_on(etcd.found(offered)).map_err(Cause::Etcd)?;
+        let found = runtime.block_on(etcd.store_if_empty(offered)).map_err(Cause::Etcd)?;
         // An older copy of this cluster's record is no more use than another cluster's.
         if found.is_some_and(|found| found.cluster != record.cluster || found.epoch < record.epoch)
         {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use heirlock::internals::model::limits::{RECORD_ENTRIES_MAX, SESSIONS_MAX};
-use heirlock::internals::record::etcd::{self, EtcdError, Office};
+use heirlock::internals::record::etcd::{self, EtcdError, Won};
 use heirlock::internals::record::{Record, RecoveryEntry, SessionEntry};
 use heirlock::server::EtcdConfig;
 use heirlock::{Backup, SessionId};
@@ -14,8 +14,8 @@ fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
     etcd::Etcd::new(&EtcdConfig::new(&etcd.url).lease(Duration::from_secs(lease_seconds))).unwrap()
 }
 
-async fn elect(candidate: &mut etcd::Etcd) -> Office {
-    candidate.take_office(&[]).await.unwrap().expect("nobody else is active")
+async fn elect(candidate: &mut etcd::Etcd) -> Won {
+    candidate.campaign(&[]).await.unwrap().expect("nobody else is active")
 }
 
 #[tokio::test]
@@ -49,10 +49,10 @@ async fn the_largest_record_fits_etcds_default_limits() {
         Record { cluster: 1, epoch: 2, token_limit, next_session, sessions, recoveries };
 
     let mut first = candidate(&etcd, 600);
-    let mut office = elect(&mut first).await;
-    office.scribe.write(&record).await.unwrap();
+    let mut won = elect(&mut first).await;
+    won.writer.write(&record).await.unwrap();
     record.sessions.remove(100);
-    office.scribe.write(&record).await.unwrap();
+    won.writer.write(&record).await.unwrap();
     first.resign().await.unwrap();
     assert!(elect(&mut candidate(&etcd, 600)).await.record == Some(record));
 }
@@ -62,17 +62,17 @@ async fn only_the_active_server_writes_and_never_out_of_order() {
     let etcd = Etcd::start();
     let record = |epoch| Record { epoch, ..Record::default() };
     let mut old = elect(&mut candidate(&etcd, 600)).await;
-    assert!(candidate(&etcd, 600).take_office(&[]).await.unwrap().is_none());
-    old.scribe.write(&record(1)).await.unwrap();
+    assert!(candidate(&etcd, 600).campaign(&[]).await.unwrap().is_none());
+    old.writer.write(&record(1)).await.unwrap();
     // As if its third write had overtaken the second.
     etcd.control("put /heirlock/serial 00000000000000000003").succeeds();
-    assert!(matches!(old.scribe.write(&record(2)).await, Err(EtcdError::Deposed)));
+    assert!(matches!(old.writer.write(&record(2)).await, Err(EtcdError::Deposed)));
 
     etcd.control("del /heirlock/active").succeeds();
     let new = elect(&mut candidate(&etcd, 600)).await;
     assert_eq!(new.record, Some(record(1)));
-    assert!(matches!(old.scribe.write(&record(3)).await, Err(EtcdError::Deposed)));
-    assert!(matches!(old.tenure.renew().await, Err(EtcdError::Deposed)));
+    assert!(matches!(old.writer.write(&record(3)).await, Err(EtcdError::Deposed)));
+    assert!(matches!(old.leadership.renew().await, Err(EtcdError::Deposed)));
 }
 
 #[tokio::test]
@@ -81,9 +81,9 @@ async fn a_brief_successor_passes_on_its_predecessors_longer_lease() {
     let mut allowances = Vec::new();
     for lease_seconds in [600, 60, 60] {
         let mut candidate = candidate(&etcd, lease_seconds);
-        let mut office = elect(&mut candidate).await;
-        office.scribe.write(&Record::default()).await.unwrap();
-        allowances.push(office.allowance.as_secs().div_ceil(100));
+        let mut won = elect(&mut candidate).await;
+        won.writer.write(&Record::default()).await.unwrap();
+        allowances.push(won.allowance.as_secs().div_ceil(100));
         candidate.resign().await.unwrap();
     }
     assert_eq!(allowances, [0, 6, 6]);

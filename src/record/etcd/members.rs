@@ -12,13 +12,11 @@ use crate::record::{Damage, EtcdConfig};
 /// failed precondition, and unauthenticated.
 const REFUSALS: [i32; 4] = [3, 7, 9, 16];
 const NOT_FOUND: i32 = 5;
-const PATIENCE_MIN: Duration = Duration::from_millis(500);
+const TIMEOUT_MIN: Duration = Duration::from_millis(500);
 /// However long the lease: a start, a hand-over and a join each wait this long for a silent member.
-const PATIENCE_MAX: Duration = Duration::from_secs(5);
+const TIMEOUT_MAX: Duration = Duration::from_secs(5);
 
-/// Why etcd did not do something.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum EtcdError {
     #[error(
         "etcd does not answer ({0}); check that it has a quorum, and --etcd and its TLS options"
@@ -68,8 +66,8 @@ impl From<etcd_client::Error> for EtcdError {
 pub struct Members {
     urls: Vec<String>,
     options: ConnectOptions,
-    patience: Duration,
-    turn: usize,
+    timeout: Duration,
+    current: usize,
     client: Option<Client>,
 }
 
@@ -92,8 +90,8 @@ impl Members {
             }
             options = options.with_tls(tls);
         }
-        let patience = (config.lease / 4).clamp(PATIENCE_MIN, PATIENCE_MAX);
-        Ok(Self { urls: config.urls.clone(), options, patience, turn: 0, client: None })
+        let timeout = (config.lease / 4).clamp(TIMEOUT_MIN, TIMEOUT_MAX);
+        Ok(Self { urls: config.urls.clone(), options, timeout, current: 0, client: None })
     }
 
     pub fn len(&self) -> usize {
@@ -104,7 +102,7 @@ impl Members {
         &mut self,
         call: impl AsyncFnOnce(&mut Client) -> Result<T, etcd_client::Error>,
     ) -> Result<T, EtcdError> {
-        let url = &self.urls[self.turn];
+        let url = &self.urls[self.current];
         let attempt = async {
             let client = match &mut self.client {
                 Some(client) => client,
@@ -113,7 +111,7 @@ impl Members {
             Ok(call(client).await?)
         };
         let timed_out = |_| Err(EtcdError::Unavailable("timed out".into()));
-        let error = match tokio::time::timeout(self.patience, attempt)
+        let error = match tokio::time::timeout(self.timeout, attempt)
             .await
             .unwrap_or_else(timed_out)
         {
@@ -121,7 +119,7 @@ impl Members {
             Err(error @ EtcdError::Refused(_)) => error,
             answered => return answered,
         };
-        (self.client, self.turn) = (None, (self.turn + 1) % self.urls.len());
+        (self.client, self.current) = (None, (self.current + 1) % self.urls.len());
         Err(error)
     }
 

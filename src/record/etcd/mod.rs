@@ -7,8 +7,8 @@
 //! | `allowance` | For how many milliseconds a deposed server may go on answering heartbeats. |
 //! | `record/00` to `record/63` | The record, in parts. |
 
+mod leadership;
 mod members;
-mod office;
 mod parts;
 
 use std::time::Duration;
@@ -19,22 +19,22 @@ use etcd_client::{
 
 use super::{EtcdConfig, Record};
 use crate::model::{Address, Epoch, Time};
+pub use leadership::{EtcdWriter, Leadership, Won};
 pub use members::EtcdError;
 use members::Members;
-pub use office::{Office, Scribe, Tenure};
 
 /// A standby asks again this often, in case its watch has silently died.
 const WATCH_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
-struct Keys {
+struct KeyNames {
     active: String,
     serial: String,
     allowance: String,
     prefix: String,
 }
 
-impl Keys {
+impl KeyNames {
     fn part(&self, index: usize) -> String {
         format!("{}/record/{index:02}", self.prefix)
     }
@@ -43,13 +43,18 @@ impl Keys {
         TxnOp::get(self.part(0), Some(GetOptions::new().with_range(self.part(parts::COUNT))))
     }
 
+    fn put_active(&self, epoch: Epoch, addresses: &[Address], lease: i64) -> TxnOp {
+        let value = format!("{epoch} {}", Address::join(addresses));
+        TxnOp::put(self.active.as_str(), value, Some(PutOptions::new().with_lease(lease)))
+    }
+
     fn is_vacant(&self) -> Compare {
         Compare::create_revision(self.active.as_str(), CompareOp::Equal, 0)
     }
 }
 
 /// The server that has the `active` key.
-pub struct Incumbent {
+pub struct ActiveServer {
     /// Zero until it has written the record.
     pub epoch: Epoch,
     /// Where its clients are to go.
@@ -58,14 +63,10 @@ pub struct Incumbent {
     revision: i64,
 }
 
-fn describe_incumbent(epoch: Epoch, addresses: &[Address]) -> String {
-    format!("{epoch} {}", Address::join(addresses))
-}
-
-/// One server's, or one command's, dealings with etcd.
+/// A server's, or a command's, connection to etcd.
 pub struct Etcd {
     members: Members,
-    keys: Keys,
+    keys: KeyNames,
     lease_wanted: Duration,
     /// The etcd lease that the `active` key may be under.
     lease: Option<i64>,
@@ -77,7 +78,7 @@ impl Etcd {
         let prefix = config.prefix.trim_end_matches('/').to_string();
         let [active, serial, allowance] =
             ["active", "serial", "allowance"].map(|it| format!("{prefix}/{it}"));
-        let keys = Keys { active, serial, allowance, prefix };
+        let keys = KeyNames { active, serial, allowance, prefix };
         Ok(Self { members: Members::new(config)?, keys, lease_wanted: config.lease, lease: None })
     }
 
@@ -86,28 +87,25 @@ impl Etcd {
         self.members.len()
     }
 
-    /// Who is active, if anyone.
-    pub async fn incumbent(&mut self) -> Result<Option<Incumbent>, EtcdError> {
+    pub async fn active(&mut self) -> Result<Option<ActiveServer>, EtcdError> {
         let key = self.keys.active.as_str();
         let found = self.members.call(async |client| client.get(key, None).await).await?;
         Ok(found.kvs().first().map(|active| {
             let text = String::from_utf8_lossy(active.value());
             let (epoch, urls) = text.split_once(' ').unwrap_or_default();
-            let revision = found.header().map_or(0, |header| header.revision());
-            Incumbent {
-                epoch: epoch.parse().unwrap_or(0),
-                addresses: Address::split(urls),
-                revision,
+            let (epoch, addresses) = (epoch.parse().unwrap_or(0), Address::split(urls));
+            ActiveServer {
+                epoch,
+                addresses,
+                revision: found.header().map_or(0, |it| it.revision()),
             }
         }))
     }
 
     /// Returns when the `active` key may have changed.
-    pub async fn await_change(&mut self, incumbent: &Incumbent) -> Result<(), EtcdError> {
-        let (key, options) = (
-            self.keys.active.as_str(),
-            WatchOptions::new().with_start_revision(incumbent.revision + 1),
-        );
+    pub async fn await_change(&mut self, active: &ActiveServer) -> Result<(), EtcdError> {
+        let key = self.keys.active.as_str();
+        let options = WatchOptions::new().with_start_revision(active.revision + 1);
         let mut watch =
             self.members.call(async |client| client.watch(key, Some(options)).await).await?;
         let change = async {
@@ -118,22 +116,15 @@ impl Etcd {
     }
 
     /// Takes the `active` key unless another server has it, and reads the record in the same step.
-    pub async fn take_office(
-        &mut self,
-        addresses: &[Address],
-    ) -> Result<Option<Office>, EtcdError> {
+    pub async fn campaign(&mut self, addresses: &[Address]) -> Result<Option<Won>, EtcdError> {
         let (since, seconds) = (Time::now(), self.lease_wanted.as_secs_f64().ceil() as i64);
         let lease =
             self.members.call(async |client| client.lease_grant(seconds, None).await).await?;
         self.lease = Some(lease.id());
-        let Keys { active, serial, allowance, .. } = self.keys.clone();
+        let KeyNames { serial, allowance, .. } = self.keys.clone();
         let take = Txn::new().when([self.keys.is_vacant()]).and_then([
-            TxnOp::put(
-                active,
-                describe_incumbent(0, addresses),
-                Some(PutOptions::new().with_lease(lease.id())),
-            ),
-            TxnOp::put(serial, office::serial_text(0), None),
+            self.keys.put_active(0, addresses, lease.id()),
+            TxnOp::put(serial, leadership::serial_text(0), None),
             TxnOp::get(allowance, None),
             self.keys.get_parts(),
         ]);
@@ -149,7 +140,7 @@ impl Etcd {
                 found.value_str()?.parse().map_err(|_| super::Damage::Inconsistent)?,
             ),
         };
-        let tenure = Tenure {
+        let leadership = Leadership {
             members: self.members.clone(),
             keys: self.keys.clone(),
             created: header.revision(),
@@ -158,8 +149,8 @@ impl Etcd {
             lease: Duration::from_secs(lease.ttl() as u64),
             verified_at: since,
         };
-        let scribe = Scribe::new(tenure.clone(), addresses.into(), allowance);
-        Ok(Some(Office { record: join_parts(found.kvs())?, allowance, tenure, scribe }))
+        let writer = EtcdWriter::new(leadership.clone(), addresses.into(), allowance);
+        Ok(Some(Won { record: join_parts(found.kvs())?, allowance, leadership, writer }))
     }
 
     /// Gives up the `active` key, if this server may have it. Stop serving first.
@@ -174,7 +165,10 @@ impl Etcd {
 
     /// Stores `record`, unless there is one or a server is active. With none, it only looks.
     /// Returns the record that was there, which for an active server may be an empty one.
-    pub async fn found(&mut self, record: Option<&Record>) -> Result<Option<Record>, EtcdError> {
+    pub async fn store_if_empty(
+        &mut self,
+        record: Option<&Record>,
+    ) -> Result<Option<Record>, EtcdError> {
         let is_empty = Compare::create_revision(self.keys.part(0), CompareOp::Equal, 0);
         let parts = record.into_iter().flat_map(parts::split).enumerate();
         let puts: Vec<_> =

@@ -2,32 +2,30 @@
 
 use std::time::Duration;
 
-use etcd_client::{Compare, CompareOp, PutOptions, Txn, TxnOp};
+use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 
 use super::members::Members;
-use super::{EtcdError, Keys, describe_incumbent, parts};
+use super::{EtcdError, KeyNames, parts};
 use crate::model::limits::DRIFT_MARGIN_DIVISOR;
 use crate::model::{Address, Time};
 use crate::record::Record;
 
 /// What the winner of an election gets.
-pub struct Office {
+pub struct Won {
     /// None in a new cluster.
     pub record: Option<Record>,
     /// For how long from now earlier servers may go on answering heartbeats.
     pub allowance: Duration,
-    /// To keep it.
-    pub tenure: Tenure,
-    /// To write the record.
-    pub scribe: Scribe,
+    pub leadership: Leadership,
+    pub writer: EtcdWriter,
 }
 
 /// A server's hold on the `active` key.
 #[derive(Clone)]
-pub struct Tenure {
+pub struct Leadership {
     pub(super) members: Members,
-    pub(super) keys: Keys,
-    /// The revision that made the key, which no other tenure has.
+    pub(super) keys: KeyNames,
+    /// The revision that made the key, which no other term has.
     pub(super) created: i64,
     pub(super) lease_id: i64,
     /// As etcd granted it.
@@ -36,7 +34,7 @@ pub struct Tenure {
     pub(super) verified_at: Time,
 }
 
-impl Tenure {
+impl Leadership {
     /// Until when the server may answer heartbeats. Any successor waits for longer.
     pub fn ends(&self) -> Time {
         self.verified_at + (self.lease - self.lease / DRIFT_MARGIN_DIVISOR)
@@ -61,9 +59,9 @@ pub(super) fn serial_text(serial: u64) -> String {
     format!("{serial:020}")
 }
 
-/// Writes the record for as long as a tenure lasts.
-pub struct Scribe {
-    tenure: Tenure,
+/// Writes the record for as long as its leadership lasts.
+pub struct EtcdWriter {
+    leadership: Leadership,
     addresses: Vec<Address>,
     /// Until when earlier servers may answer heartbeats, which a quick successor must know too.
     predecessors_end: Time,
@@ -72,21 +70,20 @@ pub struct Scribe {
     stored: Vec<Vec<u8>>,
 }
 
-impl Scribe {
-    pub(super) fn new(tenure: Tenure, addresses: Vec<Address>, allowance: Duration) -> Self {
-        Self {
-            tenure,
-            addresses,
-            predecessors_end: Time::now() + allowance,
-            serial: 0,
-            stored: Vec::new(),
-        }
+impl EtcdWriter {
+    pub(super) fn new(
+        leadership: Leadership,
+        addresses: Vec<Address>,
+        allowance: Duration,
+    ) -> Self {
+        let predecessors_end = Time::now() + allowance;
+        Self { leadership, addresses, predecessors_end, serial: 0, stored: Vec::new() }
     }
 
     /// Replaces the record in one transaction. After an error it may still land, but never on top
     /// of a later write.
     pub async fn write(&mut self, record: &Record) -> Result<(), EtcdError> {
-        let Tenure { members, keys, created, lease_id, lease, .. } = &mut self.tenure;
+        let Leadership { members, keys, created, lease_id, lease, .. } = &mut self.leadership;
         self.serial += 1;
         let (serial, stored, parts) =
             (serial_text(self.serial), std::mem::take(&mut self.stored), parts::split(record));
@@ -96,11 +93,7 @@ impl Scribe {
             TxnOp::put(keys.allowance.as_str(), allowance.to_string(), None),
         ];
         if stored.is_empty() {
-            let (incumbent, options) = (
-                describe_incumbent(record.epoch, &self.addresses),
-                PutOptions::new().with_lease(*lease_id),
-            );
-            puts.push(TxnOp::put(keys.active.as_str(), incumbent, Some(options)));
+            puts.push(keys.put_active(record.epoch, &self.addresses, *lease_id));
         }
         let changed =
             parts.iter().enumerate().filter(|&(index, part)| stored.get(index) != Some(part));
