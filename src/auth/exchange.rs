@@ -53,7 +53,6 @@ pub enum Denial {
     /// None of the listener's cluster keys is behind one of the caller's.
     #[error("it takes no {0} key that is here; derive one from its cluster key with {remedy}", remedy = .0.remedy())]
     NoSharedKey(Scope),
-    /// The counterproof is wrong.
     #[error("it cannot prove that it has the key; check the address")]
     Impostor,
 }
@@ -73,7 +72,6 @@ impl Challenge {
         Self { keys, opening: opening.into(), bytes }
     }
 
-    /// What to send.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -109,7 +107,6 @@ impl Expectation {
         Ok((proof, Self(mac_of(LISTENER))))
     }
 
-    /// Checks the counterproof.
     pub fn check(&self, counterproof: &[u8]) -> Result<(), Denial> {
         self.0.clone().verify_slice(counterproof).map_err(|_| Denial::Impostor)
     }

@@ -19,11 +19,8 @@ pub type Digest = [u8; 32];
 pub enum Scope {
     /// Everything, since every other key can be derived from it.
     Cluster,
-    /// Be this node.
     Node(NodeId),
-    /// Be any temporary node.
     Temporary,
-    /// Ask an operator's questions and give an operator's orders.
     Operator,
     /// Use the reference store and the cache nodes' mirrors.
     Volume,
@@ -64,7 +61,6 @@ impl fmt::Display for Scope {
     }
 }
 
-/// A secret and its scope.
 #[derive(Clone)]
 pub struct Key {
     pub(super) scope: Scope,
@@ -73,7 +69,6 @@ pub struct Key {
 }
 
 impl Key {
-    /// A new cluster key.
     pub fn generate() -> Self {
         Self::cluster(random())
     }

@@ -3,6 +3,7 @@
 
 mod config;
 mod connection;
+#[allow(missing_docs)]
 pub mod core;
 mod error;
 mod event;
@@ -12,7 +13,7 @@ mod shared;
 pub use config::Config;
 pub use connection::Connection;
 #[cfg(feature = "server")]
-pub use connection::servers::resolve_servers;
+pub use connection::resolve::resolve_servers;
 pub use error::Error;
 pub use event::Event;
 pub use request::{Held, Release, Request};

@@ -4,17 +4,13 @@ use std::fmt;
 use std::net::{AddrParseError, SocketAddr};
 use std::str::FromStr;
 
-/// One way to reach one server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
-    /// `tcp://`, or no scheme.
     Tcp(SocketAddr),
-    /// `rdma://`.
     Rdma(SocketAddr),
 }
 
 impl Address {
-    /// The host and the port.
     pub fn socket(self) -> SocketAddr {
         let (Self::Tcp(socket) | Self::Rdma(socket)) = self;
         socket

@@ -2,16 +2,12 @@
 
 use std::time::Duration;
 
-/// The shortest lease that a session may ask for.
 pub const LEASE_MIN: Duration = Duration::from_millis(50);
-/// The longest lease that a session may ask for.
 pub const LEASE_MAX: Duration = Duration::from_secs(60);
-/// The lease of a session that names none.
 pub const LEASE_DEFAULT: Duration = Duration::from_secs(3);
 /// A client distrusts this fraction of its lease, which covers clocks up to 1.5 % apart in rate.
 pub const DRIFT_MARGIN_DIVISOR: u32 = 64;
 
-/// Shards in one server.
 pub const SHARDS_MAX: usize = 256;
 /// Locks that one session holds or asks for.
 pub const LOCKS_PER_SESSION_MAX: usize = 1 << 25;
@@ -22,9 +18,7 @@ pub const REQUEST_BODY_BYTES_MAX: usize = 1024;
 /// Bytes that a client reads ahead of its application, per connection.
 pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
 
-/// A key file.
 pub const KEY_FILE_BYTES_MAX: usize = 64 << 10;
-/// Keys in one file.
 pub const KEYS_MAX: usize = 64;
 
 /// Servers that a client remembers because a standby has pointed at them.
@@ -45,7 +39,6 @@ pub const DRIVER_SLICE: usize = 1024;
 pub const FLUSHES_IN_FLIGHT_MAX: usize = 1024;
 /// The pause after a flush's first failure. It doubles with each further one.
 pub const FLUSH_BACKOFF_MIN: Duration = Duration::from_millis(10);
-/// The longest pause between two attempts at a flush.
 pub const FLUSH_BACKOFF_MAX: Duration = Duration::from_secs(1);
 /// Failures of one flush in a row at which a waiting `release` or `close` reports the error.
 pub const FLUSH_FAILURES_REPORTED: u32 = 5;
@@ -59,19 +52,15 @@ mod server {
 
     /// How long a backup goes first, unless the server is told otherwise.
     pub const RECOVERY_PERIOD_DEFAULT: Duration = Duration::from_secs(8);
-    /// The shortest etcd lease that a server may ask for.
     pub const ETCD_LEASE_MIN: Duration = Duration::from_secs(1);
-    /// The longest.
     pub const ETCD_LEASE_MAX: Duration = Duration::from_secs(600);
     /// Long enough for etcd to elect a leader of its own meanwhile, at its default timings.
     pub const ETCD_LEASE_DEFAULT: Duration = Duration::from_secs(5);
-    /// Addresses that a server advertises.
     pub const ADVERTISED_MAX: usize = 16;
     /// Locks in one server, unless it is told otherwise.
     pub const LOCKS_DEFAULT: usize = 50_000_000;
     /// The most locks that a server can be told to allow.
     pub const LOCKS_MAX: usize = 1 << 30;
-    /// Live sessions.
     pub const SESSIONS_MAX: usize = 4096;
     /// Live sessions of temporary nodes, so that numbered ones always find room.
     pub const TEMPORARY_SESSIONS_MAX: usize = 3072;
@@ -87,7 +76,6 @@ mod server {
     pub const ANSWERS_OWED_MAX: usize = 1 << 15;
     /// Tokens reserved ahead of need by a server that has just started.
     pub const TOKENS_AHEAD_MIN: u64 = 1 << 26;
-    /// Tokens reserved ahead of need, at most.
     pub const TOKENS_AHEAD_MAX: u64 = 1 << 32;
     /// Connections of one server thread that have not finished the handshake.
     pub const HANDSHAKES_MAX: usize = 4096;

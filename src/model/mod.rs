@@ -1,11 +1,14 @@
 //! The words that every other module speaks. Imports nothing from the rest of the crate.
 
+#[allow(missing_docs)]
 mod address;
 mod grant;
 mod ids;
+#[allow(missing_docs)]
 pub mod limits;
 mod lock_id;
 mod mode;
+#[allow(missing_docs)]
 mod time;
 
 pub use address::Address;
@@ -13,4 +16,4 @@ pub use grant::{Grant, Refusal, Value};
 pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, TEMPORARY_NODES, Token};
 pub use lock_id::LockId;
 pub use mode::{Mode, ModeSet, ParseModeError};
-pub use time::{Jiffy, Time};
+pub use time::{CoarseTime, Time};

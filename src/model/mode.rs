@@ -85,16 +85,14 @@ impl FromStr for Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ModeSet(u8);
 
+#[allow(missing_docs)]
 impl ModeSet {
-    /// No mode.
     pub const EMPTY: Self = Self(0);
 
-    /// Whether it has no mode.
     pub fn is_empty(self) -> bool {
         self == Self::EMPTY
     }
 
-    /// Adds a mode.
     pub fn insert(&mut self, mode: Mode) {
         self.0 |= 1 << mode as u8;
     }

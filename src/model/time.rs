@@ -10,7 +10,6 @@ use rustix::time::{ClockId, clock_gettime};
 pub struct Time(pub u64);
 
 impl Time {
-    /// Later than every deadline.
     pub const NEVER: Self = Self(u64::MAX);
 
     /// Reads the clock that runs through suspend, which `Instant` does not (S1).
@@ -24,13 +23,12 @@ impl Time {
 /// Changes with the kernel's tick, every 10 ms at most, and is far cheaper to read than the time.
 /// Suspending takes many ticks, so two equal readings were taken moments apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Jiffy(pub i64, pub i64);
+pub struct CoarseTime(pub i64, pub i64);
 
-impl Jiffy {
+impl CoarseTime {
     /// Ten times the longest tick, for when the core that keeps the time is late.
     pub const LENGTH_MAX: Duration = Duration::from_millis(100);
 
-    /// The present one.
     #[inline]
     pub fn now() -> Self {
         let time = clock_gettime(ClockId::MonotonicCoarse);

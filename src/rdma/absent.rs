@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Happening, Sizing, StreamKey};
+use super::{Sizing, StreamEvent, StreamKey};
 
 fn absent<T>() -> io::Result<T> {
     Err(io::Error::other("this build has no RDMA; build with `--features rdma`, or use TCP"))
@@ -39,7 +39,7 @@ impl Fabric {
         match *self {}
     }
     pub fn read_events(&mut self) {}
-    pub fn poll(&mut self, _: impl FnMut(StreamKey, Happening<'_>)) {}
+    pub fn poll(&mut self, _: impl FnMut(StreamKey, StreamEvent<'_>)) {}
     pub fn write(&mut self, _: StreamKey, _: &[u8], _: bool) -> usize {
         match *self {}
     }

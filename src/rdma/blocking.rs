@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Fabric, Happening, Sizing, StreamKey};
+use super::{Fabric, Sizing, StreamEvent, StreamKey};
 
-/// See the module.
 pub struct BlockingStream {
     fabric: Fabric,
     /// The stream, or why it has ended.
@@ -45,10 +44,10 @@ impl BlockingStream {
                 let _ = poll(&mut [PollFd::new(&self.fabric, PollFlags::IN)], left.as_ref());
             }
             self.fabric.read_events();
-            self.fabric.poll(|_, happening| match happening {
-                Happening::Bytes(bytes) => self.input.extend(bytes),
-                Happening::Writable => {}
-                Happening::Ended(cause) => self.stream = Err(cause.into()),
+            self.fabric.poll(|_, event| match event {
+                StreamEvent::Bytes(bytes) => self.input.extend(bytes),
+                StreamEvent::Writable => {}
+                StreamEvent::Ended(cause) => self.stream = Err(cause.into()),
             });
         }
     }

@@ -44,7 +44,6 @@ impl Credits {
         Ok(())
     }
 
-    /// What it has borrowed.
     pub fn borrowed(&self) -> usize {
         self.window - WINDOW_MIN
     }

@@ -20,7 +20,6 @@ pub struct Incoming {
     _waiting: Arc<()>,
 }
 
-/// See the module.
 pub struct Listener {
     /// None once its device has gone.
     id: Option<Id>,
@@ -45,7 +44,6 @@ impl Listener {
         Ok(Self { id: Some(id), channel, address, waiting: Arc::default() })
     }
 
-    /// The address that it listens on.
     pub fn address(&self) -> SocketAddr {
         self.address
     }

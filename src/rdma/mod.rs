@@ -29,20 +29,17 @@ pub use {
     verbs::Channel,
 };
 
-/// Names a stream, until it is closed or reported [`Ended`](Happening::Ended).
+/// Names a stream, until it is closed or reported [`Ended`](StreamEvent::Ended).
 pub type StreamKey = usize;
 
 /// What [`Fabric::poll`] has to tell about a stream.
-pub enum Happening<'a> {
-    /// Its next bytes.
+pub enum StreamEvent<'a> {
     Bytes(&'a [u8]),
     /// [`Fabric::write`] is due, even with nothing to write: it also returns credits.
     Writable,
-    /// It has ended, for this reason.
     Ended(&'a str),
 }
 
-/// How much a [`Fabric`] is to provide for.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
     /// Streams on one device, as far as the device goes.

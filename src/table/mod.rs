@@ -57,18 +57,15 @@ impl<V: Copy> Table<V> {
         Self { entries: MappedVec::new(), buckets, mask: BUCKETS_MIN - 1, seed }
     }
 
-    /// The number of entries.
     #[inline]
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// Whether there is no entry.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    /// The position of `id`.
     #[inline(always)]
     pub fn find(&self, id: LockId) -> Option<usize> {
         let mut position = self.buckets[self.bucket_of(id)];
@@ -82,7 +79,6 @@ impl<V: Copy> Table<V> {
         None
     }
 
-    /// The id at a position.
     #[inline]
     pub fn id_at(&self, position: usize) -> LockId {
         self.entries[position].id
@@ -103,7 +99,6 @@ impl<V: Copy> Table<V> {
         position
     }
 
-    /// Removes the entry at a position.
     #[inline(always)]
     pub fn remove(&mut self, position: usize) {
         *self.link_to(position) = self.entries[position].next;

@@ -8,12 +8,11 @@ use std::time::{Duration, Instant};
 use super::sending::Sending;
 use super::{Endpoint, Lane, Outbox, PeerId, TURN_SENDS, Transport};
 use crate::model::limits::HANDSHAKE_TIMEOUT;
-use crate::rdma::{Fabric, Happening, Incoming};
+use crate::rdma::{Fabric, Incoming, StreamEvent};
 
 /// Each turn polls the completion queue beside the sockets. To sleep, it arms the queue and waits
 /// in the sockets' loop, which watches the fabric's descriptor as it does the doorbell.
 pub struct Dual<T> {
-    /// The sockets' loop.
     pub tcp: T,
     fabric: Option<Fabric>,
     /// By stream, while the endpoint knows of it.
@@ -72,14 +71,14 @@ impl<T: Transport> Transport for Dual<T> {
         if rung {
             fabric.read_events();
         }
-        fabric.poll(|key, happening| {
+        fabric.poll(|key, event| {
             let peer = Lane::Rdma.peer(key);
-            match happening {
-                Happening::Bytes(bytes) if !out.is_closing(peer) => {
+            match event {
+                StreamEvent::Bytes(bytes) if !out.is_closing(peer) => {
                     endpoint.handle_bytes(peer, bytes, out)
                 }
-                Happening::Bytes(_) | Happening::Writable => _ = out.to(peer),
-                Happening::Ended(_) => {
+                StreamEvent::Bytes(_) | StreamEvent::Writable => _ = out.to(peer),
+                StreamEvent::Ended(_) => {
                     self.sending[key] = None;
                     out.forget(peer, endpoint);
                 }

@@ -30,7 +30,6 @@ struct Connection {
     queued: bool,
 }
 
-/// See the module.
 pub struct Epoll {
     poll: Poll,
     events: Events,
@@ -42,7 +41,6 @@ pub struct Epoll {
 }
 
 impl Epoll {
-    /// An event loop that `doorbell` wakes.
     pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
         let mut epoll = Self {
             poll: Poll::new()?,

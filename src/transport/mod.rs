@@ -43,7 +43,6 @@ impl Lane {
 
 /// One thread's connections. A turn is `wait`, `receive`, the caller's own work, and `send`.
 pub trait Transport {
-    /// Takes a connection on.
     fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId>;
 
     /// Makes a descriptor's becoming readable count as the doorbell. It must outlive the loop.

@@ -14,14 +14,11 @@ pub enum Verdict {
     GiveUp,
 }
 
-/// From a session to the control thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ControlRequest {
     /// Renew the lease. The answer repeats the number.
     Heartbeat(u64),
-    /// Change the backup.
     SetBackup(Backup),
-    /// Pass a verdict on a failed session.
     Conclude(SessionId, Verdict),
     /// End the session with no recovery.
     Close,
@@ -58,7 +55,6 @@ impl Message<'_> for ControlRequest {
     }
 }
 
-/// From the control thread to a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ControlReply {
     /// The heartbeat with this number renewed the lease.
@@ -69,9 +65,7 @@ pub enum ControlReply {
     BackupSet(Backup),
     /// A verdict on this session is durable, or was refused.
     Concluded(SessionId, Verdict, Result<(), Refusal>),
-    /// The session has closed cleanly.
     Closed,
-    /// The session has failed.
     Failed,
     /// A session that named this node as its backup has failed (B1).
     NodeFailed(SessionId, NodeId),

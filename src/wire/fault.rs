@@ -9,7 +9,6 @@ use super::{Frame, Message, Opcode};
 /// What was wrong. Every fault but `UnknownOpcode` ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, thiserror::Error)]
 #[repr(u16)]
-#[allow(missing_docs)]
 pub enum Fault {
     #[error("a frame has an opcode that this connection does not take")]
     UnknownOpcode = 1,
@@ -44,7 +43,6 @@ pub enum Fault {
 /// The frame that carries a [`Fault`]. Its body says the same in words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rejection {
-    /// What was wrong.
     pub fault: Fault,
     /// For `NodeInUse`, how long the other session could last if it is dead. Zero if it shows
     /// no sign of life, so that only the server's own delays keep it.

@@ -9,7 +9,6 @@ use crate::model::{LockId, Mode};
 /// What a frame says. The variants of the message types say what each means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
-#[allow(missing_docs)]
 pub enum Opcode {
     Hello = 0x01,
     Welcome = 0x02,
@@ -94,10 +93,8 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// The size of a header.
     pub const BYTES: usize = size_of::<Self>();
 
-    /// The opcode, if this version knows it.
     #[inline]
     pub fn opcode(&self) -> Result<Opcode, Fault> {
         Opcode::try_read_from_bytes(&[self.opcode]).map_err(|_| Fault::UnknownOpcode)
@@ -194,9 +191,7 @@ pub fn split_frame<'a>(bytes: &mut &'a [u8]) -> Option<(&'a Frame, &'a [u8])> {
 
 /// Something that travels as one frame.
 pub trait Message<'a>: Sized {
-    /// Appends the frame to `output`.
     fn encode(&self, output: &mut Vec<u8>);
 
-    /// Reads the message that a frame carries.
     fn decode(frame: &Frame, body: &'a [u8]) -> Result<Self, Fault>;
 }

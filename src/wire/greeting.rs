@@ -4,10 +4,8 @@ use super::{Credential, Fault, Frame, Hello, Message, Opcode, Rejection};
 use crate::auth::{Denial, Expectation, KeyRing, Nonce, Nonces, Scope};
 
 /// Lets no word of a server's through until it has proved itself, if the client has keys.
-#[derive(Default)]
 pub enum Greeting {
     /// There are no keys, or the server has proved itself.
-    #[default]
     Trusting,
     /// The challenge is due.
     Opened { keys: KeyRing, scope: Scope, hello: Vec<u8>, nonce: Nonce },
@@ -18,16 +16,13 @@ pub enum Greeting {
 /// What a frame was to the handshake.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Heard {
-    /// A step on the way.
     Step,
-    /// The answer to the `Hello`.
     Answer,
     /// A rejection from a server that has not proved itself, so it says nothing about a session.
-    Hearsay(Fault),
+    Unproven(Fault),
 }
 
 impl Greeting {
-    /// Sends `hello`.
     pub fn open(
         hello: Hello,
         keys: Option<KeyRing>,
@@ -44,7 +39,7 @@ impl Greeting {
         })
     }
 
-    /// Takes the server's next frame. After an error or hearsay, the connection is to be dropped.
+    /// Takes the server's next frame. After an error or `Unproven`, the connection is to be dropped.
     /// But [`Denial::NoSharedKey`] changes nothing, so the frame may be heard again with new keys.
     pub fn hear(
         &mut self,
@@ -57,7 +52,7 @@ impl Greeting {
             return if is_challenge { Err(Denial::KeyNeeded) } else { Ok(Heard::Answer) };
         }
         if let Ok(Rejection { fault, .. }) = Rejection::decode(frame, body) {
-            return Ok(Heard::Hearsay(fault));
+            return Ok(Heard::Unproven(fault));
         }
         *self = match (&*self, Credential::decode(frame, body)) {
             (Self::Opened { keys, scope, hello, nonce }, Ok(Credential::Challenge(challenge))) => {

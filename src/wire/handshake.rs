@@ -11,16 +11,13 @@ use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Backup, ClusterId, Epoch, NodeId, SessionId, Token};
 
-/// The protocol version that this build speaks.
 const VERSION: u16 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
 
 /// Which of a server's threads a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// The control thread.
     Control,
-    /// The shard with this index.
     Shard(usize),
 }
 
@@ -33,7 +30,6 @@ impl Route {
         }
     }
 
-    /// The inverse of [`number`](Self::number).
     pub fn numbered(number: usize) -> Self {
         number.checked_sub(1).map_or(Self::Control, Self::Shard)
     }
@@ -48,34 +44,26 @@ pub enum Role {
         node: NodeId,
         /// A random number that the session's later connections repeat.
         key: u64,
-        /// Who has its unflushed writes.
         backup: Backup,
-        /// Its lease.
         lease: Duration,
         /// How long it may leave a recall unanswered before it is evicted.
         recall_timeout: Option<Duration>,
     },
-    /// Be a connection of an existing session.
     Attach {
-        /// The session.
         session: SessionId,
-        /// Its node.
         node: NodeId,
         /// The key that it joined with.
         key: u64,
-        /// The cluster that it joined.
         cluster: ClusterId,
         /// The highest epoch that it has seen.
         epoch: Epoch,
         /// To a shard: the highest token that it has had from there.
         seen: Token,
     },
-    /// Ask an operator's questions.
     Operator,
 }
 
 impl Role {
-    /// The key that it takes.
     pub fn scope(self) -> Scope {
         match self {
             Self::Join { node: 0, .. } => Scope::Temporary,
@@ -89,9 +77,7 @@ impl Role {
 /// A client's first frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
-    /// The thread that it is for.
     pub route: Route,
-    /// What it wants there.
     pub role: Role,
 }
 
@@ -213,15 +199,11 @@ impl<'a> Message<'a> for Credential<'a> {
 /// A server's answer to a [`Hello`] that it accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Welcome {
-    /// The server's cluster.
     pub cluster: ClusterId,
-    /// The server's epoch.
     pub epoch: Epoch,
-    /// How many shards it has.
     pub shards: usize,
     /// The connection's session; zero for an operator.
     pub session: SessionId,
-    /// That session's node.
     pub node: NodeId,
 }
 

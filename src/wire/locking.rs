@@ -7,20 +7,15 @@ use crate::model::{Grant, LockId, Mode, Refusal, SessionId, Token, Value};
 /// The terms of an ordinary request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ask {
-    /// The mode wanted.
     pub mode: Mode,
-    /// Refuse rather than queue.
     pub nowait: bool,
-    /// Send the value block with the grant.
     pub want_value: bool,
-    /// Say so if the request has to wait.
     pub tell_queued: bool,
 }
 
 impl Ask {
     const FLAGS: Flags = Flags::NOWAIT.union(Flags::WANT_VALUE).union(Flags::TELL_QUEUED);
 
-    /// A request that waits, silently, and wants no value.
     pub const fn new(mode: Mode) -> Self {
         Self { mode, nowait: false, want_value: false, tell_queued: false }
     }
@@ -46,7 +41,6 @@ impl Ask {
 /// A release or a downgrade (G8).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lowering<'a> {
-    /// The lock.
     pub lock: LockId,
     /// Names the hold, ordinary or inherited.
     pub token: Token,
@@ -56,20 +50,15 @@ pub struct Lowering<'a> {
     pub settled: bool,
     /// Answer with `Confirmed`.
     pub confirm: bool,
-    /// A new value block.
     pub value: Option<&'a Value>,
 }
 
 /// A hold that a client believes in, said again on a new connection (S4).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Restatement {
-    /// The lock.
     pub lock: LockId,
-    /// The mode held.
     pub mode: Mode,
-    /// The hold's token.
     pub token: Token,
-    /// For an inherited hold, the failed session.
     pub inherited_from: Option<SessionId>,
     /// An inherited hold that was downgraded as settled.
     pub settled: bool,
@@ -78,24 +67,19 @@ pub struct Restatement {
     pub ask: Option<Ask>,
 }
 
-/// From a session to a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ShardRequest<'a> {
     /// Take or upgrade a lock.
     Acquire(LockId, Ask),
-    /// Release or downgrade a hold.
     Lower(Lowering<'a>),
     /// Withdraw the ordinary request on a lock, or the claim that names this session.
     Cancel(LockId, Option<SessionId>),
     /// Take over a failed session's hold (B3).
     Claim {
-        /// The lock.
         lock: LockId,
-        /// The failed session.
         from: SessionId,
         /// The mode to take if the server cannot know the orphan's.
         mode: Mode,
-        /// Say so if the claim has to wait.
         tell_queued: bool,
     },
     /// Keep a hold from an earlier connection.
@@ -104,7 +88,6 @@ pub enum ShardRequest<'a> {
     Unsettled(SessionId),
     /// All holds, requests and claims have been restated.
     Restated,
-    /// Asks for a sign of life.
     Ping,
 }
 
@@ -112,11 +95,8 @@ pub enum ShardRequest<'a> {
 /// is meant, and whose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ShardReply {
-    /// A request or claim was granted.
     Granted(Grant),
-    /// A request or claim was refused.
     Refused(LockId, Option<SessionId>, Refusal),
-    /// A request or claim has to wait.
     Queued(LockId, Option<SessionId>),
     /// A hold blocks a request for this mode (G4).
     Recall(LockId, Option<SessionId>, Mode),
@@ -124,7 +104,6 @@ pub enum ShardReply {
     Confirmed(LockId, Token),
     /// Answers `Restated`.
     Ready,
-    /// Answers `Ping`.
     Pong,
 }
 

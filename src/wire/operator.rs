@@ -25,7 +25,6 @@ impl<'de, T: std::str::FromStr<Err: std::fmt::Display>> Deserialize<'de> for Tex
 /// A question or an order. It is answered by any number of rows and one end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "query", rename_all = "kebab-case", deny_unknown_fields)]
-#[allow(missing_docs)]
 pub enum Query {
     /// To control: one [`Status`].
     Status,
@@ -64,7 +63,6 @@ impl Message<'_> for Query {
     }
 }
 
-/// One frame of an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answer<'a> {
     /// A JSON object.
@@ -95,25 +93,18 @@ impl<'a> Message<'a> for Answer<'a> {
     }
 }
 
-/// The body of a row or a query.
 pub fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("these types have no way to fail")
 }
 
-/// The server as a whole.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Shards.
     pub shards: usize,
-    /// Live sessions.
     pub sessions: usize,
-    /// Locks in all shards.
     pub locks: usize,
     /// Requests and claims that wait.
     pub waiters: usize,
-    /// Marked locks.
     pub marks: usize,
-    /// Recoveries that are open.
     pub open_recoveries: usize,
     /// Failures whose marks the server cannot name, and which nobody has acknowledged.
     pub knowledge_lost: usize,
@@ -123,7 +114,6 @@ pub struct Status {
     pub grace: bool,
     /// The cluster id, in hexadecimal.
     pub cluster: String,
-    /// The epoch.
     pub epoch: Text<u64>,
     /// Why the record cannot be written, while it cannot.
     pub record_error: Option<String>,
@@ -132,29 +122,21 @@ pub struct Status {
 /// A shard's load, and its counts since the epoch began.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardRow {
-    /// Its index.
     pub shard: usize,
-    /// Locks.
     pub locks: usize,
     /// Locks at which it refuses new ones.
     pub locks_max: usize,
     /// Requests and claims that wait.
     pub waiters: usize,
-    /// Marked locks.
     pub marks: usize,
     /// Frames about a lock, releases included.
     pub requests: u64,
     /// Grants, upgrades and granted claims.
     pub grants: u64,
-    /// Granted claims.
     pub claims: u64,
-    /// Requests that had to wait.
     pub queued: u64,
-    /// Recalls.
     pub recalls: u64,
-    /// Refusals of any kind.
     pub refusals: u64,
-    /// Refusals because of a limit.
     pub limit_refusals: u64,
     /// Time spent on requests, without the spinning between them.
     pub busy_us: u64,
@@ -164,7 +146,6 @@ pub struct ShardRow {
     pub waits: Vec<u64>,
 }
 
-/// A lock that requests wait for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ContentionRow {
     /// The lock, with only its first holder and its first waiter.
@@ -179,33 +160,23 @@ impl ContentionRow {
     pub const STUCK_MS: u64 = 1000;
 }
 
-/// A live session.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeRow {
-    /// Its node.
     pub node: NodeId,
-    /// Its id.
     pub session: Text<SessionId>,
     /// `joining`, `live`, `disconnected`, `restating`, `evicted` or `ending`.
     pub state: String,
-    /// Its backup node.
     pub backup: Option<NodeId>,
-    /// Whether it has declared that it writes through.
     pub write_through: bool,
-    /// Its lease.
     pub lease_ms: u64,
-    /// What is left of its lease.
     pub lease_left_ms: u64,
 }
 
 /// A failure that the server remembers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecoveryRow {
-    /// The failed session.
     pub session: Text<SessionId>,
-    /// Its node.
     pub node: NodeId,
-    /// The backup that it named.
     pub backup: Option<NodeId>,
     /// `open`; `reprieve`, when closed but protecting what a failed heir held; or `closed`.
     pub state: String,
@@ -213,7 +184,6 @@ pub struct RecoveryRow {
     pub left_ms: Option<u64>,
     /// Whether the server does not know all of its orphans.
     pub blind: bool,
-    /// Whether the backup has said `done`.
     pub done: bool,
     /// Whether it may still have marks.
     pub marked: bool,
@@ -224,19 +194,13 @@ pub struct RecoveryRow {
 /// A lock. Each list stops at [`LockRow::LIST_MAX`] entries; the counts do not.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LockRow {
-    /// Its id.
     pub lock: Text<LockId>,
-    /// The shard that owns it.
     pub shard: usize,
-    /// Who holds it.
     pub holders: Vec<HolderRow>,
     /// Who waits, in order, then waiting claims.
     pub waiters: Vec<WaiterRow>,
-    /// The failures that have marked it.
     pub marks: Vec<MarkRow>,
-    /// How many hold it.
     pub holder_count: usize,
-    /// How many wait.
     pub waiter_count: usize,
     /// The failed session whose recovery holds ordinary requests back.
     pub blocked_by: Option<Text<SessionId>>,
@@ -249,46 +213,32 @@ impl LockRow {
     pub const LIST_MAX: usize = 100;
 }
 
-/// A hold.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HolderRow {
-    /// The holder's node.
     pub node: NodeId,
-    /// The holder.
     pub session: Text<SessionId>,
-    /// The mode held.
     pub mode: Text<Mode>,
-    /// The token.
     pub token: Text<Token>,
     /// Time since it was granted or first restated, to a tenth of a second.
     pub held_ms: u64,
     /// The strongest mode that it has been recalled for.
     pub recalled: Option<Text<Mode>>,
-    /// For an inherited hold, the failed session.
     pub inherited_from: Option<Text<SessionId>>,
 }
 
-/// A waiting request or claim.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WaiterRow {
-    /// The waiter's node.
     pub node: NodeId,
-    /// The waiter.
     pub session: Text<SessionId>,
-    /// The mode wanted.
     pub mode: Text<Mode>,
-    /// Time since it asked.
     pub waited_ms: u64,
     /// For a claim, the session that it names.
     pub claims: Option<Text<SessionId>>,
 }
 
-/// One failure's mark on a lock.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MarkRow {
-    /// The failed session's node.
     pub node: NodeId,
-    /// The failed session.
     pub session: Text<SessionId>,
     /// Whether its backup holds the lock or can still claim it.
     pub claimable: bool,

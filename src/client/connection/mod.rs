@@ -1,6 +1,6 @@
 //! The poll-driven client.
 
-pub mod servers;
+pub mod resolve;
 mod sockets;
 
 use std::fmt;
@@ -12,7 +12,7 @@ use super::{Config, Error, Event, Held, Release, Request};
 use crate::auth::Nonces;
 use crate::model::{Backup, LockId, Mode, NodeId, SessionId, Time};
 use crate::wire::Verdict;
-use servers::resolve_servers;
+use resolve::resolve_servers;
 use sockets::Sockets;
 
 /// One session, for a host with an event loop of its own. It starts no thread, takes no mutex and
@@ -50,7 +50,7 @@ use sockets::Sockets;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Connection {
-    machine: Machine,
+    pub(super) machine: Machine,
     sockets: Sockets,
 }
 
@@ -58,7 +58,7 @@ impl Connection {
     /// Joins, and blocks until the session is ready. The first event is [`Event::Ready`].
     pub fn connect(config: impl Into<Config>) -> Result<Self, Error> {
         let mut connection = Self::start(config)?;
-        while !connection.machine.has_settled_in() {
+        while !connection.machine.is_past_joining() {
             connection.exchange(Self::until_deadline)?;
         }
         match connection.machine.failure() {
@@ -214,10 +214,6 @@ impl Connection {
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.machine.next_event()
-    }
-
-    pub(super) fn valid_until(&self) -> Time {
-        self.machine.valid_until()
     }
 
     fn until_deadline(&mut self) -> Duration {

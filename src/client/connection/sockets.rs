@@ -15,7 +15,7 @@ use crate::auth::Keys;
 use crate::client::core::{Action, Machine};
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Time};
-use crate::rdma::{Fabric, Happening, Sizing, StreamKey};
+use crate::rdma::{Fabric, Sizing, StreamEvent, StreamKey};
 use crate::wire::Route;
 
 const READ_BYTES: usize = 64 << 10;
@@ -154,7 +154,7 @@ impl Sockets {
 
     fn read_fabric(&mut self, machine: &mut Machine, now: Time) {
         let Some(fabric) = &mut self.fabric else { return };
-        fabric.poll(|key, happening| {
+        fabric.poll(|key, event| {
             let found = self.open.iter_mut().enumerate().find_map(|(number, link)| match link {
                 Some((server, Link::Rdma(stream))) if *stream == Some(key) => {
                     Some((number, *server, stream))
@@ -162,16 +162,16 @@ impl Sockets {
                 _ => None,
             });
             let (number, server, stream) = found.expect("a closed stream is not reported");
-            if let Happening::Ended(_) = happening {
+            if let StreamEvent::Ended(_) = event {
                 *stream = None;
             }
             let route = Route::numbered(number);
-            match happening {
+            match event {
                 // What came earlier in this batch has made the machine drop the connection.
                 _ if machine.is_dropping(route) => {}
-                Happening::Bytes(bytes) => machine.handle_bytes(route, bytes, now),
-                Happening::Writable => {}
-                Happening::Ended(cause) => close(machine, route, server, &cause),
+                StreamEvent::Bytes(bytes) => machine.handle_bytes(route, bytes, now),
+                StreamEvent::Writable => {}
+                StreamEvent::Ended(cause) => close(machine, route, server, &cause),
             }
         });
         self.act(machine);

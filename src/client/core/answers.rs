@@ -1,39 +1,33 @@
 //! What the shards say, turned into beliefs and events.
 
 use super::Machine;
-use super::ledger::{Hold, Key, Pending};
+use super::ledger::{Hold, HoldKey, PendingRequest};
 use super::link::Unconfirmed;
 use crate::client::{Event, Release};
-use crate::model::{Grant, Mode, ModeSet, Refusal, Time, Value};
-use crate::wire::{Fault, Message, Rejection, Route, ShardReply, split_frame};
+use crate::model::{Grant, Mode, ModeSet, Refusal, Value};
+use crate::wire::{Route, ShardReply};
 
 impl Machine {
-    /// Acts on a shard's next frame.
     #[inline(always)]
     pub(super) fn read_answer(&mut self, shard: usize) -> Option<Event> {
-        let link = &mut self.shards[shard];
-        let mut unread = link.input.unread();
-        let (frame, body) = split_frame(&mut unread)?;
-        let reply = ShardReply::decode(frame, body)
-            .map_err(|fault| Rejection::decode(frame, body).map_err(|_| fault));
-        link.input.take(link.input.unread().len() - unread.len());
-        match reply {
+        let link = &mut self.routes[Route::Shard(shard)];
+        match link.read()? {
             Ok(ShardReply::Granted(grant)) => {
                 link.seen = link.seen.max(grant.token);
                 self.handle_granted(shard, grant)
             }
             Ok(ShardReply::Confirmed(..)) => link.unconfirmed.pop_front()?.take_event(),
             Ok(ShardReply::Refused(lock, from, reason)) => {
-                self.handle_refused(Key { lock, from }, reason)
+                self.handle_refused(HoldKey { lock, from }, reason)
             }
             Ok(ShardReply::Queued(lock, inherited_from)) => {
                 Some(Event::Queued { lock, inherited_from })
             }
             Ok(ShardReply::Recall(lock, from, wanted)) => {
-                self.handle_recall(Key { lock, from }, wanted)
+                self.handle_recall(HoldKey { lock, from }, wanted)
             }
             Ok(ShardReply::Ready | ShardReply::Pong) => {
-                link.unanswered = link.unanswered.saturating_sub(1);
+                link.handle_pong();
                 None
             }
             Err(unexpected) => {
@@ -50,21 +44,11 @@ impl Machine {
         event
     }
 
-    #[cold]
-    fn handle_unexpected(&mut self, route: Route, frame: Result<Rejection, Fault>) {
-        match frame {
-            Ok(rejection) => self.handle_rejection(route, rejection),
-            // A later server may send notices that this client does not know.
-            Err(Fault::UnknownOpcode) => {}
-            Err(fault) => self.fail_link(route, &fault.to_string()),
-        }
-    }
-
     #[inline(always)]
     fn handle_granted(&mut self, shard: usize, grant: Grant) -> Option<Event> {
         let Grant { lock, mode, token, inherited_from: from, .. } = grant;
-        let key = Key { lock, from };
-        if !self.withdrawn.is_empty() && self.withdrawn.contains_key(&key) {
+        let key = HoldKey { lock, from };
+        if self.withdrawals.is_under_way(key) {
             return self.give_back(shard, key, grant);
         }
         let pending = self.ledger.update(key, |entry| {
@@ -79,7 +63,7 @@ impl Machine {
         }
         let value = self.redo_overtaken(shard, key, grant);
         let value = value.filter(|_| pending.ask.want_value).or(grant.value);
-        self.notices.push_back(Event::Granted {
+        self.events.push_back(Event::Granted {
             grant: Grant { value, ..grant },
             context: pending.context,
         });
@@ -90,10 +74,11 @@ impl Machine {
     /// token (G8). So what they said is said again under the new one, and the host is told that
     /// they came first, which has the same outcome. Returns the value that they wrote.
     #[cold]
-    fn redo_overtaken(&mut self, shard: usize, key: Key, grant: Grant) -> Option<Value> {
+    fn redo_overtaken(&mut self, shard: usize, key: HoldKey, grant: Grant) -> Option<Value> {
         let mut again = Release::new();
-        for overtaken in self.shards[shard].unconfirmed.iter_mut().filter(|it| it.key == key) {
-            self.notices.extend(overtaken.take_event());
+        let unconfirmed = &mut self.routes[Route::Shard(shard)].unconfirmed;
+        for overtaken in unconfirmed.iter_mut().filter(|it| it.key == key) {
+            self.events.extend(overtaken.take_event());
             again.settled |= overtaken.settled;
             again.value = overtaken.value.as_deref().copied().or(again.value);
         }
@@ -105,7 +90,7 @@ impl Machine {
 
     /// Undoes a grant that won the race against its cancel (G5).
     #[cold]
-    fn give_back(&mut self, shard: usize, key: Key, grant: Grant) -> Option<Event> {
+    fn give_back(&mut self, shard: usize, key: HoldKey, grant: Grant) -> Option<Event> {
         if self.ledger.get(key).pending.is_some_and(|pending| pending.raced) {
             self.redo_overtaken(shard, key, grant);
         }
@@ -121,35 +106,34 @@ impl Machine {
         self.handle_refused(key, Refusal::Cancelled)
     }
 
-    pub(super) fn handle_refused(&mut self, key: Key, reason: Refusal) -> Option<Event> {
+    pub(super) fn handle_refused(&mut self, key: HoldKey, reason: Refusal) -> Option<Event> {
         let pending = self.ledger.update(key, |entry| entry.pending.take())?;
         if reason == Refusal::TooLate {
             self.unsettled.extend(key.from);
         }
-        let withdrawn = self.withdrawn.remove(&key);
+        let withdrawn = self.withdrawals.finish(key);
         let reason = withdrawn.filter(|_| reason == Refusal::Cancelled).unwrap_or(reason);
         if let (Some(from), Refusal::Cancelled | Refusal::Timeout | Refusal::Limit) =
             (key.from, reason)
         {
-            self.retract_done(from, reason);
+            let refused = |()| Event::Done { session: from, result: Err(reason) };
+            self.events.extend(self.verdicts.retract_done(from).map(refused));
         }
         self.finish_request(key, pending);
-        let Key { lock, from: inherited_from } = key;
+        let HoldKey { lock, from: inherited_from } = key;
         Some(Event::Refused { lock, inherited_from, reason, context: pending.context })
     }
 
     #[inline]
-    fn finish_request(&mut self, key: Key, pending: Pending) {
-        if pending.deadline != Time::NEVER {
-            self.timeouts.remove(&(pending.deadline, key));
-        }
+    fn finish_request(&mut self, key: HoldKey, pending: PendingRequest) {
+        self.withdrawals.clear_timeout(key, pending.deadline);
         if key.from.is_some() {
             self.send_verdicts();
         }
     }
 
     /// A recall may cross the release that answers it, and a reconnect repeats it.
-    fn handle_recall(&mut self, key: Key, wanted: Mode) -> Option<Event> {
+    fn handle_recall(&mut self, key: HoldKey, wanted: Mode) -> Option<Event> {
         let is_news = self.ledger.update(key, |entry| {
             let hold = entry.hold.as_mut();
             hold.is_some_and(|it| !it.mode.fits(wanted) && it.recalled.insert_uncovered(wanted))
@@ -161,7 +145,7 @@ impl Machine {
 impl Unconfirmed {
     #[inline]
     fn take_event(&mut self) -> Option<Event> {
-        let (Key { lock, from: inherited_from }, context) = (self.key, self.report.take()?);
+        let (HoldKey { lock, from: inherited_from }, context) = (self.key, self.report.take()?);
         Some(match self.keep {
             None => Event::Released { lock, inherited_from, context },
             Some(_) => Event::Downgraded { lock, inherited_from, context },

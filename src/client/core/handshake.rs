@@ -1,136 +1,126 @@
 //! Opening a connection, and what to make of the server's answer.
 
-use std::time::Duration;
+use std::fmt::Display;
 
-use super::link::{Link, State};
 use super::{Action, Machine, Phase};
-use crate::auth::Denial;
-use crate::client::{Error, Event};
+use crate::auth::{Denial, KeyRing, Nonces};
+use crate::client::{Config, Error, Event};
+use crate::model::NodeId;
 use crate::wire::{
-    Fault, Greeting, Heard, Hello, Message, Opcode, Redirect, Rejection, Role, Route, Welcome,
-    split_frame,
+    Fault, Greeting, Heard, Hello, Message, Redirect, Rejection, Role, Route, Welcome,
 };
 
-/// However long the lease, a handshake gets no longer than this.
-const HANDSHAKE_PATIENCE_MAX: Duration = Duration::from_secs(2);
-/// Added to a rival's lease, for its failure to be declared and recorded.
-const RIVAL_SLACK: Duration = Duration::from_secs(1);
+/// Who the session says it is, and how it proves that.
+pub struct Credentials {
+    join: Role,
+    node: Option<NodeId>,
+    attach_key: u64,
+    keys: Option<KeyRing>,
+    nonces: Nonces,
+    /// Handshakes that have failed over keys since the last welcome.
+    denials: usize,
+}
+
+impl Credentials {
+    pub fn new(config: &Config, key: u64, nonces: Nonces) -> Self {
+        let Config { node, backup, lease, recall_timeout, .. } = *config;
+        let join = Role::Join { node: node.unwrap_or(0), key, backup, lease, recall_timeout };
+        let keys = config.keys.as_ref().map(KeyRing::of);
+        Self { join, node, attach_key: key, keys, nonces, denials: 0 }
+    }
+
+    pub fn node(&self) -> Option<NodeId> {
+        self.node
+    }
+}
 
 impl Machine {
     pub(super) fn connect(&mut self, route: Route) {
-        let Self { key, ref config, .. } = *self;
-        let role = match self.welcome {
-            Some(Welcome { session, node, cluster, epoch, .. }) => {
-                let seen = self.link(route).seen;
-                Role::Attach { session, node, key, cluster, epoch, seen }
-            }
-            None => {
-                let crate::Config { node, backup, lease, recall_timeout, .. } = *config;
-                let node = node.unwrap_or(0);
-                Role::Join { node, key, backup, lease, recall_timeout }
-            }
-        };
-        let give_up_at = self.now + HANDSHAKE_PATIENCE_MAX.min(config.lease / 5);
-        let (hello, mut output) = (Hello { route, role }, Vec::new());
-        let greeting = Greeting::open(hello, self.keys.clone(), &mut self.nonces, &mut output);
-        let link = self.link_mut(route);
-        link.state = State::Greeting { give_up_at };
-        (link.greeting, link.reloaded_keys, link.output.bytes) = (greeting, false, output);
-        self.actions.push_back(Action::Connect(route, self.directory.current()));
+        let Credentials { join, attach_key, keys, nonces, .. } = &mut self.credentials;
+        let link = &mut self.routes[route];
+        let role =
+            self.welcome.map_or(*join, |Welcome { session, node, cluster, epoch, .. }| {
+                Role::Attach { session, node, key: *attach_key, cluster, epoch, seen: link.seen }
+            });
+        link.greet(self.now, |out| {
+            Greeting::open(Hello { route, role }, keys.clone(), nonces, out)
+        });
+        self.actions.push_back(Action::Connect(route, self.servers.current()));
     }
 
     /// Goes on with the handshakes that asked for [`Action::ReloadKeys`].
     pub fn handle_keys_reloaded(&mut self) {
-        for route in self.routes() {
-            if let State::Greeting { .. } = self.link(route).state {
-                self.read_welcome(route);
+        self.routes().for_each(|route| self.continue_handshake(route));
+    }
+
+    pub(super) fn continue_handshake(&mut self, route: Route) {
+        let link = &mut self.routes[route];
+        match link.hear_greeting() {
+            None | Some(Ok(Heard::Step)) => {}
+            Some(Ok(Heard::Answer)) => self.read_welcome(route),
+            Some(Ok(Heard::Unproven(Fault::Denied))) => self.handle_denial(route, &Fault::Denied),
+            Some(Ok(Heard::Unproven(fault))) => self.fail_link(route, &fault.to_string()),
+            Some(Err(Denial::NoSharedKey(_))) if link.may_reload_keys() => {
+                self.actions.push_back(Action::ReloadKeys);
             }
+            Some(Err(denial)) => self.handle_denial(route, &denial),
         }
     }
 
-    pub(super) fn read_welcome(&mut self, route: Route) {
-        use Opcode::{Challenge, Proof};
-        let Link { input, output, greeting, reloaded_keys, .. } = self.link_mut(route);
-        let mut unread = input.unread();
-        let expected = [Challenge, Proof, Opcode::Welcome, Opcode::Rejection, Opcode::Redirect];
-        if unread.first().is_some_and(|&first| expected.iter().all(|&it| it as u8 != first)) {
-            return self.fail_link(route, &Fault::NotHeirlock.to_string());
-        }
-        let Some((frame, body)) = split_frame(&mut unread) else { return };
-        match greeting.hear(frame, body, &mut output.bytes) {
-            Ok(Heard::Answer) => {}
-            Ok(Heard::Step) => {
-                input.take(input.unread().len() - unread.len());
-                return self.read_welcome(route);
-            }
-            Ok(Heard::Hearsay(fault @ Fault::Denied)) => return self.handle_denial(route, &fault),
-            Ok(Heard::Hearsay(fault)) => return self.fail_link(route, &fault.to_string()),
-            // The challenge stays unread, for a second try.
-            Err(Denial::NoSharedKey(_)) if !std::mem::replace(reloaded_keys, true) => {
-                return self.actions.push_back(Action::ReloadKeys);
-            }
-            Err(denial) => return self.handle_denial(route, &denial),
-        }
+    fn read_welcome(&mut self, route: Route) {
+        let (frame, body) = self.routes[route].take_frame().expect("it was heard");
         if let Ok(rejection) = Rejection::decode(frame, body) {
             return self.handle_rejection(route, rejection);
         }
         if let Ok(redirect) = Redirect::decode(frame, body) {
-            let cause = format!("{}: {redirect}", self.directory.current());
+            let cause = format!("{}: {redirect}", self.servers.current());
             return self.leave_for(&redirect.active, route, &cause);
         }
-        let welcome = Welcome::decode(frame, body);
-        input.take(input.unread().len() - unread.len());
-        match (welcome, route) {
+        match (Welcome::decode(frame, body), route) {
             (Err(fault), _) => self.fail_link(route, &fault.to_string()),
-            (Ok(welcome), Route::Control) => {
-                self.denials = 0;
-                self.handle_welcome(welcome);
-            }
+            (Ok(welcome), Route::Control) => self.handle_welcome(welcome),
             (Ok(welcome), Route::Shard(shard)) if Some(welcome) == self.welcome => {
-                self.bring_up(route);
+                self.routes[route].bring_up(self.now);
                 self.restate(shard);
             }
             (Ok(_), Route::Shard(_)) => self.fail_link(route, &Fault::WrongEpoch.to_string()),
         }
     }
 
-    pub(super) fn handle_rejection(&mut self, route: Route, rejection: Rejection) {
-        let fault = rejection.fault;
-        let joining = self.welcome.is_none();
-        match fault {
-            Fault::UnknownSession if route == Route::Control => self.handle_forgotten(),
-            Fault::Limit if joining => self.end(Event::Lost(Error::Refused(crate::Refusal::Limit))),
-            Fault::NodeInUse if joining => {
-                // Only a rival that seems alive for a whole lease, with no break, is one.
-                let seems_alive = !rejection.patience.is_zero();
-                if !(seems_alive && self.node_in_use) {
-                    let wait = if seems_alive {
-                        rejection.patience + RIVAL_SLACK
-                    } else {
-                        self.config.connect_timeout
-                    };
-                    self.phase = Phase::Joining(self.now + wait);
-                }
-                self.node_in_use = seems_alive;
-                self.disconnect(route);
+    fn handle_welcome(&mut self, welcome: Welcome) {
+        self.credentials.denials = 0;
+        match self.welcome {
+            // A deposed server may still answer; there is no going back to it (R5).
+            Some(known) if welcome.epoch < known.epoch => {
+                return self.fail_link(Route::Control, "the server has been deposed");
             }
-            Fault::UnknownSession | Fault::WrongEpoch | Fault::Limit | Fault::Version => {
-                self.fail_link(route, &fault.to_string());
-            }
-            // The server has found fault with what was said, and saying it again would not help.
-            _ => self.end(Event::Lost(Error::Protocol(fault.to_string()))),
+            Some(known) if welcome.epoch == known.epoch => {}
+            _ => self.enter_epoch(welcome),
         }
+        self.routes[Route::Control].bring_up(self.now);
+        self.restate_to_control();
+    }
+
+    fn enter_epoch(&mut self, welcome: Welcome) {
+        self.disconnect_shards();
+        self.routes.reshard(welcome.shards, self.lease.length());
+        self.joining.restart(self.now);
+        // The new server would take a close before the restatement for a failure.
+        if self.phase == Phase::Closing {
+            self.phase = Phase::Confirming;
+        }
+        self.welcome = Some(welcome);
     }
 
     /// One that is joining gives each server a chance. One that has joined keeps trying, since
     /// someone may be about to mend the keys.
-    fn handle_denial(&mut self, route: Route, cause: &dyn std::fmt::Display) {
-        let cause = format!("{}: {cause}", self.directory.current());
-        self.denials += 1;
-        if self.welcome.is_none() && self.denials >= self.directory.len() {
+    fn handle_denial(&mut self, route: Route, cause: &dyn Display) {
+        let cause = format!("{}: {cause}", self.servers.current());
+        self.credentials.denials += 1;
+        if self.welcome.is_none() && self.credentials.denials >= self.servers.len() {
             return self.end(Event::Lost(Error::Denied(cause)));
         }
-        if self.denials == 1 {
+        if self.credentials.denials == 1 {
             tracing::warn!(cause, "turned away");
         }
         self.fail_link(route, &cause);

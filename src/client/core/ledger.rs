@@ -8,7 +8,7 @@ use crate::wire::Ask;
 
 /// Names an ordinary hold, or the one inherited from a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
+pub struct HoldKey {
     pub lock: LockId,
     pub from: Option<SessionId>,
 }
@@ -16,7 +16,7 @@ pub struct Key {
 #[derive(Clone, Copy, Default)]
 pub struct Entry {
     pub hold: Option<Hold>,
-    pub pending: Option<Pending>,
+    pub pending: Option<PendingRequest>,
 }
 
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub struct Hold {
 
 /// An unanswered request or claim.
 #[derive(Clone, Copy)]
-pub struct Pending {
+pub struct PendingRequest {
     pub context: u64,
     pub deadline: Time,
     pub ask: Ask,
@@ -62,7 +62,7 @@ impl Ledger {
         self.entries
     }
 
-    pub fn get(&self, key: Key) -> Entry {
+    pub fn get(&self, key: HoldKey) -> Entry {
         let table = match key.from {
             None => Some(&self.ordinary),
             Some(from) => self.inherited.get(&from).map(|inheritance| &inheritance.table),
@@ -72,7 +72,7 @@ impl Ledger {
 
     /// Changes an entry, which exists while it has a hold or a request.
     #[inline(always)]
-    pub fn update<R>(&mut self, key: Key, change: impl FnOnce(&mut Entry) -> R) -> R {
+    pub fn update<R>(&mut self, key: HoldKey, change: impl FnOnce(&mut Entry) -> R) -> R {
         let (table, unanswered) = match key.from {
             None => (&mut self.ordinary, &mut 0),
             Some(from) => {
@@ -106,10 +106,10 @@ impl Ledger {
         self.inherited.get(&from).is_some_and(|inheritance| inheritance.unanswered > 0)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Key, &Entry)> {
-        let inherited = self.inherited.iter().map(|(&from, estate)| (Some(from), &estate.table));
+    pub fn iter(&self) -> impl Iterator<Item = (HoldKey, &Entry)> {
+        let inherited = self.inherited.iter().map(|(&from, it)| (Some(from), &it.table));
         [(None, &self.ordinary)].into_iter().chain(inherited).flat_map(|(from, table)| {
-            (0..table.len()).map(move |at| (Key { lock: table.id_at(at), from }, &table[at]))
+            (0..table.len()).map(move |at| (HoldKey { lock: table.id_at(at), from }, &table[at]))
         })
     }
 }

@@ -1,8 +1,8 @@
-//! What the host asks for: requests, claims, releases and cancels.
+//! What the host asks for: requests, claims, releases and downgrades.
 
 use super::Machine;
-use super::ledger::{Hold, Key, Pending};
-use super::link::{Link, Unconfirmed};
+use super::ledger::{Hold, HoldKey, PendingRequest};
+use super::link::Unconfirmed;
 use crate::client::{Error, Held, Release, Request};
 use crate::model::limits::{LOCKS_PER_SESSION_MAX, UNCONFIRMED_MAX};
 use crate::model::{LockId, Mode, Refusal, SessionId, Time, Token};
@@ -12,7 +12,7 @@ impl Machine {
     /// The ordinary hold on a lock, or the one inherited from a session.
     pub fn held(&self, lock: LockId, from: Option<SessionId>) -> Option<Held> {
         self.ledger
-            .get(Key { lock, from })
+            .get(HoldKey { lock, from })
             .hold
             .map(|Hold { mode, token, .. }| Held { mode, token })
     }
@@ -28,7 +28,7 @@ impl Machine {
     ) -> Result<(), Error> {
         self.check_open()?;
         let Request { ask, timeout, context } = request;
-        let key = Key { lock, from };
+        let key = HoldKey { lock, from };
         let full = self.ledger.len() >= LOCKS_PER_SESSION_MAX;
         let deadline = timeout.map_or(Time::NEVER, |timeout| now() + timeout);
         let sidestep = self.ledger.update(key, |entry| {
@@ -39,7 +39,7 @@ impl Machine {
                 return Err(Error::Refused(Refusal::Limit));
             }
             let repeats = entry.hold.is_some_and(|it| from.is_some() || it.mode.covers(ask.mode));
-            entry.pending = Some(Pending { context, deadline, ask, repeats, raced: false });
+            entry.pending = Some(PendingRequest { context, deadline, ask, repeats, raced: false });
             // Between PR and CW, by way of CR: neither covers the other (G3).
             let hold = entry.hold.as_mut().filter(|it| !repeats && !ask.mode.covers(it.mode));
             Ok(hold.map(|hold| hold.lower_to(Mode::ConcurrentRead)))
@@ -47,10 +47,8 @@ impl Machine {
         if let Some(token) = sidestep {
             self.send_lowering(key, token, Some(Mode::ConcurrentRead), Release::new());
         }
-        if deadline != Time::NEVER {
-            self.timeouts.insert((deadline, key));
-        }
-        if let Some(link) = self.link_of(lock) {
+        self.withdrawals.set_timeout(key, deadline);
+        if let Some(link) = self.routes.link_of(lock) {
             link.send(key.request(ask));
         }
         Ok(())
@@ -65,8 +63,8 @@ impl Machine {
         mut how: Release,
     ) -> Result<(), Error> {
         self.check_open()?;
-        let key = Key { lock, from: how.inherited_from };
-        let backlog = self.link_of(lock).map_or(0, |link| link.unconfirmed.len());
+        let key = HoldKey { lock, from: how.inherited_from };
+        let backlog = self.routes.link_of(lock).map_or(0, |link| link.unconfirmed.len());
         if backlog >= UNCONFIRMED_MAX && keep.is_some() {
             return Err(Error::Refused(Refusal::Limit));
         }
@@ -100,58 +98,17 @@ impl Machine {
         Ok(())
     }
 
-    /// Withdraws a request or a claim. Says whether there was one; if so it is refused.
-    pub fn cancel(&mut self, lock: LockId, from: Option<SessionId>) -> bool {
-        self.withdraw(Key { lock, from }, Refusal::Cancelled)
-    }
-
-    pub(super) fn withdraw(&mut self, key: Key, reason: Refusal) -> bool {
-        if self.ledger.get(key).pending.is_none() {
-            return false;
-        }
-        if self.withdrawn.contains_key(&key) {
-            return true;
-        }
-        match self.link_of(key.lock).filter(|link| link.is_up()) {
-            Some(link) => {
-                link.send(ShardRequest::Cancel(key.lock, key.from));
-                self.withdrawn.insert(key, reason);
-            }
-            None => self.refuse_unheard(key, reason),
-        }
-        true
-    }
-
-    /// Answers a shard's withdrawn requests here, its connection being gone.
-    pub(super) fn answer_withdrawn(&mut self, shard: usize) {
-        let shards = self.shards.len();
-        let on_shard = self.withdrawn.iter().filter(|(key, _)| key.lock.shard(shards) == shard);
-        for (key, reason) in on_shard.map(|(&key, &reason)| (key, reason)).collect::<Vec<_>>() {
-            self.refuse_unheard(key, reason);
-        }
-    }
-
-    /// Ends a request without the shard's word. It is not restated, so the shard drops it, and
-    /// any grant that it led to.
-    fn refuse_unheard(&mut self, key: Key, reason: Refusal) {
-        self.unsettled.extend(key.from);
-        let place = self.notices.len();
-        if let Some(refused) = self.handle_refused(key, reason) {
-            self.notices.insert(place, refused);
-        }
-    }
-
     #[inline(always)]
     pub(super) fn send_lowering(
         &mut self,
-        key: Key,
+        key: HoldKey,
         token: Token,
         keep: Option<Mode>,
         how: Release,
     ) {
         let Release { settled, ref value, confirm: report, .. } = how;
         let confirm = report.is_some() || settled || value.is_some();
-        let link = self.link_of(key.lock).expect("a hold came from a shard");
+        let link = self.routes.link_of(key.lock).expect("a hold came from a shard");
         let lock = key.lock;
         let lowering = Lowering { lock, token, keep, settled, confirm, value: value.as_ref() };
         link.send(ShardRequest::Lower(lowering));
@@ -160,16 +117,9 @@ impl Machine {
             link.unconfirmed.push_back(Unconfirmed { key, token, keep, settled, value, report });
         }
     }
-
-    /// There is none before the first welcome.
-    #[inline]
-    fn link_of(&mut self, lock: LockId) -> Option<&mut Link> {
-        let shard = lock.shard(self.shards.len());
-        self.shards.get_mut(shard)
-    }
 }
 
-impl Key {
+impl HoldKey {
     #[inline]
     pub(super) fn request(self, ask: Ask) -> ShardRequest<'static> {
         let Ask { mode, tell_queued, .. } = ask;

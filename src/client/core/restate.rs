@@ -1,21 +1,24 @@
-//! Telling a shard everything again, on a new connection (S4).
+//! Telling the server everything again, on a new connection (S4).
 
-use super::Machine;
-use super::ledger::{Entry, Key};
-use super::link::Link;
-use crate::model::Token;
-use crate::wire::{Message, Restatement, ShardRequest};
+use super::ledger::{Entry, HoldKey};
+use super::link::{Link, Unconfirmed};
+use super::{Machine, Phase};
+use crate::wire::{ControlRequest, Lowering, Restatement, Route, ShardRequest};
 
 /// A shard does not answer restated holds, so pings among them show that it is alive.
 const FRAMES_PER_PING: usize = 4096;
 
 impl Machine {
     pub(super) fn restate(&mut self, shard: usize) {
-        let shards = self.shards.len();
-        let link = &mut self.shards[shard];
-        for lowering in &link.unconfirmed {
-            lowering.request().encode(&mut link.output.bytes);
+        let shards = self.routes.shards().len();
+        let link = &mut self.routes[Route::Shard(shard)];
+        let unconfirmed = std::mem::take(&mut link.unconfirmed);
+        for &Unconfirmed { key, token, keep, settled, ref value, .. } in &unconfirmed {
+            let (lock, value) = (key.lock, value.as_deref());
+            let lowering = Lowering { lock, token, keep, settled, confirm: true, value };
+            link.send(ShardRequest::Lower(lowering));
         }
+        link.unconfirmed = unconfirmed;
         for &session in &self.unsettled {
             link.send(ShardRequest::Unsettled(session));
         }
@@ -23,28 +26,29 @@ impl Machine {
         for (count, (key, entry)) in (1..).zip(entries) {
             restate_entry(link, key, entry);
             if count % FRAMES_PER_PING == 0 {
-                link.ping();
+                link.ping(ShardRequest::Ping);
             }
         }
-        link.send(ShardRequest::Restated);
-        link.unanswered += 1;
+        link.ping(ShardRequest::Restated);
         self.check_ready();
     }
 
-    /// Drops every shard connection and makes ready for a new server's shards.
-    pub(super) fn reroute(&mut self, shards: usize) {
-        self.disconnect_shards();
-        let seen = self.shards.iter().map(|link| link.seen).max().unwrap_or(Token::new(0));
-        let fresh = (0..shards).map(|_| Link { seen, ..Link::new() }).collect();
-        let old = std::mem::replace(&mut self.shards, fresh);
-        for lowering in old.into_iter().flat_map(|link| link.unconfirmed) {
-            self.shards[lowering.key.lock.shard(shards)].unconfirmed.push_back(lowering);
+    pub(super) fn restate_to_control(&mut self) {
+        self.routes[Route::Control].probe(self.now);
+        if let Some(backup) = self.backup_change {
+            self.routes[Route::Control].send(ControlRequest::SetBackup(backup));
         }
-        self.reading = 0;
+        self.verdicts.mark_unsent();
+        self.send_verdicts();
+        match self.phase {
+            Phase::Closing => self.routes[Route::Control].send(ControlRequest::Close),
+            Phase::Abandoning => self.routes[Route::Control].send(ControlRequest::Abandon),
+            _ => {}
+        }
     }
 }
 
-fn restate_entry(link: &mut Link, key: Key, entry: &Entry) {
+fn restate_entry(link: &mut Link, key: HoldKey, entry: &Entry) {
     let mut ask = entry.pending.map(|pending| pending.ask);
     if let Some(hold) = entry.hold {
         link.send(ShardRequest::Restate(Restatement {

@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::Guard;
 use super::pending::block_on;
 use super::session::{Handle, Session};
-use super::state::{Admission, Place, Wish};
+use super::state::{Admission, LocalRequest, QueuePlace};
 use crate::client::Error;
-use crate::model::{Jiffy, LockId, Mode, Refusal, Time};
+use crate::model::{CoarseTime, LockId, Mode, Refusal, Time};
 
 /// Why [`Client::lock`](super::Client::lock) gave no ordinary guard.
 #[derive(Debug, thiserror::Error)]
@@ -70,13 +70,13 @@ impl Acquire {
     /// holder, an earlier request, a flush, or the end of jeopardy. Other sessions are still
     /// recalled, so a lock that they merely cache comes free for a retry.
     pub fn nowait(mut self) -> Self {
-        self.attempt.wish.nowait = true;
+        self.attempt.request.nowait = true;
         self
     }
 
     /// Is refused with `Timeout` if it has not been granted this long after the first poll.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.attempt.wish.timeout = Some(timeout);
+        self.attempt.request.timeout = Some(timeout);
         self
     }
 
@@ -91,16 +91,16 @@ impl Acquire {
 
     #[inline(always)]
     fn take_from_cache(&mut self) -> Option<Guard> {
-        let Wish { lock, mode, .. } = self.attempt.wish;
+        let LocalRequest { lock, mode, .. } = self.attempt.request;
         let session = self.handle.as_ref().filter(|_| self.attempt.place.is_none())?;
         let admission =
-            session.quietly(|state| state.admit_from_cache(lock, mode, Jiffy::now()))?;
+            session.quietly(|state| state.admit_from_cache(lock, mode, CoarseTime::now()))?;
         Some(self.guard(admission))
     }
 
     #[inline(always)]
     fn guard(&mut self, Admission { slot, token, .. }: Admission) -> Guard {
-        let Wish { lock, mode, .. } = self.attempt.wish;
+        let LocalRequest { lock, mode, .. } = self.attempt.request;
         Guard { handle: self.handle.take(), slot, lock, mode, token }
     }
 
@@ -109,7 +109,11 @@ impl Acquire {
         let admission =
             ready!(self.attempt.poll(session, waker)).inspect_err(|_| self.handle = None)?;
         let guard = self.guard(admission);
-        Poll::Ready(if admission.tainted { Err(LockError::Unrecovered(guard)) } else { Ok(guard) })
+        Poll::Ready(if admission.needs_repair {
+            Err(LockError::Unrecovered(guard))
+        } else {
+            Ok(guard)
+        })
     }
 }
 
@@ -150,13 +154,13 @@ impl<'a> Upgrade<'a> {
 
     /// As [`Acquire::nowait`].
     pub fn nowait(mut self) -> Self {
-        self.attempt.wish.nowait = true;
+        self.attempt.request.nowait = true;
         self
     }
 
     /// As [`Acquire::timeout`].
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.attempt.wish.timeout = Some(timeout);
+        self.attempt.request.timeout = Some(timeout);
         self
     }
 
@@ -171,7 +175,7 @@ impl Future for Upgrade<'_> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { guard, attempt } = self.get_mut();
-        let (held, wanted) = (guard.mode, attempt.wish.mode);
+        let (held, wanted) = (guard.mode, attempt.request.mode);
         if held.covers(wanted) {
             return Poll::Ready(Ok(()));
         }
@@ -180,7 +184,11 @@ impl Future for Upgrade<'_> {
         }
         let admission = ready!(attempt.poll(guard.session(), context.waker()))?;
         (guard.mode, guard.token) = (wanted, admission.token);
-        Poll::Ready(if admission.tainted { Err(Error::Unrecovered(guard.lock)) } else { Ok(()) })
+        Poll::Ready(if admission.needs_repair {
+            Err(Error::Unrecovered(guard.lock))
+        } else {
+            Ok(())
+        })
     }
 }
 
@@ -192,14 +200,17 @@ impl Drop for Upgrade<'_> {
 
 /// What the two futures have in common.
 struct Attempt {
-    wish: Wish,
-    place: Option<Place>,
+    request: LocalRequest,
+    place: Option<QueuePlace>,
 }
 
 impl Attempt {
     #[inline]
     fn new(lock: LockId, mode: Mode, held: Option<Mode>) -> Self {
-        Self { wish: Wish { lock, mode, held, nowait: false, timeout: None }, place: None }
+        Self {
+            request: LocalRequest { lock, mode, held, nowait: false, timeout: None },
+            place: None,
+        }
     }
 
     fn poll(&mut self, session: &Session, waker: &Waker) -> Poll<Result<Admission, Error>> {
@@ -207,8 +218,8 @@ impl Attempt {
         let answer = match self.place {
             Some(place) => session.with(|state| state.collect(place, waker, &mut stale)),
             None => session.with(|state| {
-                state.check_lease_in(Jiffy::now(), Time::now);
-                let place = *self.place.insert(state.enqueue(&self.wish, Time::now)?);
+                state.check_lease_in(CoarseTime::now(), Time::now);
+                let place = *self.place.insert(state.enqueue(&self.request, Time::now)?);
                 state.collect(place, waker, &mut stale)
             }),
         };
@@ -228,12 +239,12 @@ impl Attempt {
 
 impl fmt::Debug for Acquire {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Acquire").field(&self.attempt.wish).finish()
+        formatter.debug_tuple("Acquire").field(&self.attempt.request).finish()
     }
 }
 
 impl fmt::Debug for Upgrade<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Upgrade").field(&self.attempt.wish).finish()
+        formatter.debug_tuple("Upgrade").field(&self.attempt.request).finish()
     }
 }

@@ -72,8 +72,8 @@ impl ClientBuilder {
         let seed = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         let connection = Connection::connect(self.config)?;
         let (node, id) = connection.node().zip(connection.session()).expect("it has joined");
-        let state =
-            State::new(self.cache_capacity, self.hook.is_some(), connection.valid_until(), seed);
+        let valid_until = connection.machine.valid_until();
+        let state = State::new(self.cache_capacity, self.hook.is_some(), valid_until, seed);
         let session = Arc::new(Session::new(state)?);
         // Made first, so that one thread stops if the other cannot start.
         let handle = Arc::new(Handle(session.clone()));

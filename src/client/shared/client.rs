@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::inherited::Claims;
+use super::inherited::ClaimBatch;
 use super::pending::Answer;
 use super::session::Handle;
 use super::state::{State, Ticket};
@@ -98,7 +98,7 @@ impl Client {
         session: SessionId,
         lock: impl Into<LockId>,
     ) -> Pending<Result<Inherited, Error>> {
-        let claims = Claims::start(self.handle.clone(), session, vec![lock.into()]);
+        let claims = ClaimBatch::start(self.handle.clone(), session, vec![lock.into()]);
         Pending::new(async {
             let (_, answer) = claims.finish().await?.pop().expect("one answer for one lock");
             answer.map_err(Error::Refused)
@@ -113,7 +113,7 @@ impl Client {
         locks: impl IntoIterator<Item: Into<LockId>>,
     ) -> Pending<Result<Vec<Claimed>, Error>> {
         let locks = locks.into_iter().map(Into::into).collect();
-        Pending::new(Claims::start(self.handle.clone(), session, locks).finish())
+        Pending::new(ClaimBatch::start(self.handle.clone(), session, locks).finish())
     }
 
     /// Vouches that this node's mirror of `session` is unbroken since it was named, and that it

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::session::Session;
 use super::state::{Command, State};
+use crate::client::core::Machine;
 use crate::client::{Connection, Error};
 use crate::model::Time;
 use crate::model::limits::DRIVER_SLICE;
-use crate::wire::Verdict;
 
 pub fn run(session: &Session, connection: Connection) {
     // A waker is the application's code and may panic. Nobody must wait for a dead driver.
@@ -21,7 +21,7 @@ pub fn run(session: &Session, connection: Connection) {
 fn drive(session: &Session, mut connection: Connection) -> Result<(), Error> {
     loop {
         let ended = session.with(|state| {
-            take_turn(state, &mut connection)?;
+            take_turn(state, &mut connection.machine)?;
             Ok::<_, Error>(state.has_ended())
         })?;
         connection.flush();
@@ -34,14 +34,14 @@ fn drive(session: &Session, mut connection: Connection) -> Result<(), Error> {
 }
 
 /// Moves one slice of work between the state and the connection's buffers.
-fn take_turn(state: &mut State, connection: &mut Connection) -> Result<(), Error> {
-    state.handle_turn(Time::now(), connection.valid_until());
+fn take_turn(state: &mut State, machine: &mut Machine) -> Result<(), Error> {
+    state.handle_turn(Time::now(), machine.valid_until());
     for _ in 0..2 * DRIVER_SLICE {
         // Commands go first, so that each event meets a connection that believes what the state
         // does: a grant never comes for a request that the state has cancelled.
         if let Some(command) = state.next_command() {
-            carry_out(command, state, connection)?;
-        } else if let Some(event) = connection.next_event() {
+            carry_out(command, state, machine)?;
+        } else if let Some(event) = machine.next_event() {
             state.handle_event(event);
         } else {
             break;
@@ -50,33 +50,18 @@ fn take_turn(state: &mut State, connection: &mut Connection) -> Result<(), Error
     Ok(())
 }
 
-fn carry_out(
-    command: Command,
-    state: &mut State,
-    connection: &mut Connection,
-) -> Result<(), Error> {
-    let outcome = match command {
-        Command::Request(lock, None, request) => connection.acquire(lock, request),
-        Command::Request(lock, Some(from), request) => connection.claim(from, lock, request),
-        Command::Cancel(lock, from) => {
-            // Where there is no request any more, its refusal is already among the events.
-            match from {
-                None => connection.cancel(lock),
-                Some(from) => connection.cancel_claim(from, lock),
-            };
-            Ok(())
-        }
-        Command::Lower(lock, None, how) => connection.release(lock, how),
-        Command::Lower(lock, Some(keep), how) => connection.downgrade(lock, keep, how),
-        Command::Conclude(session, Verdict::Done) => connection.done(session),
-        Command::Conclude(session, Verdict::GiveUp) => connection.give_up(session),
-        Command::SetBackup(backup) => connection.set_backup(backup),
-        Command::Close => connection.close(),
-        Command::Abandon => {
-            connection.abandon();
-            Ok(())
-        }
-    };
+fn carry_out(command: Command, state: &mut State, machine: &mut Machine) -> Result<(), Error> {
+    let mut outcome = Ok(());
+    match command {
+        Command::Request(lock, from, it) => outcome = machine.request(lock, from, it, Time::now),
+        // Where there is no request any more, its refusal is already among the events.
+        Command::Cancel(lock, from) => _ = machine.cancel(lock, from),
+        Command::Lower(lock, keep, how) => outcome = machine.lower(lock, keep, how),
+        Command::Conclude(session, verdict) => outcome = machine.conclude(session, verdict),
+        Command::SetBackup(backup) => outcome = machine.set_backup(backup),
+        Command::Close => outcome = machine.close(),
+        Command::Abandon => machine.abandon(),
+    }
     match (outcome, command) {
         (Err(Error::Refused(reason)), Command::Request(lock, from, _)) => {
             state.handle_refused(lock, from, reason);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Pending;
 use super::pending::Answer;
 use super::session::Handle;
-use super::state::{Bequest, Ticket};
+use super::state::{InheritedHold, Ticket};
 use crate::client::Error;
 use crate::model::{LockId, Mode, Refusal, SessionId, Token};
 
@@ -25,7 +25,7 @@ pub struct Inherited {
     handle: Option<Arc<Handle>>,
     from: SessionId,
     lock: LockId,
-    bequest: Bequest,
+    hold: InheritedHold,
 }
 
 impl Inherited {
@@ -41,17 +41,17 @@ impl Inherited {
 
     /// The failed session's mode, or PW if the claim is [unverified](Self::is_unverified).
     pub fn mode(&self) -> Mode {
-        self.bequest.mode
+        self.hold.mode
     }
 
     /// The fencing token, which is higher than the failed session's.
     pub fn token(&self) -> Token {
-        self.bequest.token
+        self.hold.token
     }
 
     /// Whether a restarted server took the claim on trust, not knowing what the session held.
     pub fn is_unverified(&self) -> bool {
-        self.bequest.unverified
+        self.hold.unverified
     }
 
     /// As [`Guard::is_valid`](super::Guard::is_valid).
@@ -95,14 +95,14 @@ impl fmt::Debug for Inherited {
 }
 
 /// Claims that are under way. Dropping them gives back whatever they have won.
-pub struct Claims {
+pub struct ClaimBatch {
     handle: Arc<Handle>,
     from: SessionId,
     ticket: Ticket,
     answer: Answer,
 }
 
-impl Claims {
+impl ClaimBatch {
     pub fn start(handle: Arc<Handle>, from: SessionId, locks: Vec<LockId>) -> Self {
         let ticket = handle.with(|state| state.claim(from, locks));
         Self { answer: Answer::new(handle.clone(), ticket), handle, from, ticket }
@@ -111,15 +111,15 @@ impl Claims {
     pub async fn finish(mut self) -> Result<Vec<Claimed>, Error> {
         (&mut self.answer).await?;
         let answers = self.handle.with(|state| state.collect_claims(self.ticket))?;
-        let guard = |lock, bequest| {
+        let guard = |lock, hold| {
             let handle = Some(self.handle.clone());
-            Inherited { handle, from: self.from, lock, bequest }
+            Inherited { handle, from: self.from, lock, hold }
         };
         Ok(answers.map(|(lock, answer)| (lock, answer.map(|it| guard(lock, it)))).collect())
     }
 }
 
-impl Drop for Claims {
+impl Drop for ClaimBatch {
     fn drop(&mut self) {
         self.handle.with(|state| state.withdraw_claims(self.ticket));
     }

@@ -69,7 +69,6 @@ impl Answer {
         Self { handle, ticket: Some(ticket) }
     }
 
-    /// Starts an operation.
     pub fn to(handle: Arc<Handle>, start: impl FnOnce(&mut State) -> Ticket) -> Self {
         let ticket = handle.with(start);
         Self::new(handle, ticket)

@@ -15,7 +15,7 @@ use slab::Slab;
 use super::credits::Credits;
 use super::device::Device;
 use super::verbs::{Channel, Completion, Id, IdKey, QueuePair};
-use super::{Happening, Sizing, StreamKey};
+use super::{Sizing, StreamEvent, StreamKey};
 
 /// How long a stream may take over each step of ending.
 const LINGER: Duration = Duration::from_secs(5);
@@ -48,8 +48,6 @@ enum Stage {
     Draining(String),
 }
 
-/// See the module.
-///
 /// An event loop calls [`poll`](Self::poll) each turn, and [`read_events`](Self::read_events)
 /// first if the descriptor was readable. Before it sleeps on that, it calls
 /// [`prepare_to_sleep`](Self::prepare_to_sleep).
@@ -134,12 +132,11 @@ impl Fabric {
         }
     }
 
-    /// Tells `report` what has happened to the streams.
-    pub fn poll(&mut self, mut report: impl FnMut(StreamKey, Happening<'_>)) {
+    pub fn poll(&mut self, mut report: impl FnMut(StreamKey, StreamEvent<'_>)) {
         if !self.has_work() && self.deadlines.is_empty() {
             return;
         }
-        self.established.drain(..).for_each(|key| report(key, Happening::Writable));
+        self.established.drain(..).for_each(|key| report(key, StreamEvent::Writable));
         while let Some((device, completion)) = self.completions.pop_front() {
             self.complete(device, completion, &mut report);
         }
@@ -151,7 +148,7 @@ impl Fabric {
         self.drop_broken_devices();
         while let Some((key, cause)) = self.failures.pop_first() {
             if self.destroy(key) {
-                report(key, Happening::Ended(&cause));
+                report(key, StreamEvent::Ended(&cause));
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Fabric, Happening, Open, Stage, Stream, StreamKey};
+use super::{Fabric, Open, Stage, Stream, StreamEvent, StreamKey};
 use crate::rdma::framing::Header;
 use crate::rdma::verbs::{Completion, Work};
 
@@ -65,7 +65,7 @@ impl Fabric {
         &mut self,
         index: usize,
         completion: Completion,
-        report: &mut impl FnMut(StreamKey, Happening<'_>),
+        report: &mut impl FnMut(StreamKey, StreamEvent<'_>),
     ) {
         let device = &mut self.devices[index];
         // A queue pair that was destroyed early may have left completions behind.
@@ -86,7 +86,7 @@ impl Fabric {
                         if matches!(open.stage, Stage::Flowing) {
                             self.deadlines.remove(&key);
                         }
-                        report(key, Happening::Bytes(payload));
+                        report(key, StreamEvent::Bytes(payload));
                     }
                     Ok(())
                 });
@@ -104,7 +104,7 @@ impl Fabric {
         let Some(key) = key else { return };
         let Stream::Open(open) = &mut self.streams[key] else { return };
         match outcome {
-            Ok(()) if open.owned => report(key, Happening::Writable),
+            Ok(()) if open.owned => report(key, StreamEvent::Writable),
             Ok(()) => {}
             Err(cause) => {
                 // What follows a gap in the stream must not be read as if it came next.

@@ -53,7 +53,7 @@ struct Connection {
     dead: bool,
 }
 
-/// See the module. It must stay on the thread that made it.
+/// It must stay on the thread that made it.
 pub struct Uring {
     ring: IoUring,
     buffers: Buffers,
@@ -64,7 +64,6 @@ pub struct Uring {
 }
 
 impl Uring {
-    /// An event loop that `doorbell` wakes.
     pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
         let ring = IoUring::builder()
             .setup_single_issuer()

@@ -67,7 +67,7 @@ fn hear(greeting: &mut Greeting, mut bytes: &[u8], output: &mut Vec<u8>) -> bool
         match greeting.hear(frame, body, output) {
             Ok(Heard::Step) => {}
             Ok(Heard::Answer) => return true,
-            Ok(Heard::Hearsay(_)) | Err(_) => break,
+            Ok(Heard::Unproven(_)) | Err(_) => break,
         }
     }
     matches!(greeting, Greeting::Trusting)

@@ -1,17 +1,16 @@
 //! Moving a lock on. Whatever happens to one is noted in its entry; `advance` does what follows.
 
-use super::entry::{Ask, Departure, Entry, Hold, Lowering, Prospect};
+use super::entry::{Departure, Hold, NextStep, ServerRequest, StepDown};
 use super::flushes::FlushStage;
 use super::{Command, Phase, Slot, State};
 use crate::client::{Error, Release, Request};
-use crate::model::limits::DRIVER_SLICE;
 use crate::model::{Grant, LockId, Mode, Refusal};
 
 impl State {
     pub(super) fn handle_granted(&mut self, grant: &Grant) {
-        let slot = self.slot_of(grant.lock).expect("a request keeps its entry");
+        let slot = self.entries.find(grant.lock).expect("a request keeps its entry");
         let entry = &mut self.entries[slot];
-        entry.ask = Ask::None;
+        entry.request = ServerRequest::None;
         let hold = entry.hold.get_or_insert(Hold::new(grant.mode, grant.token));
         (hold.mode, hold.token) = (grant.mode, grant.token);
         (hold.unrecovered, hold.suspect) = (grant.unrecovered, grant.suspect);
@@ -23,11 +22,11 @@ impl State {
         self.advance(slot);
     }
 
-    pub(super) fn handle_ask_refused(&mut self, lock: LockId, reason: Refusal) {
-        let slot = self.slot_of(lock).expect("a request keeps its entry");
+    pub(super) fn handle_request_refused(&mut self, lock: LockId, reason: Refusal) {
+        let slot = self.entries.find(lock).expect("a request keeps its entry");
         let entry = &mut self.entries[slot];
         // A request that still stands is the first waiter's.
-        if std::mem::replace(&mut entry.ask, Ask::None) != Ask::Cancelled {
+        if std::mem::replace(&mut entry.request, ServerRequest::None) != ServerRequest::Cancelled {
             match &mut entry.hold {
                 // The upgrade was the library's idea, so the way out is too: make way as if
                 // recalled for EX, then ask again.
@@ -41,7 +40,7 @@ impl State {
     }
 
     pub(super) fn handle_recall(&mut self, lock: LockId, wanted: Mode) {
-        let slot = self.slot_of(lock).expect("a hold keeps its entry");
+        let slot = self.entries.find(lock).expect("a hold keeps its entry");
         self.hold_mut(slot).wanted.insert(wanted);
         self.advance(slot);
     }
@@ -52,15 +51,19 @@ impl State {
             return;
         }
         self.send_settled(slot);
-        while self.admit_next(slot) || self.lower(slot) || self.refuse_impatient(slot) {}
-        self.update_ask(slot);
+        while self.admit_next(slot) || self.lower(slot) || self.refuse_nowait(slot) {}
+        self.update_request(slot);
         self.tell_watchers(slot);
         let entry = &self.entries[slot];
         match &entry.hold {
             Some(hold) if entry.is_idle() && hold.wanted.is_empty() && hold.is_cacheable() => {
-                self.keep_idle(slot);
+                self.idle.insert(slot);
+                self.evict_one();
             }
-            None if entry.is_idle() && entry.ask == Ask::None => self.remove_entry(slot),
+            None if entry.is_idle() && entry.request == ServerRequest::None => {
+                self.idle.remove(slot);
+                self.entries.remove(slot);
+            }
             _ => self.idle.remove(slot),
         }
     }
@@ -71,7 +74,7 @@ impl State {
         if let Some(hold) = entry.hold.as_mut().filter(|_| entry.flush != FlushStage::Running) {
             hold.departure.take_if(|departure| *departure == Departure::Evicted);
         }
-        let admits = !self.jeopardy && entry.prospect(&first) == Prospect::Admit;
+        let admits = !self.lease.in_jeopardy() && entry.next_step(&first) == NextStep::Admit;
         if admits {
             self.admit_first(slot);
         }
@@ -88,11 +91,11 @@ impl State {
         }
         // A writer that stays means EX to PW, under which writes may remain cached.
         let unflushed = hold.dirty && self.flushes.has_hook && !entry.users.have_writer();
-        match entry.lowering_due() {
+        match entry.step_down_due() {
             Some(_) if unflushed => self.schedule_flush(slot),
-            // A grant could overtake the lowering and void it (G8), so the request goes first.
-            Some(lowering) if entry.ask == Ask::None => {
-                self.send_lowering(slot, lowering);
+            // A grant could overtake the release or downgrade (G8), so the request goes first.
+            Some(step) if entry.request == ServerRequest::None => {
+                self.send_step_down(slot, step);
                 return true;
             }
             _ => self.unschedule_flush(slot),
@@ -100,7 +103,7 @@ impl State {
         false
     }
 
-    fn send_lowering(&mut self, slot: Slot, Lowering { keep }: Lowering) {
+    fn send_step_down(&mut self, slot: Slot, StepDown { keep }: StepDown) {
         self.unschedule_flush(slot);
         let hold = self.hold_mut(slot);
         let mut how = Release::new();
@@ -117,10 +120,10 @@ impl State {
         self.commands.push_back(Command::Lower(self.entries[slot].lock, keep, how));
     }
 
-    /// Like a lowering, it waits out a cancelled upgrade.
+    /// Like a downgrade, it waits out a cancelled upgrade.
     fn send_settled(&mut self, slot: Slot) {
         let entry = &mut self.entries[slot];
-        if let Some(hold) = entry.hold.as_mut().filter(|_| entry.ask == Ask::None)
+        if let Some(hold) = entry.hold.as_mut().filter(|_| entry.request == ServerRequest::None)
             && std::mem::take(&mut hold.settle_unsent)
         {
             let how = Release::new().settled();
@@ -129,12 +132,12 @@ impl State {
     }
 
     /// A no-wait request may wait for the server's answer, and for nothing else (G5).
-    fn refuse_impatient(&mut self, slot: Slot) -> bool {
+    fn refuse_nowait(&mut self, slot: Slot) -> bool {
         let entry = &self.entries[slot];
         let Some(first) = entry.queue.front().filter(|first| first.nowait) else { return false };
-        let blocked = self.jeopardy
+        let blocked = self.lease.in_jeopardy()
             || entry.flush != FlushStage::None
-            || entry.prospect(first) == Prospect::Wait;
+            || entry.next_step(first) == NextStep::Wait;
         if blocked {
             self.refuse(slot, 0, Error::Refused(Refusal::WouldBlock));
         }
@@ -142,19 +145,19 @@ impl State {
     }
 
     /// Has the server asked for what the first waiter needs, and for nothing else.
-    fn update_ask(&mut self, slot: Slot) {
+    fn update_request(&mut self, slot: Slot) {
         let entry = &mut self.entries[slot];
         let needed = match entry.queue.front() {
             Some(first)
-                if entry.prospect(first) == Prospect::AskServer
-                    && entry.lowering_due().is_none() =>
+                if entry.next_step(first) == NextStep::AskServer
+                    && entry.step_down_due().is_none() =>
             {
-                Ask::Sent { mode: first.mode, nowait: first.nowait }
+                ServerRequest::Sent { mode: first.mode, nowait: first.nowait }
             }
-            _ => Ask::None,
+            _ => ServerRequest::None,
         };
-        match (entry.ask, needed) {
-            (Ask::None, Ask::Sent { mode, nowait }) => {
+        match (entry.request, needed) {
+            (ServerRequest::None, ServerRequest::Sent { mode, nowait }) => {
                 // The connection goes between PR and CW by way of CR (G3).
                 if let Some(hold) = entry.hold.as_mut().filter(|hold| !mode.covers(hold.mode)) {
                     hold.lower_to(Mode::ConcurrentRead);
@@ -162,11 +165,11 @@ impl State {
                 let request = Request::new(mode).with_value();
                 let request = if nowait { request.nowait() } else { request };
                 self.commands.push_back(Command::Request(entry.lock, None, request));
-                entry.ask = needed;
+                entry.request = needed;
             }
-            (sent @ Ask::Sent { .. }, _) if sent != needed => {
+            (sent @ ServerRequest::Sent { .. }, _) if sent != needed => {
                 self.commands.push_back(Command::Cancel(entry.lock, None));
-                entry.ask = Ask::Cancelled;
+                entry.request = ServerRequest::Cancelled;
             }
             _ => {}
         }
@@ -182,31 +185,10 @@ impl State {
         }
     }
 
-    fn keep_idle(&mut self, slot: Slot) {
-        self.idle.insert(slot);
-        if self.is_overfull() {
-            self.evict_one();
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_overfull(&self) -> bool {
-        self.idle.len() > self.cache_capacity
-    }
-
     pub(super) fn evict_one(&mut self) -> bool {
-        let Some(slot) = self.idle.oldest().filter(|_| self.is_overfull()) else { return false };
+        let Some(slot) = self.idle.next_to_evict() else { return false };
         self.hold_mut(slot).departure = Some(Departure::Evicted);
         self.advance(slot);
         true
-    }
-
-    fn remove_entry(&mut self, slot: Slot) {
-        self.idle.remove(slot);
-        let Entry { lock, queue, .. } = self.entries.remove(slot);
-        if self.spare_queues.len() < DRIVER_SLICE {
-            self.spare_queues.push(queue);
-        }
-        self.slots.remove(self.slots.find(lock).expect("every entry is listed"));
     }
 }

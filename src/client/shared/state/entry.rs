@@ -13,7 +13,7 @@ pub struct Entry {
     pub users: Users,
     /// Upgrades, then requests for new guards in the order of their arrival.
     pub queue: VecDeque<Waiter>,
-    pub ask: Ask,
+    pub request: ServerRequest,
     pub flush: FlushStage,
     /// Guards that await their recall.
     pub watchers: Vec<(Mode, Ticket)>,
@@ -49,7 +49,7 @@ pub enum Departure {
 
 /// The session's one request to the server for this lock (G3).
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ask {
+pub enum ServerRequest {
     None,
     Sent { mode: Mode, nowait: bool },
     Cancelled,
@@ -69,7 +69,7 @@ pub struct Waiter {
 
 /// What can be done for the first waiter.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Prospect {
+pub enum NextStep {
     Admit,
     AskServer,
     Wait,
@@ -77,7 +77,7 @@ pub enum Prospect {
 
 /// A release, or a downgrade to `keep`.
 #[derive(Clone, Copy)]
-pub struct Lowering {
+pub struct StepDown {
     pub keep: Option<Mode>,
 }
 
@@ -88,7 +88,7 @@ impl Entry {
             hold: None,
             users: Users::default(),
             queue,
-            ask: Ask::None,
+            request: ServerRequest::None,
             flush: FlushStage::None,
             watchers: Vec::new(),
         }
@@ -106,27 +106,27 @@ impl Entry {
         self.queue.is_empty() && self.watchers.is_empty() && self.hold.as_ref().is_some_and(quiet)
     }
 
-    pub fn prospect(&self, waiter: &Waiter) -> Prospect {
+    pub fn next_step(&self, waiter: &Waiter) -> NextStep {
         if !self.users.fit(waiter.mode, waiter.held) || self.flush == FlushStage::Running {
-            return Prospect::Wait;
+            return NextStep::Wait;
         }
-        let Some(hold) = &self.hold else { return Prospect::AskServer };
+        let Some(hold) = &self.hold else { return NextStep::AskServer };
         // The recall waits for an upgrading guard, which therefore cannot wait for the recall.
         let passes_recall = waiter.held.is_some() || hold.owes(waiter);
         if hold.departure.is_some() || !hold.wanted.is_empty() && !passes_recall {
-            Prospect::Wait
+            NextStep::Wait
         } else if hold.mode.covers(waiter.mode) {
-            Prospect::Admit
+            NextStep::Admit
         } else {
-            Prospect::AskServer
+            NextStep::AskServer
         }
     }
 
     /// How far the hold should come down now, if its users leave any room for that.
-    pub fn lowering_due(&self) -> Option<Lowering> {
+    pub fn step_down_due(&self) -> Option<StepDown> {
         let hold = self.hold.as_ref()?;
         if hold.departure.is_some() {
-            return Some(Lowering { keep: None });
+            return Some(StepDown { keep: None });
         }
         let in_use = self.users.modes();
         let possible: ModeSet = hold.wanted.iter().filter(|&mode| in_use.fits(mode)).collect();
@@ -135,7 +135,7 @@ impl Entry {
             return None;
         }
         let keep = Mode::ALL.into_iter().rfind(|&it| hold.mode.covers(it) && possible.fits(it));
-        Some(Lowering { keep: keep.filter(|&mode| mode != Mode::Null || !in_use.is_empty()) })
+        Some(StepDown { keep: keep.filter(|&mode| mode != Mode::Null || !in_use.is_empty()) })
     }
 
     /// Where an upgrade queues, or `None` if it and another would wait for each other (G3).
@@ -166,14 +166,14 @@ impl Hold {
     }
 
     #[inline]
-    pub fn is_tainted(&self) -> bool {
+    pub fn needs_repair(&self) -> bool {
         self.unrecovered || self.suspect
     }
 
-    /// Only a new grant can show that a taint was cleared elsewhere, so such a hold is not kept.
+    /// Only a new grant can show that a repair was made elsewhere, so such a hold is not kept.
     #[inline]
     pub fn is_cacheable(&self) -> bool {
-        !self.is_tainted() && !self.unwanted && self.departure.is_none()
+        !self.needs_repair() && !self.unwanted && self.departure.is_none()
     }
 
     pub fn lower_to(&mut self, mode: Mode) {

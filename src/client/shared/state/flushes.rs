@@ -30,7 +30,7 @@ pub enum FlushStage {
     Queued(Rank),
     Running,
     /// It has failed, and is retried at this time.
-    Resting(Time),
+    BackingOff(Time),
 }
 
 /// Locks that someone waits for go first, so that a recall is not stuck behind evictions.
@@ -62,7 +62,7 @@ impl State {
             return Poll::Ready(None);
         }
         self.check_lease(now);
-        if !self.jeopardy
+        if !self.lease.in_jeopardy()
             && self.flushes.running < FLUSHES_IN_FLIGHT_MAX
             && let Some((_, slot)) = self.flushes.queue.pop_first()
         {
@@ -86,12 +86,12 @@ impl State {
                 let hold = self.hold_mut(slot);
                 (hold.dirty, hold.flush_failures) = (false, 0);
             }
-            Err(cause) => self.rest_flush(slot, cause, now),
+            Err(cause) => self.back_off_flush(slot, cause, now),
         }
         self.advance(slot);
     }
 
-    fn rest_flush(&mut self, slot: Slot, cause: Arc<str>, now: Time) {
+    fn back_off_flush(&mut self, slot: Slot, cause: Arc<str>, now: Time) {
         let lock = self.entries[slot].lock;
         let hold = self.hold_mut(slot);
         let pause = FLUSH_BACKOFF_MIN.saturating_mul(2_u32.saturating_pow(hold.flush_failures));
@@ -106,7 +106,7 @@ impl State {
             }
         }
         let retry_at = now + pause.min(FLUSH_BACKOFF_MAX);
-        self.entries[slot].flush = FlushStage::Resting(retry_at);
+        self.entries[slot].flush = FlushStage::BackingOff(retry_at);
         self.timers.insert((retry_at, Timer::RetryFlush(slot)));
     }
 
@@ -134,7 +134,7 @@ impl State {
         match self.entries[slot].flush {
             FlushStage::None | FlushStage::Running => return,
             FlushStage::Queued(rank) => _ = self.flushes.queue.remove(&rank),
-            FlushStage::Resting(at) => _ = self.timers.remove(&(at, Timer::RetryFlush(slot))),
+            FlushStage::BackingOff(at) => _ = self.timers.remove(&(at, Timer::RetryFlush(slot))),
         }
         self.entries[slot].flush = FlushStage::None;
     }

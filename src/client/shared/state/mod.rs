@@ -1,11 +1,15 @@
 //! Everything that a [`Client`](super::Client) decides, with no I/O, no clock and no thread.
 
 mod advance;
+mod backup;
+mod batches;
 mod claims;
-mod control;
+mod closing;
+mod entries;
 mod entry;
 mod flushes;
 mod idle;
+mod lease;
 mod notices;
 #[cfg(test)]
 mod tests;
@@ -15,28 +19,25 @@ mod users;
 use std::collections::{BTreeSet, VecDeque};
 use std::task::Waker;
 
-use slab::Slab;
-
+use crate::client::core::verdicts::Verdicts;
 use crate::client::{Error, Event, Release, Request};
 use crate::model::limits::DRIVER_SLICE;
-use crate::model::{Backup, Jiffy, LockId, Mode, Refusal, SessionId, Time};
-use crate::table::Table;
+use crate::model::{Backup, LockId, Mode, Refusal, SessionId, Time};
 use crate::wire::Verdict;
-pub use claims::Bequest;
+use batches::Batches;
 use claims::Claims;
-use control::Conclusion;
-use entry::{Entry, Waiter};
+pub use claims::InheritedHold;
+use entries::Entries;
+pub use entries::Slot;
 pub use flushes::Flush;
 use flushes::Flushes;
 use idle::IdleList;
+use lease::Lease;
 pub use notices::Notice;
 use notices::Notices;
 pub use tickets::Ticket;
 use tickets::Tickets;
-pub use users::{Admission, Place, Wish};
-
-/// Where a lock's entry is. It stays there while it has a guard, a waiter or a flush.
-pub type Slot = usize;
+pub use users::{Admission, LocalRequest, QueuePlace};
 
 /// What the driver must ask of the connection. A `SessionId` beside a lock means a claim.
 #[derive(Clone, Copy, Debug)]
@@ -76,22 +77,15 @@ enum Timer {
 /// [`take_woken`](Self::take_woken) and [`take_driver_call`](Self::take_driver_call).
 pub struct State {
     phase: Phase,
-    valid_until: Time,
-    jeopardy: bool,
-    /// The lease outlasts this jiffy by a wide margin, so until the next the clock need not be read.
-    leased_through: Option<Jiffy>,
-
-    slots: Table<Slot>,
-    entries: Slab<Entry>,
-    /// Empty ones, so that a new entry allocates nothing.
-    spare_queues: Vec<VecDeque<Waiter>>,
+    lease: Lease,
+    entries: Entries,
     idle: IdleList,
-    cache_capacity: usize,
     flushes: Flushes,
     claims: Claims,
+    batches: Batches,
     notices: Notices,
 
-    conclusions: Vec<Conclusion>,
+    verdicts: Verdicts<Ticket>,
     backup_change: Option<Ticket>,
     closers: Vec<Ticket>,
 
@@ -108,18 +102,14 @@ impl State {
     pub fn new(cache_capacity: usize, has_flush_hook: bool, valid_until: Time, seed: u64) -> Self {
         Self {
             phase: Phase::Open,
-            valid_until,
-            jeopardy: false,
-            leased_through: None,
-            slots: Table::new(seed),
-            entries: Slab::new(),
-            spare_queues: Vec::new(),
-            idle: IdleList::new(),
-            cache_capacity,
+            lease: Lease::until(valid_until),
+            entries: Entries::new(seed),
+            idle: IdleList::new(cache_capacity),
             flushes: Flushes::new(has_flush_hook),
             claims: Claims::new(seed),
+            batches: Batches::default(),
             notices: Notices::default(),
-            conclusions: Vec::new(),
+            verdicts: Verdicts::new(),
             backup_change: None,
             closers: Vec::new(),
             tickets: Tickets::default(),
@@ -129,18 +119,13 @@ impl State {
         }
     }
 
-    #[inline]
-    pub fn valid_until(&self) -> Time {
-        self.valid_until
-    }
-
     /// Takes the connection's lease, runs the timers and does a slice of the bulk work.
     pub fn handle_turn(&mut self, now: Time, valid_until: Time) {
         self.driver_wakes_at = Time(0);
         if self.has_halted() {
             return;
         }
-        self.valid_until = valid_until;
+        self.lease.set_end(valid_until);
         self.set_jeopardy(now >= valid_until);
         for _ in 0..DRIVER_SLICE {
             let Some(&(due, timer)) = self.timers.first().filter(|(due, _)| *due <= now) else {
@@ -148,7 +133,7 @@ impl State {
             };
             self.timers.remove(&(due, timer));
             match timer {
-                Timer::Timeout(slot, ticket) => self.handle_timeout(slot, ticket),
+                Timer::Timeout(slot, ticket) => self.refuse_ticket(slot, ticket, Refusal::Timeout),
                 Timer::RetryFlush(slot) => self.retry_flush(slot),
             }
         }
@@ -203,7 +188,7 @@ impl State {
     pub fn handle_refused(&mut self, lock: LockId, from: Option<SessionId>, reason: Refusal) {
         match from {
             _ if self.has_halted() => {}
-            None => self.handle_ask_refused(lock, reason),
+            None => self.handle_request_refused(lock, reason),
             Some(from) => self.handle_claim_refused(from, lock, reason),
         }
     }
@@ -238,34 +223,13 @@ impl State {
             Phase::Ended(_) => Time(0),
             _ if !self.commands.is_empty() => Time(0),
             Phase::Abandoning => Time::NEVER,
-            _ if self.is_overfull() || self.claims.has_work() || self.has_drained() => Time(0),
+            _ if self.idle.next_to_evict().is_some()
+                || self.batches.have_work()
+                || self.has_drained() =>
+            {
+                Time(0)
+            }
             _ => self.timers.first().map_or(Time::NEVER, |&(due, _)| due),
         }
-    }
-
-    /// Callers read the clock themselves: after a pause they may run before the driver does (S3).
-    #[inline]
-    fn check_lease(&mut self, now: Time) {
-        if now >= self.valid_until {
-            self.set_jeopardy(true);
-        }
-    }
-
-    fn set_jeopardy(&mut self, jeopardy: bool) {
-        if std::mem::replace(&mut self.jeopardy, jeopardy) != jeopardy {
-            self.leased_through = None;
-            self.slots_where(|entry| !entry.queue.is_empty()).for_each(|slot| self.advance(slot));
-            self.wake_flusher();
-        }
-    }
-
-    fn slots_where(&self, test: fn(&Entry) -> bool) -> impl Iterator<Item = Slot> + use<> {
-        let found = self.entries.iter().filter(|(_, entry)| test(entry));
-        found.map(|(slot, _)| slot).collect::<Vec<_>>().into_iter()
-    }
-
-    #[inline]
-    fn slot_of(&self, lock: LockId) -> Option<Slot> {
-        self.slots.find(lock).map(|position| self.slots[position])
     }
 }

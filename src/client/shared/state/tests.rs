@@ -2,14 +2,14 @@
 
 use super::*;
 use crate::model::Mode::{Exclusive as EX, ProtectedRead as PR};
-use crate::model::{Grant, Token};
+use crate::model::{CoarseTime, Grant, Token};
 
 const LOCK: LockId = LockId::new(1);
 const NOW: Time = Time(1);
 const LEASE_END: Time = Time(1_000_000_000);
 
-fn wish(mode: Mode) -> Wish {
-    Wish { lock: LOCK, mode, held: None, nowait: false, timeout: None }
+fn request(mode: Mode) -> LocalRequest {
+    LocalRequest { lock: LOCK, mode, held: None, nowait: false, timeout: None }
 }
 
 fn grant(state: &mut State, mode: Mode) {
@@ -25,9 +25,9 @@ fn grant(state: &mut State, mode: Mode) {
     });
 }
 
-fn admit(state: &mut State, jiffy: i64, now: Time) -> Option<Admission> {
-    state.check_lease_in(Jiffy(0, jiffy), || now);
-    state.admit_from_cache(LOCK, PR, Jiffy(0, jiffy))
+fn admit(state: &mut State, tick: i64, now: Time) -> Option<Admission> {
+    state.check_lease_in(CoarseTime(0, tick), || now);
+    state.admit_from_cache(LOCK, PR, CoarseTime(0, tick))
 }
 
 fn commands(state: &mut State) -> Vec<String> {
@@ -42,7 +42,7 @@ fn commands(state: &mut State) -> Vec<String> {
 
 fn with_cached_reader() -> State {
     let mut state = State::new(8, false, LEASE_END, 0);
-    let place = state.enqueue(&wish(PR), || NOW).unwrap();
+    let place = state.enqueue(&request(PR), || NOW).unwrap();
     grant(&mut state, PR);
     state.withdraw(place, &mut None);
     assert_eq!(commands(&mut state), ["acquire pr"]);
@@ -52,7 +52,7 @@ fn with_cached_reader() -> State {
 #[test]
 fn a_deadlock_on_the_librarys_own_upgrade_is_resolved_inside() {
     let mut state = with_cached_reader();
-    let place = state.enqueue(&wish(EX), || NOW).unwrap();
+    let place = state.enqueue(&request(EX), || NOW).unwrap();
     state.handle_refused(LOCK, None, Refusal::Deadlock);
     assert_eq!(commands(&mut state), ["acquire ex", "release", "acquire ex"]);
     grant(&mut state, EX);
@@ -62,7 +62,7 @@ fn a_deadlock_on_the_librarys_own_upgrade_is_resolved_inside() {
 #[test]
 fn a_recall_cancels_an_upgrade_before_it_releases() {
     let mut state = with_cached_reader();
-    state.enqueue(&wish(EX), || NOW).unwrap();
+    state.enqueue(&request(EX), || NOW).unwrap();
     state.handle_recall(LOCK, EX);
     assert_eq!(commands(&mut state), ["acquire ex", "cancel"]);
     state.handle_refused(LOCK, None, Refusal::Cancelled);
@@ -73,18 +73,18 @@ fn a_recall_cancels_an_upgrade_before_it_releases() {
 fn a_caller_that_runs_before_the_driver_sees_the_lease_has_ended() {
     let mut state = with_cached_reader();
     assert!(admit(&mut state, 0, LEASE_END).is_none());
-    let place = state.enqueue(&wish(PR), || LEASE_END).unwrap();
+    let place = state.enqueue(&request(PR), || LEASE_END).unwrap();
     assert!(state.collect(place, Waker::noop(), &mut None).is_pending());
     state.handle_turn(LEASE_END, Time::NEVER);
     assert!(state.collect(place, Waker::noop(), &mut None).is_ready());
 }
 
 #[test]
-fn the_clock_is_skipped_only_within_a_jiffy_and_far_from_the_leases_end() {
+fn the_clock_is_skipped_only_within_a_tick_and_far_from_the_leases_end() {
     let mut state = with_cached_reader();
     assert!(admit(&mut state, 0, NOW).is_some());
-    state.check_lease_in(Jiffy(0, 0), || panic!("the clock was read"));
-    assert!(state.admit_from_cache(LOCK, PR, Jiffy(0, 1)).is_none());
+    state.check_lease_in(CoarseTime(0, 0), || panic!("the clock was read"));
+    assert!(state.admit_from_cache(LOCK, PR, CoarseTime(0, 1)).is_none());
     assert!(admit(&mut state, 1, Time(LEASE_END.0 - 1000)).is_none());
 }
 
@@ -96,7 +96,7 @@ fn the_driver_is_called_once_for_many_requests_and_never_for_a_cached_lock() {
     state.leave_in_cache(admission.slot, PR).unwrap();
     assert!(!state.take_driver_call());
     let calls = [2_u64, 3, 4].map(|lock| {
-        state.enqueue(&Wish { lock: lock.into(), ..wish(EX) }, || NOW).unwrap();
+        state.enqueue(&LocalRequest { lock: lock.into(), ..request(EX) }, || NOW).unwrap();
         state.take_driver_call()
     });
     assert_eq!(calls, [true, false, false]);

@@ -17,7 +17,7 @@ impl Ticket {
     }
 }
 
-struct Stub {
+struct Record {
     ticket: Ticket,
     answer: Option<Result<(), Error>>,
     waker: Option<Waker>,
@@ -27,20 +27,20 @@ struct Stub {
 /// is no longer needed is handed out through `stale`, to be dropped once the mutex is free.
 #[derive(Default)]
 pub struct Tickets {
-    stubs: Slab<Stub>,
+    records: Slab<Record>,
     serial: u32,
     pub(super) woken: Vec<Waker>,
 }
 
 impl Tickets {
     pub(super) fn len(&self) -> usize {
-        self.stubs.len()
+        self.records.len()
     }
 
     pub(super) fn issue(&mut self) -> Ticket {
         self.serial = self.serial.wrapping_add(1);
-        let ticket = Ticket(u64::from(self.serial) << 32 | self.stubs.vacant_key() as u64);
-        self.stubs.insert(Stub { ticket, answer: None, waker: None });
+        let ticket = Ticket(u64::from(self.serial) << 32 | self.records.vacant_key() as u64);
+        self.records.insert(Record { ticket, answer: None, waker: None });
         ticket
     }
 
@@ -61,23 +61,23 @@ impl Tickets {
     }
 
     pub(super) fn is_awaited(&self, ticket: Ticket) -> bool {
-        let stub = self.stubs.get(ticket.index());
-        stub.is_some_and(|stub| stub.ticket == ticket && stub.answer.is_none())
+        let record = self.records.get(ticket.index());
+        record.is_some_and(|record| record.ticket == ticket && record.answer.is_none())
     }
 
     /// Only a ticket's first answer counts.
     pub(super) fn answer(&mut self, ticket: Ticket, answer: Result<(), Error>) {
         if self.is_awaited(ticket) {
-            let stub = &mut self.stubs[ticket.index()];
-            stub.answer = Some(answer);
-            self.woken.extend(stub.waker.take());
+            let record = &mut self.records[ticket.index()];
+            record.answer = Some(answer);
+            self.woken.extend(record.waker.take());
         }
     }
 
     pub(super) fn fail_all(&mut self, error: &Error) {
-        for (_, stub) in &mut self.stubs {
-            stub.answer.get_or_insert_with(|| Err(error.clone()));
-            self.woken.extend(stub.waker.take());
+        for (_, record) in &mut self.records {
+            record.answer.get_or_insert_with(|| Err(error.clone()));
+            self.woken.extend(record.waker.take());
         }
     }
 
@@ -88,13 +88,13 @@ impl Tickets {
         waker: &Waker,
         stale: &mut Option<Waker>,
     ) -> Poll<Result<(), Error>> {
-        let stub = &mut self.stubs[ticket.index()];
-        if let Some(answer) = stub.answer.take() {
+        let record = &mut self.records[ticket.index()];
+        if let Some(answer) = record.answer.take() {
             self.discard(ticket, stale);
             return Poll::Ready(answer);
         }
-        if !stub.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
-            *stale = stub.waker.replace(waker.clone());
+        if !record.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            *stale = record.waker.replace(waker.clone());
         }
         Poll::Pending
     }
@@ -105,8 +105,8 @@ impl Tickets {
         ticket: Ticket,
         stale: &mut Option<Waker>,
     ) -> Option<Result<(), Error>> {
-        let stub = self.stubs.remove(ticket.index());
-        *stale = stub.waker;
-        stub.answer
+        let record = self.records.remove(ticket.index());
+        *stale = record.waker;
+        record.answer
     }
 }

@@ -3,15 +3,14 @@
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
-use super::entry::{Departure, Entry, Hold, Waiter};
+use super::entry::{Departure, Hold, Waiter};
 use super::{Phase, Slot, State, Ticket, Timer};
 use crate::client::Error;
-use crate::model::limits::{CLIENT_WAITING_MAX, LOCKS_PER_SESSION_MAX};
-use crate::model::{Jiffy, LockId, Mode, Refusal, Time, Token, Value};
+use crate::model::limits::CLIENT_WAITING_MAX;
+use crate::model::{CoarseTime, LockId, Mode, Refusal, Time, Token, Value};
 
-/// A local request.
 #[derive(Clone, Copy, Debug)]
-pub struct Wish {
+pub struct LocalRequest {
     pub lock: LockId,
     pub mode: Mode,
     /// For an upgrade, the guard's present mode.
@@ -22,7 +21,7 @@ pub struct Wish {
 
 /// A request that has queued. It must be collected or withdrawn.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct QueuePlace {
     slot: Slot,
     ticket: Ticket,
     mode: Mode,
@@ -34,7 +33,7 @@ pub struct Place {
 pub struct Admission {
     pub slot: Slot,
     pub token: Token,
-    pub tainted: bool,
+    pub needs_repair: bool,
 }
 
 impl State {
@@ -44,12 +43,12 @@ impl State {
         &mut self,
         lock: LockId,
         mode: Mode,
-        jiffy: Jiffy,
+        tick: CoarseTime,
     ) -> Option<Admission> {
-        if self.leased_through != Some(jiffy) || !matches!(self.phase, Phase::Open) {
+        if !self.lease.outlasts(tick) || !matches!(self.phase, Phase::Open) {
             return None;
         }
-        let slot = self.slot_of(lock)?;
+        let slot = self.entries.find(lock)?;
         let entry = &mut self.entries[slot];
         if !entry.is_quiet() || !entry.users.fit(mode, None) {
             return None;
@@ -58,14 +57,14 @@ impl State {
         hold.dirty |= mode.is_dirty();
         entry.users.add(mode);
         self.idle.remove(slot);
-        Some(Admission { slot, token: hold.token, tainted: false })
+        Some(Admission { slot, token: hold.token, needs_repair: false })
     }
 
     /// Its counterpart. It does nothing unless that is all there is to leaving.
     #[inline]
     pub fn leave_in_cache(&mut self, slot: Slot, mode: Mode) -> Option<()> {
         let entry = &mut self.entries[slot];
-        (entry.is_quiet() && self.idle.len() < self.cache_capacity).then(|| {
+        (entry.is_quiet() && self.idle.has_room()).then(|| {
             entry.users.remove(mode);
             if entry.users.is_empty() {
                 self.idle.insert(slot);
@@ -73,24 +72,19 @@ impl State {
         })
     }
 
-    /// Reads the clock, unless it was read in this jiffy and the lease's end was far off. Call it
-    /// before [`enqueue`](Self::enqueue).
-    pub fn check_lease_in(&mut self, jiffy: Jiffy, now: impl FnOnce() -> Time) {
-        if self.leased_through != Some(jiffy) {
-            let now = now();
-            self.check_lease(now);
-            let is_ample = !self.jeopardy && now + Jiffy::LENGTH_MAX < self.valid_until;
-            self.leased_through = is_ample.then_some(jiffy);
-        }
-    }
-
-    pub fn enqueue(&mut self, wish: &Wish, now: impl FnOnce() -> Time) -> Result<Place, Error> {
+    pub fn enqueue(
+        &mut self,
+        request: &LocalRequest,
+        now: impl FnOnce() -> Time,
+    ) -> Result<QueuePlace, Error> {
         self.check_open()?;
         if self.tickets.len() >= CLIENT_WAITING_MAX {
             return Err(Error::Refused(Refusal::Limit));
         }
-        let Wish { lock, mode, held, nowait, timeout } = *wish;
-        let slot = self.slot_of(lock).map_or_else(|| self.add_entry(lock), Ok)?;
+        let LocalRequest { lock, mode, held, nowait, timeout } = *request;
+        let slot = self.entries.find(lock).or_else(|| self.entries.add(lock));
+        let slot = slot.ok_or(Error::Refused(Refusal::Limit))?;
+        self.idle.reserve(slot);
         let entry = &mut self.entries[slot];
         let position = match held {
             None => entry.queue.len(),
@@ -111,38 +105,34 @@ impl State {
             self.timers.insert((deadline, Timer::Timeout(slot, ticket)));
         }
         self.advance(slot);
-        Ok(Place { slot, ticket, mode, held })
+        Ok(QueuePlace { slot, ticket, mode, held })
     }
 
     /// An upgrade counts in both modes until here, so that withdrawing it is like any leaving.
     pub fn collect(
         &mut self,
-        place: Place,
+        place: QueuePlace,
         waker: &Waker,
         stale: &mut Option<Waker>,
     ) -> Poll<Result<Admission, Error>> {
-        let Place { slot, ticket, held, .. } = place;
+        let QueuePlace { slot, ticket, held, .. } = place;
         ready!(self.tickets.poll(ticket, waker, stale))?;
         self.check_alive()?;
         if let Some(held) = held {
             self.leave(slot, held);
         }
         let hold = self.hold(slot);
-        Poll::Ready(Ok(Admission { slot, token: hold.token, tainted: hold.is_tainted() }))
+        Poll::Ready(Ok(Admission { slot, token: hold.token, needs_repair: hold.needs_repair() }))
     }
 
     /// Takes a request back, whatever has become of it (G5).
-    pub fn withdraw(&mut self, place: Place, stale: &mut Option<Waker>) {
-        let Place { slot, ticket, mode, .. } = place;
+    pub fn withdraw(&mut self, place: QueuePlace, stale: &mut Option<Waker>) {
+        let QueuePlace { slot, ticket, mode, .. } = place;
         match self.tickets.discard(ticket, stale) {
             None => self.refuse_ticket(slot, ticket, Refusal::Cancelled),
             Some(Ok(())) => self.leave(slot, mode),
             Some(Err(_)) => {}
         }
-    }
-
-    pub(super) fn handle_timeout(&mut self, slot: Slot, ticket: Ticket) {
-        self.refuse_ticket(slot, ticket, Refusal::Timeout);
     }
 
     pub fn leave(&mut self, slot: Slot, mode: Mode) {
@@ -174,7 +164,7 @@ impl State {
     pub fn settle(&mut self, slot: Slot) -> Result<(), Error> {
         self.check_alive()?;
         let hold = self.hold_mut(slot);
-        hold.settle_unsent |= hold.is_tainted();
+        hold.settle_unsent |= hold.needs_repair();
         (hold.unrecovered, hold.suspect) = (false, false);
         self.advance(slot);
         Ok(())
@@ -225,7 +215,7 @@ impl State {
         self.tickets.answer(waiter.ticket, Err(error));
     }
 
-    fn refuse_ticket(&mut self, slot: Slot, ticket: Ticket, reason: Refusal) {
+    pub(super) fn refuse_ticket(&mut self, slot: Slot, ticket: Ticket, reason: Refusal) {
         let position = self.entries[slot].queue.iter().position(|it| it.ticket == ticket);
         self.refuse(slot, position.expect("an unanswered request waits"), Error::Refused(reason));
         self.advance(slot);
@@ -237,16 +227,5 @@ impl State {
             self.timers.remove(&(waiter.deadline, Timer::Timeout(slot, waiter.ticket)));
         }
         waiter
-    }
-
-    fn add_entry(&mut self, lock: LockId) -> Result<Slot, Error> {
-        if self.entries.len() >= LOCKS_PER_SESSION_MAX {
-            return Err(Error::Refused(Refusal::Limit));
-        }
-        let slot =
-            self.entries.insert(Entry::new(lock, self.spare_queues.pop().unwrap_or_default()));
-        self.slots.insert(lock, slot);
-        self.idle.reserve(slot);
-        Ok(slot)
     }
 }

@@ -5,7 +5,7 @@ use crate::model::limits::SERVERS_LEARNED_MAX;
 
 /// Goes round the servers in turn, with a detour wherever a standby points. The round goes on
 /// regardless, since a standby may point at a server that is long gone.
-pub struct Directory {
+pub struct Servers {
     /// Those that the host named, then those that standbys have.
     servers: Vec<Address>,
     named: usize,
@@ -13,7 +13,7 @@ pub struct Directory {
     detour: Option<Address>,
 }
 
-impl Directory {
+impl Servers {
     pub fn new(servers: Vec<Address>) -> Self {
         Self { named: servers.len(), servers, turn: 0, detour: None }
     }
@@ -55,10 +55,10 @@ mod tests {
 
     /// The ports tried, where each server points at what `pointer` gives.
     fn tried(named: &[u16], pointer: impl Fn(u16) -> Option<u16>) -> [u16; 7] {
-        let mut directory = Directory::new(named.iter().copied().map(tcp).collect());
+        let mut servers = Servers::new(named.iter().copied().map(tcp).collect());
         std::array::from_fn(|_| {
-            let port = directory.current().socket().port();
-            directory.move_on(pointer(port).map(tcp).as_slice());
+            let port = servers.current().socket().port();
+            servers.move_on(pointer(port).map(tcp).as_slice());
             port
         })
     }
@@ -76,11 +76,8 @@ mod tests {
 
     #[test]
     fn it_learns_only_so_many() {
-        let mut directory = Directory::new(vec![tcp(1)]);
-        (2..100).for_each(|port| directory.move_on(&[tcp(port)]));
-        assert_eq!(
-            (directory.servers.len(), directory.servers[0]),
-            (1 + SERVERS_LEARNED_MAX, tcp(1))
-        );
+        let mut servers = Servers::new(vec![tcp(1)]);
+        (2..100).for_each(|port| servers.move_on(&[tcp(port)]));
+        assert_eq!((servers.servers.len(), servers.servers[0]), (1 + SERVERS_LEARNED_MAX, tcp(1)));
     }
 }
