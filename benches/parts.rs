@@ -6,7 +6,7 @@ use std::hint::black_box;
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use heirlock::internals::model::Time;
-use heirlock::internals::roster::mail::{Joined, ToShard};
+use heirlock::internals::roster::mail::{Joined, Term};
 use heirlock::internals::shard::{Shard, ShardConfig};
 use heirlock::internals::table::Table;
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
@@ -72,20 +72,11 @@ impl Engine {
 
     fn new() -> Self {
         let (session, scope, seen) = (SessionId::new(1), RecoveryScope::Held, Token::new(0));
-        let config = ShardConfig {
-            index: 0,
-            shards: 1,
-            cluster: 1,
-            epoch: 1,
-            first_token: 1,
-            scope,
-            quota: Default::default(),
-            seed: 1,
-        };
-        let joined =
-            Joined { session, node: 1, key: 0, backup: Default::default(), recorded: false };
-        let shard =
-            Shard::new(config, vec![ToShard::Tokens(1 << 62), ToShard::Joined(joined)], Time(0));
+        let config = ShardConfig { index: 0, shards: 1, scope, quota: Default::default(), seed: 1 };
+        let joined = Joined { session, node: 1, key: 0, backup: Default::default() };
+        let (token_limit, sessions) = (1 << 62, vec![joined]);
+        let term = Term { cluster: 1, epoch: 1, token_limit, sessions, ..Term::default() };
+        let shard = Shard::new(config, term, Time(0));
         let mut engine = Self { shard, out: Outbox::default(), input: Vec::new() };
         engine.out.reset(Self::PEER);
         let role = Role::Attach { session, node: 1, key: 0, cluster: 1, epoch: 1, seen };

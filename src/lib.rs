@@ -23,7 +23,7 @@ mod wire;
 
 #[cfg(feature = "server")]
 #[allow(missing_docs)]
-mod lobby;
+mod dispatch;
 #[cfg(feature = "server")]
 #[allow(missing_docs)]
 mod record;
@@ -56,7 +56,7 @@ pub mod internals {
     }
     expose!(doorbell);
     #[cfg(feature = "server")]
-    expose!(auth, client, lobby, model, rdma, record, roster, shard, table, transport, wire);
+    expose!(auth, client, dispatch, model, rdma, record, roster, shard, table, transport, wire);
 }
 
 /// The README's program compiles, and is the text of the example.

@@ -5,11 +5,11 @@
 
 use super::Roster;
 use super::journal::{Effect, Notice};
+use super::mail::{FreezeReport, News};
 use super::recovery::{Period, Recovery};
 use super::session::Stage;
 use crate::model::{Backup, SessionId};
 use crate::record::SessionEntry;
-use crate::roster::mail::{Leavings, ToShard};
 use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message};
 
@@ -34,44 +34,44 @@ pub enum Cause {
 pub struct Ending {
     cause: Cause,
     /// By shard.
-    leavings: Vec<Option<Leavings>>,
+    frozen: Vec<Option<FreezeReport>>,
 }
 
 impl Roster {
     /// Starts ending a session. From here on it is final, though not yet durable.
     pub(super) fn end(&mut self, id: SessionId, cause: Cause) {
-        let leavings = vec![None; self.config.shards];
-        let session = self.session_mut(id);
+        let frozen = vec![None; self.config.shards];
+        let session = &mut self.sessions[id];
         if session.is_live() {
-            session.stage = Stage::Ending(Ending { cause, leavings });
-            self.mail.push_back(ToShard::Freeze(id));
+            session.advance(Stage::Ending(Ending { cause, frozen }));
+            self.news.push_back(News::Freeze(id));
         }
     }
 
-    pub(super) fn handle_frozen(&mut self, shard: usize, id: SessionId, leavings: Leavings) {
-        for &from in &leavings.inherited_from {
+    pub(super) fn handle_frozen(&mut self, shard: usize, id: SessionId, frozen: FreezeReport) {
+        for &from in &frozen.inherited_from {
             self.revise(from, |recovery| recovery.orphan_again(shard));
         }
-        let session = self.session_mut(id);
+        let session = &mut self.sessions[id];
         let Stage::Ending(ending) = &mut session.stage else { unreachable!("it was frozen") };
-        ending.leavings[shard] = Some(leavings);
-        if ending.leavings.iter().all(Option::is_some) {
+        assert!(ending.frozen[shard].replace(frozen).is_none(), "shard {shard} froze {id} twice");
+        if ending.frozen.iter().all(Option::is_some) {
             let (cause, entry) = (ending.cause, session.entry);
-            let leavings: Vec<_> = ending.leavings.drain(..).flatten().collect();
-            session.stage = Stage::Departed;
-            self.depart(entry, cause, &leavings);
+            let frozen: Vec<_> = ending.frozen.drain(..).flatten().collect();
+            session.advance(Stage::Departed);
+            self.depart(entry, cause, &frozen);
         }
     }
 
-    fn depart(&mut self, entry: SessionEntry, cause: Cause, leavings: &[Leavings]) {
+    fn depart(&mut self, entry: SessionEntry, cause: Cause, frozen: &[FreezeReport]) {
         let SessionEntry { session, node, backup, .. } = entry;
         let period = Period::After(self.journal.change());
-        let unknown = leavings.iter().any(|it| it.unknown);
-        let may_be_dirty = unknown || leavings.iter().any(|it| it.dirty);
-        let was_heir = leavings.iter().any(|it| !it.inherited_from.is_empty());
+        let unknown = frozen.iter().any(|it| it.unknown);
+        let may_be_dirty = unknown || frozen.iter().any(|it| it.dirty);
+        let was_heir = frozen.iter().any(|it| !it.inherited_from.is_empty());
         if cause == Cause::Closed && !may_be_dirty && !was_heir {
             tracing::info!(node, %session, "closed");
-            self.journal.then(Effect::Tell(ToShard::Gone(session)));
+            self.journal.then(Effect::Tell(News::Gone(session)));
             self.journal.then(Effect::Dismiss(session, ControlReply::Closed));
             return;
         }
@@ -79,7 +79,7 @@ impl Roster {
         self.totals.failures += 1;
 
         // These go first, so that no shard hands on an inherited hold before it has heard.
-        for from in leavings.iter().flat_map(|it| &it.inherited_from) {
+        for from in frozen.iter().flat_map(|it| &it.inherited_from) {
             self.revise(*from, |recovery| recovery.grant_reprieve(period));
         }
         if unknown {
@@ -90,9 +90,9 @@ impl Roster {
         }
 
         if may_be_dirty && backup != Backup::WriteThrough {
-            self.begin_recovery(Recovery::new(entry, leavings, period));
+            self.begin_recovery(Recovery::new(entry, frozen, period));
         } else {
-            self.journal.then(Effect::Tell(ToShard::Gone(session)));
+            self.journal.then(Effect::Tell(News::Gone(session)));
         }
         self.journal.then(Effect::Dismiss(session, ControlReply::Failed));
         if let Some(backup) = backup.node() {
@@ -101,13 +101,12 @@ impl Roster {
     }
 
     pub(super) fn dismiss(&mut self, id: SessionId, farewell: ControlReply, out: &mut Outbox) {
-        let session = self.sessions.remove(&id).expect("a session departs once");
-        self.by_node.remove(&session.entry.node);
+        let session = self.sessions.remove(id);
         if let Some(peer) = session.peer {
             farewell.encode(out.to(peer));
             self.peers.close(peer, out);
         }
-        for owed in session.mourners {
+        for owed in session.evict_waiters {
             self.reply_once_synced(owed);
         }
     }

@@ -3,21 +3,21 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::peers::Owed;
+use super::mail::News;
+use super::peers::PendingReply;
 use crate::model::{SessionId, Time};
-use crate::roster::mail::ToShard;
 use crate::wire::ControlReply;
 
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 pub enum Effect {
-    Tell(ToShard),
+    Tell(News),
     /// Confirm a join.
     Admit(SessionId),
     /// Tell a session how it has ended, and free its node.
     Dismiss(SessionId, ControlReply),
     Announce(Notice),
-    Reply(Owed),
+    Reply(PendingReply),
 }
 
 #[derive(Clone, Copy)]
@@ -85,6 +85,7 @@ impl Journal {
 
     pub fn finish_write(&mut self, outcome: Result<(), String>, now: Time) {
         let version = self.writing.take().expect("a write was started");
+        assert!(self.durable < version, "version {version} was written twice");
         match &outcome {
             Ok(()) => (self.durable, self.awaiting_since) = (version, None),
             Err(_) => self.retry_at = now + RETRY_DELAY,

@@ -3,14 +3,25 @@
 //! Both queues are bounded by construction: the roster sends a few messages per change of its
 //! bounded record, and a shard only answers or reports a change.
 
-use crate::model::{Backup, NodeId, SessionId};
+use crate::model::{Backup, ClusterId, Epoch, LockId, NodeId, SessionId};
+
+/// What every shard must know before it serves anyone in an epoch.
+#[derive(Clone, Debug, Default)]
+pub struct Term {
+    pub cluster: ClusterId,
+    pub epoch: Epoch,
+    /// Higher than every token of every earlier server.
+    pub first_token: u64,
+    pub token_limit: u64,
+    /// They may hold locks from an earlier server, so they restate before anything is granted.
+    pub sessions: Vec<Joined>,
+    pub recoveries: Vec<RecoveryState>,
+}
 
 /// From the roster to every shard. All but `Freeze`, `Survey` and `Sync` are sent only once durable.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ToShard {
-    /// A session has joined, or was in the record when the server started.
+pub enum News {
     Joined(Joined),
-    /// A session has changed its backup.
     BackupChanged(SessionId, Backup),
     /// A session is ending: grant it nothing more, keep its holds, and say what it leaves.
     Freeze(SessionId),
@@ -33,26 +44,18 @@ pub enum ToShard {
 /// A live session, as far as a shard cares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Joined {
-    /// Its id.
     pub session: SessionId,
-    /// Its node.
     pub node: NodeId,
     /// What its connections must present.
     pub key: u64,
-    /// Its backup.
     pub backup: Backup,
-    /// It may hold locks from an earlier server, so it must restate before anything is granted.
-    pub recorded: bool,
 }
 
 /// A failed session's recovery, as far as a shard cares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecoveryState {
-    /// The failed session.
     pub session: SessionId,
-    /// Its node.
     pub node: NodeId,
-    /// The backup that it named.
     pub backup: Option<NodeId>,
     /// The recovery period runs (B2).
     pub open: bool,
@@ -66,28 +69,25 @@ pub struct RecoveryState {
 
 /// From a shard to the roster.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ToRoster {
-    /// Answers `Freeze`.
-    Frozen(SessionId, Leavings),
+pub enum Report {
+    Frozen(SessionId, FreezeReport),
     /// What is left of a failure's marks on this shard has changed.
-    Tally(SessionId, Tally),
+    Marks(SessionId, MarkSummary),
     /// An heir knows of marks from this failure that an earlier server took with it.
     Unsettled(SessionId),
     /// Every recorded session has restated here or has ended (R2).
     GraceEnded,
     /// The shard's next token is this one, and it will soon need more.
     TokensLow(u64),
-    /// Answers `Survey`.
     Surveyed(Vec<Progress>),
-    /// Answers `Sync`.
     Synced(u64, Load),
     /// An operator has cleared this lock's marks.
-    MarksCleared(crate::model::LockId),
+    MarksCleared(LockId),
 }
 
 /// What an ending session leaves on one shard.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Leavings {
+pub struct FreezeReport {
     /// An ordinary hold in a dirty mode.
     pub dirty: bool,
     /// It never restated here, so it may have held anything.
@@ -98,7 +98,7 @@ pub struct Leavings {
 
 /// One failure's marks on one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct MarkSummary {
     /// Some are on orphans that nobody has claimed, which `done` would clear.
     pub unclaimed: bool,
     /// Some are neither that nor under an inherited hold, so no restatement would bring them back.
@@ -110,9 +110,7 @@ pub struct Tally {
 /// How one session is getting on at one shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
-    /// The session.
     pub session: SessionId,
-    /// It has a recall to answer.
     pub owes_recall: bool,
     /// Its releases and downgrades so far.
     pub releases: u64,
@@ -125,7 +123,6 @@ pub struct Progress {
 /// What a shard has in its table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
-    /// Locks.
     pub locks: usize,
     /// Waiting requests and claims.
     pub waiters: usize,

@@ -2,46 +2,58 @@
 //!
 //! A change is made in memory at once and bumps the record's version. What follows from it, for
 //! shards and clients, waits in the journal until that version is durable (R1).
+//!
+//! ```text
+//! bytes ─► peers ──┬─► session   join, resume, heartbeat, change of backup
+//!                  ├─► operate   an operator's questions and orders
+//!                  ├─► ending    close, abandon: News::Freeze
+//!                  └─► recovery  a verdict
+//! a shard's report ┬─► ending    all have frozen it: record the end, and begin a recovery
+//!                  ├─► recovery  what marks are left; `revise` is the one way to change one
+//!                  ├─► watch     progress with recalls and restating, or else eviction
+//!                  └─► tokens, syncs
+//! time ─► clock ─────► leases (session), periods (recovery), a survey (watch)
+//! written ─► journal ► effects: news, welcomes, farewells, notices, and replies by way of syncs
+//! ```
 
 mod clock;
 mod ending;
+mod invariants;
 mod journal;
 pub mod mail;
 mod operate;
 mod peers;
-mod porter;
 mod recovery;
 mod session;
+mod sessions;
 mod start;
-mod vitals;
+mod stats;
+mod syncs;
+mod tokens;
 mod watch;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::model::limits::TOKENS_AHEAD_MAX;
-use crate::model::{ClusterId, Epoch, NodeId, SessionId, Time};
+use crate::model::{ClusterId, Epoch, SessionId, Time};
 use crate::record::Record;
-use crate::roster::mail::{Load, ToRoster, ToShard};
 use crate::transport::Outbox;
 use clock::Clock;
 use journal::{Effect, Journal};
-use peers::{Owed, Peers};
-pub use porter::Porter;
+use mail::{News, Report};
+use peers::{Peers, PendingReply};
 use recovery::Recovery;
-use session::Session;
+use sessions::Sessions;
 pub use start::{Exhausted, Start};
-use vitals::Totals;
-pub use vitals::Vitals;
+pub use stats::Stats;
+use stats::Totals;
+use syncs::Syncs;
+use tokens::Reservation;
 use watch::Survey;
-
-/// Tokens have 63 bits, so that languages without unsigned numbers can compare them.
-const TOKEN_END: u64 = 1 << 63;
 
 /// What the roster needs to know that never changes.
 #[derive(Clone, Copy, Debug)]
 pub struct RosterConfig {
-    /// How many shards there are.
     pub shards: usize,
     /// How long a backup goes first; none for as long as it takes.
     pub recovery_period: Option<Duration>,
@@ -53,23 +65,12 @@ pub struct RosterConfig {
     pub io: &'static str,
 }
 
-/// The roster.
-///
-/// Each turn, a driver hands in the connections' [bytes](crate::transport::Endpoint), the shards'
-/// [mail](Self::handle_mail) and the outcome of a [write](Self::handle_written), then calls
-/// [`handle_time`](Self::handle_time). Then it sends the outbox, sends each
-/// [`poll_mail`](Self::poll_mail) to every shard, starts a [`poll_write`](Self::poll_write), and
-/// waits no later than the [`deadline`](Self::deadline).
 pub struct Roster {
     config: RosterConfig,
     cluster: ClusterId,
     epoch: Epoch,
-    first_token: u64,
-    token_limit: u64,
-    next_session: u64,
-
-    sessions: BTreeMap<SessionId, Session>,
-    by_node: BTreeMap<NodeId, SessionId>,
+    tokens: Reservation,
+    sessions: Sessions,
     recoveries: BTreeMap<SessionId, Recovery>,
     shards_in_grace: usize,
 
@@ -77,27 +78,31 @@ pub struct Roster {
     journal: Journal,
     peers: Peers,
     survey: Option<Survey>,
-    mail: VecDeque<ToShard>,
-    /// Replies that wait for every shard to answer the `Sync` with their number.
-    unsynced: VecDeque<(u64, Owed)>,
-    syncs_sent: u64,
-    /// By shard: the last `Sync` that it answered, and its load then.
-    synced: Vec<(u64, Load)>,
+    syncs: Syncs,
+    news: VecDeque<News>,
     totals: Totals,
 }
 
 impl Roster {
-    /// Takes one message from a shard.
-    pub fn handle_mail(&mut self, shard: usize, report: ToRoster, out: &mut Outbox) {
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub fn handle_report(&mut self, shard: usize, report: Report, out: &mut Outbox) {
         match report {
-            ToRoster::Frozen(session, leavings) => self.handle_frozen(shard, session, leavings),
-            ToRoster::Tally(session, tally) => self.handle_tally(shard, session, tally),
-            ToRoster::Unsettled(session) => self.revise(session, Recovery::lose_knowledge),
-            ToRoster::GraceEnded => self.handle_grace_ended(),
-            ToRoster::TokensLow(next) => self.reserve_tokens(next),
-            ToRoster::Surveyed(progress) => self.handle_surveyed(progress),
-            ToRoster::Synced(number, load) => self.handle_synced(shard, number, load, out),
-            ToRoster::MarksCleared(lock) => tracing::warn!(%lock, "an operator cleared the marks"),
+            Report::Frozen(session, frozen) => self.handle_frozen(shard, session, frozen),
+            Report::Marks(session, summary) => self.handle_marks(shard, session, summary),
+            Report::Unsettled(session) => self.revise(session, Recovery::lose_knowledge),
+            Report::GraceEnded => self.handle_grace_ended(),
+            Report::TokensLow(next) => self.reserve_tokens(next),
+            Report::Surveyed(progress) => self.handle_surveyed(progress),
+            Report::Synced(number, load) => {
+                self.syncs.note_answer(shard, number, load);
+                while let Some(reply) = self.syncs.next_finished() {
+                    self.send_reply(reply, out);
+                }
+            }
+            Report::MarksCleared(lock) => tracing::warn!(%lock, "an operator cleared the marks"),
         }
     }
 
@@ -113,31 +118,34 @@ impl Roster {
         }
         while let Some(effect) = self.journal.next_durable() {
             match effect {
-                Effect::Tell(news) => self.mail.push_back(news),
+                Effect::Tell(news) => self.news.push_back(news),
                 Effect::Admit(session) => self.admit(session, out),
                 Effect::Dismiss(session, farewell) => self.dismiss(session, farewell, out),
                 Effect::Announce(notice) => self.announce(notice, out),
                 Effect::Reply(owed) => self.reply_once_synced(owed),
             }
         }
+        if cfg!(debug_assertions) {
+            self.check_everything();
+        }
     }
 
-    /// When [`handle_time`](Self::handle_time) is next due.
     pub fn deadline(&self) -> Time {
-        let idle = self.sessions.is_empty()
+        let idle = self.sessions.len() == 0
             && self.journal.is_written()
             && !self.recoveries.values().any(Recovery::is_timed);
         if idle { Time::NEVER } else { self.clock.next_tick() }
     }
 
-    /// The next message, for every shard.
-    pub fn poll_mail(&mut self) -> Option<ToShard> {
-        self.mail.pop_front()
+    pub fn poll_news(&mut self) -> Option<News> {
+        self.news.pop_front()
     }
 
     /// A record to write. There is one write at a time, and it carries every change so far.
     pub fn poll_write(&mut self) -> Option<Record> {
-        self.journal.start_write(self.clock.now()).then(|| self.record())
+        let record = self.journal.start_write(self.clock.now()).then(|| self.record())?;
+        self.check_record(&record);
+        Some(record)
     }
 
     /// Takes the outcome of that write. A failed one is tried again.
@@ -148,44 +156,25 @@ impl Roster {
     }
 
     fn record(&self) -> Record {
-        let sessions = self.sessions.values().filter(|session| session.is_recorded());
+        let sessions = self.sessions.iter().filter(|session| session.is_recorded());
         Record {
             cluster: self.cluster,
             epoch: self.epoch,
-            token_limit: self.token_limit,
-            next_session: self.next_session,
+            token_limit: self.tokens.limit(),
+            next_session: self.sessions.next_id(),
             sessions: sessions.map(|session| session.entry).collect(),
             recoveries: self.recoveries.values().map(Recovery::entry).collect(),
         }
     }
 
-    /// The reserve grows with use. A large one at the start would carry a server that restarts
-    /// in a loop ahead of the clock, which is all that orders tokens after a lost record (G6).
     fn reserve_tokens(&mut self, next: u64) {
-        let earned = (next - self.first_token).saturating_mul(16);
-        let ahead = earned.saturating_add(self.config.tokens_ahead).min(TOKENS_AHEAD_MAX);
-        let limit = (next + ahead).min(TOKEN_END);
-        if limit > self.token_limit {
-            self.token_limit = limit;
+        if self.tokens.extend_beyond(next, self.config.tokens_ahead) {
             self.journal.change();
-            self.journal.then(Effect::Tell(ToShard::Tokens(limit)));
-        } else if limit == TOKEN_END {
-            tracing::error!("the fencing tokens are about to run out; then nothing is granted");
+            self.journal.then(Effect::Tell(News::Tokens(self.tokens.limit())));
         }
     }
 
-    fn reply_once_synced(&mut self, owed: Owed) {
-        self.syncs_sent += 1;
-        self.mail.push_back(ToShard::Sync(self.syncs_sent));
-        self.unsynced.push_back((self.syncs_sent, owed));
-    }
-
-    fn handle_synced(&mut self, shard: usize, number: u64, load: Load, out: &mut Outbox) {
-        self.synced[shard] = (number, load);
-        let by_all = self.synced.iter().map(|&(number, _)| number).min().unwrap_or(0);
-        while self.unsynced.front().is_some_and(|&(number, _)| number <= by_all) {
-            let (_, owed) = self.unsynced.pop_front().expect("just seen");
-            self.pay(owed, out);
-        }
+    fn reply_once_synced(&mut self, reply: PendingReply) {
+        self.news.push_back(self.syncs.start(reply));
     }
 }

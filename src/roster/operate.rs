@@ -26,8 +26,7 @@ impl Roster {
                 Ok(())
             }
             Query::Nodes => {
-                let sessions = self.by_node.values().map(|id| &self.sessions[id]);
-                send_rows(sessions.map(|session| session.row(now)), out.to(peer));
+                send_rows(self.sessions.by_node().map(|session| session.row(now)), out.to(peer));
                 Ok(())
             }
             Query::Recoveries => {
@@ -55,14 +54,10 @@ impl Roster {
     }
 
     pub(super) fn status(&self) -> Status {
-        let loads = || self.synced.iter().map(|(_, load)| load);
+        let loads = || self.syncs.loads();
         Status {
             shards: self.config.shards,
-            sessions: self
-                .sessions
-                .values()
-                .filter(|it| !matches!(it.stage, Stage::Joining))
-                .count(),
+            sessions: self.sessions.iter().filter(|it| !matches!(it.stage, Stage::Joining)).count(),
             locks: loads().map(|load| load.locks).sum(),
             waiters: loads().map(|load| load.waiters).sum(),
             marks: loads().map(|load| load.marks).sum(),
@@ -83,7 +78,8 @@ impl Roster {
         fenced: bool,
         out: &mut Outbox,
     ) -> Result<(), String> {
-        let session = self.by_node.get(&node).and_then(|id| self.sessions.get_mut(id));
+        let id = self.sessions.of_node(node).map(|it| it.entry.session);
+        let session = id.map(|id| &mut self.sessions[id]);
         let Some(session) = session.filter(|it| !matches!(it.stage, Stage::Joining)) else {
             return Err(format!(
                 "node {node} has no session; `heirlock nodes` lists those that do"
@@ -92,7 +88,7 @@ impl Roster {
         session.evict(if fenced { Cause::Fenced } else { Cause::Evicted });
         let row = session.row(self.clock.now());
         if fenced {
-            session.mourners.push(self.peers.owe(peer, Reply::Row(to_json(&row))));
+            session.evict_waiters.push(self.peers.owe(peer, Reply::Row(to_json(&row))));
             self.end(row.session.0, Cause::Fenced);
         } else {
             send_rows([row].into_iter(), out.to(peer));
@@ -122,7 +118,7 @@ fn send_rows(rows: impl Iterator<Item: serde::Serialize>, output: &mut Vec<u8>) 
 }
 
 impl Session {
-    fn row(&self, now: Time) -> NodeRow {
+    pub(super) fn row(&self, now: Time) -> NodeRow {
         let state = match self.stage {
             Stage::Joining => "joining",
             Stage::Ending(_) | Stage::Departed => "ending",
@@ -144,7 +140,7 @@ impl Session {
 }
 
 impl Recovery {
-    fn row(&self, now: Time) -> RecoveryRow {
+    pub(super) fn row(&self, now: Time) -> RecoveryRow {
         let state = match (self.open, self.reprieve) {
             (Some(_), _) => "open",
             (None, Some(_)) => "reprieve",

@@ -38,7 +38,7 @@ pub struct Peers {
 }
 
 /// A reply that waits until the change behind it is durable and has reached every shard.
-pub struct Owed {
+pub struct PendingReply {
     peer: PeerId,
     serial: u64,
     speaker: Speaker,
@@ -59,10 +59,18 @@ impl Peers {
         out.close(id);
     }
 
-    pub fn owe(&mut self, id: PeerId, reply: Reply) -> Owed {
+    pub fn owe(&mut self, id: PeerId, reply: Reply) -> PendingReply {
         let peer = self.get(id);
         peer.owed += 1;
-        Owed { peer: id, serial: peer.serial, speaker: peer.speaker, reply }
+        PendingReply { peer: id, serial: peer.serial, speaker: peer.speaker, reply }
+    }
+
+    /// The sessions that have a connection, each with it.
+    pub fn of_sessions(&self) -> impl Iterator<Item = (SessionId, PeerId)> {
+        self.open.iter().filter_map(|(&id, peer)| match peer.speaker {
+            Speaker::Session(session) => Some((session, id)),
+            _ => None,
+        })
     }
 
     fn operators(&self) -> usize {
@@ -109,7 +117,7 @@ impl Endpoint for Roster {
     /// A broken connection alone is never a failure (S2).
     fn handle_closed(&mut self, id: PeerId) {
         if let Some(Peer { speaker: Speaker::Session(session), .. }) = self.peers.open.remove(&id) {
-            self.session_mut(session).peer = None;
+            self.sessions[session].peer = None;
         }
     }
 }
@@ -162,7 +170,7 @@ impl Roster {
                 return Err(Fault::WrongEpoch.into());
             }
             Role::Attach { session, node, key, cluster, .. } => {
-                let entry = self.sessions.get(&session).map(|it| it.entry);
+                let entry = self.sessions.get(session).map(|it| it.entry);
                 let known = entry.is_some_and(|it| (it.node, it.key) == (node, key));
                 if !known || cluster != self.cluster {
                     return Err(Fault::UnknownSession.into());
@@ -191,7 +199,7 @@ impl Roster {
         request: ControlRequest,
         out: &mut Outbox,
     ) -> Result<(), Fault> {
-        let session = self.session_mut(id);
+        let session = &mut self.sessions[id];
         let node = session.entry.node;
         match request {
             _ if matches!(session.stage, Stage::Joining) => return Err(Fault::OutOfOrder),
@@ -222,18 +230,20 @@ impl Roster {
     pub(super) fn reply_once_durable(&mut self, peer: PeerId, reply: Reply) {
         let owed = self.peers.owe(peer, reply);
         if let Speaker::Session(session) = owed.speaker {
-            self.session_mut(session).owed += 1;
+            self.sessions[session].owed += 1;
         }
         self.journal.then(Effect::Reply(owed));
     }
 
-    pub(super) fn pay(
+    pub(super) fn send_reply(
         &mut self,
-        Owed { peer: id, serial, speaker, reply }: Owed,
+        PendingReply { peer: id, serial, speaker, reply }: PendingReply,
         out: &mut Outbox,
     ) {
-        if let Speaker::Session(session) = speaker {
-            self.sessions.entry(session).and_modify(|session| session.owed -= 1);
+        if let Speaker::Session(session) = speaker
+            && let Some(session) = self.sessions.get_mut(session)
+        {
+            session.owed -= 1;
         }
         let Some(peer) = self.peers.open.get_mut(&id).filter(|peer| peer.serial == serial) else {
             return;

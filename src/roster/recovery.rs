@@ -2,10 +2,10 @@
 
 use super::Roster;
 use super::journal::{Effect, Notice};
+use super::mail::{FreezeReport, MarkSummary, News, RecoveryState};
 use super::session::Stage;
 use crate::model::{NodeId, Refusal, SessionId, Time};
 use crate::record::{RecoveryEntry, SessionEntry};
-use crate::roster::mail::{Leavings, RecoveryState, Tally, ToShard};
 use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message, Verdict};
 
@@ -32,15 +32,16 @@ pub struct Recovery {
     /// The failure is durable, so the backup may hear of it.
     announced: bool,
     /// By shard.
-    tallies: Vec<Tally>,
+    marks: Vec<MarkSummary>,
 }
 
 impl Recovery {
     /// With no backup to wait for it is closed from the start (B1, R3).
-    pub fn new(failed: SessionEntry, leavings: &[Leavings], period: Period) -> Self {
+    pub fn new(failed: SessionEntry, frozen: &[FreezeReport], period: Period) -> Self {
         let backup = failed.backup.node();
-        let blind = leavings.iter().any(|it| it.unknown);
-        let tally = |it: &Leavings| Tally { unclaimed: it.dirty, ..Tally::default() };
+        let blind = frozen.iter().any(|it| it.unknown);
+        let summary =
+            |it: &FreezeReport| MarkSummary { unclaimed: it.dirty, ..MarkSummary::default() };
         Self {
             session: failed.session,
             node: failed.node,
@@ -51,13 +52,14 @@ impl Recovery {
             lost: blind && backup.is_none(),
             blind,
             announced: false,
-            tallies: leavings.iter().map(tally).collect(),
+            marks: frozen.iter().map(summary).collect(),
         }
     }
 
     pub fn recorded(entry: RecoveryEntry, shards: usize) -> Self {
         let RecoveryEntry { session, node, backup, open, done, lost, .. } = entry;
-        let (open, tallies) = (open.then_some(Period::After(0)), vec![Tally::default(); shards]);
+        let (open, marks) =
+            (open.then_some(Period::After(0)), vec![MarkSummary::default(); shards]);
         Self {
             session,
             node,
@@ -68,7 +70,7 @@ impl Recovery {
             lost,
             blind: true,
             announced: true,
-            tallies,
+            marks,
         }
     }
 
@@ -76,7 +78,7 @@ impl Recovery {
         let Self { session, node, backup, done, lost, .. } = *self;
         let open = self.open.is_some();
         // An unclaimed orphan is safe while a blind recovery would follow, or once vouched for.
-        let fragile = self.tallies.iter().any(|it| it.loose || it.unclaimed && !open && !done);
+        let fragile = self.marks.iter().any(|it| it.loose || it.unclaimed && !open && !done);
         RecoveryEntry { session, node, backup, open, done, lost, fragile }
     }
 
@@ -91,7 +93,7 @@ impl Recovery {
     }
 
     pub fn may_have_marks(&self) -> bool {
-        self.tallies.iter().any(|tally| !tally.finished)
+        self.marks.iter().any(|summary| !summary.finished)
     }
 
     /// What a session of `node` is told each time that it connects (B1, R4).
@@ -122,7 +124,7 @@ impl Recovery {
 
     /// Its heir is ending with unsettled holds on this shard.
     pub fn orphan_again(&mut self, shard: usize) {
-        self.tallies[shard].loose = true;
+        self.marks[shard].loose = true;
     }
 
     pub fn grant_reprieve(&mut self, period: Period) {
@@ -161,12 +163,13 @@ impl Roster {
             Some(backup) => tracing::info!(node, %session, backup, blind, "recovery opened"),
             None => tracing::warn!(node, %session, "it had no backup; its locks are marked"),
         }
-        self.journal.then(Effect::Tell(ToShard::Recovery(recovery.state())));
+        self.journal.then(Effect::Tell(News::Recovery(recovery.state())));
         if recovery.lost {
             recovery.log_lost();
             self.journal.then(Effect::Announce(Notice::KnowledgeLost { session, node }));
         }
-        self.recoveries.insert(session, recovery);
+        recovery.check_new();
+        assert!(self.recoveries.insert(session, recovery).is_none(), "{session} fails twice");
     }
 
     /// Changes a recovery, if it is remembered, and records and tells whatever that calls for.
@@ -174,26 +177,27 @@ impl Roster {
         let Some(recovery) = self.recoveries.get_mut(&session) else { return };
         let (entry, state) = (recovery.entry(), recovery.state());
         change(recovery);
+        recovery.check_change_from(state);
         if recovery.entry() != entry {
             self.journal.change();
         }
         self.totals.recoveries_undone +=
             u64::from(state.open && recovery.open.is_none() && !recovery.done);
         if recovery.state() != state {
-            self.journal.then(Effect::Tell(ToShard::Recovery(recovery.state())));
+            self.journal.then(Effect::Tell(News::Recovery(recovery.state())));
         }
         if recovery.lost && !state.lost {
             recovery.log_lost();
             self.journal
                 .then(Effect::Announce(Notice::KnowledgeLost { session, node: state.node }));
         } else if state.lost && !recovery.lost {
-            self.journal.then(Effect::Tell(ToShard::Acknowledged(session)));
+            self.journal.then(Effect::Tell(News::Acknowledged(session)));
         }
         if !recovery.is_timed() && !recovery.lost && !recovery.may_have_marks() {
             tracing::info!(node = state.node, %session, "recovery finished; no mark is left");
             self.recoveries.remove(&session);
             self.journal.change();
-            self.journal.then(Effect::Tell(ToShard::Forget(session)));
+            self.journal.then(Effect::Tell(News::Forget(session)));
         }
     }
 
@@ -204,7 +208,7 @@ impl Roster {
         failed: SessionId,
         verdict: Verdict,
     ) -> Result<(), Refusal> {
-        let living = self.sessions.get(&failed).filter(|it| !matches!(it.stage, Stage::Departed));
+        let living = self.sessions.get(failed).filter(|it| !matches!(it.stage, Stage::Departed));
         let backup = match (living, self.recoveries.get(&failed)) {
             (Some(session), _) => session.entry.backup.node(),
             (None, Some(recovery)) => recovery.backup,
@@ -229,13 +233,13 @@ impl Roster {
         Ok(())
     }
 
-    pub(super) fn handle_tally(&mut self, shard: usize, session: SessionId, tally: Tally) {
-        self.revise(session, |recovery| recovery.tallies[shard] = tally);
+    pub(super) fn handle_marks(&mut self, shard: usize, session: SessionId, summary: MarkSummary) {
+        self.revise(session, |recovery| recovery.marks[shard] = summary);
     }
 
     pub(super) fn handle_grace_ended(&mut self) {
         self.shards_in_grace -= 1;
-        if self.shards_in_grace == 0 && self.sessions.values().any(|it| it.watch.restating) {
+        if self.shards_in_grace == 0 && self.sessions.iter().any(|it| it.watch.restating) {
             tracing::info!("grace over: every recorded session is back or has failed");
         }
     }
@@ -276,7 +280,7 @@ impl Roster {
             }
         };
         // A session that is still joining gets its notices with its welcome.
-        let admitted = self.sessions.values().filter(|it| !matches!(it.stage, Stage::Joining));
+        let admitted = self.sessions.iter().filter(|it| !matches!(it.stage, Stage::Joining));
         let listeners = admitted.filter(|it| only_to.is_none_or(|node| node == it.entry.node));
         listeners.filter_map(|it| it.peer).for_each(|peer| reply.encode(out.to(peer)));
     }

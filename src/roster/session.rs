@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::Roster;
 use super::ending::{Cause, Ending};
 use super::journal::Effect;
-use super::peers::Owed;
+use super::mail::{Joined, News};
+use super::peers::PendingReply;
 use super::watch::Watch;
 use crate::auth::Scope;
 use crate::model::limits::{
@@ -14,7 +15,6 @@ use crate::model::limits::{
 };
 use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES, Time};
 use crate::record::SessionEntry;
-use crate::roster::mail::{Joined, ToShard};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{ControlReply, Fault, Message, Rejection};
 
@@ -41,7 +41,7 @@ pub struct Session {
     /// Replies that it waits for. Counted here, so that connecting again does not start afresh.
     pub owed: usize,
     /// Operators who wait for it to be gone.
-    pub mourners: Vec<Owed>,
+    pub evict_waiters: Vec<PendingReply>,
 }
 
 impl Session {
@@ -54,8 +54,18 @@ impl Session {
             evicted: None,
             watch: Watch::default(),
             owed: 0,
-            mourners: Vec::new(),
+            evict_waiters: Vec::new(),
         }
+    }
+
+    pub fn advance(&mut self, next: Stage) {
+        use Stage::{Departed, Ending, Joining, Live};
+        let is_next = matches!(
+            (&self.stage, &next),
+            (Joining, Live) | (Live, Ending(_)) | (Ending(_), Departed)
+        );
+        assert!(is_next, "a session skips a stage or goes back: {:?}", self.row(Time(0)));
+        self.stage = next;
     }
 
     pub fn is_live(&self) -> bool {
@@ -70,9 +80,9 @@ impl Session {
         self.expires.map_or(self.entry.lease, |expires| expires - now)
     }
 
-    pub fn joined(&self, recorded: bool) -> ToShard {
+    pub fn joined(&self) -> Joined {
         let SessionEntry { session, node, key, backup, .. } = self.entry;
-        ToShard::Joined(Joined { session, node, key, backup, recorded })
+        Joined { session, node, key, backup }
     }
 
     pub fn evict(&mut self, cause: Cause) {
@@ -102,11 +112,10 @@ impl Roster {
         // The key can be overheard, so it leads only to a node that the sender may be.
         let is_same = |node| node == terms.node || terms.node == 0 && node >= TEMPORARY_NODES;
         let is_retry = |it: &&Session| it.entry.key == terms.key && is_same(it.entry.node);
-        if let Some(session) = self.sessions.values().find(is_retry) {
+        if let Some(session) = self.sessions.iter().find(is_retry) {
             return Ok(session.entry.session);
         }
-        if let Some(rival) = self.by_node.get(&terms.node) {
-            let rival = &self.sessions[rival];
+        if let Some(rival) = self.sessions.of_node(terms.node) {
             let may_live = rival.is_live() && rival.evicted.is_none() && !rival.watch.is_absent();
             let patience = if may_live { rival.entry.lease } else { Duration::ZERO };
             return Err(Rejection { fault: Fault::NodeInUse, patience });
@@ -114,13 +123,11 @@ impl Roster {
         if !self.has_room_for(terms.node) {
             return Err(Fault::Limit.into());
         }
-        terms.session = SessionId::new(self.next_session);
-        self.next_session += 1;
+        terms.session = self.sessions.take_id();
         if terms.node == 0 {
             terms.node = self.temporary_node(terms.session);
         }
-        self.by_node.insert(terms.node, terms.session);
-        self.sessions.insert(terms.session, Session::new(terms, Stage::Joining));
+        self.sessions.insert(Session::new(terms, Stage::Joining));
         self.journal.change();
         self.journal.then(Effect::Admit(terms.session));
         Ok(terms.session)
@@ -132,17 +139,16 @@ impl Roster {
         let failures = self.recoveries.values().filter(|it| Scope::of_member(it.node) == key);
         self.sessions.len() < SESSIONS_MAX
             && self.sessions.len() + self.recoveries.len() < RECORD_ENTRIES_MAX
-            && self.next_session < u64::MAX
+            && self.sessions.next_id() < u64::MAX
             && failures.count() < FAILURES_PER_KEY_MAX
-            && (key != Scope::Temporary
-                || self.by_node.range(TEMPORARY_NODES..).count() < TEMPORARY_SESSIONS_MAX)
+            && (key != Scope::Temporary || self.sessions.temporary() < TEMPORARY_SESSIONS_MAX)
     }
 
     /// A number that no session has, or is a backup under.
     fn temporary_node(&self, session: SessionId) -> NodeId {
         let is_free = |&node: &NodeId| {
-            !self.by_node.contains_key(&node)
-                && self.sessions.values().all(|it| it.entry.backup != Backup::Node(node))
+            self.sessions.of_node(node).is_none()
+                && self.sessions.iter().all(|it| it.entry.backup != Backup::Node(node))
                 && self.recoveries.values().all(|it| it.backup != Some(node))
         };
         let candidates = (0..).map(|step| (session.get() as NodeId).wrapping_add(step));
@@ -150,19 +156,20 @@ impl Roster {
     }
 
     pub(super) fn admit(&mut self, id: SessionId, out: &mut Outbox) {
-        let session = self.session_mut(id);
-        session.stage = Stage::Live;
-        let (news, SessionEntry { node, backup, .. }) = (session.joined(false), session.entry);
+        let session = &mut self.sessions[id];
+        session.advance(Stage::Live);
+        let (news, SessionEntry { node, backup, .. }) =
+            (News::Joined(session.joined()), session.entry);
         tracing::info!(node, session = %id, backup = backup.node(), "joined");
         self.totals.joins += 1;
-        self.mail.push_back(news);
+        self.news.push_back(news);
         self.welcome(id, out);
     }
 
     /// Makes `peer` the session's control connection; an older one is dead from now on.
     pub(super) fn attach(&mut self, id: SessionId, peer: PeerId, out: &mut Outbox) {
         let now = self.clock.serving();
-        let session = self.session_mut(id);
+        let session = &mut self.sessions[id];
         session.watch.note_return(now);
         let is_admitted = !matches!(session.stage, Stage::Joining);
         if let Some(older) = session.peer.replace(peer) {
@@ -174,7 +181,7 @@ impl Roster {
     }
 
     fn welcome(&self, id: SessionId, out: &mut Outbox) {
-        let Session { peer: Some(peer), entry: SessionEntry { node, .. }, .. } = self.sessions[&id]
+        let Session { peer: Some(peer), entry: SessionEntry { node, .. }, .. } = self.sessions[id]
         else {
             return;
         };
@@ -185,27 +192,23 @@ impl Roster {
     }
 
     pub(super) fn set_backup(&mut self, id: SessionId, backup: Backup) {
-        let entry = &mut self.session_mut(id).entry;
+        let entry = &mut self.sessions[id].entry;
         if std::mem::replace(&mut entry.backup, backup) != backup {
             tracing::info!(node = entry.node, session = %id, ?backup, "changed its backup");
             self.journal.change();
-            self.journal.then(Effect::Tell(ToShard::BackupChanged(id, backup)));
+            self.journal.then(Effect::Tell(News::BackupChanged(id, backup)));
         }
     }
 
     pub(super) fn expire_leases(&mut self) {
         let now = self.clock.now();
         let mut expired = Vec::new();
-        for session in self.sessions.values_mut().filter(|session| session.is_live()) {
+        for session in self.sessions.iter_mut().filter(|session| session.is_live()) {
             if *session.expires.get_or_insert(now + session.entry.lease) <= now {
                 expired
                     .push((session.entry.session, session.evicted.unwrap_or(Cause::LeaseRanOut)));
             }
         }
         expired.into_iter().for_each(|(session, cause)| self.end(session, cause));
-    }
-
-    pub(super) fn session_mut(&mut self, id: SessionId) -> &mut Session {
-        self.sessions.get_mut(&id).expect("nothing refers to a session once it is dismissed")
     }
 }

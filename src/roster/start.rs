@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::clock::Clock;
+use super::mail::Term;
 use super::recovery::Recovery;
 use super::session::{Session, Stage};
-use super::{Roster, RosterConfig, TOKEN_END};
+use super::sessions::Sessions;
+use super::syncs::Syncs;
+use super::tokens::{Reservation, TOKEN_END};
+use super::{Roster, RosterConfig};
 use crate::model::Time;
 use crate::record::Record;
-use crate::roster::mail::ToShard;
 
-/// A counter has no room left to rise.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the cluster's tokens, session ids or epochs are used up; check the system clock")]
 pub struct Exhausted;
@@ -53,43 +55,31 @@ impl Start {
         Self { allowance, ..self }
     }
 
-    /// The record of the new epoch.
     pub fn record(&self) -> &Record {
         &self.record
     }
 
-    /// The token that every shard starts with.
-    pub fn first_token(&self) -> u64 {
-        self.first_token
-    }
-
-    /// The roster, and what every shard must be told before it serves anyone.
-    pub fn finish(self, now: Time) -> (Roster, Vec<ToShard>) {
+    pub fn finish(self, now: Time) -> (Roster, Term) {
         let Self { config, record, first_token, allowance } = self;
+        let Record { cluster, epoch, token_limit, next_session, .. } = record;
+        let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
         let mut roster = Roster {
             config,
-            cluster: record.cluster,
-            epoch: record.epoch,
-            first_token,
-            token_limit: record.token_limit,
-            next_session: record.next_session,
-            sessions: BTreeMap::new(),
-            by_node: BTreeMap::new(),
+            cluster,
+            epoch,
+            tokens: Reservation::new(first_token, token_limit),
+            sessions: Sessions::new(next_session),
             recoveries: BTreeMap::new(),
             shards_in_grace: config.shards,
             clock: Clock::new(now),
             journal: Default::default(),
             peers: Default::default(),
             survey: None,
-            mail: VecDeque::new(),
-            unsynced: VecDeque::new(),
-            syncs_sent: 0,
+            syncs: Syncs::new(config.shards),
+            news: VecDeque::new(),
             totals: Default::default(),
-            synced: vec![Default::default(); config.shards],
         };
-        let mut opening = vec![ToShard::Tokens(record.token_limit)];
-        if !record.sessions.is_empty() {
-            let sessions = record.sessions.len();
+        if let sessions @ 1.. = record.sessions.len() {
             tracing::info!(
                 sessions,
                 "grace: granting nothing until the recorded sessions are back"
@@ -99,18 +89,17 @@ impl Start {
             let mut session = Session::new(entry, Stage::Live);
             session.watch.restating = true;
             session.expires = Some(roster.clock.now() + entry.lease + allowance);
-            opening.push(session.joined(true));
-            roster.by_node.insert(entry.node, entry.session);
-            roster.sessions.insert(entry.session, session);
+            term.sessions.push(session.joined());
+            roster.sessions.insert(session);
         }
         for entry in record.recoveries {
             let recovery = Recovery::recorded(entry, config.shards);
             if entry.lost {
                 recovery.log_lost();
             }
-            opening.push(ToShard::Recovery(recovery.state()));
+            term.recoveries.push(recovery.state());
             roster.recoveries.insert(entry.session, recovery);
         }
-        (roster, opening)
+        (roster, term)
     }
 }

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::Roster;
 use super::ending::Cause;
+use super::mail::{News, Progress};
 use super::recovery::Recovery;
 use super::session::Session;
 use crate::model::{SessionId, Time};
-use crate::roster::mail::{Progress, ToShard};
 
 /// However short its lease, a session gets this long to connect to the shards and restate.
 const RESTATING_PATIENCE_MIN: Duration = Duration::from_millis(250);
@@ -80,7 +80,7 @@ impl Roster {
         if self.survey.is_some() {
             return;
         }
-        let watched = self.sessions.values().filter(|session| session.is_watched());
+        let watched = self.sessions.iter().filter(|session| session.is_watched());
         let watched: Vec<_> = watched.map(|session| session.entry.session).collect();
         // While a period runs, even an empty survey shows whether the shards keep up.
         if !watched.is_empty() || self.recoveries.values().any(Recovery::is_timed) {
@@ -89,7 +89,7 @@ impl Roster {
                 awaited: self.config.shards,
                 totals: BTreeMap::new(),
             });
-            self.mail.push_back(ToShard::Survey(watched));
+            self.news.push_back(News::Survey(watched));
         }
     }
 
@@ -108,7 +108,7 @@ impl Roster {
         let Some(survey) = self.survey.take_if(|survey| survey.awaited == 0) else { return };
         let now = self.clock.serving();
         for (id, total) in survey.totals {
-            if let Some(session) = self.sessions.get_mut(&id).filter(|it| it.is_watched()) {
+            if let Some(session) = self.sessions.get_mut(id).filter(|it| it.is_watched()) {
                 session.judge(total, now);
             }
         }

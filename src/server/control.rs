@@ -1,178 +1,108 @@
-//! The control thread: it accepts connections and drives the roster.
+//! The control thread: it accepts connections, and gives its core sockets and mail.
 
 use std::io::{self, ErrorKind, Write};
-use std::net::TcpStream;
-use std::sync::mpsc;
 use std::time::Duration;
 
-use super::keeper::{Keeper, ToKeeper};
 use super::listeners::{Listeners, takes_a_reserved_descriptor};
-use super::shard_thread::{Delivery, Term};
+use super::record_writer::RecordWriter;
+use super::shard_thread::Delivery;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::lobby::{Handshakes, Lobby, WARNING_INTERVAL};
-use crate::model::{Epoch, Time};
+use crate::dispatch::{ControlCore, FromControl, Handshakes, ToControl, WARNING_INTERVAL};
+use crate::model::Time;
 use crate::rdma::Fabric;
-use crate::record::Record;
-use crate::roster::mail::ToRoster;
-use crate::roster::{Porter, Start, Vitals};
 use crate::transport::{Dual, Epoll, Outbox, Transport};
-use crate::wire::{Fault, Message, Redirect, Rejection, Route};
+use crate::wire::Route;
 
 /// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
-pub enum ToControl {
-    /// From the shard with this index.
-    Report(Epoch, usize, ToRoster),
-    /// Be the active server until this time. The record of the new epoch is durable.
-    Elected(Box<Start>, Time),
-    Renewed(Time),
-    StandBy(Redirect),
-    Written(Result<(), String>),
-    Examine(mpsc::Sender<ControlVitals>),
-}
-
-pub struct ControlVitals {
-    /// None on a standby.
-    pub roster: Option<Vitals>,
-    pub is_cut_off: bool,
-    pub lobby: Handshakes,
-    pub refused: u64,
-}
-
-pub struct Control {
-    porter: Porter,
+pub struct ControlThread {
+    core: ControlCore,
     transport: Dual<Epoll>,
     out: Outbox,
     listeners: Listeners,
     /// When to accept again though the listener has not rung.
     accept_at: Time,
-    /// Connections that there was no descriptor for.
-    refused: u64,
     quiet_until: Time,
     inbox: Inbox<ToControl>,
     shards: Vec<Mailbox<Delivery>>,
-    /// The one that the shards serve, or zero.
-    epoch: Epoch,
-    keeper: Keeper,
+    writer: Box<dyn RecordWriter>,
 }
 
-impl Control {
+impl ControlThread {
     pub fn new(
         listeners: Listeners,
         fabric: Option<Fabric>,
         inbox: Inbox<ToControl>,
         shards: Vec<Mailbox<Delivery>>,
-        keeper: Keeper,
-        lobby: Lobby,
+        writer: Box<dyn RecordWriter>,
+        handshakes: Handshakes,
     ) -> io::Result<Self> {
         let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
         listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
         Ok(Self {
-            porter: Porter::new(shards.len(), lobby),
+            core: ControlCore::new(shards.len(), handshakes),
             transport,
             out: Outbox::default(),
             listeners,
             accept_at: Time::NEVER,
-            refused: 0,
             quiet_until: Time(0),
             inbox,
             shards,
-            epoch: 0,
-            keeper,
+            writer,
         })
     }
 
     pub fn spawn(mut self, threads: &mut Threads) -> io::Result<()> {
         threads.spawn("control", Some(self.inbox.doorbell.clone()), move |stop: &Stop| {
-            // Before any visitor, who would otherwise find a standby.
-            self.read_inbox();
+            // Before any client, who would otherwise find a standby.
+            self.finish_turn()?;
             while !stop.is_due() {
-                self.turn()?;
+                self.receive()?;
+                self.finish_turn()?;
             }
             Ok(())
         })
     }
 
-    fn turn(&mut self) -> io::Result<()> {
-        let deadline = self.porter.deadline().min(self.accept_at);
+    fn receive(&mut self) -> io::Result<()> {
+        let deadline = self.core.deadline().min(self.accept_at);
         let deadline = if self.out.is_empty() { deadline } else { Time(0) };
         self.transport.wait((deadline != Time::NEVER).then(|| deadline - Time::now()))?;
-        if self.transport.receive(&mut self.porter, &mut self.out) || self.accept_at <= Time::now()
-        {
+        if self.transport.receive(&mut self.core, &mut self.out) || self.accept_at <= Time::now() {
             self.accept();
         }
-        self.read_inbox();
-        self.porter.handle_time(Time::now(), &mut self.out);
-
-        match &mut self.porter.roster {
-            Some(roster) => {
-                if let Some(record) = roster.poll_write() {
-                    (self.keeper)(ToKeeper::Write(record));
-                }
-                let news: Vec<_> = std::iter::from_fn(|| roster.poll_mail()).collect();
-                for shard in &self.shards {
-                    shard.send(news.iter().cloned().map(Delivery::News));
-                }
-            }
-            None if self.epoch != 0 => {
-                (self.keeper)(ToKeeper::Resign(self.epoch));
-                self.start_term(Term::default());
-            }
-            None => {}
-        }
-        while let Some((peer, shard, opening)) = self.porter.poll_handover() {
-            match self.transport.tcp.hand_over(peer)? {
-                Some(stream) => {
-                    let unsent = std::mem::take(self.out.unsent(peer));
-                    self.shards[shard].send([Delivery::Tcp { stream, opening, unsent }]);
-                }
-                // It asked for the control thread when it connected, and cannot be moved.
-                None => self.out.close(peer),
-            }
-        }
-        self.transport.send(&mut self.porter, &mut self.out)
+        Ok(())
     }
 
-    fn read_inbox(&mut self) {
-        while let Ok(message) = self.inbox.receiver.try_recv() {
-            match (message, &mut self.porter.roster) {
-                (ToControl::Report(epoch, shard, report), Some(roster)) if epoch == self.epoch => {
-                    roster.handle_mail(shard, report, &mut self.out);
+    fn finish_turn(&mut self) -> io::Result<()> {
+        for mail in self.inbox.receiver.try_iter() {
+            self.core.handle_mail(mail, Time::now(), &mut self.out);
+        }
+        self.core.finish_turn(Time::now(), &mut self.out);
+        let mut has_news = false;
+        while let Some(output) = self.core.poll() {
+            match output {
+                FromControl::ToWriter(mail) => self.writer.send(mail),
+                FromControl::ToEveryShard(mail) => {
+                    self.shards.iter().for_each(|it| it.queue(Delivery::Mail(mail.clone())));
+                    has_news = true;
                 }
-                (ToControl::Written(outcome), Some(roster)) => roster.handle_written(outcome),
-                // From a term that is over.
-                (ToControl::Report(..) | ToControl::Written(_), _) => {}
-                (ToControl::Elected(start, ends), _) => {
-                    let (&Record { cluster, epoch, .. }, first_token) =
-                        (start.record(), start.first_token());
-                    tracing::info!(epoch, "this is the active server");
-                    let (roster, opening) = start.finish(Time::now());
-                    self.porter.take_office(roster, ends);
-                    self.start_term(Term { cluster, epoch, first_token, opening });
+                FromControl::HandOver(peer, shard, handover) => {
+                    match self.transport.tcp.hand_over(peer)? {
+                        Some(stream) => self.shards[shard].send([Delivery::Tcp(stream, handover)]),
+                        // It asked for the control thread when it connected, and cannot be moved.
+                        None => {
+                            self.out.to(peer).extend(handover.unsent);
+                            self.out.close(peer);
+                        }
+                    }
                 }
-                (ToControl::Examine(reply), _) => _ = reply.send(self.vitals()),
-                (ToControl::Renewed(ends), _) => self.porter.term_ends = ends,
-                (ToControl::StandBy(redirect), _) => self.porter.stand_by(redirect, &mut self.out),
             }
         }
-    }
-
-    fn vitals(&self) -> ControlVitals {
-        let roster = self.porter.roster.as_ref().map(|roster| roster.vitals());
-        let is_cut_off = roster.is_none() && self.porter.redirect().is_cut_off;
-        ControlVitals {
-            roster,
-            is_cut_off,
-            lobby: self.porter.lobby.handshakes(),
-            refused: self.refused,
-        }
-    }
-
-    fn start_term(&mut self, term: Term) {
-        self.epoch = term.epoch;
-        self.shards.iter().for_each(|shard| shard.send([Delivery::Term(term.clone())]));
+        self.shards.iter().filter(|_| has_news).for_each(|shard| shard.doorbell.ring());
+        self.transport.send(&mut self.core, &mut self.out)
     }
 
     fn accept(&mut self) {
@@ -180,24 +110,23 @@ impl Control {
         self.accept_at = now;
         // Setting a queue pair up takes far longer than accepting a socket.
         if let Some((route, incoming)) = self.listeners.next_rdma_request() {
-            match route {
-                Route::Shard(shard) => self.shards[shard].send([Delivery::Rdma(incoming)]),
-                Route::Control => {
-                    let peer = self.transport.accept(incoming, &mut self.out);
-                    peer.into_iter()
-                        .for_each(|it| self.porter.lobby.enter(it, None, now, &mut self.out));
-                }
+            if let Route::Shard(shard) = route {
+                self.shards[shard].send([Delivery::Rdma(incoming)]);
+            } else if let Some(peer) = self.transport.accept(incoming, &mut self.out) {
+                self.core.connect(peer, None, now, &mut self.out);
             }
             // So there is one to a turn, and the next turn follows at once.
             self.inbox.doorbell.ring();
         }
         for _ in 0..ACCEPTS_PER_TURN {
-            let admitted = self.listeners.accept_tcp().and_then(|(stream, from)| {
+            let admitted = self.listeners.accept_tcp().and_then(|(mut stream, from)| {
                 if takes_a_reserved_descriptor(&stream) {
-                    self.refuse(stream, now);
+                    self.complain("there is no descriptor to spare", now);
+                    // A new socket has room for it, so this does not block.
+                    let _ = stream.write(&self.core.refuse(&mut self.out));
                 } else {
                     let peer = self.transport.adopt(stream, &mut self.out)?;
-                    self.porter.lobby.enter(peer, Some(from), now, &mut self.out);
+                    self.core.connect(peer, Some(from), now, &mut self.out);
                 }
                 Ok(())
             });
@@ -212,18 +141,6 @@ impl Control {
                     return self.accept_at = now + ACCEPT_RETRY;
                 }
             }
-        }
-    }
-
-    /// If a dawdler can make way, the client hears nothing and so tries again.
-    fn refuse(&mut self, mut stream: TcpStream, now: Time) {
-        self.refused += 1;
-        self.complain("there is no descriptor to spare", now);
-        if !self.porter.lobby.make_room(&mut self.out) {
-            let mut rejection = Vec::new();
-            Rejection::from(Fault::Limit).encode(&mut rejection);
-            // A new socket has room for it, so this does not block.
-            let _ = stream.write(&rejection);
         }
     }
 

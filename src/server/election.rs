@@ -8,10 +8,10 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::control::ToControl;
 use super::error::{Cause, StartError};
-use super::keeper::{Keeper, ToKeeper, next_epoch};
+use super::record_writer::{RecordWriter, next_epoch};
 use super::threads::{Mailbox, Threads};
+use crate::dispatch::{ToControl, ToWriter};
 use crate::model::{Address, Time};
 use crate::record::EtcdConfig;
 use crate::record::etcd::{ActiveServer, Etcd, EtcdError, EtcdWriter, Leadership, Won};
@@ -32,7 +32,7 @@ pub fn spawn(
     addresses: Vec<Address>,
     control: Mailbox<ToControl>,
     threads: &mut Threads,
-) -> Result<Keeper, StartError> {
+) -> Result<Box<dyn RecordWriter>, StartError> {
     let etcd = Etcd::new(config).map_err(Cause::Etcd)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ((sender, orders), (start_error, started)) = (unbounded_channel(), mpsc::channel());
@@ -56,18 +56,17 @@ pub fn spawn(
         Ok(())
     })?;
     started.recv().map_or(Ok(()), Err)?;
-    let handle = Handle { sender, _stop };
-    Ok(Box::new(move |order| handle.send(order)))
+    Ok(Box::new(Handle { sender, _stop }))
 }
 
 /// Dropping it stops the thread, even in the middle of a call to etcd.
 struct Handle {
-    sender: UnboundedSender<ToKeeper>,
+    sender: UnboundedSender<ToWriter>,
     _stop: oneshot::Sender<()>,
 }
 
-impl Handle {
-    fn send(&self, order: ToKeeper) {
+impl RecordWriter for Handle {
+    fn send(&self, order: ToWriter) {
         let _ = self.sender.send(order);
     }
 }
@@ -77,7 +76,7 @@ struct Candidate {
     roster: RosterConfig,
     addresses: Vec<Address>,
     control: Mailbox<ToControl>,
-    orders: UnboundedReceiver<ToKeeper>,
+    orders: UnboundedReceiver<ToWriter>,
     /// For an error that stops the server from starting. Dropped once it has started.
     start_error: Option<mpsc::Sender<Cause>>,
     /// What clients are told while it stands by.
@@ -163,14 +162,14 @@ impl Candidate {
         self.start_error = None;
         while let Some(order) = self.orders.recv().await {
             match order {
-                ToKeeper::Write(record) if record.epoch == epoch => {
+                ToWriter::Write(record) if record.epoch == epoch => {
                     let written = match writer.write(&record).await {
                         Err(EtcdError::Deposed) => return Err(EtcdError::Deposed),
                         written => written.map_err(|error| error.to_string()),
                     };
                     self.control.send([ToControl::Written(written)]);
                 }
-                ToKeeper::Resign(ended) if ended == epoch => return Ok(RAN_OUT),
+                ToWriter::Resign(ended) if ended == epoch => return Ok(RAN_OUT),
                 // From an earlier term.
                 _ => {}
             }

@@ -16,11 +16,11 @@ mod control;
 #[cfg(feature = "etcd")]
 mod election;
 mod error;
-mod keeper;
 mod listeners;
 mod metrics;
 #[cfg(feature = "etcd")]
 mod migration;
+mod record_writer;
 mod shard_thread;
 mod stopwatch;
 mod threads;
@@ -34,17 +34,17 @@ pub use config::{Io, ServerConfig};
 pub use error::StartError;
 
 use crate::auth::{KeyRing, Nonces};
-use crate::lobby::Lobby;
+use crate::dispatch::Handshakes;
 use crate::model::Address;
 use crate::model::limits::TOKENS_AHEAD_MIN;
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
 use crate::shard::ShardConfig;
-use control::Control;
+use control::ControlThread;
 use error::Cause;
-use keeper::Local;
 use listeners::{Listeners, bind_tcp};
 use metrics::Monitor;
+use record_writer::Local;
 use shard_thread::ShardThread;
 use threads::{Mailbox, Threads};
 
@@ -79,30 +79,27 @@ impl Server {
             config.metrics_listen.as_ref().map(|it| bind_tcp(it, "--metrics-listen", &config));
         let metrics = metrics.transpose()?;
         let metrics_address = metrics.as_ref().map(TcpListener::local_addr).transpose()?;
-        let lobby = || Lobby::new(config.keys.as_ref().map(KeyRing::of), Nonces::Random);
+        let handshakes = || Handshakes::new(config.keys.as_ref().map(KeyRing::of), Nonces::Random);
         let control_fabric = listeners.next_fabric(&config)?;
 
         let mut threads = Threads::default();
         let (control, control_inbox) = Mailbox::new()?;
         let mut shards = Vec::new();
         for (index, &core) in cores.iter().enumerate() {
-            let vacant = ShardConfig {
+            let shard = ShardConfig {
                 index,
                 shards: cores.len(),
-                cluster: 0,
-                epoch: 0,
-                first_token: 0,
                 scope: config.recovery_scope,
                 quota: config.quota.divided_by(cores.len()),
                 seed: random()?,
             };
             let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);
             let thread = ShardThread {
-                config: vacant,
+                config: shard,
                 spin,
                 fabric,
                 control: control.clone(),
-                lobby: lobby(),
+                handshakes: handshakes(),
             };
             shards.push(thread.spawn(core, io, &mut threads)?);
         }
@@ -115,7 +112,7 @@ impl Server {
         };
         let monitor = Monitor { control: control.clone(), shards: shards.clone() };
         let listening = [Address::Tcp(address)].into_iter().chain(rdma_address.map(Address::Rdma));
-        let keeper = match (local, &config.etcd) {
+        let writer = match (local, &config.etcd) {
             (Some(local), _) => local.spawn(roster, control, &mut threads)?,
             #[cfg(feature = "etcd")]
             (None, Some(etcd)) => election::spawn(
@@ -127,7 +124,7 @@ impl Server {
             )?,
             _ => unreachable!("the record is somewhere"),
         };
-        Control::new(listeners, control_fabric, control_inbox, shards, keeper, lobby())?
+        ControlThread::new(listeners, control_fabric, control_inbox, shards, writer, handshakes())?
             .spawn(&mut threads)?;
         if let Some(listener) = metrics {
             monitor.spawn(listener, &mut threads)?;

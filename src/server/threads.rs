@@ -25,14 +25,15 @@ impl<T> Mailbox<T> {
         Ok((Self { sender, doorbell: doorbell.clone() }, Inbox { receiver, doorbell }))
     }
 
-    /// Queues the messages and rings once. A thread is gone only when the server is stopping.
+    /// Queues a message without ringing. A thread is gone only when the server is stopping.
+    pub fn queue(&self, message: T) {
+        let _ = self.sender.send(message);
+    }
+
+    /// Queues the messages and rings once.
     #[inline]
     pub fn send(&self, messages: impl IntoIterator<Item = T>) {
-        let mut queued = false;
-        for message in messages {
-            queued |= self.sender.send(message).is_ok();
-        }
-        if queued {
+        if messages.into_iter().map(|message| self.queue(message)).count() > 0 {
             self.doorbell.ring();
         }
     }

@@ -1,5 +1,4 @@
-//! What a shard counts for the metrics and for `heirlock top`. An uncontended request touches
-//! none of it, and no rule reads it.
+//! What a shard counts for the metrics and for `heirlock top`. No rule reads it.
 
 use std::time::Duration;
 
@@ -19,7 +18,9 @@ pub const WAIT_BUCKETS: [Duration; 7] = [
 ];
 const HOT_SLOTS: usize = 256;
 
+#[derive(Default)]
 pub struct Activity {
+    pub requests: u64,
     pub recalls: u64,
     pub claims: u64,
     pub busy: Duration,
@@ -29,7 +30,7 @@ pub struct Activity {
     waits: [u64; WAIT_BUCKETS.len() + 1],
     waited: Duration,
     /// Each slot keeps the lock that most of its recent waits were for, by majority vote.
-    hot: Box<[Heat; HOT_SLOTS]>,
+    hot: Box<[Heat]>,
 }
 
 #[derive(Clone, Copy)]
@@ -50,17 +51,8 @@ impl Heat {
 
 impl Activity {
     pub fn new() -> Self {
-        Self {
-            recalls: 0,
-            claims: 0,
-            busy: Duration::ZERO,
-            queued: 0,
-            refusals: 0,
-            limit_refusals: 0,
-            waits: Default::default(),
-            waited: Duration::ZERO,
-            hot: Box::new([Heat { lock: LockId::new(0), votes: 0, second: 0 }; HOT_SLOTS]),
-        }
+        let cold = Heat { lock: LockId::new(0), votes: 0, second: 0 };
+        Self { hot: Box::new([cold; HOT_SLOTS]), ..Self::default() }
     }
 
     pub fn note_queued(&mut self, lock: LockId, now: Time) {
@@ -91,7 +83,6 @@ impl Activity {
 }
 
 impl Shard {
-    /// Counts time that the driver has spent on requests.
     #[inline]
     pub fn note_busy(&mut self, time: Duration) {
         self.activity.busy += time;
@@ -106,8 +97,8 @@ impl Shard {
             locks_max: self.config.quota.locks,
             waiters: load.waiters,
             marks: load.marks,
-            requests: self.requests,
-            grants: self.tokens.next() - self.config.first_token,
+            requests: activity.requests,
+            grants: self.tokens.taken(),
             claims: activity.claims,
             queued: activity.queued,
             recalls: activity.recalls,

@@ -2,8 +2,8 @@
 
 use super::Shard;
 use super::lock::{Hold, Waiter};
+use super::locks::Entry;
 use super::members::{Change, Owner, Slot};
-use super::store::Entry;
 use super::visit::Visit;
 use crate::model::{Grant, LockId, Mode, Refusal, SessionId, Token};
 use crate::transport::Outbox;
@@ -15,14 +15,14 @@ impl Shard {
     /// Grants a lock that does not exist yet, if nothing stands in the way.
     #[inline]
     pub(super) fn grant_fresh(&mut self, owner: Owner, lock: LockId, mode: Mode) -> Option<Grant> {
-        let clear = !self.is_barred()
+        let clear = !self.barriers.hold_back_all()
             && !self.tokens.is_exhausted()
             && self.has_room_for_a_lock()
             && self.has_room_for_a_hold(owner.slot)
-            && self.store.table.find(lock).is_none();
+            && self.locks.table.find(lock).is_none();
         clear.then(|| {
-            let hold = Hold::new(owner, mode, self.tokens.take(), self.now);
-            self.store.table.insert(lock, Entry::Sole(hold, None));
+            let hold = Hold::new(owner, mode, self.tokens.take(), self.clock.tenths());
+            self.locks.table.insert(lock, Entry::Sole(hold, None));
             self.members.count_hold(&hold, Change::Add);
             self.plain_grant(lock, mode, hold.token)
         })
@@ -30,14 +30,14 @@ impl Shard {
 
     #[inline]
     pub(super) fn lower(&mut self, owner: Owner, lowering: Lowering<'_>, out: &mut Outbox) {
-        let Some(position) = self.store.table.find(lowering.lock) else { return };
-        match self.store.table[position] {
+        let Some(position) = self.locks.table.find(lowering.lock) else { return };
+        match self.locks.table[position] {
             Entry::Sole(hold, None)
                 if hold.owner == owner
                     && { hold.token } == lowering.token
                     && lowering.keep.is_none() =>
             {
-                self.store.table.remove(position);
+                self.locks.table.remove(position);
                 self.members.count_hold(&hold, Change::Remove);
                 self.members[owner.slot].releases += 1;
             }
@@ -74,8 +74,13 @@ impl Visit<'_> {
             _ => {}
         }
         let Ask { mode, want_value, .. } = ask;
-        let waiter =
-            Waiter { owner, mode, want_value, may_upgrade: held.is_some(), since: self.shard.time };
+        let waiter = Waiter {
+            owner,
+            mode,
+            want_value,
+            may_upgrade: held.is_some(),
+            since: self.shard.clock.now(),
+        };
         // An upgrade goes ahead of those who wait for its old mode to go (G3).
         let blocked = |it: &Waiter| held.is_some_and(|hold| !hold.mode.fits(it.mode));
         let place = self.lock.waiters.iter().position(blocked).unwrap_or(self.lock.waiters.len());
@@ -98,7 +103,7 @@ impl Visit<'_> {
             self.refuse(owner, None, Refusal::Limit);
         } else {
             self.lock.waiters.insert(place, waiter);
-            self.shard.activity.note_queued(self.lock.id, self.shard.time);
+            self.shard.activity.note_queued(self.lock.id, self.shard.clock.now());
             if ask.tell_queued {
                 self.send(owner, ShardReply::Queued(self.lock.id, None));
             }
@@ -129,7 +134,7 @@ impl Visit<'_> {
                 && lowering.keep.is_none_or(|keep| hold.mode.covers(keep))
         };
         let inherited =
-            self.lock.bequests.iter().position(|it| it.heir.as_ref().is_some_and(is_named));
+            self.lock.failed_holds.iter().position(|it| it.heir.as_ref().is_some_and(is_named));
         let mode = if let Some(index) = inherited {
             self.lower_inherited(index, lowering.keep, lowering.settled)
         } else if let Some(index) = self.lock.holds.iter().position(is_named) {
@@ -176,13 +181,17 @@ impl Visit<'_> {
     }
 
     fn grant_from_queue(&mut self, waiter: Waiter) {
-        self.shard.activity.note_wait(self.shard.time - waiter.since);
+        self.shard.activity.note_wait(self.shard.clock.now() - waiter.since);
         self.grant(waiter);
     }
 
     fn grant(&mut self, waiter: Waiter) {
-        let mut hold =
-            Hold::new(waiter.owner, waiter.mode, self.shard.tokens.take(), self.shard.now);
+        let mut hold = Hold::new(
+            waiter.owner,
+            waiter.mode,
+            self.shard.tokens.take(),
+            self.shard.clock.tenths(),
+        );
         match waiter.may_upgrade.then(|| self.lock.hold_of(waiter.owner.slot)).flatten() {
             Some(index) => {
                 // A recall binds the hold across upgrades (G4).
@@ -237,10 +246,10 @@ impl Visit<'_> {
                 self.send(owner, ShardReply::Recall(self.lock.id, None, wanted));
             }
         }
-        for index in 0..self.lock.bequests.len() {
-            let bequest = &mut self.lock.bequests[index];
-            if let Some(owner) = bequest.heir.as_mut().and_then(recall) {
-                let from = self.shard.members[bequest.from].session;
+        for index in 0..self.lock.failed_holds.len() {
+            let failed = &mut self.lock.failed_holds[index];
+            if let Some(owner) = failed.heir.as_mut().and_then(recall) {
+                let from = self.shard.members[failed.from].session;
                 self.shard.activity.recalls += 1;
                 self.send(owner, ShardReply::Recall(self.lock.id, Some(from), wanted));
             }

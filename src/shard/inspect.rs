@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use super::Shard;
 use super::lock::Hold;
+use super::locks::Entry;
 use super::members::{Owner, Slot};
-use super::store::Entry;
 use super::visit::Visit;
 use crate::model::{LockId, SessionId, Time};
-use crate::roster::mail::ToRoster;
+use crate::roster::mail::Report;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{
     Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
@@ -44,7 +44,7 @@ impl Shard {
                 self.admit(lock)?;
                 if self.send_row(peer, lock, true, out) {
                     self.visit(lock, out, |visit| visit.clear_marks());
-                    self.mail.push_back(ToRoster::MarksCleared(lock));
+                    self.reports.push(Report::MarksCleared(lock));
                 }
             }
             Query::Shard => Answer::Row(&to_json(&self.row())).encode(out.to(peer)),
@@ -57,13 +57,13 @@ impl Shard {
 
     /// A queue that moves shows in recent waits, and one that stands still in its length.
     fn send_contended(&mut self, peer: PeerId, out: &mut Outbox) {
-        let recent: BTreeMap<_, _> = self.activity.hot_locks(self.time).collect();
+        let recent: BTreeMap<_, _> = self.activity.hot_locks(self.clock.now()).collect();
         let mut scores: BTreeMap<_, _> =
             recent.iter().map(|(&id, &waits)| (id, (false, waits))).collect();
-        for lock in self.store.with_waiters(QUEUES_SAMPLED) {
+        for lock in self.locks.with_waiters(QUEUES_SAMPLED) {
             let (is_stuck, score) = scores.entry(lock.id).or_default();
-            *is_stuck =
-                (self.time - lock.waiters[0].since).as_millis() >= ContentionRow::STUCK_MS.into();
+            *is_stuck = (self.clock.now() - lock.waiters[0].since).as_millis()
+                >= ContentionRow::STUCK_MS.into();
             *score += lock.waiters.len() as u32;
         }
         let mut ranked = Vec::from_iter(scores);
@@ -85,15 +85,15 @@ impl Shard {
         marked_only: bool,
         out: &mut Outbox,
     ) -> Option<u32> {
-        let mut cursor = cursor.map_or(usize::MAX, |cursor| cursor as usize).min(self.store.len());
+        let mut cursor = cursor.map_or(usize::MAX, |cursor| cursor as usize).min(self.locks.len());
         let end = cursor.saturating_sub(PAGE_ENTRIES);
         let mut described = 0;
         while cursor > end && described < PAGE_LOCKS {
             cursor -= 1;
-            match self.store.table[cursor] {
+            match self.locks.table[cursor] {
                 Entry::Sole(hold, None) if marked_only && !self.members.is_void(hold.owner) => {}
                 _ => {
-                    self.send_row(peer, self.store.table.id_at(cursor), marked_only, out);
+                    self.send_row(peer, self.locks.table.id_at(cursor), marked_only, out);
                     described += 1;
                 }
             }
@@ -120,7 +120,7 @@ impl Shard {
 
 impl Visit<'_> {
     fn describe(&self) -> LockRow {
-        let (lock, members, now) = (&*self.lock, &self.shard.members, self.shard.now);
+        let (lock, members, now) = (&*self.lock, &self.shard.members, self.shard.clock.tenths());
         let session = |slot: Slot| Text(members[slot].session);
         let holder = |hold: &Hold, from: Option<Slot>| HolderRow {
             node: members[hold.owner.slot].node,
@@ -135,22 +135,24 @@ impl Visit<'_> {
             node: members[owner.slot].node,
             session: session(owner.slot),
             mode: Text(mode),
-            waited_ms: (self.shard.time - since).as_millis() as u64,
+            waited_ms: (self.shard.clock.now() - since).as_millis() as u64,
             claims: claims.map(Text),
         };
-        let heirs =
-            lock.bequests.iter().filter_map(|it| Some(holder(it.heir.as_ref()?, Some(it.from))));
+        let heirs = lock
+            .failed_holds
+            .iter()
+            .filter_map(|it| Some(holder(it.heir.as_ref()?, Some(it.from))));
         let holders = heirs.chain(lock.holds.iter().map(|hold| holder(hold, None)));
         let claims =
             lock.claims.iter().map(|it| waiter(it.owner, it.mode, it.since, Some(it.from)));
         let waiters = lock.waiters.iter().map(|it| waiter(it.owner, it.mode, it.since, None));
-        let marks = lock.bequests.iter().filter(|bequest| bequest.marked).map(|bequest| MarkRow {
-            node: members[bequest.from].node,
-            session: session(bequest.from),
-            claimable: bequest.orphan.is_some(),
+        let marks = lock.failed_holds.iter().filter(|failed| failed.marked).map(|failed| MarkRow {
+            node: members[failed.from].node,
+            session: session(failed.from),
+            claimable: failed.orphan.is_some(),
         });
-        let protecting = lock.bequests.iter().find(|it| members.protects(it)).map(|it| it.from);
-        let barring = self.shard.barring.first().copied().filter(|_| !lock.waiters.is_empty());
+        let protecting = lock.failed_holds.iter().find(|it| members.protects(it)).map(|it| it.from);
+        let barring = self.shard.barriers.any_recovery().filter(|_| !lock.waiters.is_empty());
         LockRow {
             lock: Text(lock.id),
             shard: self.shard.config.index,
@@ -160,7 +162,7 @@ impl Visit<'_> {
             holder_count: lock.holds.len() + lock.inherited().count(),
             waiter_count: lock.waiters.len() + lock.claims.len(),
             blocked_by: protecting.or(barring).map(session),
-            grace: self.shard.awaited > 0,
+            grace: self.shard.barriers.is_grace(),
         }
     }
 }

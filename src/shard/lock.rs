@@ -1,31 +1,17 @@
 //! Everything that a shard knows about one lock.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
+use super::clock::Tenths;
 use super::members::{Owner, Slot};
 use crate::model::{LockId, Mode, ModeSet, SessionId, Time, Token, Value};
-
-/// Tenths of a second since the shard started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tick(u32);
-
-impl Tick {
-    pub fn after(elapsed: Duration) -> Self {
-        Self(elapsed.as_secs() as u32 * 10 + elapsed.subsec_millis() / 100)
-    }
-
-    pub fn milliseconds_since(self, earlier: Self) -> u64 {
-        u64::from(self.0.wrapping_sub(earlier.0)) * 100
-    }
-}
 
 /// Packed, so that a lock with one holder fits a 40-byte table entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, packed(2))]
 pub struct Hold {
     pub token: Token,
-    pub since: Tick,
+    pub since: Tenths,
     pub owner: Owner,
     pub mode: Mode,
     /// The modes that it has been recalled for and still blocks (G4).
@@ -34,7 +20,7 @@ pub struct Hold {
 
 impl Hold {
     #[inline]
-    pub fn new(owner: Owner, mode: Mode, token: Token, since: Tick) -> Self {
+    pub fn new(owner: Owner, mode: Mode, token: Token, since: Tenths) -> Self {
         Self { token, since, owner, mode, recalled: ModeSet::EMPTY }
     }
 
@@ -73,7 +59,7 @@ pub struct Orphan {
 /// What one failure has left on a lock. It outlasts both mark and orphan while the recovery is
 /// open, because ordinary requests still queue then (B2).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bequest {
+pub struct FailedHold {
     pub from: Slot,
     pub marked: bool,
     /// Stays while there is an heir, to go back to if the heir does not settle (B7).
@@ -83,7 +69,7 @@ pub struct Bequest {
     pub reprieved: bool,
 }
 
-impl Bequest {
+impl FailedHold {
     pub fn mark(from: Slot) -> Self {
         Self { from, marked: true, orphan: None, heir: None, reprieved: false }
     }
@@ -106,14 +92,14 @@ pub struct Lock {
     /// The queue (G2), with at most one request per session.
     pub waiters: VecDeque<Waiter>,
     pub claims: Vec<Claim>,
-    pub bequests: Vec<Bequest>,
+    pub failed_holds: Vec<FailedHold>,
     pub value: Option<Value>,
 }
 
 impl Lock {
     pub fn new(id: LockId) -> Self {
-        let (holds, claims, bequests) = Default::default();
-        Self { id, holds, waiters: VecDeque::new(), claims, bequests, value: None }
+        let (holds, claims, failed_holds) = Default::default();
+        Self { id, holds, waiters: VecDeque::new(), claims, failed_holds, value: None }
     }
 
     pub fn hold_of(&self, slot: Slot) -> Option<usize> {
@@ -128,12 +114,12 @@ impl Lock {
         self.claims.iter().position(|claim| claim.owner.slot == slot && claim.from == from)
     }
 
-    pub fn bequest_of(&self, from: Slot) -> Option<usize> {
-        self.bequests.iter().position(|bequest| bequest.from == from)
+    pub fn failed_hold_of(&self, from: Slot) -> Option<usize> {
+        self.failed_holds.iter().position(|failed| failed.from == from)
     }
 
     pub fn inherited(&self) -> impl Iterator<Item = &Hold> {
-        self.bequests.iter().filter_map(|bequest| bequest.heir.as_ref())
+        self.failed_holds.iter().filter_map(|failed| failed.heir.as_ref())
     }
 
     /// The modes of all holds but the ordinary one of `except`. An inherited hold counts as
@@ -144,7 +130,7 @@ impl Lock {
     }
 
     pub fn is_marked(&self) -> bool {
-        self.bequests.iter().any(|bequest| bequest.marked)
+        self.failed_holds.iter().any(|failed| failed.marked)
     }
 
     /// Whether it has a holder or a waiter, and with that a value block (G7).
@@ -156,7 +142,7 @@ impl Lock {
     pub fn is_plain(&self) -> bool {
         self.waiters.is_empty()
             && self.claims.is_empty()
-            && self.bequests.is_empty()
+            && self.failed_holds.is_empty()
             && self.value.is_none()
     }
 

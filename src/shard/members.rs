@@ -6,10 +6,10 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
-use super::lock::{Bequest, Hold, Lock};
+use super::lock::{FailedHold, Hold, Lock};
 use super::sweep::Pass;
 use crate::model::{NodeId, SessionId, Token};
-use crate::roster::mail::Tally;
+use crate::roster::mail::{Joined, MarkSummary};
 use crate::transport::PeerId;
 
 /// A member's place. It is reused only when nothing in the table refers to it.
@@ -31,7 +31,7 @@ pub struct Owner {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Life {
+pub enum Standing {
     Live,
     /// Ending. Its holds stand until the end is durable.
     Frozen,
@@ -49,7 +49,7 @@ pub struct Recovery {
     pub done: bool,
     pub lost: bool,
     pub forgotten: bool,
-    pub reported: Option<Tally>,
+    pub reported: Option<MarkSummary>,
 }
 
 /// A member's part of the table.
@@ -66,8 +66,8 @@ pub struct Counts {
     /// Inherited holds that stand for a mark, by the failed member.
     pub inherited: BTreeMap<Slot, usize>,
 
-    // What its own failure has left; `Tally` explains the kinds of marks.
-    pub bequests: usize,
+    // What its own failure has left; `MarkSummary` explains the kinds of marks.
+    pub failed_holds: usize,
     pub marks: usize,
     pub unclaimed: usize,
     pub loose: usize,
@@ -79,7 +79,7 @@ pub struct Member {
     pub node: NodeId,
     pub key: u64,
     pub backup: Option<NodeId>,
-    pub life: Life,
+    pub standing: Standing,
     /// The table has all of its holds: it joined in this epoch or has restated in it. A member
     /// that fails without this has a blind recovery (R3).
     pub known: bool,
@@ -97,21 +97,22 @@ pub struct Member {
     pub counts: Counts,
     pub releases: u64,
     pub restated_most: usize,
-    /// Once frozen, the failed sessions whose tallies wait for its end.
-    pub benefactors: Vec<SessionId>,
+    /// Once frozen, the failed members whose marks go unreported until its end.
+    pub inherited_from: Vec<Slot>,
+    pub has_frozen_heir: bool,
     pub recovery: Recovery,
     /// Its counts are exact once this pass of the sweep is over.
     pub exact_after: Pass,
 }
 
 impl Member {
-    pub fn new(session: SessionId, node: NodeId, life: Life) -> Self {
+    pub fn new(session: SessionId, node: NodeId, standing: Standing) -> Self {
         Self {
             session,
             node,
             key: 0,
             backup: None,
-            life,
+            standing,
             known: false,
             peer: None,
             connection: 0,
@@ -121,14 +122,19 @@ impl Member {
             counts: Counts::default(),
             releases: 0,
             restated_most: 0,
-            benefactors: Vec::new(),
+            inherited_from: Vec::new(),
+            has_frozen_heir: false,
             recovery: Recovery::default(),
             exact_after: Pass::default(),
         }
     }
 
+    pub fn live(Joined { session, node, key, backup }: Joined) -> Self {
+        Self { key, backup: backup.node(), ..Self::new(session, node, Standing::Live) }
+    }
+
     pub fn has_ended(&self) -> bool {
-        matches!(self.life, Life::Gone | Life::Failed)
+        matches!(self.standing, Standing::Gone | Standing::Failed)
     }
 }
 
@@ -151,7 +157,7 @@ impl Change {
 pub struct Members {
     slots: Slab<Member>,
     by_session: BTreeMap<SessionId, Slot>,
-    /// Ended members that may have a tally to report or a slot to give up.
+    /// Ended members that may have a summary to report or a slot to give up.
     pub changed: BTreeSet<Slot>,
     /// Waiting requests and claims of all members.
     pub waiting: usize,
@@ -184,6 +190,12 @@ impl Members {
         }
     }
 
+    /// Has an ended member looked at again once this pass is over.
+    pub fn recount(&mut self, slot: Slot, exact_after: Pass) {
+        self[slot].exact_after = exact_after;
+        self.changed.insert(slot);
+    }
+
     pub fn find(&self, session: SessionId) -> Option<Slot> {
         self.by_session.get(&session).copied()
     }
@@ -207,13 +219,13 @@ impl Members {
 
     /// Whether a request or claim may go on waiting.
     pub fn may_wait(&self, owner: Owner) -> bool {
-        self[owner.slot].life == Life::Live && !self.is_void(owner)
+        self[owner.slot].standing == Standing::Live && !self.is_void(owner)
     }
 
-    /// Whether ordinary requests must queue on account of this bequest (B2, B7).
-    pub fn protects(&self, bequest: &Bequest) -> bool {
-        let recovery = &self[bequest.from].recovery;
-        recovery.open || recovery.reprieve && bequest.reprieved
+    /// Whether ordinary requests must queue on account of this failed hold (B2, B7).
+    pub fn protects(&self, failed: &FailedHold) -> bool {
+        let recovery = &self[failed.from].recovery;
+        recovery.open || recovery.reprieve && failed.reprieved
     }
 
     /// Counts a whole lock in or out. Doing that around every visit keeps the counts right
@@ -228,7 +240,7 @@ impl Members {
             change.apply(&mut self.count_entry(owner, change).waiting, true);
             change.apply(&mut self.waiting, true);
         }
-        lock.bequests.iter().for_each(|bequest| self.count_bequest(bequest, change));
+        lock.failed_holds.iter().for_each(|failed| self.count_failed_hold(failed, change));
         change.apply(&mut self.marked, lock.is_marked());
     }
 
@@ -239,8 +251,8 @@ impl Members {
         change.apply(&mut counts.recalled, !hold.recalled.is_empty());
     }
 
-    fn count_bequest(&mut self, bequest: &Bequest, change: Change) {
-        let Bequest { from, marked, orphan, heir, .. } = *bequest;
+    fn count_failed_hold(&mut self, failed: &FailedHold, change: Change) {
+        let FailedHold { from, marked, orphan, heir, .. } = *failed;
         if let Some(heir) = heir {
             let counts = self.count_entry(heir.owner, change);
             change.apply(&mut counts.recalled, !heir.recalled.is_empty());
@@ -248,7 +260,7 @@ impl Members {
         }
         let unclaimed = orphan.is_some_and(|orphan| !orphan.claimed);
         let counts = &mut self[from].counts;
-        change.apply(&mut counts.bequests, true);
+        change.apply(&mut counts.failed_holds, true);
         change.apply(&mut counts.marks, marked);
         change.apply(&mut counts.unclaimed, marked && unclaimed);
         change.apply(&mut counts.loose, marked && !unclaimed && heir.is_none());
@@ -266,7 +278,7 @@ impl Members {
 
 impl Counts {
     /// The failed members whose marks this one's inherited holds stand for.
-    pub fn benefactors(&self) -> Vec<Slot> {
+    pub fn inherited_from(&self) -> Vec<Slot> {
         self.inherited.iter().filter(|&(_, &holds)| holds > 0).map(|(&from, _)| from).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! A shard's connections: the handshake, and each frame's way to its rule.
 
 use super::Shard;
-use super::members::{Life, Owner, Slot};
+use super::members::{Owner, Slot, Standing};
 use crate::model::limits::OPERATORS_MAX;
 use crate::model::{LockId, SessionId, Token};
 use crate::transport::{Endpoint, Outbox, PeerId};
@@ -33,7 +33,7 @@ impl Endpoint for Shard {
             .unwrap_or(Peer { deframer: Deframer::default(), speaker: Speaker::Stranger });
         let mut queries = 0;
         let outcome = deframer.feed(bytes, |batch| {
-            self.store.table.prefetch(batch.clone().map(|(frame, _)| frame.lock()));
+            self.locks.table.prefetch(batch.clone().map(|(frame, _)| frame.lock()));
             for (frame, body) in batch {
                 let outcome = match speaker {
                     Speaker::Session(owner) => self.handle_request(id, owner, frame, body, out),
@@ -119,7 +119,7 @@ impl Shard {
     /// Two shards that both served a lock would both grant it.
     #[inline]
     pub(super) fn admit(&mut self, lock: LockId) -> Result<(), Fault> {
-        self.requests += 1;
+        self.activity.requests += 1;
         let ours = lock.shard(self.config.shards) == self.config.index;
         if ours { Ok(()) } else { Err(Fault::Misrouted) }
     }
@@ -133,7 +133,7 @@ impl Shard {
         out: &mut Outbox,
     ) -> Result<Speaker, Fault> {
         let Hello { route, role } = Hello::decode(frame, body)?;
-        let super::ShardConfig { index, shards, cluster, epoch, .. } = self.config;
+        let Self { config: super::ShardConfig { index, shards, .. }, cluster, epoch, .. } = *self;
         if route != Route::Shard(index) {
             return Err(Fault::Misrouted);
         }
@@ -155,7 +155,7 @@ impl Shard {
                 }
                 let is_theirs = |&slot: &Slot| {
                     let member = &self.members[slot];
-                    (member.life, member.node, member.key) == (Life::Live, node, key)
+                    (member.standing, member.node, member.key) == (Standing::Live, node, key)
                 };
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
@@ -211,9 +211,8 @@ impl Shard {
         if member.counts.stale > 0 {
             self.sweep.request();
         }
-        if !std::mem::replace(&mut member.known, true) {
-            self.stop_awaiting_one();
-        }
+        member.known = true;
+        self.stop_awaiting(slot);
         Ok(())
     }
 }

@@ -11,13 +11,10 @@ use crate::model::limits::{
 /// already holds, so that is never refused.
 #[derive(Clone, Copy, Debug)]
 pub struct Quota {
-    /// Locks.
     pub locks: usize,
     /// Holds and requests of one session.
     pub locks_per_session: usize,
-    /// Waiting requests.
     pub waiting: usize,
-    /// Waiting requests of one session.
     pub waiting_per_session: usize,
 }
 
@@ -47,7 +44,7 @@ impl Quota {
 impl Shard {
     #[inline]
     pub(super) fn has_room_for_a_lock(&self) -> bool {
-        self.store.len() < self.config.quota.locks
+        self.locks.len() < self.config.quota.locks
     }
 
     #[inline]
@@ -73,7 +70,7 @@ impl Visit<'_> {
 
     /// Blind claims may overfill the table, but no honest backup has this many.
     pub fn is_far_beyond_the_table(&self) -> bool {
-        self.is_new() && self.shard.store.len() >= 2 * self.shard.config.quota.locks + SESSIONS_MAX
+        self.is_new() && self.shard.locks.len() >= 2 * self.shard.config.quota.locks + SESSIONS_MAX
     }
 
     fn is_new(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Squaring what a client says on a new connection with what the shard has (S4, R2).
 
-use super::lock::{Bequest, Hold, Orphan};
-use super::members::{Life, Member, Owner};
+use super::lock::{FailedHold, Hold, Orphan};
+use super::members::{Member, Owner, Standing};
 use super::visit::Visit;
 use crate::model::SessionId;
 use crate::wire::{Ask, Fault, Restatement, ShardReply};
@@ -72,11 +72,11 @@ impl Visit<'_> {
         said: Restatement,
     ) -> Result<(), Fault> {
         let slot = self.shard.members.find(from);
-        let index = match slot.and_then(|slot| self.lock.bequest_of(slot)) {
+        let index = match slot.and_then(|slot| self.lock.failed_hold_of(slot)) {
             Some(index) => index,
-            None => self.rebuild_bequest(owner, from, said)?,
+            None => self.rebuild_failed_hold(owner, from, said)?,
         };
-        let heir = self.lock.bequests[index].heir.as_mut();
+        let heir = self.lock.failed_holds[index].heir.as_mut();
         let heir =
             heir.filter(|heir| heir.owner.slot == owner.slot).ok_or(Fault::BadRestatement)?;
         check_not_overstated(*heir, said)?;
@@ -90,7 +90,7 @@ impl Visit<'_> {
     }
 
     /// Every restated inherited hold marks its lock, unless it was settled (R3).
-    fn rebuild_bequest(
+    fn rebuild_failed_hold(
         &mut self,
         owner: Owner,
         from: SessionId,
@@ -100,13 +100,13 @@ impl Visit<'_> {
         let members = &mut self.shard.members;
         let may_inherit = |failed: &Member| {
             let is_its_backup = failed.backup == Some(members[owner.slot].node);
-            failed.life == Life::Failed && (is_its_backup || failed.recovery.forgotten)
+            failed.standing == Standing::Failed && (is_its_backup || failed.recovery.forgotten)
         };
         let from = match members.find(from) {
             Some(slot) if may_inherit(&members[slot]) => slot,
             // Its marks were all cleared, so the record has forgotten it. The hold still stands.
             None if members.has_room() => {
-                let mut forgotten = Member::new(from, 0, Life::Failed);
+                let mut forgotten = Member::new(from, 0, Standing::Failed);
                 forgotten.recovery.forgotten = true;
                 members.insert(forgotten)
             }
@@ -115,7 +115,12 @@ impl Visit<'_> {
         let marked = !said.settled && !members[from].recovery.forgotten;
         let orphan =
             (marked && said.mode.is_dirty()).then_some(Orphan { mode: said.mode, claimed: true });
-        Ok(self.add_bequest(Bequest { marked, orphan, heir: Some(heir), ..Bequest::mark(from) }))
+        Ok(self.add_failed_hold(FailedHold {
+            marked,
+            orphan,
+            heir: Some(heir),
+            ..FailedHold::mark(from)
+        }))
     }
 
     /// A hold that this shard has no trace of can only be from an earlier server.
@@ -125,7 +130,7 @@ impl Visit<'_> {
             && member.counts.entries < crate::model::limits::LOCKS_PER_SESSION_MAX
             && self.shard.tokens.is_spent(said.token)
             && self.is_free_for(said.mode);
-        let hold = Hold::new(owner, said.mode, said.token, self.shard.now);
+        let hold = Hold::new(owner, said.mode, said.token, self.shard.clock.tenths());
         if plausible { Ok(hold) } else { Err(Fault::BadRestatement) }
     }
 

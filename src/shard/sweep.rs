@@ -1,7 +1,7 @@
 //! Brings every lock up to date with the news, a slice per turn.
 
 use super::Shard;
-use super::store::Entry;
+use super::locks::Entry;
 use crate::transport::Outbox;
 
 /// The work of one slice, in units of looking at one entry: some tens of microseconds.
@@ -11,10 +11,6 @@ const VISIT_COST: usize = 64;
 /// Numbers the walks over the table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pass(u64);
-
-impl Pass {
-    pub const NEVER: Self = Self(u64::MAX);
-}
 
 #[derive(Default)]
 pub struct Sweep {
@@ -49,15 +45,15 @@ impl Sweep {
 
 impl Shard {
     pub(super) fn sweep_slice(&mut self, out: &mut Outbox) {
-        let mut cursor = self.sweep.cursor.unwrap_or(usize::MAX).min(self.store.len());
+        let mut cursor = self.sweep.cursor.unwrap_or(usize::MAX).min(self.locks.len());
         let mut cost = 0;
         while cursor > 0 && cost < SLICE_COST {
             cursor -= 1;
-            match self.store.table[cursor] {
+            match self.locks.table[cursor] {
                 // Only its holder's end or reconnect is news to such a lock, inherited or not.
                 Entry::Sole(hold, _) if !self.members.is_void(hold.owner) => cost += 1,
                 _ => {
-                    cost += self.visit(self.store.table.id_at(cursor), out, |visit| {
+                    cost += self.visit(self.locks.table.id_at(cursor), out, |visit| {
                         VISIT_COST + 4 * (visit.lock.holds.len() + visit.lock.waiters.len())
                     });
                 }

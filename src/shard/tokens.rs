@@ -7,6 +7,7 @@ use crate::model::Token;
 use crate::model::limits::TOKENS_AHEAD_MAX;
 
 pub struct Tokens {
+    first: u64,
     next: u64,
     /// The first token that is not durably reserved.
     limit: u64,
@@ -15,8 +16,10 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    pub fn new(first: u64) -> Self {
-        Self { next: first, limit: first, low_mark: u64::MAX }
+    pub fn new(first: u64, limit: u64) -> Self {
+        let mut tokens = Self { first, next: first, limit: first, low_mark: u64::MAX };
+        tokens.extend_to(limit);
+        tokens
     }
 
     #[inline]
@@ -31,8 +34,8 @@ impl Tokens {
         Token::new(self.next - 1)
     }
 
-    pub fn next(&self) -> u64 {
-        self.next
+    pub fn taken(&self) -> u64 {
+        self.next - self.first
     }
 
     /// Whether this shard or an earlier server can have granted `token`.
@@ -41,6 +44,7 @@ impl Tokens {
     }
 
     pub fn extend_to(&mut self, limit: u64) {
+        assert!(limit >= self.limit, "the reservation shrinks from {} to {limit}", self.limit);
         self.limit = limit;
         // A busier shard may have pushed the limit far ahead. Asking from too far below it would
         // not raise it, so there would be no answer, and this shard asks only once.
@@ -64,8 +68,7 @@ mod tests {
     #[test]
     fn a_shard_far_behind_the_others_asks_only_when_that_would_raise_the_limit() {
         let limit = 10 * TOKENS_AHEAD_MAX;
-        let mut tokens = Tokens::new(0);
-        tokens.extend_to(limit);
+        let mut tokens = Tokens::new(0, limit);
         tokens.next = limit - TOKENS_AHEAD_MAX;
         assert_eq!(tokens.poll_low(), None);
         tokens.next = limit - TOKENS_AHEAD_MAX / 2;

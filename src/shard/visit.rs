@@ -23,7 +23,7 @@ impl Shard {
         out: &mut Outbox,
         act: impl FnOnce(&mut Visit<'_>) -> R,
     ) -> R {
-        let mut taken = self.store.take(id);
+        let mut taken = self.locks.take(id);
         self.members.count_lock(&taken.lock, Change::Remove);
         let mut visit = Visit { shard: self, lock: &mut taken.lock, out };
         // All news starts a sweep, so without one every lock is up to date.
@@ -33,8 +33,9 @@ impl Shard {
         }
         let result = act(&mut visit);
         visit.serve();
+        visit.check();
         self.members.count_lock(&taken.lock, Change::Add);
-        self.store.put_back(taken);
+        self.locks.put_back(taken);
         result
     }
 }
@@ -48,15 +49,15 @@ impl Visit<'_> {
         for index in (0..self.lock.holds.len()).rev() {
             if self.shard.members.is_void(self.lock.holds[index].owner) {
                 let hold = self.lock.drop_hold(index);
-                self.bequeath(hold);
+                self.orphan(hold);
             }
         }
-        self.catch_up_bequests();
+        self.catch_up_failed_holds();
     }
 
     /// Answers whatever can be answered now. Claims pass the whole queue (B3).
     fn serve(&mut self) {
-        self.drop_spent_bequests();
+        self.drop_spent_failed_holds();
         self.answer_claims();
         if !self.lock.waiters.is_empty() && !self.is_held_back() {
             self.grant_waiters();
@@ -69,8 +70,8 @@ impl Visit<'_> {
 
     /// Whether ordinary requests must queue here and cause neither grant nor recall (B2, R2).
     pub fn is_held_back(&self) -> bool {
-        self.shard.is_barred()
-            || self.lock.bequests.iter().any(|it| self.shard.members.protects(it))
+        self.shard.barriers.hold_back_all()
+            || self.lock.failed_holds.iter().any(|it| self.shard.members.protects(it))
     }
 
     /// Sends a reply about an entry, unless its owner has yet to restate it. What is still due

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use heirlock::internals::model::Time;
 use heirlock::internals::roster::mail::{
-    Joined, Leavings, Load, RecoveryState, Tally, ToRoster, ToShard,
+    FreezeReport, Joined, Load, MarkSummary, News, RecoveryState, Report, Term,
 };
 use heirlock::internals::shard::{RecoveryScope, Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
@@ -25,9 +25,9 @@ const PADDING: usize = 4200;
 pub struct Driver {
     pub model: Model,
     /// What the shard has reported of each frozen session.
-    pub leavings: BTreeMap<SessionId, Leavings>,
+    pub frozen: BTreeMap<SessionId, FreezeReport>,
     /// What it last reported of each recovery.
-    pub tallies: BTreeMap<SessionId, Tally>,
+    pub marks: BTreeMap<SessionId, MarkSummary>,
     pub steps: Vec<String>,
     shard: Shard,
     out: Outbox,
@@ -46,22 +46,15 @@ fn peer_of(session: SessionId) -> PeerId {
 
 impl Driver {
     pub fn new(scope: RecoveryScope, seed: u64) -> Self {
-        let config = ShardConfig {
-            index: 0,
-            shards: 1,
-            cluster: 1,
-            epoch: 1,
-            first_token: FIRST_TOKEN,
-            scope,
-            quota: Default::default(),
-            seed,
-        };
+        let config = ShardConfig { index: 0, shards: 1, scope, quota: Default::default(), seed };
+        let (first_token, token_limit) = (FIRST_TOKEN, 1 << 40);
+        let term = Term { cluster: 1, epoch: 1, first_token, token_limit, ..Term::default() };
         let mut driver = Self {
             model: Model::default(),
-            leavings: BTreeMap::new(),
-            tallies: BTreeMap::new(),
+            frozen: BTreeMap::new(),
+            marks: BTreeMap::new(),
             steps: Vec::new(),
-            shard: Shard::new(config, vec![ToShard::Tokens(1 << 40)], Time(0)),
+            shard: Shard::new(config, term, Time(0)),
             out: Outbox::default(),
             padder: None,
             is_behind: false,
@@ -103,16 +96,16 @@ impl Driver {
         self.shard.handle_bytes(peer, &bytes, &mut self.out);
     }
 
-    fn tell(&mut self, news: ToShard) {
+    fn tell(&mut self, news: News) {
         self.steps.push(format!("{news:?}"));
-        self.shard.handle_mail(news, &mut self.out);
+        self.shard.handle_news(news, &mut self.out);
         self.is_behind = true;
     }
 
     pub fn join(&mut self, node: NodeId, backup: Backup) -> SessionId {
         let session = SessionId::new(self.model.world.sessions.len() as u64 + 1);
         self.model.world.sessions.insert(session, Session { node, backup, life: Life::Live });
-        self.tell(ToShard::Joined(Joined { session, node, key: 7, backup, recorded: false }));
+        self.tell(News::Joined(Joined { session, node, key: 7, backup }));
         let role =
             Role::Attach { session, node, key: 7, cluster: 1, epoch: 1, seen: Token::new(0) };
         self.connect(peer_of(session), role);
@@ -121,17 +114,17 @@ impl Driver {
 
     pub fn set_backup(&mut self, session: SessionId, backup: Backup) {
         self.model.session(session).backup = backup;
-        self.tell(ToShard::BackupChanged(session, backup));
+        self.tell(News::BackupChanged(session, backup));
     }
 
     pub fn freeze(&mut self, session: SessionId) {
         self.model.freeze(session);
-        self.tell(ToShard::Freeze(session));
+        self.tell(News::Freeze(session));
     }
 
     /// Ends a frozen session as the roster would.
     pub fn end(&mut self, session: SessionId) {
-        let Leavings { dirty, inherited_from, .. } = self.leavings.remove(&session).unwrap();
+        let FreezeReport { dirty, inherited_from, .. } = self.frozen.remove(&session).unwrap();
         for from in inherited_from {
             let recovery = self.model.world.recovery(from).expect("its marks keep it remembered");
             self.revise(RecoveryState { reprieve: true, ..recovery });
@@ -144,19 +137,19 @@ impl Driver {
         } else {
             self.model.world.reached.extend(dirty.then_some("write-through failure"));
             self.model.set_life(session, Life::Gone);
-            self.tell(ToShard::Gone(session));
+            self.tell(News::Gone(session));
         }
     }
 
     pub fn revise(&mut self, recovery: RecoveryState) {
         self.model.set_life(recovery.session, Life::Failed(recovery));
-        self.tell(ToShard::Recovery(recovery));
+        self.tell(News::Recovery(recovery));
     }
 
     pub fn forget(&mut self, session: SessionId) {
-        self.tallies.remove(&session);
+        self.marks.remove(&session);
         self.model.set_life(session, Life::Gone);
-        self.tell(ToShard::Forget(session));
+        self.tell(News::Forget(session));
     }
 
     pub fn clear_marks(&mut self, lock: LockId) {
@@ -273,31 +266,31 @@ impl Driver {
     }
 
     fn compare_reports(&mut self) {
-        while let Some(report) = self.shard.poll_mail() {
+        while let Some(report) = self.shard.poll_report() {
             match report {
-                ToRoster::Frozen(session, mut leavings) => {
-                    leavings.inherited_from.sort();
-                    assert_eq!(leavings, self.model.leavings(session), "of session {session}");
-                    self.leavings.insert(session, leavings);
+                Report::Frozen(session, mut frozen) => {
+                    frozen.inherited_from.sort();
+                    assert_eq!(frozen, self.model.frozen(session), "of session {session}");
+                    self.frozen.insert(session, frozen);
                 }
-                ToRoster::Tally(session, tally) => _ = self.tallies.insert(session, tally),
+                Report::Marks(session, summary) => _ = self.marks.insert(session, summary),
                 _ => {}
             }
         }
         for (&id, session) in self.model.world.sessions.iter().filter(|_| !self.is_behind) {
             match session.life {
-                Life::Frozen => assert!(self.leavings.contains_key(&id), "{id} is unreported"),
+                Life::Frozen => assert!(self.frozen.contains_key(&id), "{id} is unreported"),
                 Life::Failed(recovery) if !self.has_frozen_heir(id) => {
-                    assert_eq!(self.tallies.get(&id), Some(&self.model.tally(recovery)), "of {id}");
+                    assert_eq!(self.marks.get(&id), Some(&self.model.summary(recovery)), "of {id}");
                 }
                 _ => {}
             }
         }
     }
 
-    /// The shard keeps back such a session's tally until the heir has ended.
+    /// The shard keeps back such a session's summary until the heir has ended.
     pub fn has_frozen_heir(&self, session: SessionId) -> bool {
-        self.leavings.values().any(|leavings| leavings.inherited_from.contains(&session))
+        self.frozen.values().any(|frozen| frozen.inherited_from.contains(&session))
     }
 
     pub fn assert_nothing_is_left(&mut self) {

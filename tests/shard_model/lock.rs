@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use heirlock::internals::wire::{Ask, Lowering};
 use heirlock::{LockId, Mode, Refusal, SessionId, Token, Value};
 
-use crate::estate::Estate;
+use crate::failures::FailedHold;
 use crate::model::{Breach, World};
 
 /// G1, copied from the rules rather than taken from the crate.
@@ -48,18 +48,18 @@ pub struct Lock {
     pub queue: Vec<(SessionId, Ask)>,
     /// The claimant, and the session that it names.
     pub claims: Vec<(SessionId, SessionId)>,
-    pub estates: BTreeMap<SessionId, Estate>,
+    pub failed_holds: BTreeMap<SessionId, FailedHold>,
     pub value: Option<Value>,
 }
 
 impl Lock {
     pub fn new(id: LockId) -> Self {
-        let (holds, queue, claims, estates, value) = Default::default();
-        Self { id, holds, queue, claims, estates, value }
+        let (holds, queue, claims, failed_holds, value) = Default::default();
+        Self { id, holds, queue, claims, failed_holds, value }
     }
 
     pub fn exists(&self) -> bool {
-        self.holds.len() + self.queue.len() + self.claims.len() + self.estates.len() > 0
+        self.holds.len() + self.queue.len() + self.claims.len() + self.failed_holds.len() > 0
     }
 
     pub fn say(
@@ -145,17 +145,17 @@ impl Lock {
         self.tell_grant(world, &hold, ask.want_value);
         self.holds.push(hold);
         // B5. An inherited hold is no orphan while its heir may still write.
-        for (&from, estate) in &mut self.estates {
+        for (&from, failed) in &mut self.failed_holds {
             let is_writing = |hold: &Hold| hold.from == Some(from) && hold.mode.is_dirty();
             if ask.mode != Mode::Null && !self.holds.iter().any(is_writing) {
-                estate.orphan = None;
+                failed.orphan = None;
             }
         }
     }
 
     pub fn tell_grant(&self, world: &mut World, hold: &Hold, want_value: bool) {
         let Hold { session, from, mode, token, .. } = *hold;
-        let unrecovered = self.estates.iter().any(|(&of, it)| it.marked && Some(of) != from);
+        let unrecovered = self.failed_holds.iter().any(|(&of, it)| it.marked && Some(of) != from);
         let value = self.value.filter(|_| want_value);
         world.reached.extend(value.map(|_| "value is read"));
         if unrecovered {
@@ -197,15 +197,15 @@ impl Lock {
         }
         self.value = value.copied().or(self.value);
         let is_marked = self.is_marked();
-        match from.map(|from| self.estates.get_mut(&from).unwrap()) {
-            Some(estate) if settled => {
+        match from.map(|from| self.failed_holds.get_mut(&from).unwrap()) {
+            Some(failed) if settled => {
                 world.reached.push("heir settles");
-                (estate.marked, estate.orphan) = (false, None);
+                (failed.marked, failed.orphan) = (false, None);
             }
             // Readers may join it in PW, so that is all that a later heir can have.
-            Some(estate) => {
-                estate.orphan =
-                    estate.orphan.map(|it| keep.filter(|keep| keep.is_dirty()).unwrap_or(it))
+            Some(failed) => {
+                failed.orphan =
+                    failed.orphan.map(|it| keep.filter(|keep| keep.is_dirty()).unwrap_or(it))
             }
             None if settled && is_marked => {
                 world.reached.push("application settles");
@@ -228,10 +228,10 @@ impl Lock {
 
     /// Does whatever is due: answers, grants and recalls.
     pub fn serve(&mut self, world: &mut World) {
-        for (from, estate) in self.estates.clone() {
-            if !estate.marked && self.heir_of(from).is_none() && !self.is_protected_for(world, from)
+        for (from, failed) in self.failed_holds.clone() {
+            if !failed.marked && self.heir_of(from).is_none() && !self.is_protected_for(world, from)
             {
-                self.estates.remove(&from);
+                self.failed_holds.remove(&from);
             }
         }
         for (session, from) in std::mem::take(&mut self.claims) {

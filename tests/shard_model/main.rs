@@ -4,7 +4,7 @@
 #![cfg(feature = "server")]
 
 mod driver;
-mod estate;
+mod failures;
 mod lock;
 mod model;
 mod steps;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use heirlock::internals::roster::mail::{Leavings, Load, RecoveryState, Tally};
+use heirlock::internals::roster::mail::{FreezeReport, Load, MarkSummary, RecoveryState};
 use heirlock::internals::shard::RecoveryScope;
 use heirlock::internals::wire::{Lowering, ShardRequest};
 use heirlock::{Backup, LockId, NodeId, SessionId};
@@ -135,32 +135,37 @@ impl Model {
         }
     }
 
-    pub fn leavings(&self, session: SessionId) -> Leavings {
-        let mut leavings = Leavings::default();
+    pub fn frozen(&self, session: SessionId) -> FreezeReport {
+        let mut frozen = FreezeReport::default();
         for lock in self.locks.values() {
             for hold in lock.holds.iter().filter(|hold| hold.session == session) {
                 match hold.from {
-                    None => leavings.dirty |= hold.mode.is_dirty(),
-                    Some(from) if lock.estates[&from].marked => leavings.inherited_from.push(from),
+                    None => frozen.dirty |= hold.mode.is_dirty(),
+                    Some(from) if lock.failed_holds[&from].marked => {
+                        frozen.inherited_from.push(from)
+                    }
                     Some(_) => {}
                 }
             }
         }
-        leavings.inherited_from.sort();
-        leavings.inherited_from.dedup();
-        leavings
+        frozen.inherited_from.sort();
+        frozen.inherited_from.dedup();
+        frozen
     }
 
-    pub fn tally(&self, RecoveryState { session, open, reprieve, .. }: RecoveryState) -> Tally {
-        let mut tally = Tally { finished: !open && !reprieve, ..Tally::default() };
+    pub fn summary(
+        &self,
+        RecoveryState { session, open, reprieve, .. }: RecoveryState,
+    ) -> MarkSummary {
+        let mut summary = MarkSummary { finished: !open && !reprieve, ..MarkSummary::default() };
         for lock in self.locks.values() {
-            if let Some(estate) = lock.estates.get(&session).filter(|estate| estate.marked) {
-                tally.finished = false;
-                tally.unclaimed |= estate.is_unclaimed();
-                tally.loose |= !estate.is_unclaimed() && lock.heir_of(session).is_none();
+            if let Some(failed) = lock.failed_holds.get(&session).filter(|failed| failed.marked) {
+                summary.finished = false;
+                summary.unclaimed |= failed.is_unclaimed();
+                summary.loose |= !failed.is_unclaimed() && lock.heir_of(session).is_none();
             }
         }
-        tally
+        summary
     }
 
     pub fn load(&self) -> Load {

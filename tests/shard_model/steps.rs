@@ -61,7 +61,7 @@ impl<'a> Player<'a> {
                 self.driver.freeze(session);
             }
             83..92 => {
-                let session = self.random.choice(self.driver.leavings.keys())?;
+                let session = self.random.choice(self.driver.frozen.keys())?;
                 self.driver.end(*session);
             }
             92..99 => self.advance_recovery()?,
@@ -176,7 +176,7 @@ impl<'a> Player<'a> {
         let from = match self.random.u8(..6) {
             0 => self.random.choice(self.sessions(|_| true))?,
             1 => self.random.choice(&state.holds)?.session,
-            _ => *self.random.choice(state.estates.keys())?,
+            _ => *self.random.choice(state.failed_holds.keys())?,
         };
         let backup = self.driver.model.session(from).backup.node().filter(|_| !self.one_in(10));
         let session = backup.and_then(|node| self.live_session_of(node)).or_else(|| self.live())?;
@@ -214,7 +214,7 @@ impl<'a> Player<'a> {
     }
 
     fn may_forget(&self, RecoveryState { session, open, reprieve, .. }: RecoveryState) -> bool {
-        let is_finished = self.driver.tallies.get(&session).is_some_and(|tally| tally.finished);
+        let is_finished = self.driver.marks.get(&session).is_some_and(|summary| summary.finished);
         // A claim that waits for an earlier life is looked at again only when that life ends.
         let mut claims = self.driver.model.locks.values().flat_map(|lock| &lock.claims);
         is_finished && !open && !reprieve && claims.all(|&(_, from)| from != session)

@@ -2,10 +2,9 @@
 
 use std::fmt::Display;
 
+use crate::dispatch::{ControlStats, ShardStats};
 use crate::model::limits::SESSIONS_MAX;
-use crate::roster::Vitals;
-use crate::server::control::ControlVitals;
-use crate::server::shard_thread::ShardVitals;
+use crate::roster::Stats;
 use crate::shard::WAIT_BUCKETS;
 use crate::wire::operator::ShardRow;
 
@@ -13,7 +12,7 @@ use crate::wire::operator::ShardRow;
 type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
-const ROSTER: &[Metric<Vitals>] = &[
+const ROSTER: &[Metric<Stats>] = &[
     ("grace", "1 while nothing is granted until the recorded sessions are back.", |it| it.status.grace.into()),
     ("sessions", "Live sessions.", |it| it.status.sessions as f64),
     ("sessions_limit", "Sessions at which a join is refused.", |_| SESSIONS_MAX as f64),
@@ -45,7 +44,7 @@ const SHARD: &[Metric<ShardRow>] = &[
     ("shard_busy_seconds_total", "Time spent on requests, without the spinning between them.", |it| it.busy_us as f64 / 1e6),
 ];
 
-pub fn render(control: &ControlVitals, shards: &[ShardVitals]) -> String {
+pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     let mut page = Page(String::new());
     page.family("build_info", "The server's version.");
     page.sample("build_info", concat!("{version=\"", env!("CARGO_PKG_VERSION"), "\"}"), 1);
@@ -60,8 +59,8 @@ pub fn render(control: &ControlVitals, shards: &[ShardVitals]) -> String {
         u8::from(control.is_cut_off),
     );
 
-    let lobbies = || shards.iter().map(|shard| shard.lobby).chain([control.lobby]);
-    let (open, failed) = (lobbies().map(|it| it.open), lobbies().map(|it| it.failed));
+    let threads = || shards.iter().map(|shard| shard.handshakes).chain([control.handshakes]);
+    let (open, failed) = (threads().map(|it| it.open), threads().map(|it| it.failed));
     page.single(
         "handshakes",
         "Connections that have not finished the handshake.",
@@ -75,14 +74,14 @@ pub fn render(control: &ControlVitals, shards: &[ShardVitals]) -> String {
     page.single(
         "connections_refused_total",
         "Connections refused for want of descriptors.",
-        control.refused,
+        control.handshakes.refused,
     );
 
     if let Some(roster) = &control.roster {
         ROSTER.iter().for_each(|(name, help, read)| page.single(name, help, read(roster)));
         for (name, help, read) in SHARD {
             page.family(name, help);
-            for ShardVitals { row, .. } in shards {
+            for ShardStats { row, .. } in shards {
                 page.sample(name, &format!("{{shard=\"{}\"}}", row.shard), read(row));
             }
         }
@@ -111,7 +110,7 @@ impl Page {
         self.sample(name, "", value);
     }
 
-    fn waits(&mut self, shards: &[ShardVitals]) {
+    fn waits(&mut self, shards: &[ShardStats]) {
         self.describe(
             "wait_seconds",
             "histogram",

@@ -9,9 +9,9 @@ use std::net::TcpListener;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use super::control::{ControlVitals, ToControl};
-use super::shard_thread::{Delivery, ShardVitals};
+use super::shard_thread::Delivery;
 use super::threads::{Mailbox, Threads};
+use crate::dispatch::{ControlStats, ShardStats, ToControl, ToShard};
 use http::Response;
 
 /// A thread that has not answered by then counts as stuck.
@@ -29,7 +29,7 @@ impl Monitor {
     }
 
     fn answer(&self, path: &str) -> Response {
-        let judge: fn(&ControlVitals, &[ShardVitals]) -> Response = match path {
+        let judge: fn(&ControlStats, &[ShardStats]) -> Response = match path {
             "/metrics" => |control, shards| Response::ok(exposition::render(control, shards)),
             "/healthz" => |_, _| Response::ok("healthy\n"),
             "/readyz" => |control, _| readiness(control),
@@ -45,12 +45,13 @@ impl Monitor {
         }
     }
 
-    fn ask_everyone(&self) -> Option<(ControlVitals, Vec<ShardVitals>)> {
+    fn ask_everyone(&self) -> Option<(ControlStats, Vec<ShardStats>)> {
         let give_up_at = Instant::now() + PATIENCE;
         let left = || give_up_at.saturating_duration_since(Instant::now());
         let ((to_control, control), (to_shards, shards)) = (mpsc::channel(), mpsc::channel());
         self.control.send([ToControl::Examine(to_control)]);
-        self.shards.iter().for_each(|shard| shard.send([Delivery::Examine(to_shards.clone())]));
+        let examine = || Delivery::Mail(ToShard::Examine(to_shards.clone()));
+        self.shards.iter().for_each(|shard| shard.send([examine()]));
         let shards = self.shards.iter().map(|_| shards.recv_timeout(left()).ok());
         let mut shards: Vec<_> = shards.collect::<Option<_>>()?;
         shards.sort_by_key(|shard| shard.row.shard);
@@ -59,7 +60,7 @@ impl Monitor {
 }
 
 /// Whether the server can do the job that it has, so that the next one may be restarted.
-fn readiness(control: &ControlVitals) -> Response {
+fn readiness(control: &ControlStats) -> Response {
     match control.roster.as_ref().map(|roster| &roster.status) {
         None if control.is_cut_off => Response::unavailable("a standby that cannot use etcd\n"),
         None => Response::ok("ready to take over\n"),

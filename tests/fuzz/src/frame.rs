@@ -4,9 +4,6 @@
 //! bytes.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../hostile/rig.rs"]
-mod rig;
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -19,9 +16,9 @@ use heirlock::internals::wire::{
     Rejection, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };
 
-use rig::{Line, Rig, Setup};
+use heirlock_sim::rig::{Line, Rig, Setup};
 
-/// Control and shard for each of two sessions and an operator, and one that starts in the lobby.
+/// Control and shard for each of two sessions and an operator, and one that has yet to say a word.
 const LINES: usize = 7;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

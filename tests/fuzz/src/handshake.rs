@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use heirlock::Keys;
 use heirlock::internals::auth::{Key, KeyRing, Nonces, Scope};
-use heirlock::internals::lobby::{Admitted, Lobby};
+use heirlock::internals::dispatch::{Admitted, Handshakes};
 use heirlock::internals::model::Time;
 use heirlock::internals::transport::{Outbox, PeerId};
 use heirlock::internals::wire::{Greeting, Heard, Hello, Message, Role, Route, split_frame};
@@ -24,8 +24,8 @@ static KEYS: LazyLock<KeyRing> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [piece, bytes @ ..] = input else { return };
     let piece = usize::from(*piece) + 1;
-    if let Some(Admitted { hello, opening }) = visit(None, bytes, piece) {
-        let (frame, body) = split_frame(&mut &opening[..]).expect("it opens with a frame");
+    if let Some(Admitted { hello, received }) = visit(None, bytes, piece) {
+        let (frame, body) = split_frame(&mut &received[..]).expect("it opens with a frame");
         assert_eq!(Hello::decode(frame, body), Ok(hello));
     }
     assert!(visit(Some(KEYS.clone()), bytes, piece).is_none(), "admitted without the key");
@@ -35,23 +35,23 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     read_keys(bytes);
 });
 
-fn lobby_with_a_visitor(keys: Option<KeyRing>) -> (Lobby, Outbox) {
-    let (mut lobby, mut out) = (Lobby::new(keys, Nonces::Random), Outbox::default());
+fn one_handshake(keys: Option<KeyRing>) -> (Handshakes, Outbox) {
+    let (mut handshakes, mut out) = (Handshakes::new(keys, Nonces::Random), Outbox::default());
     out.reset(PEER);
-    lobby.enter(PEER, None, Time(0), &mut out);
-    (lobby, out)
+    handshakes.start(PEER, None, Time(0), &mut out);
+    (handshakes, out)
 }
 
 /// Plays a client's bytes to a server.
 fn visit(keys: Option<KeyRing>, bytes: &[u8], piece: usize) -> Option<Admitted> {
-    let (mut lobby, mut out) = lobby_with_a_visitor(keys);
+    let (mut handshakes, mut out) = one_handshake(keys);
     let admitted = bytes
         .chunks(piece)
-        .find_map(|piece| lobby.has(PEER).then(|| lobby.hear(PEER, piece, &mut out))?);
-    if lobby.has(PEER) {
-        lobby.handle_time(lobby.deadline(), &mut out);
+        .find_map(|piece| handshakes.has(PEER).then(|| handshakes.hear(PEER, piece, &mut out))?);
+    if handshakes.has(PEER) {
+        handshakes.handle_time(handshakes.deadline(), &mut out);
     }
-    assert_eq!((lobby.handshakes().open, lobby.deadline()), (0, Time::NEVER));
+    assert_eq!((handshakes.stats().open, handshakes.deadline()), (0, Time::NEVER));
     assert_eq!(out.is_closing(PEER), admitted.is_none());
     admitted
 }
@@ -79,12 +79,12 @@ fn tamper(mask: &[u8]) {
     let mut carry = |sent: &mut Vec<u8>| -> Vec<u8> {
         sent.drain(..).map(|byte| byte ^ flips.next().unwrap_or(&0)).collect()
     };
-    let (mut lobby, mut out) = lobby_with_a_visitor(Some(KEYS.clone()));
+    let (mut handshakes, mut out) = one_handshake(Some(KEYS.clone()));
     let (mut sent, mut admitted, mut is_trusted) = (Vec::new(), None, false);
     let mut greeting = Greeting::open(HELLO, Some(KEYS.clone()), &mut Nonces::Random, &mut sent);
     for _ in 0..2 {
-        if lobby.has(PEER) {
-            admitted = lobby.hear(PEER, &carry(&mut sent), &mut out).map(|it| it.hello);
+        if handshakes.has(PEER) {
+            admitted = handshakes.hear(PEER, &carry(&mut sent), &mut out).map(|it| it.hello);
             is_trusted = hear(&mut greeting, &carry(out.unsent(PEER)), &mut sent);
         }
     }

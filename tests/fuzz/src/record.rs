@@ -1,9 +1,6 @@
 //! The record's format. What parses must read back the same, and a server must run on it.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../hostile/rig.rs"]
-mod rig;
 
 use heirlock::Backup;
 use heirlock::internals::record::Record;
@@ -11,7 +8,7 @@ use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::internals::wire::{Role, Route};
 
-use rig::{Rig, Setup};
+use heirlock_sim::rig::{Rig, Setup};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = Record::from_bytes(input);

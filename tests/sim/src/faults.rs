@@ -129,7 +129,7 @@ impl Cluster {
             (longest.mul_f64(self.world.random.f64().powi(2)), self.world.random.bool());
         let threads: Vec<_> = self.world.threads().chain([Route::Control]).collect();
         let route = pick(&mut self.world.random, &threads);
-        let is_up = !self.world.shards().is_empty();
+        let is_up = self.world.shards().next().is_some();
         match fault {
             Fault::CrashNode => self.crash(seat, silent, span),
             Fault::CrashPair => {

@@ -2,12 +2,16 @@
 //!
 //! [`world`] runs them over a modelled network and disk. [`simulate`] fills a world with model
 //! cache nodes, breaks it at random, and checks the invariants. One seed decides everything.
+//! A [`script`] tells one story in a world, and a [`rig`] is a server for raw bytes.
+#![allow(missing_docs)]
 
 mod checks;
 mod cluster;
 mod faults;
+pub mod rig;
 mod run;
 mod scenario;
+pub mod script;
 mod tally;
 pub mod world;
 

@@ -16,11 +16,9 @@ use crate::world::{Happened, Trace, World};
 /// Each phase after the faults must be over within this many leases.
 const PATIENCE_LEASES: u32 = 60;
 
-/// How a run went.
 pub struct Outcome {
     /// The first invariant that it broke, if any.
     pub result: Checked,
-    /// The paths that it reached.
     pub tally: Tally,
     /// Its story, if that was asked for.
     pub trace: String,
@@ -57,7 +55,7 @@ impl Cluster {
         self.run_until("the tables and the record are empty", |it| {
             (0..it.scenario.locks).for_each(|lock| it.clear_marks(lock));
             let record = &it.world.disk.record;
-            let mut shards = it.world.shards().iter();
+            let mut shards = it.world.shards();
             record.sessions.is_empty()
                 && record.recoveries.is_empty()
                 && shards.all(|shard| shard.load() == Load::default() && shard.members() == 0)

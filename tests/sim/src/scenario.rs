@@ -12,6 +12,9 @@ use crate::world::Setup;
 
 /// Few, so that they are fought over.
 pub const LOCKS_MAX: usize = 4;
+/// The example of `docs/protocol.md`.
+const CLUSTER_KEY: &str = "heirlock1:cluster:d70a8c46002ea728:\
+                           000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
 
 /// Where a node keeps what it has acknowledged and not yet flushed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +62,6 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// The scenario of a seed.
     pub fn draw(seed: u64) -> Self {
         let random = &mut Rng::with_seed(seed);
         let gentle = random.u8(..4) == 0;
@@ -75,6 +77,7 @@ impl Scenario {
         };
         let setup = Setup {
             shards: random.usize(1..=3),
+            keys: (random.u8(..4) == 0).then(|| CLUSTER_KEY.parse().expect("a key")),
             etcd_lease: pick(random, &[None, None, None, Some(lease / 2), Some(2 * lease)]),
             period,
             scope: pick(random, &[RecoveryScope::Held, RecoveryScope::Held, RecoveryScope::Shard]),

@@ -1,12 +1,8 @@
 //! A million holds across restarts. It has a process to itself, because it measures memory.
 
-#[path = "traces/script.rs"]
-#[allow(dead_code, reason = "the traces use the rest")]
-mod script;
-
 use heirlock::internals::wire::Route;
+use heirlock_sim::script::*;
 use heirlock_sim::world::Trace;
-use script::*;
 
 const LOCKS: usize = 1_000_000;
 
@@ -17,7 +13,7 @@ fn resident_pages() -> usize {
 
 #[test]
 fn they_are_restated_in_bounded_memory_though_the_server_dies_again_halfway() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     script.world.trace = Trace::new(false);
     let [a, b] = [1, 2].map(|number| script.join(node(number)));
     let now = script.world.time_at(a.client);

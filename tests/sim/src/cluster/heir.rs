@@ -11,14 +11,14 @@ use crate::tally::Path;
 
 /// What one life of a backup is doing about one session.
 #[derive(Default)]
-pub struct Estate {
+pub struct Duty {
     /// By lock: the copy that it has claimed for, and has not finished with.
     pub claimed: [Option<Version>; LOCKS_MAX],
     /// It has been told of the failure.
     told: bool,
 }
 
-impl Estate {
+impl Duty {
     pub fn is_active(&self) -> bool {
         self.told || self.claimed.iter().any(Option::is_some)
     }
@@ -27,7 +27,7 @@ impl Estate {
 impl Life {
     /// An early claim does not count: its session may never fail.
     pub fn has_estate_work(&self) -> bool {
-        self.estates.values().any(|it| it.told && it.claimed.iter().any(Option::is_some))
+        self.duties.values().any(|it| it.told && it.claimed.iter().any(Option::is_some))
     }
 }
 
@@ -36,7 +36,7 @@ impl Cluster {
         let dawdles = self.is_wild() && self.world.random.u8(..3) == 0;
         let delay =
             self.world.delay(if dawdles { 4 * self.scenario.lease } else { self.scenario.io_time });
-        self.remind(seat, delay, Message::Mourn(failed));
+        self.remind(seat, delay, Message::Recover(failed));
     }
 
     /// Claims on a hunch that one of the sessions that it backs has died.
@@ -46,21 +46,21 @@ impl Cluster {
             && copies.versions.iter().any(Option::is_some)
         {
             self.tally.reach(Path::EarlyClaim);
-            self.claim_estate(seat, session, false);
+            self.claim_copies(seat, session, false);
         }
     }
 
-    pub(super) fn claim_estate(&mut self, seat: Seat, failed: SessionId, told: bool) {
+    pub(super) fn claim_copies(&mut self, seat: Seat, failed: SessionId, told: bool) {
         let copies = self.nodes[seat].copies.get_mut(&failed).map(|copies| {
             copies.sealed = true;
             copies.versions
         });
         let client = self.life(seat).client;
         let now = self.world.time_at(client);
-        self.life(seat).estates.entry(failed).or_default().told |= told;
+        self.life(seat).duties.entry(failed).or_default().told |= told;
         for (lock, copy) in copies.into_iter().flatten().enumerate().filter(|(_, it)| it.is_some())
         {
-            let claimed = &mut self.estate(seat, failed).claimed[lock];
+            let claimed = &mut self.duty(seat, failed).claimed[lock];
             if claimed.is_none() {
                 *claimed = copy;
                 // PW, since it cannot know whether there were CR readers beside the writer.
@@ -82,8 +82,8 @@ impl Cluster {
         if self.is_wild() && self.world.random.u8(..8) == 0 {
             return self.handle_copy_flushed(seat, failed, lock, Err(Fenced));
         }
-        let write = self.estate(seat, failed).claimed[lock];
-        self.ask_store(seat, StoreRequest { lock, token, write, for_estate: Some(failed) });
+        let write = self.duty(seat, failed).claimed[lock];
+        self.ask_store(seat, StoreRequest { lock, token, write, inherited_from: Some(failed) });
     }
 
     pub(super) fn handle_copy_flushed(
@@ -98,7 +98,7 @@ impl Cluster {
             self.drop_copy(seat, failed, lock);
             how = how.settled();
         }
-        self.estate(seat, failed).claimed[lock] = None;
+        self.duty(seat, failed).claimed[lock] = None;
         self.machine(seat).lower(lock_id(lock), None, how).expect("it holds what it flushed");
     }
 
@@ -109,7 +109,7 @@ impl Cluster {
         lock: usize,
         reason: Refusal,
     ) {
-        self.estate(seat, failed).claimed[lock] = None;
+        self.duty(seat, failed).claimed[lock] = None;
         if matches!(reason, Refusal::NotHeld | Refusal::TooLate) {
             self.drop_copy(seat, failed, lock);
         }
@@ -119,7 +119,7 @@ impl Cluster {
         self.nodes[seat].copies.entry(failed).and_modify(|copies| copies.versions[lock] = None);
     }
 
-    fn estate(&mut self, seat: Seat, failed: SessionId) -> &mut Estate {
-        self.life(seat).estates.get_mut(&failed).expect("it has claimed")
+    fn duty(&mut self, seat: Seat, failed: SessionId) -> &mut Duty {
+        self.life(seat).duties.get_mut(&failed).expect("it has claimed")
     }
 }

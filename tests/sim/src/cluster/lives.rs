@@ -31,7 +31,7 @@ impl Cluster {
             beliefs: Beliefs::default(),
             stripes: Default::default(),
             mirroring: Mirroring::Off,
-            estates: BTreeMap::new(),
+            duties: BTreeMap::new(),
             inbox: VecDeque::new(),
             leaving: false,
             ended: false,

@@ -81,7 +81,7 @@ impl Cluster {
 
     pub(super) fn answer_call(&mut self, seat: Seat, call: Call) {
         let Call { from: (caller, client), session, stream, number, order } = call;
-        let is_claiming = self.life(seat).estates.get(&session).is_some_and(|it| it.is_active());
+        let is_claiming = self.life(seat).duties.get(&session).is_some_and(|it| it.is_active());
         let is_careless = self.scenario.careless_backups;
         let all = &mut self.nodes[seat].copies;
         let accepted = match (order, all.get_mut(&session)) {

@@ -21,7 +21,7 @@ use crate::faults::Sequel;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
 use crate::tally::{Path, Tally};
 use crate::world::{ClientId, World};
-use heir::Estate;
+use heir::Duty;
 use mirror::{Call, Copies, Mirroring};
 use stripe::Stripe;
 
@@ -49,7 +49,7 @@ pub enum Message {
     /// The answer to the call with this number, or its timeout.
     Answer(u64, bool),
     /// Time to act on the notice of this session's failure.
-    Mourn(SessionId),
+    Recover(SessionId),
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ pub struct StoreRequest {
     /// None for a read.
     write: Option<Version>,
     /// It flushes a copy of this failed session's.
-    for_estate: Option<SessionId>,
+    inherited_from: Option<SessionId>,
 }
 
 pub struct Fenced;
@@ -79,7 +79,7 @@ pub struct Life {
     beliefs: Beliefs,
     stripes: [Stripe; LOCKS_MAX],
     mirroring: Mirroring,
-    estates: BTreeMap<SessionId, Estate>,
+    duties: BTreeMap<SessionId, Duty>,
     /// Messages wait here for its next turn, which a pause puts off.
     inbox: VecDeque<Message>,
     /// It is to flush everything and close.
@@ -187,13 +187,13 @@ impl Cluster {
             match message {
                 _ if self.life(seat).ended => {}
                 Message::Whim => self.follow_whim(seat)?,
-                Message::Stored(request, result) => match request.for_estate {
+                Message::Stored(request, result) => match request.inherited_from {
                     Some(failed) => self.handle_copy_flushed(seat, failed, request.lock, result),
                     None => self.handle_stored(seat, request.lock, result)?,
                 },
                 Message::Call(call) => self.answer_call(seat, call),
                 Message::Answer(number, accepted) => self.handle_answer(seat, number, accepted),
-                Message::Mourn(failed) => self.claim_estate(seat, failed, true),
+                Message::Recover(failed) => self.claim_copies(seat, failed, true),
             }
         }
         if self.life(seat).session.is_some() && !self.life(seat).ended {

@@ -59,9 +59,9 @@ impl Cluster {
             return Ok(());
         }
         let mode = |lock, from| machine.held(lock_id(lock), from).map(|held| held.mode);
-        let claimed = life.estates.iter().flat_map(|(&from, estate)| {
-            (0..estate.claimed.len())
-                .filter(|&lock| estate.claimed[lock].is_some())
+        let claimed = life.duties.iter().flat_map(|(&from, duty)| {
+            (0..duty.claimed.len())
+                .filter(|&lock| duty.claimed[lock].is_some())
                 .map(move |lock| (lock, from))
         });
         let beliefs = Beliefs {
@@ -147,7 +147,7 @@ impl Cluster {
     }
 
     pub fn clear_marks(&mut self, lock: usize) {
-        let shards = self.world.shards().len();
+        let shards = self.world.shards().count();
         let query = Query::ClearMarks { lock: Text(lock_id(lock)) };
         if shards > 0 && self.world.order(Route::Shard(lock_id(lock).shard(shards)), query) {
             self.acknowledged.excuse_lock(lock, self.last_version);

@@ -120,7 +120,7 @@ impl Cluster {
         write: Option<Version>,
     ) {
         self.life(seat).stripes[lock].step = Some(step);
-        self.ask_store(seat, StoreRequest { lock, token: held.token, write, for_estate: None });
+        self.ask_store(seat, StoreRequest { lock, token: held.token, write, inherited_from: None });
     }
 
     pub(super) fn handle_stored(

@@ -44,6 +44,7 @@ impl Client {
 impl<Alarm> World<Alarm> {
     /// Starts a client, which begins to join.
     pub fn start_client(&mut self, config: Config) -> ClientId {
+        let config = self.setup.keys.iter().cloned().fold(config, Config::keys);
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
         let (key, seed) = (self.random.u64(..), self.random.u64(..));
         let servers = self.hosts().map(address_of).collect();
@@ -84,7 +85,6 @@ impl<Alarm> World<Alarm> {
         self.clients[client.0].machine.as_mut().expect("the client has crashed")
     }
 
-    /// What a client's clock reads.
     pub fn time_at(&self, client: ClientId) -> Time {
         self.clients[client.0].clock.read(self.now)
     }
@@ -95,7 +95,6 @@ impl<Alarm> World<Alarm> {
         machine.is_some_and(|machine| self.time_at(client) < machine.valid_until())
     }
 
-    /// A client's next event.
     pub fn next_event(&mut self, client: ClientId) -> Option<Event> {
         let event = self.machine(client).next_event()?;
         if self.trace.is_on() {

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use heirlock::internals::dispatch::ToControl;
 use heirlock::internals::model::limits::DRIFT_MARGIN_DIVISOR;
 use heirlock::internals::model::{Epoch, Time};
-use heirlock::internals::wire::{Redirect, Route};
+use heirlock::internals::wire::Redirect;
 
-use super::server::{Host, address_of};
+use super::server::{Host, Mail, address_of};
 use super::{Step, World};
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ impl<Alarm> World<Alarm> {
 
     /// Whether a server that has been succeeded still takes itself for the active one.
     pub fn has_two_active_servers(&self) -> bool {
-        self.servers.iter().all(|it| it.as_ref().is_some_and(|it| it.porter.roster.is_some()))
+        self.servers.iter().all(|it| it.as_ref().is_some_and(|it| it.control.is_active()))
     }
 
     /// The guard on every write.
@@ -53,7 +54,7 @@ impl<Alarm> World<Alarm> {
         }
     }
 
-    /// A server renews its lease, takes office or stands by.
+    /// A server renews its lease, is elected or stands by.
     pub(super) fn consult_etcd(&mut self, host: Host) {
         let (lease, now) = (self.setup.etcd_lease.expect("there is an election"), self.now);
         self.etcd.next_call[host] = now + lease / 16 + self.delay(lease / 4);
@@ -68,10 +69,11 @@ impl<Alarm> World<Alarm> {
         self.etcd.active.take_if(|&mut (.., expires)| expires <= now);
         match self.etcd.active {
             Some((_, epoch, ref mut expires)) if epoch == server.epoch => {
-                (*expires, server.porter.term_ends) = (now + lease, term_ends);
+                *expires = now + lease;
+                self.post(host, Mail::Control(ToControl::Renewed(term_ends)));
             }
             None if server.epoch == 0 => {
-                self.take_office(host, lease, term_ends);
+                self.begin_term(host, lease, term_ends);
                 self.etcd.active = Some((host, self.disk.record.epoch, now + lease));
             }
             other => {
@@ -80,9 +82,9 @@ impl<Alarm> World<Alarm> {
                     active: vec![address_of(active)],
                     is_cut_off: false,
                 });
-                server.porter.stand_by(redirect, &mut server.threads[0].out);
+                server.leave_term();
+                self.post(host, Mail::Control(ToControl::StandBy(redirect)));
             }
         }
-        self.wake_thread(host, Route::Control, now);
     }
 }

@@ -19,7 +19,7 @@ use fastrand::Rng;
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::record::Record;
 use heirlock::server::RecoveryScope;
-use heirlock::{Grant, SessionId};
+use heirlock::{Grant, Keys, SessionId};
 use slab::Slab;
 
 pub use client::ClientId;
@@ -31,15 +31,13 @@ pub use trace::{Trace, describe};
 /// server reads its part when it starts.
 #[derive(Clone, Debug)]
 pub struct Setup {
-    /// The server's shards.
     pub shards: usize,
+    /// For the server and every client.
+    pub keys: Option<Keys>,
     /// With one, there are two servers, and an election.
     pub etcd_lease: Option<Duration>,
-    /// Its recovery period.
     pub period: Option<Duration>,
-    /// Its recovery scope.
     pub scope: RecoveryScope,
-    /// Whether it runs with `--full-period`.
     pub full_period: bool,
     /// The fewest tokens that it reserves.
     pub tokens_ahead: u64,
@@ -61,6 +59,7 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             shards: 2,
+            keys: None,
             etcd_lease: None,
             period: Some(Duration::from_secs(8)),
             scope: RecoveryScope::Held,
@@ -96,17 +95,13 @@ enum Step<Alarm> {
     Alarm(Alarm),
 }
 
-/// See the module.
 pub struct World<Alarm> {
     /// True time.
     pub now: Time,
     /// The source of every choice.
     pub random: Rng,
-    /// See [`Setup`].
     pub setup: Setup,
-    /// The story so far.
     pub trace: Trace,
-    /// Where the record is kept.
     pub disk: Disk,
     /// Each grant as it leaves a shard, for the user to drain.
     pub grants_sent: Vec<(SessionId, Grant)>,
@@ -117,7 +112,7 @@ pub struct World<Alarm> {
     links: Vec<net::Link>,
     clients: Vec<client::Client>,
     servers: [Option<server::Server>; 2],
-    /// Whose server took office last.
+    /// Whose server was elected last.
     latest: Host,
     etcd: election::Etcd,
 }
@@ -170,7 +165,6 @@ impl<Alarm> World<Alarm> {
         Some(Happened::Inside)
     }
 
-    /// Adds a line to the trace.
     pub fn note(&mut self, line: std::fmt::Arguments<'_>) {
         self.trace.add(self.now, line);
     }

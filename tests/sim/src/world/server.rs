@@ -3,14 +3,17 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use heirlock::internals::auth::{KeyRing, Nonces};
+use heirlock::internals::dispatch::{
+    ControlCore, Handover, Handshakes, ShardCore, ToControl, ToShard,
+};
 use heirlock::internals::model::{Address, Epoch, Time};
 use heirlock::internals::record::Record;
-use heirlock::internals::roster::mail::{ToRoster, ToShard};
-use heirlock::internals::roster::{Porter, RosterConfig, Start};
+use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::operator::Query;
-use heirlock::internals::wire::{Hello, Message, Role, Route};
+use heirlock::internals::wire::{Greeting, Hello, Message, Role, Route, split_frame};
 use slab::Slab;
 
 use super::World;
@@ -38,12 +41,9 @@ pub struct Disk {
 }
 
 pub enum Mail {
-    /// To a shard: forget everything, and serve this epoch.
-    Term(ShardConfig, Vec<ToShard>),
-    News(ToShard),
-    Connection(LinkId, Vec<u8>),
-    Report(Epoch, usize, ToRoster),
-    Written(Epoch, Result<(), String>),
+    Control(ToControl),
+    Shard(usize, ToShard),
+    Connection(usize, LinkId, Handover),
 }
 
 pub struct ThreadState {
@@ -55,14 +55,14 @@ pub struct ThreadState {
     pub schedule: Schedule,
 }
 
-/// The real porter, roster and shards, each as a thread that the world runs.
+/// The real cores, each as a thread that the world runs.
 pub struct Server {
     pub clock: Clock,
-    pub porter: Porter,
-    pub shards: Vec<Shard>,
+    pub control: ControlCore,
+    pub shards: Vec<ShardCore>,
     /// By route number.
     pub threads: Vec<ThreadState>,
-    /// The one that it has told its shards to serve, or zero.
+    /// The one that its record writer serves, or zero.
     pub epoch: Epoch,
     pub writing: Option<Record>,
 }
@@ -70,31 +70,42 @@ pub struct Server {
 impl Server {
     pub fn parts(&mut self, thread: Thread) -> (&mut dyn Endpoint, &mut ThreadState) {
         let endpoint: &mut dyn Endpoint = match thread {
-            Route::Control => &mut self.porter,
+            Route::Control => &mut self.control,
             Route::Shard(shard) => &mut self.shards[shard],
         };
         (endpoint, &mut self.threads[thread.number()])
     }
 
-    pub fn adopt(&mut self, thread: Thread, link: Option<LinkId>, now: Time) -> PeerId {
-        let state = &mut self.threads[thread.number()];
-        let peer = PeerId(state.peers.insert(link));
-        state.out.reset(peer);
-        if thread == Route::Control {
-            self.porter.lobby.enter(peer, None, self.clock.read(now), &mut state.out);
+    /// Takes a connection that has yet to say a word.
+    pub fn connect(&mut self, thread: Thread, link: Option<LinkId>, now: Time) -> PeerId {
+        let (state, now) = (&mut self.threads[thread.number()], self.clock.read(now));
+        let peer = state.adopt(link);
+        match thread {
+            Route::Control => self.control.connect(peer, None, now, &mut state.out),
+            Route::Shard(shard) => self.shards[shard].connect(peer, &mut state.out),
         }
+        peer
+    }
+
+    pub fn leave_term(&mut self) {
+        (self.epoch, self.writing) = (0, None);
+    }
+}
+
+impl ThreadState {
+    pub fn adopt(&mut self, link: Option<LinkId>) -> PeerId {
+        let peer = PeerId(self.peers.insert(link));
+        self.out.reset(peer);
         peer
     }
 }
 
-/// The methods that name no host are about the server that took office last.
+/// The methods that name no host are about the server that was elected last.
 impl<Alarm> World<Alarm> {
-    /// The machines.
     pub fn hosts(&self) -> std::ops::Range<Host> {
         0..1 + usize::from(self.setup.etcd_lease.is_some())
     }
 
-    /// Whether a machine has no server running.
     pub fn lacks_a_server(&self) -> bool {
         self.hosts().any(|host| self.servers[host].is_none())
     }
@@ -106,7 +117,7 @@ impl<Alarm> World<Alarm> {
                 self.boot(host);
                 match self.setup.etcd_lease {
                     Some(_) => self.consult_etcd(host),
-                    None => self.take_office(host, Duration::ZERO, Time::NEVER),
+                    None => self.begin_term(host, Duration::ZERO, Time::NEVER),
                 }
             }
         }
@@ -116,19 +127,13 @@ impl<Alarm> World<Alarm> {
         let super::Setup { shards, scope, .. } = self.setup;
         self.note(format_args!("server {host} starts with {shards} shards"));
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
+        let seed = self.random.u64(..);
+        let keys = self.setup.keys.as_ref().map(KeyRing::of);
+        let handshakes =
+            |thread: usize| Handshakes::new(keys.clone(), Nonces::Seeded(seed ^ thread as u64));
         let shard = |index| {
-            let (quota, seed) = (Default::default(), self.random.u64(..));
-            let config = ShardConfig {
-                index,
-                shards,
-                cluster: 0,
-                epoch: 0,
-                first_token: 0,
-                scope,
-                quota,
-                seed,
-            };
-            Shard::new(config, Vec::new(), clock.read(self.now))
+            let config = ShardConfig { index, shards, scope, quota: Default::default(), seed };
+            ShardCore::new(config, handshakes(index + 1), clock.read(self.now))
         };
         let thread = |_| ThreadState {
             out: Outbox::default(),
@@ -136,16 +141,19 @@ impl<Alarm> World<Alarm> {
             mail: VecDeque::new(),
             schedule: Schedule::IDLE,
         };
-        let (porter, threads) =
-            (Porter::new(shards, Default::default()), (0..=shards).map(thread).collect());
-        let shards = (0..shards).map(shard).collect();
-        self.servers[host] =
-            Some(Server { clock, porter, shards, threads, epoch: 0, writing: None });
+        self.servers[host] = Some(Server {
+            clock,
+            control: ControlCore::new(shards, handshakes(0)),
+            shards: (0..shards).map(shard).collect(),
+            threads: (0..=shards).map(thread).collect(),
+            epoch: 0,
+            writing: None,
+        });
     }
 
     /// Starts a new epoch from the record. `term_ends` is on the server's own clock.
-    pub(super) fn take_office(&mut self, host: Host, allowance: Duration, term_ends: Time) {
-        self.note(format_args!("server {host} takes office"));
+    pub(super) fn begin_term(&mut self, host: Host, allowance: Duration, term_ends: Time) {
+        self.note(format_args!("server {host} is elected"));
         let super::Setup { period, full_period, tokens_ahead, .. } = self.setup;
         let shards = self.server(host).shards.len();
         let config =
@@ -155,32 +163,9 @@ impl<Alarm> World<Alarm> {
             Start::new(config, record, self.setup.wall_nanos + self.now.0).expect("room to count");
         self.disk.record = start.record().clone();
         self.latest = host;
-        let (&Record { cluster, epoch, .. }, first_token, now) =
-            (start.record(), start.first_token(), self.now);
-        let server = self.server(host);
-        let (roster, opening) = start.succeeding(allowance).finish(server.clock.read(now));
-        server.porter.take_office(roster, term_ends);
-        self.start_term(host, opening, |vacant| ShardConfig {
-            cluster,
-            epoch,
-            first_token,
-            ..vacant
-        });
-        self.wake_thread(host, Route::Control, now);
-    }
-
-    pub(super) fn start_term(
-        &mut self,
-        host: Host,
-        opening: Vec<ToShard>,
-        revise: impl Fn(ShardConfig) -> ShardConfig,
-    ) {
-        self.server(host).writing = None;
-        for index in 0..self.server(host).shards.len() {
-            let config = revise(self.server(host).shards[index].config());
-            self.server(host).epoch = config.epoch;
-            self.post(host, Route::Shard(index), Mail::Term(config, opening.clone()));
-        }
+        self.server(host).epoch = start.record().epoch;
+        let elected = ToControl::Elected(Box::new(start.succeeding(allowance)), term_ends);
+        self.post(host, Mail::Control(elected));
     }
 
     /// Kills the server. If `silent`, as in a power cut, its clients' connections stay open.
@@ -195,7 +180,7 @@ impl<Alarm> World<Alarm> {
         }
         for thread in server.threads {
             let moving = thread.mail.into_iter().filter_map(|(_, mail)| match mail {
-                Mail::Connection(link, _) => Some(link),
+                Mail::Connection(_, link, _) => Some(link),
                 _ => None,
             });
             for link in thread.peers.into_iter().filter_map(|(_, link)| link).chain(moving) {
@@ -212,11 +197,10 @@ impl<Alarm> World<Alarm> {
     }
 
     /// Its shards, if it runs.
-    pub fn shards(&self) -> &[Shard] {
-        self.servers[self.latest].as_ref().map_or(&[], |server| &server.shards)
+    pub fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.servers[self.latest].iter().flat_map(|server| &server.shards).map(ShardCore::shard)
     }
 
-    /// Stops one of its threads for a while.
     pub fn pause_thread(&mut self, thread: Thread, duration: Duration) {
         let host = self.latest;
         self.note(format_args!("server {host}'s {thread:?} pauses for {duration:?}"));
@@ -228,15 +212,21 @@ impl<Alarm> World<Alarm> {
     pub fn order(&mut self, thread: Thread, query: Query) -> bool {
         let (host, now) = (self.latest, self.now);
         let runs = |server: &&mut Server| {
-            server.porter.roster.is_some()
+            server.control.is_active()
                 && server.threads[thread.number()].schedule.paused_until <= now
         };
         let Some(server) = self.servers[host].as_mut().filter(runs) else { return false };
-        let mut bytes = Vec::new();
-        Hello { route: thread, role: Role::Operator }.encode(&mut bytes);
-        query.encode(&mut bytes);
-        let peer = server.adopt(thread, None, now);
+        let peer = server.connect(thread, None, now);
         let (endpoint, state) = server.parts(thread);
+        let (hello, mut bytes) = (Hello { route: thread, role: Role::Operator }, Vec::new());
+        let keys = self.setup.keys.as_ref().map(KeyRing::of);
+        let mut greeting = Greeting::open(hello, keys, &mut Nonces::Seeded(now.0), &mut bytes);
+        if self.setup.keys.is_some() {
+            endpoint.handle_bytes(peer, &std::mem::take(&mut bytes), &mut state.out);
+            let (frame, body) = split_frame(&mut &state.out.unsent(peer)[..]).expect("a challenge");
+            greeting.hear(frame, body, &mut bytes).expect("it has the key");
+        }
+        query.encode(&mut bytes);
         endpoint.handle_bytes(peer, &bytes, &mut state.out);
         endpoint.handle_closed(peer);
         self.drop_peer(host, thread, peer);

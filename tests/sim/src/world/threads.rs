@@ -1,19 +1,19 @@
 //! One turn of one of a server's threads.
 
+use heirlock::internals::dispatch::{FromControl, ToControl, ToShard, ToWriter};
 use heirlock::internals::model::{Epoch, Time};
-use heirlock::internals::shard::{Shard, ShardConfig};
 use heirlock::internals::transport::PeerId;
 use heirlock::internals::wire::{Message, Route, ShardReply, split_frame};
 
 use super::net::{LinkId, Segment, Way};
-use super::server::{Host, Mail, Thread};
+use super::server::{Host, Mail, Server, Thread};
 use super::{Step, World};
 
 impl<Alarm> World<Alarm> {
     pub(super) fn accept(&mut self, link: LinkId) {
         match &mut self.servers[self.links[link].host] {
             Some(server) => {
-                let peer = server.adopt(Route::Control, Some(link), self.now);
+                let peer = server.connect(Route::Control, Some(link), self.now);
                 self.links[link].owner = Some((Route::Control, peer));
             }
             None => self.shut(link, Way::Down),
@@ -36,6 +36,9 @@ impl<Alarm> World<Alarm> {
         }
         if schedule.paused_until > now {
             return self.wake_thread(host, thread, now);
+        }
+        if let (Route::Shard(shard), server) = (thread, self.server(host)) {
+            server.shards[shard].start_turn(server.clock.read(now));
         }
         self.read_connections(host, thread);
         self.read_mail(host, thread);
@@ -62,7 +65,7 @@ impl<Alarm> World<Alarm> {
             self.disk.record = record;
         }
         let outcome = if fails { Err("the write has failed".into()) } else { Ok(()) };
-        self.post(host, Route::Control, Mail::Written(epoch, outcome));
+        self.post(host, Mail::Control(ToControl::Written(outcome)));
     }
 
     fn read_connections(&mut self, host: Host, thread: Thread) {
@@ -95,33 +98,22 @@ impl<Alarm> World<Alarm> {
         {
             let server = self.server(host);
             let state = &mut server.threads[thread.number()];
-            match (state.mail.pop_front().expect("just seen").1, thread) {
-                (Mail::News(news), Route::Shard(shard)) => {
-                    server.shards[shard].handle_mail(news.clone(), &mut state.out);
-                    self.trace.add_news(now, shard, &news);
+            match state.mail.pop_front().expect("just seen").1 {
+                Mail::Control(mail) => {
+                    server.control.handle_mail(mail, server.clock.read(now), &mut state.out);
                 }
-                (Mail::Connection(link, opening), _) => {
-                    let peer = server.adopt(thread, Some(link), now);
-                    let (endpoint, state) = server.parts(thread);
-                    endpoint.handle_bytes(peer, &opening, &mut state.out);
+                Mail::Shard(shard, mail) => {
+                    server.shards[shard].handle_mail(mail.clone(), &mut state.out);
+                    if let ToShard::News(news) = mail {
+                        self.trace.add_news(now, shard, &news);
+                    }
+                }
+                Mail::Connection(shard, link, handover) => {
+                    let peer = state.adopt(Some(link));
+                    server.shards[shard].take_over(peer, handover, &mut state.out);
                     self.links[link].owner = Some((thread, peer));
                     self.wake_thread(host, thread, now);
                 }
-                (Mail::Term(config, opening), _) => {
-                    state.out.abort_all();
-                    server.shards[config.index] =
-                        Shard::new(config, opening, server.clock.read(now));
-                }
-                (mail, _) => match (mail, &mut server.porter.roster) {
-                    (Mail::Report(epoch, shard, report), Some(roster)) if epoch == server.epoch => {
-                        roster.handle_mail(shard, report, &mut state.out);
-                    }
-                    (Mail::Written(epoch, outcome), Some(roster)) if epoch == server.epoch => {
-                        roster.handle_written(outcome)
-                    }
-                    // From a term that is over.
-                    _ => {}
-                },
             }
         }
     }
@@ -129,42 +121,41 @@ impl<Alarm> World<Alarm> {
     fn finish_control_turn(&mut self, host: Host) -> Time {
         let now = self.now;
         let server = self.server(host);
-        server.porter.handle_time(server.clock.read(now), &mut server.threads[0].out);
-        if let Some(roster) = &mut server.porter.roster {
-            let (write, news) =
-                (roster.poll_write(), Vec::from_iter(std::iter::from_fn(|| roster.poll_mail())));
-            let (epoch, shards) = (server.epoch, server.shards.len());
-            if write.is_some() {
-                server.writing = write;
-                let end = now + self.delay(self.setup.write_time);
-                self.schedule(end, Step::Written(host, epoch));
+        server.control.finish_turn(server.clock.read(now), &mut server.threads[0].out);
+        while let Some(output) = self.server(host).control.poll() {
+            let server = self.server(host);
+            match output {
+                FromControl::ToWriter(ToWriter::Write(record)) if record.epoch == server.epoch => {
+                    let epoch = server.writing.insert(record).epoch;
+                    let end = now + self.delay(self.setup.write_time);
+                    self.schedule(end, Step::Written(host, epoch));
+                }
+                FromControl::ToWriter(ToWriter::Resign(epoch)) if epoch == server.epoch => {
+                    server.leave_term();
+                    self.note(format_args!("server {host} steps down"));
+                }
+                // From a term that is over.
+                FromControl::ToWriter(_) => {}
+                FromControl::ToEveryShard(mail) => (0..server.shards.len())
+                    .for_each(|shard| self.post(host, Mail::Shard(shard, mail.clone()))),
+                FromControl::HandOver(peer, shard, handover) => {
+                    let link = self.drop_peer(host, Route::Control, peer);
+                    let link = link.expect("an operator goes straight there");
+                    self.post(host, Mail::Connection(shard, link, handover));
+                }
             }
-            for news in news {
-                (0..shards)
-                    .for_each(|it| self.post(host, Route::Shard(it), Mail::News(news.clone())));
-            }
-        } else if server.epoch != 0 {
-            self.note(format_args!("server {host} steps down"));
-            self.start_term(host, Vec::new(), |config| ShardConfig { epoch: 0, ..config });
-        }
-        while let Some((peer, shard, opening)) = self.server(host).porter.poll_handover() {
-            let link = self
-                .drop_peer(host, Route::Control, peer)
-                .expect("an operator goes straight there");
-            self.post(host, Route::Shard(shard), Mail::Connection(link, opening));
         }
         let server = self.server(host);
-        server.clock.when(server.porter.deadline())
+        server.clock.when(server.control.deadline())
     }
 
     fn finish_shard_turn(&mut self, host: Host, index: usize) -> Time {
         // Putting the sweep off stands in for a table too large to sweep at once.
         let is_put_off = self.setup.erratic && self.random.u8(..4) == 0;
-        let server = self.server(host);
-        let has_work = is_put_off || server.shards[index].work(&mut server.threads[index + 1].out);
-        while let Some(report) = self.server(host).shards[index].poll_mail() {
-            let epoch = self.server(host).shards[index].config().epoch;
-            self.post(host, Route::Control, Mail::Report(epoch, index, report));
+        let Server { shards, threads, .. } = self.server(host);
+        let has_work = is_put_off || shards[index].finish_turn(&mut threads[index + 1].out);
+        while let Some(report) = self.server(host).shards[index].poll() {
+            self.post(host, Mail::Control(report));
         }
         if has_work { self.now + self.delay(self.setup.lag) } else { Time::NEVER }
     }
@@ -181,7 +172,7 @@ impl<Alarm> World<Alarm> {
                 // What a deposed server grants is judged by what its clients come to believe.
                 if let Ok(ShardReply::Granted(grant)) = ShardReply::decode(frame, body)
                     && let Route::Shard(shard) = thread
-                    && self.server(host).shards[shard].config().epoch == self.disk.record.epoch
+                    && self.server(host).shards[shard].shard().epoch() == self.disk.record.epoch
                 {
                     self.grants_sent
                         .push((self.links[link].session.expect("it has joined"), grant));
@@ -205,7 +196,11 @@ impl<Alarm> World<Alarm> {
         Some(link)
     }
 
-    pub(super) fn post(&mut self, host: Host, thread: Thread, mail: Mail) {
+    pub(super) fn post(&mut self, host: Host, mail: Mail) {
+        let thread = match mail {
+            Mail::Control(_) => Route::Control,
+            Mail::Shard(shard, _) | Mail::Connection(shard, ..) => Route::Shard(shard),
+        };
         let due = self.now + self.delay(self.setup.lag);
         let queue = &mut self.server(host).threads[thread.number()].mail;
         let due = queue.back().map_or(due, |&(earlier, _)| earlier.max(due));

@@ -4,7 +4,7 @@ use std::fmt::{Arguments, Write};
 
 use heirlock::internals::model::Time;
 use heirlock::internals::record::Record;
-use heirlock::internals::roster::mail::ToShard;
+use heirlock::internals::roster::mail::News;
 use heirlock::internals::wire::{
     ControlReply, ControlRequest, Frame, Lowering, Message, Opcode, Redirect, Rejection,
     Restatement, Route, ShardReply, ShardRequest, split_frame,
@@ -17,17 +17,14 @@ use super::{ClientId, Way};
 pub struct Trace(Option<String>);
 
 impl Trace {
-    /// A trace that keeps its lines only if `on`.
     pub fn new(on: bool) -> Self {
         Self(on.then(String::new))
     }
 
-    /// Whether it keeps its lines.
     pub fn is_on(&self) -> bool {
         self.0.is_some()
     }
 
-    /// The lines so far.
     pub fn text(&self) -> &str {
         self.0.as_deref().unwrap_or_default()
     }
@@ -57,8 +54,8 @@ impl Trace {
         }
     }
 
-    pub(super) fn add_news(&mut self, now: Time, shard: usize, news: &ToShard) {
-        if !matches!(news, ToShard::Survey(_) | ToShard::Sync(_) | ToShard::Joined(_)) {
+    pub(super) fn add_news(&mut self, now: Time, shard: usize, news: &News) {
+        if !matches!(news, News::Survey(_) | News::Sync(_) | News::Joined(_)) {
             self.add(now, format_args!("  Shard({shard}) hears {news:?}"));
         }
     }

@@ -4,5 +4,4 @@ mod backup_first;
 mod granting;
 mod reconnect;
 mod restart;
-mod script;
 mod sessions;

@@ -5,12 +5,12 @@ use heirlock::internals::wire::{Route, Verdict};
 use heirlock::{Release, Request};
 use heirlock_sim::world::Way;
 
-use crate::script::*;
+use heirlock_sim::script::*;
 
 #[test]
 fn a_link_that_breaks_between_a_request_and_its_reply_leaves_exactly_one_hold() {
     for way in [Way::Up, Way::Down] {
-        let mut script = Script::new();
+        let mut script = Script::default();
         let a = script.join(node(1));
         script.world.hold(a.client, script.shard_of(1), way, true);
         script.ask(a, 1, EX);
@@ -24,7 +24,7 @@ fn a_link_that_breaks_between_a_request_and_its_reply_leaves_exactly_one_hold() 
 
 #[test]
 fn a_lost_grant_is_repeated_ahead_of_later_waiters_with_its_recall() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number)));
     script.take(a, 1, PR);
     script.world.hold(a.client, script.shard_of(1), Way::Down, true);
@@ -37,7 +37,7 @@ fn a_lost_grant_is_repeated_ahead_of_later_waiters_with_its_recall() {
 
 #[test]
 fn a_waiter_keeps_its_place() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b, c] = [1, 2, 3].map(|number| script.join(node(number)));
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
@@ -51,7 +51,7 @@ fn a_waiter_keeps_its_place() {
 
 #[test]
 fn a_lost_release_frees_the_lock_voids_the_value_and_is_not_taken_for_a_lost_grant() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, keeper] = [1, 2].map(|number| script.join(node(number)));
     script.take(keeper, 1, NL);
     script.take(a, 1, EX);
@@ -68,8 +68,8 @@ fn a_lost_release_frees_the_lock_voids_the_value_and_is_not_taken_for_a_lost_gra
 
 #[test]
 fn a_lost_settled_and_a_lost_done_are_sent_again() {
-    let mut script = Script::new();
-    let [p, b, c] = script.bereaved_trio();
+    let mut script = Script::default();
+    let [p, b, c] = script.trio_after_failure();
     script.inherit(b, p, 1);
     script.ask(c, 1, EX);
     for route in [Route::Control, script.shard_of(1)] {
@@ -85,7 +85,7 @@ fn a_lost_settled_and_a_lost_done_are_sent_again() {
 
 #[test]
 fn silent_connections_are_replaced_within_a_lease_and_without_jeopardy() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number)));
     script.take(a, 1, EX);
     let token = script.token(a, 1);

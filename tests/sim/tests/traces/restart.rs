@@ -8,11 +8,11 @@ use heirlock::internals::wire::Verdict::{Done, GiveUp};
 use heirlock::{Backup, Release, Request};
 use heirlock_sim::world::{Setup, Way};
 
-use crate::script::*;
+use heirlock_sim::script::*;
 
 #[test]
 fn r2_holders_keep_locks_and_tokens_and_waiters_are_served_with_any_shard_count() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number)));
     script.take(a, 1, EX);
     script.lower(a, 1, Some(EX), Release::new().value([1; 32]));
@@ -34,7 +34,7 @@ fn r2_holders_keep_locks_and_tokens_and_waiters_are_served_with_any_shard_count(
 
 #[test]
 fn r2_nothing_is_granted_while_a_recorded_session_could_still_trust_its_locks() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
     script.take(a, 1, EX);
     script.world.partition(a.client, Way::Up, true);
@@ -49,7 +49,7 @@ fn r2_nothing_is_granted_while_a_recorded_session_could_still_trust_its_locks() 
 
 #[test]
 fn r2_a_session_that_heartbeats_but_never_restates_is_renewed_no_more() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
     script.world.crash_server(false);
     script.world.start_server();
@@ -63,7 +63,7 @@ fn r2_a_session_that_heartbeats_but_never_restates_is_renewed_no_more() {
 
 #[test]
 fn r2_a_client_that_missed_a_grace_is_lost_after_the_next_restart_too() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
     script.take(a, 1, EX);
     script.world.pause_client(a.client, 3 * LEASE);
@@ -79,7 +79,7 @@ fn r2_a_client_that_missed_a_grace_is_lost_after_the_next_restart_too() {
 
 #[test]
 fn r2_a_session_of_another_cluster_is_lost_and_a_wiped_record_takes_no_token_back() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let a = script.join(node(1));
     script.take(a, 1, EX);
     let token = script.token(a, 1);
@@ -100,7 +100,7 @@ fn r2_a_session_of_another_cluster_is_lost_and_a_wiped_record_takes_no_token_bac
 
 #[test]
 fn s5_a_node_waits_out_its_earlier_life_however_often_the_server_restarts() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let first = script.join(node(1));
     script.crash(first);
     let second = script.world.start_client(node(1));
@@ -140,7 +140,7 @@ fn g6_order_holds_when_every_counter_starts_just_under_its_limit() {
 
 #[test]
 fn b1_a_backup_is_told_though_the_server_restarts_first() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, c] = script.trio();
     script.crash(b);
     script.fail(p);
@@ -166,7 +166,7 @@ fn blind_trio(script: &mut Script) -> [Life; 3] {
 
 #[test]
 fn r3_when_the_server_and_a_node_die_together_the_backup_still_goes_first() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, c] = blind_trio(&mut script);
     script.ask(c, 1, EX);
     script.claim(b, p, 1);
@@ -179,7 +179,7 @@ fn r3_when_the_server_and_a_node_die_together_the_backup_still_goes_first() {
 
 #[test]
 fn r3_a_blind_claim_marks_its_lock() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, c] = blind_trio(&mut script);
     script.claim(b, p, 1);
     script.conclude(b, p, Done);
@@ -191,7 +191,7 @@ fn r3_a_blind_claim_marks_its_lock() {
 
 #[test]
 fn r3_a_blind_claim_that_conflicts_with_a_live_hold_is_too_late() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let holder = script.join(node(4));
     script.take(holder, 2, PR);
     let [p, b, _] = blind_trio(&mut script);
@@ -201,7 +201,7 @@ fn r3_a_blind_claim_that_conflicts_with_a_live_hold_is_too_late() {
 
 #[test]
 fn r4_marks_that_a_restart_takes_are_reported_until_acknowledged() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, c] = [1, 3].map(|number| script.join(node(number)));
     script.take(p, 1, EX);
     script.fail(p);
@@ -218,7 +218,7 @@ fn r4_marks_that_a_restart_takes_are_reported_until_acknowledged() {
 
 #[test]
 fn r4_a_blind_recovery_without_done_makes_every_grant_suspect() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, c] = blind_trio(&mut script);
     script.ask(c, 7, EX);
     script.conclude(b, p, GiveUp);
@@ -229,8 +229,8 @@ fn r4_a_blind_recovery_without_done_makes_every_grant_suspect() {
 
 #[test]
 fn r4_nothing_is_lost_where_the_heir_restates_every_mark() {
-    let mut script = Script::new();
-    let [p, b, c] = script.bereaved_trio();
+    let mut script = Script::default();
+    let [p, b, c] = script.trio_after_failure();
     script.inherit(b, p, 1);
     script.conclude(b, p, Done);
     script.restart();
@@ -242,8 +242,8 @@ fn r4_nothing_is_lost_where_the_heir_restates_every_mark() {
 
 #[test]
 fn r4_an_heir_that_dies_with_the_server_is_reported() {
-    let mut script = Script::new();
-    let [p, b, c] = script.bereaved_trio();
+    let mut script = Script::default();
+    let [p, b, c] = script.trio_after_failure();
     script.act(b, |it| it.set_backup(Backup::WriteThrough)).unwrap();
     script.hears(b, &["backup set"]);
     script.inherit(b, p, 1);
@@ -257,8 +257,8 @@ fn r4_an_heir_that_dies_with_the_server_is_reported() {
 
 #[test]
 fn r4_an_unsettled_release_that_the_record_missed_is_reported() {
-    let mut script = Script::new();
-    let [p, b, c] = script.bereaved_trio();
+    let mut script = Script::default();
+    let [p, b, c] = script.trio_after_failure();
     script.inherit(b, p, 1);
     script.conclude(b, p, Done);
     script.world.disk.stalled_until = script.world.now + LEASE;
@@ -272,7 +272,7 @@ fn r4_an_unsettled_release_that_the_record_missed_is_reported() {
 
 #[test]
 fn r5_a_client_never_goes_back_to_a_lower_epoch() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let a = script.join(node(1));
     script.take(a, 1, EX);
     let (record, wall_nanos) = (script.world.disk.record.clone(), script.world.setup.wall_nanos);

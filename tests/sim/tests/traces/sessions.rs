@@ -9,13 +9,13 @@ use heirlock::internals::wire::operator::Query;
 use heirlock::{Backup, Event, Release};
 use heirlock_sim::world::{Setup, Way};
 
-use crate::script::*;
+use heirlock_sim::script::*;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[test]
 fn a_waiter_whose_lease_ends_is_skipped_and_never_told() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b, c] = [1, 2, 3].map(|number| script.join(node(number)));
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
@@ -32,7 +32,7 @@ fn a_waiter_whose_lease_ends_is_skipped_and_never_told() {
 
 #[test]
 fn a_grant_that_arrives_in_jeopardy_is_not_reported() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b] = [1, 2].map(|number| script.join(node(number)));
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
@@ -44,7 +44,7 @@ fn a_grant_that_arrives_in_jeopardy_is_not_reported() {
 
 #[test]
 fn a_paused_holder_reads_invalid_before_it_does_anything_else() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let a = script.join(node(1));
     script.take(a, 1, EX);
     script.world.pause_client(a.client, 2 * LEASE);
@@ -55,7 +55,7 @@ fn a_paused_holder_reads_invalid_before_it_does_anything_else() {
 
 #[test]
 fn a_clock_reading_from_before_a_pause_does_not_end_jeopardy() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let a = script.join(node(1));
     let before = script.world.time_at(a.client);
     let machine = script.world.machine(a.client);
@@ -90,7 +90,7 @@ fn behind_a_silent_partition_jeopardy_comes_before_the_lock_is_handed_on() {
 
 #[test]
 fn a_stall_of_the_server_or_its_disk_evicts_nobody() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let a = script.join(node(1));
     script.take(a, 1, EX);
     script.world.disk.stalled_until = script.world.now + 5 * LEASE;
@@ -109,7 +109,7 @@ fn a_stall_of_the_server_or_its_disk_evicts_nobody() {
 
 #[test]
 fn while_the_record_cannot_be_written_holders_carry_on_and_nothing_else_does() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, dead, c] =
         [1, 2, 3].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
     script.take(dead, 1, EX);
@@ -130,7 +130,7 @@ fn while_the_record_cannot_be_written_holders_carry_on_and_nothing_else_does() {
 
 #[test]
 fn a_plain_eviction_waits_for_the_lease_and_a_fenced_one_does_not() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [a, b, c] = [1, 2, 3].map(|number| script.join(node(number)));
     script.take(a, 1, PR);
     script.take(b, 2, PR);
@@ -146,7 +146,7 @@ fn a_plain_eviction_waits_for_the_lease_and_a_fenced_one_does_not() {
 
 #[test]
 fn a_recall_timeout_evicts_only_a_session_that_releases_nothing() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let (a, b) = (script.join(node(1).recall_timeout(LEASE)), script.join(node(2)));
     (1..=5).for_each(|lock| script.take(a, lock, PR));
     script.wait(3 * LEASE);
@@ -164,7 +164,7 @@ fn a_recall_timeout_evicts_only_a_session_that_releases_nothing() {
 
 #[test]
 fn a_node_joins_once_its_earlier_life_has_ended_and_not_beside_it() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let first = script.join(node(1));
     let rival = script.world.start_client(node(1));
     script.wait(3 * LEASE);
@@ -178,7 +178,7 @@ fn a_node_joins_once_its_earlier_life_has_ended_and_not_beside_it() {
 
 #[test]
 fn closing_releases_everything_and_needs_no_recovery() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, c] = script.trio();
     script.take(c, 2, EX);
     script.ask(p, 2, EX);
@@ -191,7 +191,7 @@ fn closing_releases_everything_and_needs_no_recovery() {
 
 #[test]
 fn closing_waits_for_a_slow_shard_and_survives_a_lost_answer() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, _] = script.trio();
     script.world.hold(p.client, script.shard_of(1), Way::Up, true);
     script.release(p, 1);
@@ -205,7 +205,7 @@ fn closing_waits_for_a_slow_shard_and_survives_a_lost_answer() {
 
 #[test]
 fn abandoning_is_a_failure_at_once() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let [p, b, _] = script.trio();
     script.act(p, |it| it.abandon());
     assert!(!script.world.is_valid(p.client));

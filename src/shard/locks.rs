@@ -2,7 +2,7 @@
 
 use slab::Slab;
 
-use super::lock::{Bequest, Hold, Lock, Orphan};
+use super::lock::{FailedHold, Hold, Lock, Orphan};
 use super::members::Slot;
 use crate::model::LockId;
 use crate::table::Table;
@@ -15,7 +15,7 @@ pub enum Entry {
     /// One hold and nothing else. With a failed member, it is an heir's that has not settled.
     Sole(Hold, Option<Slot>),
     /// One failure's mark, and its orphan if that can be claimed.
-    Left {
+    Failed {
         from: Slot,
         marked: bool,
         orphan: Option<Orphan>,
@@ -30,30 +30,32 @@ impl Entry {
         if !(lock.waiters.is_empty() && lock.claims.is_empty() && lock.value.is_none()) {
             return Err(TooComplex);
         }
-        let entry = match (&lock.holds[..], &lock.bequests[..]) {
+        let entry = match (&lock.holds[..], &lock.failed_holds[..]) {
             ([], []) => None,
             (&[hold], []) => Some(Self::Sole(hold, None)),
-            ([], &[Bequest { from, marked, orphan, heir: None, reprieved: false }]) => {
-                Some(Self::Left { from, marked, orphan })
+            ([], &[FailedHold { from, marked, orphan, heir: None, reprieved: false }]) => {
+                Some(Self::Failed { from, marked, orphan })
             }
-            ([], &[bequest @ Bequest { from, heir: Some(heir), .. }])
-                if bequest == Bequest::inherited(from, heir) =>
+            ([], &[failed @ FailedHold { from, heir: Some(heir), .. }])
+                if failed == FailedHold::inherited(from, heir) =>
             {
                 Some(Self::Sole(heir, Some(from)))
             }
             _ => return Err(TooComplex),
         };
         lock.holds.clear();
-        lock.bequests.clear();
+        lock.failed_holds.clear();
         Ok(entry)
     }
 
     fn unpack(self, lock: &mut Lock) {
         match self {
             Self::Sole(hold, None) => lock.holds.push(hold),
-            Self::Sole(heir, Some(from)) => lock.bequests.push(Bequest::inherited(from, heir)),
-            Self::Left { from, marked, orphan } => {
-                lock.bequests.push(Bequest { marked, orphan, ..Bequest::mark(from) })
+            Self::Sole(heir, Some(from)) => {
+                lock.failed_holds.push(FailedHold::inherited(from, heir))
+            }
+            Self::Failed { from, marked, orphan } => {
+                lock.failed_holds.push(FailedHold { marked, orphan, ..FailedHold::mark(from) })
             }
             Self::Boxed(_) => unreachable!("that is never packed"),
         }
@@ -64,20 +66,20 @@ struct TooComplex;
 
 const _: () = assert!(Table::<Entry>::ENTRY_BYTES == 40);
 
-pub struct Store {
+pub struct Locks {
     pub table: Table<Entry>,
     boxed: Slab<Box<Lock>>,
     #[expect(clippy::vec_box, reason = "the boxes are what is being kept")]
     spares: Vec<Box<Lock>>,
 }
 
-/// A lock that is out of the store, in its full form.
+/// A lock that is out of the table, in its full form.
 pub struct Taken {
     pub lock: Box<Lock>,
     position: Option<usize>,
 }
 
-impl Store {
+impl Locks {
     pub fn new(seed: u64) -> Self {
         Self { table: Table::new(seed), boxed: Slab::new(), spares: Vec::new() }
     }

@@ -1,13 +1,15 @@
-//! A whole server's state machines, wired together in memory and stepped by hand.
+//! A whole server's cores, joined in memory and stepped by hand, for clients that are raw bytes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use heirlock::internals::dispatch::{
+    ControlCore, FromControl, ShardCore, ToControl, ToShard, ToWriter,
+};
 use heirlock::internals::model::Time;
 use heirlock::internals::record::Record;
-use heirlock::internals::roster::mail::ToShard;
-use heirlock::internals::roster::{Porter, RosterConfig, Start};
-use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
+use heirlock::internals::roster::{RosterConfig, Start};
+use heirlock::internals::shard::{Quota, RecoveryScope, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::{
     Hello, Message, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
@@ -45,13 +47,14 @@ struct Wire {
 
 pub struct Rig {
     pub setup: Setup,
-    pub shards: Vec<Shard>,
     /// What would survive a crash.
     pub record: Record,
     pub shards_are_stalled: bool,
     pub disk_is_failing: bool,
-    porter: Porter,
-    news: VecDeque<ToShard>,
+    control: ControlCore,
+    shards: Vec<ShardCore>,
+    /// What the shards have yet to take.
+    mail: VecDeque<ToShard>,
     out: Outbox,
     wires: Vec<Wire>,
     now: Time,
@@ -72,55 +75,68 @@ impl Rig {
         let recovery_period = Some(Duration::from_millis(300));
         let config = RosterConfig { shards, recovery_period, full_period, tokens_ahead, io: "" };
         let start = Start::new(config, record, 0).unwrap();
-        let (record, first_token) = (start.record().clone(), start.first_token());
-        let (roster, opening) = start.finish(Time(0));
         let shard = |index| {
-            let (cluster, epoch, seed) = (CLUSTER, record.epoch, 0);
-            let config =
-                ShardConfig { index, shards, cluster, epoch, first_token, scope, quota, seed };
-            Shard::new(config, opening.clone(), Time(0))
+            let config = ShardConfig { index, shards, scope, quota, seed: 0 };
+            ShardCore::new(config, Default::default(), Time(0))
         };
-        let mut porter = Porter::new(shards, Default::default());
-        porter.take_office(roster, Time::NEVER);
-        Self {
+        let mut rig = Self {
             setup,
-            shards: (0..shards).map(shard).collect(),
-            record,
+            record: start.record().clone(),
             shards_are_stalled: false,
             disk_is_failing: false,
-            porter,
-            news: VecDeque::new(),
+            control: ControlCore::new(shards, Default::default()),
+            shards: (0..shards).map(shard).collect(),
+            mail: VecDeque::new(),
             out: Outbox::default(),
             wires: Vec::new(),
             now: Time(0),
-        }
+        };
+        rig.tell_control(ToControl::Elected(Box::new(start), Time::NEVER));
+        rig.turn();
+        rig
     }
 
     /// One turn of every thread.
     pub fn turn(&mut self) {
         self.now = self.now + TURN;
-        self.porter.handle_time(self.now, &mut self.out);
-        let roster = self.porter.roster.as_mut().unwrap();
-        if let Some(record) = roster.poll_write() {
-            if self.disk_is_failing {
-                roster.handle_written(Err("the disk is full".into()));
-            } else {
-                self.record = record;
-                roster.handle_written(Ok(()));
-            }
-        }
-        self.news.extend(std::iter::from_fn(|| roster.poll_mail()));
+        self.finish_control_turn();
         if !self.shards_are_stalled {
-            for (index, shard) in self.shards.iter_mut().enumerate() {
-                self.news.iter().for_each(|news| shard.handle_mail(news.clone(), &mut self.out));
-                shard.work(&mut self.out);
-                while let Some(report) = shard.poll_mail() {
-                    roster.handle_mail(index, report, &mut self.out);
+            for index in 0..self.shards.len() {
+                let shard = &mut self.shards[index];
+                self.mail.iter().for_each(|mail| shard.handle_mail(mail.clone(), &mut self.out));
+                shard.finish_turn(&mut self.out);
+                while let Some(report) = self.shards[index].poll() {
+                    self.tell_control(report);
                 }
             }
-            self.news.clear();
+            self.mail.clear();
         }
         self.deliver();
+    }
+
+    fn finish_control_turn(&mut self) {
+        self.control.finish_turn(self.now, &mut self.out);
+        while let Some(output) = self.control.poll() {
+            match output {
+                FromControl::ToWriter(_) if self.disk_is_failing => {
+                    self.tell_control(ToControl::Written(Err("the disk is full".into())));
+                }
+                FromControl::ToWriter(ToWriter::Write(record)) => {
+                    self.record = record;
+                    self.tell_control(ToControl::Written(Ok(())));
+                }
+                FromControl::ToWriter(ToWriter::Resign(_)) => unreachable!("its term never ends"),
+                FromControl::ToEveryShard(mail) => self.mail.push_back(mail),
+                FromControl::HandOver(line, shard, handover) => {
+                    self.wires[line.0].shard = Some(shard);
+                    self.shards[shard].take_over(line, handover, &mut self.out);
+                }
+            }
+        }
+    }
+
+    fn tell_control(&mut self, mail: ToControl) {
+        self.control.handle_mail(mail, self.now, &mut self.out);
     }
 
     pub fn turns(&mut self, count: usize) {
@@ -131,7 +147,7 @@ impl Rig {
         let line = PeerId(self.wires.len());
         self.wires.push(Wire::default());
         self.out.reset(line);
-        self.porter.lobby.enter(line, None, self.now, &mut self.out);
+        self.control.connect(line, None, self.now, &mut self.out);
         line
     }
 
@@ -143,7 +159,7 @@ impl Rig {
         if !std::mem::replace(&mut self.wires[line.0].is_closed, true) {
             match self.wires[line.0].shard {
                 Some(shard) => self.shards[shard].handle_closed(line),
-                None => self.porter.handle_closed(line),
+                None => self.control.handle_closed(line),
             }
         }
     }
@@ -154,11 +170,10 @@ impl Rig {
             Wire { shard: Some(shard), .. } => {
                 self.shards[shard].handle_bytes(line, bytes, &mut self.out);
             }
-            Wire { shard: None, .. } => self.porter.handle_bytes(line, bytes, &mut self.out),
-        }
-        while let Some((line, shard, opening)) = self.porter.poll_handover() {
-            self.wires[line.0].shard = Some(shard);
-            self.shards[shard].handle_bytes(line, &opening, &mut self.out);
+            Wire { shard: None, .. } => {
+                self.control.handle_bytes(line, bytes, &mut self.out);
+                self.finish_control_turn();
+            }
         }
         self.deliver();
     }

@@ -2,10 +2,8 @@
 //! Nothing may panic, since that ends a server, and a bystander must keep what it holds.
 //!
 //! `HEIRLOCK_SEED=17` replays one history, and `HEIRLOCK_SEEDS=100000` runs that many.
-#![cfg(feature = "server")]
 
 mod cases;
-mod rig;
 mod vandal;
 
 use fastrand::Rng;
@@ -16,7 +14,7 @@ use heirlock::internals::wire::{
 };
 use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId};
 
-use rig::{Line, Rig, Setup, decode_all};
+use heirlock_sim::rig::{Line, Rig, Setup, decode_all};
 use vandal::Vandals;
 
 const HISTORIES: u64 = 200;

@@ -9,9 +9,7 @@ use crate::wire::operator::Status;
 /// Counts since the epoch began.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
-    /// Sessions that have joined.
     pub joins: u64,
-    /// Sessions that have failed.
     pub failures: u64,
     /// Failures that have opened a recovery period.
     pub recoveries: u64,
@@ -19,16 +17,13 @@ pub struct Totals {
     pub recoveries_undone: u64,
     /// Writes of the record, failed ones too.
     pub writes: u64,
-    /// Writes that have failed.
     pub failed_writes: u64,
 }
 
-/// The roster at one instant.
 #[derive(Clone, Debug)]
-pub struct Vitals {
+pub struct Stats {
     /// As `heirlock status` has it, but with the shards' loads out of date.
     pub status: Status,
-    /// See the type.
     pub totals: Totals,
     /// Live sessions without a control connection.
     pub disconnected: usize,
@@ -37,11 +32,10 @@ pub struct Vitals {
 }
 
 impl Roster {
-    /// See the type.
-    pub fn vitals(&self) -> Vitals {
-        let absent = self.sessions.values().filter(|it| it.is_live() && it.peer.is_none());
+    pub fn stats(&self) -> Stats {
+        let absent = self.sessions.iter().filter(|it| it.is_live() && it.peer.is_none());
         let since = self.journal.awaiting_since();
-        Vitals {
+        Stats {
             status: self.status(),
             totals: self.totals,
             disconnected: absent.count(),

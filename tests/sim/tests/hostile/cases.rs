@@ -7,7 +7,7 @@ use heirlock::internals::wire::{
 };
 use heirlock::{Backup, LockId, Mode, NodeId, Refusal, SessionId, Token};
 
-use crate::rig::{Line, Rig, Setup};
+use heirlock_sim::rig::{Line, Rig, Setup};
 
 const LOCK: LockId = LockId::new(1);
 const ACQUIRE: ShardRequest = ShardRequest::Acquire(LOCK, Ask::new(Mode::Exclusive));

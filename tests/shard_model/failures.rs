@@ -8,7 +8,7 @@ use crate::model::{Breach, Life, World};
 
 /// What one failure has left on the lock.
 #[derive(Clone, Copy, Debug)]
-pub struct Estate {
+pub struct FailedHold {
     pub marked: bool,
     /// The orphan's mode, until it is gone.
     pub orphan: Option<Mode>,
@@ -16,7 +16,7 @@ pub struct Estate {
     heir_failed: bool,
 }
 
-impl Estate {
+impl FailedHold {
     pub fn is_unclaimed(&self) -> bool {
         self.orphan.is_some() && !self.was_claimed
     }
@@ -24,11 +24,11 @@ impl Estate {
 
 impl Lock {
     pub fn is_marked(&self) -> bool {
-        self.estates.values().any(|estate| estate.marked)
+        self.failed_holds.values().any(|failed| failed.marked)
     }
 
     pub fn clear_marks(&mut self) {
-        self.estates.values_mut().for_each(|estate| estate.marked = false);
+        self.failed_holds.values_mut().for_each(|failed| failed.marked = false);
     }
 
     pub fn heir_of(&self, from: SessionId) -> Option<&Hold> {
@@ -36,12 +36,12 @@ impl Lock {
     }
 
     pub fn is_protected_for(&self, world: &World, from: SessionId) -> bool {
-        world.recovery(from).is_some_and(|it| it.open) || self.estates[&from].heir_failed
+        world.recovery(from).is_some_and(|it| it.open) || self.failed_holds[&from].heir_failed
     }
 
     pub fn is_held_back(&self, world: &World) -> bool {
         world.holds_everything_back()
-            || self.estates.keys().any(|&from| self.is_protected_for(world, from))
+            || self.failed_holds.keys().any(|&from| self.is_protected_for(world, from))
     }
 
     pub fn drop_requests(&mut self, session: SessionId) {
@@ -58,27 +58,27 @@ impl Lock {
             }
             if let Some(from) = from {
                 let reprieve = world.recovery(from).is_some_and(|it| it.reprieve);
-                self.estates.get_mut(&from).unwrap().heir_failed = reprieve;
+                self.failed_holds.get_mut(&from).unwrap().heir_failed = reprieve;
             } else if let Some(recovery) = world.recovery(session).filter(|_| mode.is_dirty()) {
                 if recovery.backup.is_none() && self.is_marked() {
                     world.reached.push("no second mark");
                     continue;
                 }
                 let orphan = recovery.backup.map(|_| mode);
-                let estate =
-                    Estate { marked: true, orphan, was_claimed: false, heir_failed: false };
-                self.estates.insert(session, estate);
+                let failed =
+                    FailedHold { marked: true, orphan, was_claimed: false, heir_failed: false };
+                self.failed_holds.insert(session, failed);
             }
         }
     }
 
     /// B4, and the end of B7's fresh period.
     pub fn follow(&mut self, world: &mut World, recovery: RecoveryState) {
-        let Some(estate) = self.estates.get_mut(&recovery.session) else { return };
-        estate.heir_failed &= recovery.reprieve;
-        if recovery.done && estate.is_unclaimed() {
+        let Some(failed) = self.failed_holds.get_mut(&recovery.session) else { return };
+        failed.heir_failed &= recovery.reprieve;
+        if recovery.done && failed.is_unclaimed() {
             world.reached.push("done clears a mark");
-            (estate.marked, estate.orphan) = (false, None);
+            (failed.marked, failed.orphan) = (false, None);
         }
     }
 
@@ -109,7 +109,7 @@ impl Lock {
             return true;
         }
         let named = world.sessions[&from];
-        let refusal = match (named.life, self.estates.get(&from).copied()) {
+        let refusal = match (named.life, self.failed_holds.get(&from).copied()) {
             (Life::Gone, _) => Refusal::NotHeld,
             _ if named.backup.node() != Some(world.sessions[&session].node) => Refusal::NotBackup,
             (Life::Live | Life::Frozen, _) => return false,
@@ -117,21 +117,22 @@ impl Lock {
                 world.reached.push("claim waits for an earlier life");
                 return false;
             }
-            (Life::Failed(recovery), Some(estate @ Estate { orphan: Some(mode), .. })) => {
-                world.reached.push(match estate {
-                    Estate { heir_failed: true, .. } => "claim in a reprieve",
-                    Estate { was_claimed: true, .. } => "claim after an unsettled release",
+            (Life::Failed(recovery), Some(failed @ FailedHold { orphan: Some(mode), .. })) => {
+                world.reached.push(match failed {
+                    FailedHold { heir_failed: true, .. } => "claim in a reprieve",
+                    FailedHold { was_claimed: true, .. } => "claim after an unsettled release",
                     _ if recovery.open => "claim in time",
                     _ => "late claim",
                 });
                 assert!(self.holds.iter().all(|hold| fits(hold.mode, mode)), "G1: {self:?}");
-                self.estates.insert(from, Estate { marked: true, was_claimed: true, ..estate });
+                self.failed_holds
+                    .insert(from, FailedHold { marked: true, was_claimed: true, ..failed });
                 let hold = Hold::new(world, session, Some(from), mode);
                 self.tell_grant(world, &hold, false);
                 self.holds.push(hold);
                 return true;
             }
-            (_, Some(Estate { marked: true, .. })) => Refusal::TooLate,
+            (_, Some(FailedHold { marked: true, .. })) => Refusal::TooLate,
             _ => Refusal::NotHeld,
         };
         self.refuse(world, session, Some(from), refusal);

@@ -1,26 +1,28 @@
-//! The thread that keeps the record, so that a slow disk never delays a heartbeat. This is the one
+//! The thread that writes the record, so that a slow disk never delays a heartbeat. This is the one
 //! for a file; `election.rs` has the one for etcd.
 
 use std::io;
 use std::sync::mpsc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::control::ToControl;
 use super::error::{Cause, StartError};
 use super::threads::{Mailbox, Threads};
 use super::{ServerConfig, random};
-use crate::model::{Epoch, Time};
+use crate::dispatch::{ToControl, ToWriter};
+use crate::model::Time;
 use crate::record::{FileStore, Record, RecordStore, Volatile};
 use crate::roster::{RosterConfig, Start};
 
-pub enum ToKeeper {
-    Write(Record),
-    /// The control thread has ended this epoch by itself.
-    Resign(Epoch),
+/// Dropping it stops the thread.
+pub trait RecordWriter: Send {
+    fn send(&self, order: ToWriter);
 }
 
-/// Dropping it stops the thread.
-pub type Keeper = Box<dyn Fn(ToKeeper) + Send>;
+impl RecordWriter for mpsc::Sender<ToWriter> {
+    fn send(&self, order: ToWriter) {
+        let _ = mpsc::Sender::send(self, order);
+    }
+}
 
 /// A store that this server has to itself, and what was in it.
 pub struct Local(Box<dyn RecordStore>, Option<Record>);
@@ -38,20 +40,20 @@ impl Local {
         roster: RosterConfig,
         control: Mailbox<ToControl>,
         threads: &mut Threads,
-    ) -> Result<Keeper, StartError> {
+    ) -> Result<Box<dyn RecordWriter>, StartError> {
         let Self(mut store, record) = self;
         let start = next_epoch(roster, record)?;
         store.write(start.record()).map_err(Cause::Write)?;
         control.send([ToControl::Elected(Box::new(start), Time::NEVER)]);
         let (sender, orders) = mpsc::channel();
         threads.spawn("record", None, move |_| {
-            while let Ok(ToKeeper::Write(record)) = orders.recv() {
+            while let Ok(ToWriter::Write(record)) = orders.recv() {
                 control
                     .send([ToControl::Written(store.write(&record).map_err(|it| it.to_string()))]);
             }
             io::Result::Ok(())
         })?;
-        Ok(Box::new(move |order| _ = sender.send(order)))
+        Ok(Box::new(sender))
     }
 }
 

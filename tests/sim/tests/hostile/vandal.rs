@@ -11,7 +11,7 @@ use heirlock::internals::wire::{
 };
 use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
 
-use crate::rig::{CLUSTER, Line, Rig};
+use heirlock_sim::rig::{CLUSTER, Line, Rig};
 
 pub const LOCKS: u64 = 6;
 /// The vandals' nodes are those up to this one, and their keys those up to the same number.

@@ -10,7 +10,8 @@ use heirlock::internals::roster::mail::Load;
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::internals::wire::{Route, Verdict};
 use heirlock::{Backup, Config, LockId, Mode, NodeId, Release, Request, SessionId, Token};
-use heirlock_sim::world::{ClientId, Happened, Setup, Trace, World, describe};
+
+use crate::world::{ClientId, Happened, Setup, Trace, World, describe};
 
 pub const NL: Mode = Mode::Null;
 pub const CR: Mode = Mode::ConcurrentRead;
@@ -47,11 +48,13 @@ pub struct Script {
     heard: BTreeMap<ClientId, Vec<String>>,
 }
 
-impl Script {
-    pub fn new() -> Self {
+impl Default for Script {
+    fn default() -> Self {
         Self::with(Setup::default(), Record::default())
     }
+}
 
+impl Script {
     pub fn with(setup: Setup, record: Record) -> Self {
         let mut world = World::new(setup, record, fastrand::Rng::with_seed(0), Trace::new(true));
         world.start_server();
@@ -177,7 +180,7 @@ impl Script {
 
     /// Breaks the connection over which a lock goes, losing what is under way.
     pub fn break_link(&mut self, life: Life, lock: u64) {
-        use heirlock_sim::world::Way::{Down, Up};
+        use crate::world::Way::{Down, Up};
         self.world.reset(life.client, self.shard_of(lock), &[Up, Down]);
     }
 
@@ -196,7 +199,7 @@ impl Script {
 
     pub fn load(&mut self) -> Load {
         self.wait(MOMENT);
-        self.world.shards().iter().map(|shard| shard.load()).fold(Load::default(), |sum, it| Load {
+        self.world.shards().map(|shard| shard.load()).fold(Load::default(), |sum, it| Load {
             locks: sum.locks + it.locks,
             waiters: sum.waiters + it.waiters,
             marks: sum.marks + it.marks,
@@ -211,7 +214,7 @@ impl Script {
     }
 
     /// The trio, once the primary has failed and its backup has been told.
-    pub fn bereaved_trio(&mut self) -> [Life; 3] {
+    pub fn trio_after_failure(&mut self) -> [Life; 3] {
         let lives @ [primary, backup, _] = self.trio();
         self.fail(primary);
         self.hears(backup, &["node 1 failed"]);

@@ -1,4 +1,4 @@
-//! Where a connection waits until it has said who it is and, if there are keys, proved it. No I/O.
+//! Connections that have yet to say who they are and, if there are keys, to prove it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -15,7 +15,7 @@ use crate::wire::{
 /// A stranger must not be able to fill the log.
 pub const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-struct Visitor {
+struct Handshake {
     from: Option<SocketAddr>,
     arrived: Time,
     /// Not yet parsed.
@@ -25,85 +25,82 @@ struct Visitor {
 
 /// A connection that may come in.
 pub struct Admitted {
-    /// What it has asked for.
     pub hello: Hello,
     /// What it has sent, as if there had been no challenge.
-    pub opening: Vec<u8>,
+    pub received: Vec<u8>,
 }
 
 /// One thread's unfinished handshakes.
 #[derive(Default)]
-pub struct Lobby {
+pub struct Handshakes {
     keys: Option<KeyRing>,
     nonces: Nonces,
-    visitors: BTreeMap<PeerId, Visitor>,
+    open: BTreeMap<PeerId, Handshake>,
     by_arrival: BTreeSet<(Time, PeerId)>,
     quiet_until: Time,
-    failures: u64,
+    failed: u64,
+    refused: u64,
 }
 
-/// A lobby's counts, for the metrics.
 #[derive(Clone, Copy, Debug)]
-pub struct Handshakes {
-    /// Connections that are here.
+pub struct HandshakeStats {
     pub open: usize,
-    /// Connections that have left without getting in.
+    /// Connections that have ended without getting in.
     pub failed: u64,
+    /// Connections that there was no descriptor for.
+    pub refused: u64,
 }
 
-impl Lobby {
+impl Handshakes {
     /// With no keys, everyone is who they say.
     pub fn new(keys: Option<KeyRing>, nonces: Nonces) -> Self {
         Self { keys, nonces, ..Self::default() }
     }
 
-    /// Takes a new connection. In a full lobby the one that has dawdled longest makes way.
-    pub fn enter(&mut self, peer: PeerId, from: Option<SocketAddr>, now: Time, out: &mut Outbox) {
-        if self.visitors.len() >= HANDSHAKES_MAX {
+    /// Takes a new connection. If there are too many, the oldest makes way.
+    pub fn start(&mut self, peer: PeerId, from: Option<SocketAddr>, now: Time, out: &mut Outbox) {
+        if self.open.len() >= HANDSHAKES_MAX {
             self.make_room(out);
         }
-        self.visitors
-            .insert(peer, Visitor { from, arrived: now, bytes: Vec::new(), challenged: None });
+        self.open
+            .insert(peer, Handshake { from, arrived: now, bytes: Vec::new(), challenged: None });
         self.by_arrival.insert((now, peer));
     }
 
-    /// Whether a connection is still here.
     #[inline]
     pub fn has(&self, peer: PeerId) -> bool {
-        !self.visitors.is_empty() && self.visitors.contains_key(&peer)
+        !self.open.is_empty() && self.open.contains_key(&peer)
     }
 
-    /// See the type.
-    pub fn handshakes(&self) -> Handshakes {
-        Handshakes { open: self.visitors.len(), failed: self.failures }
+    pub fn stats(&self) -> HandshakeStats {
+        HandshakeStats { open: self.open.len(), failed: self.failed, refused: self.refused }
     }
 
-    /// Takes the next bytes of a connection that is here.
     pub fn hear(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) -> Option<Admitted> {
-        let visitor = self.visitors.get_mut(&peer).expect("the caller has checked");
-        visitor.bytes.extend_from_slice(bytes);
-        match visitor.advance(self.keys.as_ref(), &mut self.nonces, out.to(peer)) {
+        let handshake = self.open.get_mut(&peer).expect("the caller has checked");
+        handshake.bytes.extend_from_slice(bytes);
+        match handshake.advance(self.keys.as_ref(), &mut self.nonces, out.to(peer)) {
             Ok(hello) => {
                 let (hello, rest) = (hello?, self.remove(peer)?.bytes);
-                let mut opening = Vec::new();
-                hello.encode(&mut opening);
-                opening.extend(rest);
-                Some(Admitted { hello, opening })
+                let mut received = Vec::new();
+                hello.encode(&mut received);
+                received.extend(rest);
+                Some(Admitted { hello, received })
             }
             Err(fault) => {
                 Rejection::from(fault).encode(out.to(peer));
-                self.show_out(peer, out);
+                self.close(peer, out);
                 None
             }
         }
     }
 
-    /// Forgets a connection that has ended, and says whether it was here.
+    /// Forgets a connection that has ended, and says whether it was one of these.
     pub fn handle_closed(&mut self, peer: PeerId) -> bool {
-        let Some(Visitor { from, arrived, challenged, .. }) = self.remove(peer) else {
+        let Some(Handshake { from, arrived, challenged, .. }) = self.remove(peer) else {
             return false;
         };
-        self.failures += 1;
+        self.failed += 1;
         if let Some((hello, _)) = challenged.filter(|_| arrived >= self.quiet_until) {
             self.quiet_until = arrived + WARNING_INTERVAL;
             let (from, key) = (from.map(tracing::field::display), hello.role.scope());
@@ -112,7 +109,6 @@ impl Lobby {
         true
     }
 
-    /// Ends the connections whose time is up.
     #[inline]
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
         while self.deadline() <= now {
@@ -120,37 +116,47 @@ impl Lobby {
         }
     }
 
-    /// When [`handle_time`](Self::handle_time) is next due.
     #[inline]
     pub fn deadline(&self) -> Time {
         self.by_arrival.first().map_or(Time::NEVER, |&(arrived, _)| arrived + HANDSHAKE_TIMEOUT)
     }
 
-    /// Ends the connection that has dawdled longest, and says whether there was one.
-    pub fn make_room(&mut self, out: &mut Outbox) -> bool {
-        self.by_arrival.first().copied().map(|(_, peer)| self.show_out(peer, out)).is_some()
+    /// What to tell a connection that there is no descriptor for. If another can make way, that
+    /// is nothing, and so it tries again.
+    pub fn refuse(&mut self, out: &mut Outbox) -> Vec<u8> {
+        self.refused += 1;
+        let mut answer = Vec::new();
+        if !self.make_room(out) {
+            Rejection::from(Fault::Limit).encode(&mut answer);
+        }
+        answer
+    }
+
+    /// Ends the oldest handshake, and says whether there was one.
+    fn make_room(&mut self, out: &mut Outbox) -> bool {
+        self.by_arrival.first().copied().map(|(_, peer)| self.close(peer, out)).is_some()
     }
 
     /// Forgets everyone, once the caller has ended every connection.
     pub fn clear(&mut self) {
-        self.visitors.clear();
+        self.open.clear();
         self.by_arrival.clear();
     }
 
     /// With no rejection, a client simply tries again.
-    fn show_out(&mut self, peer: PeerId, out: &mut Outbox) {
+    fn close(&mut self, peer: PeerId, out: &mut Outbox) {
         out.close(peer);
         self.handle_closed(peer);
     }
 
-    fn remove(&mut self, peer: PeerId) -> Option<Visitor> {
-        let visitor = self.visitors.remove(&peer)?;
-        self.by_arrival.remove(&(visitor.arrived, peer));
-        Some(visitor)
+    fn remove(&mut self, peer: PeerId) -> Option<Handshake> {
+        let handshake = self.open.remove(&peer)?;
+        self.by_arrival.remove(&(handshake.arrived, peer));
+        Some(handshake)
     }
 }
 
-impl Visitor {
+impl Handshake {
     /// Works through its whole frames, and gives its `Hello` once that can be believed.
     fn advance(
         &mut self,

@@ -1,0 +1,178 @@
+//! The control thread's core. It serves a term or stands by, and sends each connection that has
+//! finished its handshake on to the roster, to a shard or to another server.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem::take;
+use std::net::SocketAddr;
+
+use super::handshakes::HandshakeStats;
+use super::{Admitted, FromControl, Handover, Handshakes, ToControl, ToShard, ToWriter};
+use crate::model::Time;
+use crate::roster::mail::Term;
+use crate::roster::{Roster, Stats};
+use crate::transport::{Endpoint, Outbox, PeerId};
+use crate::wire::{Fault, Message, Redirect, Rejection, Route};
+
+enum Duty {
+    /// Until this time, unless its lease in etcd is renewed first.
+    Active(Box<Roster>, Time),
+    /// With what clients are told.
+    Standby(Redirect),
+}
+
+pub struct ControlStats {
+    /// None on a standby.
+    pub roster: Option<Stats>,
+    pub is_cut_off: bool,
+    pub handshakes: HandshakeStats,
+}
+
+/// Each turn, a driver hands in new [connections](Self::connect), their [bytes](Endpoint) and the
+/// [mail](Self::handle_mail), and calls [`finish_turn`](Self::finish_turn). Then it carries out
+/// each [`poll`](Self::poll), sends the outbox, and waits until the [`deadline`](Self::deadline).
+pub struct ControlCore {
+    shards: usize,
+    handshakes: Handshakes,
+    duty: Duty,
+    /// Connections whose `Hello` names a shard, with what they have sent.
+    leaving: BTreeMap<PeerId, (usize, Vec<u8>)>,
+    output: VecDeque<FromControl>,
+}
+
+impl ControlCore {
+    /// It stands by until it is elected.
+    pub fn new(shards: usize, handshakes: Handshakes) -> Self {
+        let (redirect, leaving, output) = Default::default();
+        Self { shards, handshakes, duty: Duty::Standby(redirect), leaving, output }
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.duty, Duty::Active(..))
+    }
+
+    pub fn connect(&mut self, peer: PeerId, from: Option<SocketAddr>, now: Time, out: &mut Outbox) {
+        self.handshakes.start(peer, from, now, out);
+    }
+
+    /// What to tell a connection that there is no descriptor for.
+    pub fn refuse(&mut self, out: &mut Outbox) -> Vec<u8> {
+        self.handshakes.refuse(out)
+    }
+
+    pub fn handle_mail(&mut self, mail: ToControl, now: Time, out: &mut Outbox) {
+        match (mail, &mut self.duty) {
+            (ToControl::Report(epoch, shard, report), Duty::Active(roster, _))
+                if epoch == roster.epoch() =>
+            {
+                roster.handle_report(shard, report, out);
+            }
+            (ToControl::Written(outcome), Duty::Active(roster, _)) => {
+                roster.handle_written(outcome)
+            }
+            (ToControl::Renewed(time), Duty::Active(_, ends)) => *ends = time,
+            // From a term that is over.
+            (ToControl::Report(..) | ToControl::Written(_) | ToControl::Renewed(_), _) => {}
+            (ToControl::Elected(..), Duty::Active(..)) => unreachable!("terms do not overlap"),
+            (ToControl::Elected(start, ends), Duty::Standby(_)) => {
+                let (roster, term) = start.finish(now);
+                tracing::info!(epoch = term.epoch, "this is the active server");
+                self.duty = Duty::Active(Box::new(roster), ends);
+                self.output.push_back(FromControl::ToEveryShard(ToShard::Term(term)));
+            }
+            (ToControl::StandBy(redirect), _) => self.stand_by(redirect, out),
+            (ToControl::Examine(reply), _) => _ = reply.send(self.stats()),
+        }
+    }
+
+    /// Call it with a time read after the turn's input and before sending: a heartbeat is answered
+    /// only if it arrived within the term (R5).
+    pub fn finish_turn(&mut self, now: Time, out: &mut Outbox) {
+        if let Duty::Active(roster, ends) = &self.duty
+            && now >= *ends
+        {
+            self.stand_by(Redirect { epoch: roster.epoch(), ..Redirect::default() }, out);
+        }
+        self.handshakes.handle_time(now, out);
+        let Duty::Active(roster, _) = &mut self.duty else { return };
+        roster.handle_time(now, out);
+        self.output.extend(roster.poll_write().map(ToWriter::Write).map(FromControl::ToWriter));
+        let news = std::iter::from_fn(|| roster.poll_news());
+        self.output.extend(news.map(ToShard::News).map(FromControl::ToEveryShard));
+        for (peer, (shard, received)) in take(&mut self.leaving) {
+            let handover = Handover { received, unsent: take(out.unsent(peer)) };
+            self.output.push_back(FromControl::HandOver(peer, shard, handover));
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<FromControl> {
+        self.output.pop_front()
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.handshakes.deadline().min(match &self.duty {
+            Duty::Active(roster, ends) => roster.deadline().min(*ends),
+            Duty::Standby(_) => Time::NEVER,
+        })
+    }
+
+    /// If that ends a term, every connection ends, and what was said in this turn is unsaid.
+    fn stand_by(&mut self, redirect: Redirect, out: &mut Outbox) {
+        if let Duty::Active(roster, _) = std::mem::replace(&mut self.duty, Duty::Standby(redirect))
+        {
+            out.abort_all();
+            self.handshakes.clear();
+            self.leaving.clear();
+            self.output.push_back(FromControl::ToWriter(ToWriter::Resign(roster.epoch())));
+            self.output.push_back(FromControl::ToEveryShard(ToShard::Term(Term::default())));
+        }
+    }
+
+    fn direct(&mut self, peer: PeerId, Admitted { hello, received }: Admitted, out: &mut Outbox) {
+        match (hello.route, &mut self.duty) {
+            (_, Duty::Standby(redirect)) => redirect.encode(out.to(peer)),
+            (Route::Control, Duty::Active(roster, _)) => {
+                return roster.handle_bytes(peer, &received, out);
+            }
+            (Route::Shard(shard), _) if shard < self.shards => {
+                self.leaving.insert(peer, (shard, received));
+                return;
+            }
+            // Its sender may have counted the shards of an earlier server.
+            (Route::Shard(_), _) => Rejection::from(Fault::WrongEpoch).encode(out.to(peer)),
+        }
+        out.close(peer);
+    }
+
+    fn stats(&self) -> ControlStats {
+        let (roster, is_cut_off) = match &self.duty {
+            Duty::Active(roster, _) => (Some(roster.stats()), false),
+            Duty::Standby(redirect) => (None, redirect.is_cut_off),
+        };
+        ControlStats { roster, is_cut_off, handshakes: self.handshakes.stats() }
+    }
+}
+
+impl Endpoint for ControlCore {
+    fn handle_bytes(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) {
+        if self.handshakes.has(peer) {
+            if let Some(admitted) = self.handshakes.hear(peer, bytes, out) {
+                self.direct(peer, admitted, out);
+            }
+        } else if let Some((_, received)) = self.leaving.get_mut(&peer) {
+            received.extend_from_slice(bytes);
+        } else if let Duty::Active(roster, _) = &mut self.duty {
+            roster.handle_bytes(peer, bytes, out);
+        } else {
+            unreachable!("a standby lets nobody in");
+        }
+    }
+
+    fn handle_closed(&mut self, peer: PeerId) {
+        if !self.handshakes.handle_closed(peer)
+            && self.leaving.remove(&peer).is_none()
+            && let Duty::Active(roster, _) = &mut self.duty
+        {
+            roster.handle_closed(peer);
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! What a server's threads send each other. Each thread has one queue, which keeps its order.
+
+use std::sync::mpsc;
+
+use super::{ControlStats, ShardStats};
+use crate::model::{Epoch, Time};
+use crate::record::Record;
+use crate::roster::Start;
+use crate::roster::mail::{News, Report, Term};
+use crate::transport::PeerId;
+use crate::wire::Redirect;
+
+pub enum ToControl {
+    /// From the shard with this index.
+    Report(Epoch, usize, Report),
+    /// Be the active server until this time. The record of the new epoch is durable.
+    Elected(Box<Start>, Time),
+    Renewed(Time),
+    StandBy(Redirect),
+    Written(Result<(), String>),
+    Examine(mpsc::Sender<ControlStats>),
+}
+
+#[derive(Clone)]
+pub enum ToShard {
+    /// Forget everything, and serve this term. A standby's shards have an empty one.
+    Term(Term),
+    News(News),
+    Examine(mpsc::Sender<ShardStats>),
+}
+
+pub enum ToWriter {
+    Write(Record),
+    /// The control thread no longer serves this epoch.
+    Resign(Epoch),
+}
+
+/// A connection that has been let in, on its way to a shard.
+pub struct Handover {
+    pub received: Vec<u8>,
+    pub unsent: Vec<u8>,
+}
+
+/// To be carried out in order, so that a shard hears of a session before it meets it.
+pub enum FromControl {
+    ToWriter(ToWriter),
+    ToEveryShard(ToShard),
+    /// Move this connection to the shard with this index.
+    HandOver(PeerId, usize, Handover),
+}

@@ -1,0 +1,47 @@
+//! What holds back every ordinary request on a shard.
+
+use std::collections::BTreeSet;
+
+use super::members::Slot;
+
+#[derive(Default)]
+pub struct Barriers {
+    /// Recorded sessions that have yet to restate. The grace lasts while there is one (R2).
+    awaited: BTreeSet<Slot>,
+    /// Open recoveries that are blind, or have the whole shard as their scope (B2, R3).
+    recoveries: BTreeSet<Slot>,
+}
+
+impl Barriers {
+    #[inline]
+    pub fn hold_back_all(&self) -> bool {
+        self.is_grace() || !self.recoveries.is_empty()
+    }
+
+    #[inline]
+    pub fn is_grace(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    pub fn wait_for(&mut self, recorded: Slot) {
+        self.awaited.insert(recorded);
+    }
+
+    /// Says whether that ends the grace.
+    pub fn stop_waiting_for(&mut self, recorded: Slot) -> bool {
+        self.awaited.remove(&recorded) && !self.is_grace()
+    }
+
+    pub fn raise(&mut self, failed: Slot) {
+        self.recoveries.insert(failed);
+    }
+
+    /// Says whether it was up.
+    pub fn lift(&mut self, failed: Slot) -> bool {
+        self.recoveries.remove(&failed)
+    }
+
+    pub fn any_recovery(&self) -> Option<Slot> {
+        self.recoveries.first().copied()
+    }
+}

@@ -1,0 +1,148 @@
+//! What the roster's news changes in a shard: a member at once, and its locks by the sweep.
+
+use super::members::{Member, Slot, Standing};
+use super::{RecoveryScope, Shard};
+use crate::model::SessionId;
+use crate::roster::mail::{News, RecoveryState, Report, Term};
+use crate::transport::Outbox;
+
+impl Shard {
+    pub(super) fn learn_the_record(&mut self, term: Term) {
+        for recorded in term.sessions {
+            self.barriers.wait_for(self.members.insert(Member::live(recorded)));
+        }
+        term.recoveries.into_iter().for_each(|state| self.update_recovery(state));
+        if !self.barriers.is_grace() {
+            self.end_grace();
+        }
+    }
+
+    pub fn handle_news(&mut self, news: News, out: &mut Outbox) {
+        match news {
+            News::Joined(joined) => {
+                self.members.insert(Member { known: true, ..Member::live(joined) });
+            }
+            News::BackupChanged(session, backup) => {
+                let slot = self.slot(session);
+                self.members[slot].backup = backup.node();
+                self.wake_waiters();
+            }
+            News::Freeze(session) => self.freeze(self.slot(session), out),
+            News::Gone(session) => self.end(self.slot(session), Standing::Gone),
+            News::Recovery(state) => self.update_recovery(state),
+            News::Acknowledged(session) => self.set_lost(self.slot(session), false),
+            News::Forget(session) => {
+                let slot = self.slot(session);
+                self.set_lost(slot, false);
+                self.members[slot].recovery.forgotten = true;
+                self.members.changed.insert(slot);
+            }
+            News::Tokens(limit) => {
+                if self.tokens.is_exhausted() {
+                    self.wake_waiters();
+                }
+                self.tokens.extend_to(limit);
+            }
+            News::Survey(sessions) => self.report_progress(sessions),
+            News::Sync(number) => self.reports.sync_after(number, self.sweep.horizon()),
+        }
+    }
+
+    pub(super) fn slot(&self, session: SessionId) -> Slot {
+        self.members
+            .find(session)
+            .expect("the roster speaks only of sessions that it has announced")
+    }
+
+    fn freeze(&mut self, slot: Slot, out: &mut Outbox) {
+        self.detach(slot, out);
+        self.members[slot].standing = Standing::Frozen;
+        if self.members[slot].counts.waiting > 0 {
+            self.sweep.request();
+        }
+        self.reports.freeze(slot);
+    }
+
+    fn end(&mut self, slot: Slot, standing: Standing) {
+        self.members[slot].standing = standing;
+        // Claims on it may wait in locks that it never held.
+        self.wake_waiters();
+        if self.members[slot].counts.entries > 0 {
+            self.sweep.request();
+        }
+        for from in std::mem::take(&mut self.members[slot].inherited_from) {
+            self.members[from].has_frozen_heir = false;
+            self.members.recount(from, self.sweep.horizon());
+        }
+        self.members.recount(slot, self.sweep.horizon());
+        self.stop_awaiting(slot);
+    }
+
+    fn update_recovery(&mut self, state: RecoveryState) {
+        let RecoveryState { session, node, backup, open, reprieve, done, lost } = state;
+        let slot = self.members.find(session).unwrap_or_else(|| {
+            // It failed under an earlier server.
+            self.members.insert(Member::new(session, node, Standing::Failed))
+        });
+        if self.members[slot].standing == Standing::Frozen {
+            self.end(slot, Standing::Failed);
+        }
+        let member = &mut self.members[slot];
+        member.backup = backup;
+        let recovery = &mut member.recovery;
+        (recovery.open, recovery.reprieve, recovery.done) = (open, reprieve, done);
+        if member.counts.failed_holds > 0 {
+            member.exact_after = self.sweep.request();
+        }
+        if open && (!member.known || self.config.scope == RecoveryScope::Shard) {
+            self.barriers.raise(slot);
+        } else if self.barriers.lift(slot) {
+            self.wake_waiters();
+        }
+        // An heir may have told this shard first, so only the operator's word takes it back.
+        if lost {
+            self.set_lost(slot, true);
+        }
+        self.members.changed.insert(slot);
+    }
+
+    fn set_lost(&mut self, slot: Slot, lost: bool) {
+        let member = &mut self.members[slot];
+        member.recovery.lost = lost;
+        if lost && member.backup.is_some() {
+            self.suspect.insert(slot);
+        } else {
+            self.suspect.remove(&slot);
+        }
+    }
+
+    /// An heir says that it left marks of `from` behind. That is news only to a new server (R4).
+    pub(super) fn handle_unsettled(&mut self, heir: Slot, from: SessionId) {
+        let Some(slot) = self.members.find(from) else { return };
+        let (heir, failed) = (&self.members[heir], &self.members[slot]);
+        let is_news = !heir.known && !failed.known && !failed.recovery.lost;
+        let is_remembered = failed.standing == Standing::Failed && !failed.recovery.forgotten;
+        if is_news && is_remembered && failed.backup == Some(heir.node) {
+            self.set_lost(slot, true);
+            self.reports.push(Report::Unsettled(from));
+        }
+    }
+
+    pub(super) fn stop_awaiting(&mut self, slot: Slot) {
+        if self.barriers.stop_waiting_for(slot) {
+            self.end_grace();
+        }
+    }
+
+    fn end_grace(&mut self) {
+        self.wake_waiters();
+        self.reports.end_grace(self.sweep.horizon());
+    }
+
+    /// Looks again at whatever waits, now that something that held it back is gone.
+    fn wake_waiters(&mut self) {
+        if self.members.waiting > 0 {
+            self.sweep.request();
+        }
+    }
+}

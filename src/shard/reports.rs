@@ -1,0 +1,149 @@
+//! What a shard tells the roster, each thing once it is certain.
+
+use std::collections::VecDeque;
+
+use super::Shard;
+use super::members::{Member, Slot, Standing};
+use super::sweep::Pass;
+use crate::model::SessionId;
+use crate::roster::mail::{FreezeReport, MarkSummary, Progress, Report};
+
+#[derive(Default)]
+pub struct Reports {
+    ready: VecDeque<Report>,
+    /// Frozen sessions that are not yet reported.
+    freezing: Vec<Slot>,
+    syncs: VecDeque<(u64, Pass)>,
+    /// Once the grace is over, the pass that serves what queued during it.
+    grace_swept: Option<Pass>,
+}
+
+impl Reports {
+    pub fn push(&mut self, report: Report) {
+        self.ready.push_back(report);
+    }
+
+    pub fn freeze(&mut self, slot: Slot) {
+        self.freezing.push(slot);
+    }
+
+    pub fn sync_after(&mut self, number: u64, pass: Pass) {
+        self.syncs.push_back((number, pass));
+    }
+
+    pub fn end_grace(&mut self, swept: Pass) {
+        self.grace_swept = Some(swept);
+        self.push(Report::GraceEnded);
+    }
+}
+
+impl Shard {
+    #[inline]
+    pub fn poll_report(&mut self) -> Option<Report> {
+        self.reports.ready.pop_front()
+    }
+
+    pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>) {
+        let progress = sessions.into_iter().map(|it| self.progress(it)).collect();
+        self.reports.push(Report::Surveyed(progress));
+    }
+
+    fn progress(&mut self, session: SessionId) -> Progress {
+        let slot = self.slot(session);
+        let member = &mut self.members[slot];
+        if !member.known {
+            let restated = member.counts.entries - member.counts.stale;
+            member.restated_most = member.restated_most.max(restated);
+        }
+        Progress {
+            session,
+            owes_recall: member.counts.recalled > 0,
+            releases: member.releases,
+            restating: !member.known,
+            restated: member.restated_most as u64 + u64::from(member.known),
+        }
+    }
+
+    /// The marks go first, so that the answer to a
+    /// `Sync` finds the roster up to date.
+    #[inline]
+    pub(super) fn report(&mut self) {
+        if let Some(next) = self.tokens.poll_low() {
+            self.reports.push(Report::TokensLow(next));
+        }
+        if !self.members.changed.is_empty() {
+            let mut changed = std::mem::take(&mut self.members.changed);
+            changed.retain(|&slot| !self.report_on_ended(slot));
+            self.members.changed = changed;
+        }
+        if !self.reports.freezing.is_empty() {
+            let mut freezing = std::mem::take(&mut self.reports.freezing);
+            freezing.retain(|&slot| !self.report_frozen(slot));
+            self.reports.freezing = freezing;
+        }
+        while let Some(&(number, pass)) = self.reports.syncs.front()
+            && self.sweep.has_finished(pass)
+        {
+            self.reports.syncs.pop_front();
+            self.reports.push(Report::Synced(number, self.load()));
+        }
+    }
+
+    /// Reports an ended member's summary or frees its slot, unless that must wait.
+    fn report_on_ended(&mut self, slot: Slot) -> bool {
+        let Member {
+            session,
+            standing,
+            ref counts,
+            ref mut recovery,
+            exact_after,
+            has_frozen_heir,
+            ..
+        } = self.members[slot];
+        let is_swept = !has_frozen_heir && self.sweep.has_finished(exact_after);
+        if standing == Standing::Gone || recovery.forgotten {
+            if is_swept && counts.entries + counts.failed_holds == 0 {
+                self.members.remove(slot);
+            }
+            return is_swept;
+        }
+        // Until the grace is over and its claims are judged, marks may still come in.
+        let is_exact =
+            is_swept && self.reports.grace_swept.is_some_and(|it| self.sweep.has_finished(it));
+        // A loose mark cannot wait for that: the heir that left it may be about to close, and
+        // after a crash nobody would speak of it (R4).
+        if !is_exact && counts.loose == 0 {
+            return false;
+        }
+        let summary = MarkSummary {
+            unclaimed: counts.unclaimed > 0,
+            loose: counts.loose > 0,
+            finished: counts.marks == 0 && !recovery.open && !recovery.reprieve,
+        };
+        if recovery.reported.replace(summary) != Some(summary) {
+            self.reports.push(Report::Marks(session, summary));
+        }
+        is_exact
+    }
+
+    /// Answers `Freeze`, unless holds that the session has given up are still counted.
+    fn report_frozen(&mut self, slot: Slot) -> bool {
+        let member = &self.members[slot];
+        if member.restated && member.counts.stale > 0 {
+            return false;
+        }
+        let (session, dirty, unknown) = (member.session, member.counts.dirty > 0, !member.known);
+        let mut inherited_from = Vec::new();
+        let failures = member.counts.inherited_from();
+        for &from in &failures {
+            // From here on its inherited holds stand for nothing, which the roster knows but the
+            // counts do not. So they go unreported until the heir has been swept away.
+            let failed = &mut self.members[from];
+            (failed.has_frozen_heir, failed.recovery.reported) = (true, None);
+            inherited_from.push(failed.session);
+        }
+        self.members[slot].inherited_from = failures;
+        self.reports.push(Report::Frozen(session, FreezeReport { dirty, unknown, inherited_from }));
+        true
+    }
+}
