@@ -1,14 +1,16 @@
 //! The systems, as processes on the server's core.
 
-use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid, kill_process, waitid};
+use anyhow::{Context, Result, ensure};
+use heirlock_harness::etcd::{Member, member};
+use heirlock_harness::{Process, command, eventually, free_addresses, heirlock, under};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid, waitid};
 use tempfile::TempDir;
 
 use crate::dialect::{Echo, Heirlock, Postgres, Redis};
@@ -41,72 +43,51 @@ impl System {
         }
     }
 
-    fn command(self, port: u16, data: &Path) -> Result<Command> {
-        let (program, words) = match self {
-            Self::Floor => (std::env::current_exe()?, format!("--floor {port}")),
-            Self::Heirlock | Self::HeirlockAsleep => {
-                let spin = if self == Self::Heirlock { "" } else { "--spin 0" };
-                (heirlock()?, format!("serve --listen 127.0.0.1:{port} --state-dir . {spin}"))
+    fn command(self, [address, spare]: [SocketAddr; 2], data: &Path) -> Result<Command> {
+        let (host, port) = (address.ip(), address.port());
+        let command = match self {
+            Self::Floor => command(std::env::current_exe()?, &format!("--floor {port}")),
+            Self::Heirlock => heirlock(&format!("serve --listen {address} --state-dir .")),
+            Self::HeirlockAsleep => {
+                heirlock(&format!("serve --listen {address} --state-dir . --spin 0"))
             }
-            Self::Redis | Self::RedisSafe => (
-                "redis-server".into(),
-                format!("--bind 127.0.0.1 --port {port} --appendonly no --save"),
-            ),
+            Self::Redis | Self::RedisSafe => {
+                let mut redis = command("redis-server", &format!("--bind {host} --port {port}"));
+                redis.args(["--appendonly", "no", "--save", ""]);
+                redis
+            }
             Self::Postgres => {
-                let made = confined(Path::new("initdb"), data, true)
-                    .args(["-U", "compare", "-A", "trust", "-N", "db"])
-                    .output()?;
-                ensure!(
-                    made.status.success(),
-                    "is postgresql installed? {}",
-                    String::from_utf8_lossy(&made.stderr)
-                );
-                (
-                    "postgres".into(),
-                    format!("-D db -h 127.0.0.1 -p {port} -c unix_socket_directories="),
+                let initdb = command("initdb", "-U compare -A trust -N db");
+                Process::run(&mut self.confine(&initdb, data)).succeeds();
+                command(
+                    "postgres",
+                    &format!("-D db -h {host} -p {port} -c unix_socket_directories="),
                 )
             }
             Self::Etcd => {
-                let [clients, peers] =
-                    [port, free_port()?].map(|it| format!("http://127.0.0.1:{it}"));
-                let words = format!(
-                    "--listen-client-urls {clients} --advertise-client-urls {clients} --listen-peer-urls {peers} \
-                     --initial-advertise-peer-urls {peers} --initial-cluster default={peers}"
-                );
-                ("etcd".into(), words)
+                let [client_url, peer_url] = [address, spare].map(|it| format!("http://{it}"));
+                member(&[Member { client_url, peer_url }], 0, "")
             }
         };
-        let mut command = confined(&program, data, self == Self::Postgres);
-        command.args(words.split_whitespace());
-        command.args(matches!(self, Self::Redis | Self::RedisSafe).then_some(""));
-        Ok(command)
+        Ok(self.confine(&command, data))
     }
-}
 
-fn heirlock() -> Result<PathBuf> {
-    Ok(std::env::current_exe()?.with_file_name("heirlock"))
-}
-
-/// On the server's core, and never outliving this process.
-fn confined(program: &Path, directory: &Path, avoids_root: bool) -> Command {
-    let mut command = Command::new("setpriv");
-    if avoids_root && geteuid().is_root() {
-        command.args(["--reuid", "nobody"]);
+    /// On the server's core, and never outliving this process.
+    fn confine(self, command: &Command, directory: &Path) -> Command {
+        let user =
+            if self == Self::Postgres && geteuid().is_root() { "--reuid nobody" } else { "" };
+        let wrapper = format!("setpriv {user} --pdeathsig KILL taskset -c {SERVER_CORE}");
+        let mut command = under(&Vec::from_iter(wrapper.split_whitespace()), command);
+        command.current_dir(directory);
+        command
     }
-    command.args(["--pdeathsig", "KILL", "taskset", "-c", &SERVER_CORE.to_string()]);
-    command.arg(program).current_dir(directory);
-    command
-}
-
-pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
 }
 
 /// It is stopped except [`during`](Self::during) a measurement, so it disturbs no other.
 pub struct Server {
     pub system: System,
     pub address: SocketAddr,
-    child: Child,
+    pub process: Process,
     data: TempDir,
 }
 
@@ -116,49 +97,41 @@ impl Server {
     }
 
     pub fn start_with(system: System, flags: &[&str]) -> Result<Self> {
-        let (port, data) = (free_port()?, TempDir::new()?);
+        let (addresses, data) = (free_addresses(Ipv4Addr::LOCALHOST.into()), TempDir::new()?);
         fs::set_permissions(&data, fs::Permissions::from_mode(0o777))?;
-        let log = File::create(data.path().join("log"))?;
-        let mut command = system.command(port, data.path())?;
-        let child = command.args(flags).stdout(log.try_clone()?).stderr(log).spawn()?;
-        let mut server = Self { system, address: (Ipv4Addr::LOCALHOST, port).into(), child, data };
-
-        let give_up_at = Instant::now() + Duration::from_secs(20);
-        let only_connect = Load::closed((1, 1), Duration::ZERO);
-        // A standby lets no session in.
-        let is_standby = |server: &Self| server.log().is_ok_and(|log| log.contains("standing by"));
-        while let Err(error) = server.drive(only_connect)
-            && !is_standby(&server)
-        {
-            if server.child.try_wait()?.is_some() || Instant::now() > give_up_at {
-                bail!(
-                    "{} did not start ({error}); the peers are Debian's redis-server, postgresql and \
-                     etcd-server. Its log:\n{}",
-                    system.name(),
-                    server.log()?
-                );
+        let process = Process::spawn(system.command(addresses, data.path())?.args(flags));
+        let mut server = Self { system, address: addresses[0], process, data };
+        eventually(|| {
+            if server.process.status().is_some() {
+                panic!("{} did not start: {:#?}", system.name(), server.process.wait());
             }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        server.signal(Signal::STOP)?;
+            match server.drive(Load::closed((1, 1), Duration::ZERO)) {
+                // A standby lets no session in.
+                Err(error) if !server.process.read_stderr().contains("standing by") => {
+                    Err(format!("{}: {error}", system.name()))
+                }
+                _ => Ok(()),
+            }
+        });
+        server.process.signal(Signal::STOP);
         Ok(server)
     }
 
     pub fn during<T>(&self, measure: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.signal(Signal::CONT)?;
+        self.process.signal(Signal::CONT);
         let outcome = measure().context(self.system.name());
         if self.system == System::Postgres {
             // Its processes, one for each connection, would exit during the next measurement.
             std::thread::sleep(Duration::from_millis(250));
         }
-        self.signal(Signal::STOP)?;
+        self.process.signal(Signal::STOP);
         outcome
     }
 
-    pub fn idle(&self, time: Duration) -> Result<()> {
-        self.signal(Signal::CONT)?;
+    pub fn idle(&self, time: Duration) {
+        self.process.signal(Signal::CONT);
         std::thread::sleep(time);
-        self.signal(Signal::STOP)
+        self.process.signal(Signal::STOP);
     }
 
     pub fn measure(&self, load: Load) -> Result<Outcome> {
@@ -166,26 +139,16 @@ impl Server {
     }
 
     /// A command of `heirlock` that prints JSON. It inherits the generator's core.
-    pub fn command(&self, name: &str) -> Result<Command> {
-        let mut command = Command::new(heirlock()?);
-        command.args([name, "--json", "--server", &self.address.to_string()]);
-        Ok(command)
+    pub fn command(&self, words: &str) -> Command {
+        heirlock(&format!("{words} --json --server {}", self.address))
     }
 
     /// The report of `heirlock bench`.
     pub fn bench(&self, flags: &str) -> Result<serde_json::Value> {
-        let mut command = self.command("bench")?;
-        let output = self.during(|| Ok(command.args(flags.split_whitespace()).output()?))?;
+        let mut command = self.command(&format!("bench {flags}"));
+        let output = self.during(|| Ok(command.output()?))?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(serde_json::from_slice(&output.stdout)?)
-    }
-
-    pub fn id(&self) -> u32 {
-        self.child.id()
-    }
-
-    pub fn log(&self) -> Result<String> {
-        Ok(fs::read_to_string(self.data.path().join("log"))?)
     }
 
     pub fn record(&self) -> Result<Vec<u8>> {
@@ -193,7 +156,7 @@ impl Server {
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
-        let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.id()))?;
+        let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.process.id()))?;
         let kibibytes = rollup.split_whitespace().skip_while(|&word| word != "Rss:").nth(1);
         Ok(kibibytes.context("no Rss")?.parse::<f64>()? * 1024.0)
     }
@@ -213,22 +176,19 @@ impl Server {
     /// It is reaped only when it is dropped, so its id stays its own.
     pub fn await_exit(&self) -> Result<()> {
         waitid(
-            WaitId::Pid(Pid::from_child(&self.child)),
+            WaitId::Pid(Pid::from_raw(self.process.id() as i32).context("it has no id")?),
             WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
         )?;
         Ok(())
     }
-
-    pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.child), signal)?)
-    }
 }
 
 impl Drop for Server {
+    /// PostgreSQL has children and shared memory to clear away.
     fn drop(&mut self) {
-        // PostgreSQL has children and shared memory to clear away.
-        let signal = if self.system == System::Postgres { Signal::QUIT } else { Signal::KILL };
-        let _ = self.signal(signal).and(self.signal(Signal::CONT));
-        let _ = self.child.wait();
+        if self.system == System::Postgres && self.process.status().is_none() {
+            self.process.signal(Signal::QUIT);
+            self.process.end_with(Signal::CONT);
+        }
     }
 }

@@ -24,7 +24,8 @@ pub fn run(args: &Args) -> Result<()> {
             System::Heirlock,
             &["--etcd", &url, "--etcd-lease", &lease, "--etcd-prefix", prefix],
         )?;
-        server.signal(Signal::CONT).and(Ok(server))
+        server.process.signal(Signal::CONT);
+        anyhow::Ok(server)
     };
     let on_file = Server::start(System::Heirlock)?;
     let load = Load::closed((4, 64), args.time);
@@ -65,7 +66,7 @@ fn gap([active, standby]: &[Server; 2], signal: Signal) -> Result<Duration> {
     std::thread::sleep(ETCD_LEASE.mul_f64(fastrand::f64() / 4.0));
 
     let signalled_at = Instant::now();
-    active.signal(signal)?;
+    active.process.signal(signal);
     active.await_exit()?;
     connection.acquire(LockId::pair(1, 0), Mode::Exclusive)?;
     await_event(&mut connection, is_grant)?;

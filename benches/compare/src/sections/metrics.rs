@@ -1,24 +1,25 @@
 //! What scraping the metrics costs a shard.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use heirlock_harness::free_addresses;
 
 use crate::Args;
 use crate::drive::Load;
 use crate::rounds::Target::{AtLeast, AtMost};
 use crate::rounds::{interleave, targets};
-use crate::server::{Server, System, free_port};
+use crate::server::{Server, System};
 
 const SCRAPES_PER_SECOND: u32 = 10;
 const SCRAPES_TIMED: u32 = 500;
 
 pub fn run(args: &Args) -> Result<()> {
-    let address = format!("127.0.0.1:{}", free_port()?);
+    let [address] = free_addresses(Ipv4Addr::LOCALHOST.into()).map(|it| it.to_string());
     let server = Server::start_with(System::Heirlock, &["--metrics-listen", &address])?;
     let rate = |is_scraped: bool| {
         let is_over = AtomicBool::new(!is_scraped);
@@ -64,7 +65,7 @@ fn scrape(address: &str) -> Result<()> {
 
 fn shard_seconds(server: &Server) -> Result<f64> {
     let mut threads =
-        fs::read_dir(format!("/proc/{}/task", server.id()))?.flatten().map(|it| it.path());
+        fs::read_dir(format!("/proc/{}/task", server.process.id()))?.flatten().map(|it| it.path());
     let shard = threads.find(|it| fs::read(it.join("comm")).is_ok_and(|name| name == b"shard-0\n"));
     let figures = fs::read_to_string(shard.context("there is no shard")?.join("schedstat"))?;
     Ok(figures.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)

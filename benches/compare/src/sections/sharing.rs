@@ -25,7 +25,7 @@ pub fn run() -> Result<()> {
         let before = snapshot(&server)?;
         match shard {
             Some(shard) => server.during(|| load(&mut connection, shard))?,
-            None => server.idle(Duration::from_millis(200))?,
+            None => server.idle(Duration::from_millis(200)),
         }
         let after = snapshot(&server)?;
         let changed = after.into_iter().filter(|(address, line)| before.get(address) != Some(line));
@@ -68,9 +68,9 @@ fn load(connection: &mut Connection, shard: usize) -> Result<()> {
 
 /// The lines of its private, writable memory, by address.
 fn snapshot(server: &Server) -> Result<BTreeMap<u64, Vec<u8>>> {
-    let memory = File::open(format!("/proc/{}/mem", server.id()))?;
+    let memory = File::open(format!("/proc/{}/mem", server.process.id()))?;
     let mut lines = BTreeMap::new();
-    let maps = fs::read_to_string(format!("/proc/{}/maps", server.id()))?;
+    let maps = fs::read_to_string(format!("/proc/{}/maps", server.process.id()))?;
     for mapping in maps.lines().filter_map(|line| Some(line.split_once(" rw-p ")?.0)) {
         let (start, end) = mapping.split_once('-').context("an unreadable mapping")?;
         let (start, end) = (u64::from_str_radix(start, 16)?, u64::from_str_radix(end, 16)?);

@@ -41,8 +41,8 @@ fn longest_turn(ordeal: Ordeal) -> Result<f64> {
         Server::start_with(System::Heirlock, &["--log-level", "debug", "--log-format", "json"])?;
     ordeal(&server)?;
     // The log has a thread of its own.
-    server.idle(Duration::from_millis(100))?;
-    let log = server.log()?;
+    server.idle(Duration::from_millis(100));
+    let log = server.process.read_stderr();
     let lines = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let longest = lines.filter_map(|line| line["cpu_us"].as_u64()).max();
     Ok(longest.context("no turn was logged")? as f64 / 1e3)
@@ -51,7 +51,7 @@ fn longest_turn(ordeal: Ordeal) -> Result<f64> {
 fn list(server: &Server, locks: usize) -> Result<()> {
     let mut ballast = Ballast::<Heirlock>::open(server.address)?;
     ballast.hold(locks)?;
-    let mut listing = server.command("locks")?.stdout(Stdio::piped()).spawn()?;
+    let mut listing = server.command("locks").stdout(Stdio::piped()).spawn()?;
     let rows = BufReader::new(listing.stdout.take().expect("it is piped")).lines().count();
     ensure!(listing.wait()?.success() && rows == locks, "{rows} of {locks} locks were listed");
     Ok(())

@@ -1,15 +1,14 @@
 //! The faults. Each lasts until the cluster has shown its answer, and is then undone.
 
-use std::fmt;
+use std::{fmt, thread};
 
 use fastrand::Rng;
-use heirlock_soak::wait::Waiter;
 use rustix::process::Signal;
 
-use crate::client::{CLIENTS, LEASE, node_of};
-use crate::cluster::Cluster;
-use crate::etcd::MEMBERS;
-use crate::servers::{ACTIVE_KEY, ETCD_LEASE, Term};
+use super::client::{CLIENTS, LEASE, node_of};
+use super::etcd::MEMBERS;
+use super::servers::{ACTIVE_KEY, ETCD_LEASE, Term};
+use super::{Cluster, cache};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -27,6 +26,7 @@ enum Kind {
     Revoke,
     /// The server cannot hear of it, so it serves on beside its successor.
     RevokeUnheard,
+    KillWithCacheNode,
 }
 
 /// What every run starts with.
@@ -52,12 +52,16 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// A run's faults, without end.
-    pub fn draw(mut rng: Rng) -> impl Iterator<Item = Self> {
+    /// This many drawn faults, and last the cache node's.
+    pub fn schedule(mut rng: Rng, count: usize) -> Vec<Self> {
         let (mut first, all) = (FIRST, [&FIRST[..], &VARIANTS].concat());
         rng.shuffle(&mut first);
-        (0..).map(move |number| {
-            let kind = first.get(number).copied().unwrap_or_else(|| all[rng.usize(..all.len())]);
+        let draw = |number| {
+            let kind = match first.get(number) {
+                _ if number == count => Kind::KillWithCacheNode,
+                Some(&kind) => kind,
+                None => all[rng.usize(..all.len())],
+            };
             let splits = matches!(kind, Kind::CutFromClients | Kind::RevokeUnheard);
             let mut cut_off = Vec::from_iter(0..CLIENTS);
             rng.shuffle(&mut cut_off);
@@ -65,19 +69,15 @@ impl Fault {
             let mut members = std::array::from_fn(|member| member);
             rng.shuffle(&mut members);
             Self { kind, cut_off, members }
-        })
+        };
+        (0..=count).map(draw).collect()
     }
 
     pub fn breaks_quorum(&self) -> bool {
         matches!(self.kind, Kind::StallEtcd { .. })
     }
 
-    pub fn inflict(
-        &self,
-        cluster: &mut Cluster,
-        term: Term,
-        waiter: &Waiter,
-    ) -> anyhow::Result<()> {
+    pub fn inflict(&self, cluster: &mut Cluster, term: Term) {
         let Cluster { load, servers, etcd, network } = cluster;
         let (active, standby) = (term.server, 1 - term.server);
         let hosts: Vec<_> = self.cut_off.iter().map(|&it| load.hosts[it].clone()).collect();
@@ -85,63 +85,64 @@ impl Fault {
         match self.kind {
             Kind::Kill | Kind::Terminate => {
                 match self.kind {
-                    Kind::Kill => servers.daemons[active].kill()?,
-                    _ => servers.daemons[active].terminate(waiter)?,
+                    Kind::Kill => servers.daemons[active].kill(),
+                    _ => servers.daemons[active].terminate(),
                 }
-                servers.await_successor(term, waiter)?;
-                load.await_grants(&[], waiter)?;
+                servers.await_successor(term);
+                load.await_grants(&[]);
                 servers.daemons[active].restart()
             }
             Kind::Stop => {
-                servers.daemons[active].signal(Signal::STOP)?;
-                servers.await_successor(term, waiter)?;
-                load.await_grants(&[], waiter)?;
+                servers.daemons[active].signal(Signal::STOP);
+                servers.await_successor(term);
+                load.await_grants(&[]);
                 servers.daemons[active].signal(Signal::CONT)
             }
             Kind::CutFromEtcd => {
-                network.cut(&servers.hosts[active], &etcd.hosts)?;
-                servers.await_successor(term, waiter)?;
-                load.await_grants(&[], waiter)?;
+                network.cut(&servers.hosts[active], &etcd.hosts);
+                servers.await_successor(term);
+                load.await_grants(&[]);
                 network.heal()
             }
             Kind::CutFromClients => {
-                network.cut(&servers.hosts[active], &hosts)?;
-                servers.await_failure(term, &nodes, waiter)?;
-                load.await_grants(&self.cut_off, waiter)?;
+                network.cut(&servers.hosts[active], &hosts);
+                servers.await_failure(term, &nodes);
+                load.await_grants(&self.cut_off);
                 network.heal()
             }
             Kind::KillMember { leader } => {
-                let leading = etcd.await_leader(waiter)?;
+                let leading = etcd.await_leader();
                 let victim = self.members.iter().find(|&&it| (it == leading) == leader);
                 let victim = &mut etcd.members[*victim.expect("there are three")];
-                victim.kill()?;
+                victim.kill();
                 // Any sooner, and the server could be living on its last renewal.
-                waiter.sleep(ETCD_LEASE)?;
-                load.await_grants(&[], waiter)?;
+                thread::sleep(ETCD_LEASE);
+                load.await_grants(&[]);
                 victim.restart()
             }
             Kind::StallEtcd { members } => {
                 let victims = &self.members[..members];
-                victims.iter().try_for_each(|&it| etcd.members[it].signal(Signal::STOP))?;
-                load.await_jeopardy(waiter)?;
+                victims.iter().for_each(|&it| etcd.members[it].signal(Signal::STOP));
+                load.await_jeopardy();
                 // Longer than any server would wait for a session, if it counted this time.
-                waiter.sleep(LEASE + ETCD_LEASE)?;
-                victims.iter().try_for_each(|&it| etcd.members[it].signal(Signal::CONT))
+                thread::sleep(LEASE + ETCD_LEASE);
+                victims.iter().for_each(|&it| etcd.members[it].signal(Signal::CONT))
             }
             Kind::Revoke => {
-                etcd.revoke(etcd.lease_of(ACTIVE_KEY, waiter)?, waiter)?;
-                servers.await_new_term(term, waiter)
+                etcd.revoke(etcd.lease_of(ACTIVE_KEY));
+                servers.await_new_term(term)
             }
             Kind::RevokeUnheard => {
-                let lease = etcd.lease_of(ACTIVE_KEY, waiter)?;
+                let lease = etcd.lease_of(ACTIVE_KEY);
                 // These trust the deposed server to the last, and the successor must outwait them.
-                network.cut(&servers.hosts[standby], &hosts)?;
-                network.cut(&servers.hosts[active], &etcd.hosts)?;
-                etcd.revoke(lease, waiter)?;
-                servers.await_failure(servers.await_successor(term, waiter)?, &nodes, waiter)?;
-                load.await_grants(&self.cut_off, waiter)?;
+                network.cut(&servers.hosts[standby], &hosts);
+                network.cut(&servers.hosts[active], &etcd.hosts);
+                etcd.revoke(lease);
+                servers.await_failure(servers.await_successor(term), &nodes);
+                load.await_grants(&self.cut_off);
                 network.heal()
             }
+            Kind::KillWithCacheNode => cache::kill_with_server(servers, network),
         }
     }
 }
@@ -161,6 +162,9 @@ impl fmt::Display for Fault {
             Kind::Revoke => write!(f, "revoke the etcd lease"),
             Kind::RevokeUnheard => {
                 write!(f, "revoke the etcd lease behind a partition, with clients {clients:?}")
+            }
+            Kind::KillWithCacheNode => {
+                write!(f, "kill a cache node and the active server together")
             }
         }
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use fastrand::Rng;
 use heirlock::{Backup, Config, Connection, Event as Answer, LockId, Release, Token};
 
-use crate::history::{self, Event, Mode, Time, now};
+use super::history::{self, Event, Mode, Time, now};
 
 pub const CLIENTS: usize = 6;
 pub const LEASE: Duration = Duration::from_secs(2);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 
-use crate::history::{Entry, Episode, Event, Mode, Time};
+use super::history::{Entry, Episode, Event, Mode, Time};
 
 #[cfg(test)]
 mod tests;

@@ -1,14 +1,13 @@
 //! The faults. None may cost an acknowledged write, so none strikes two nodes.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, thread};
 
 use fastrand::Rng;
-use heirlock_soak::daemon::Daemon;
-use heirlock_soak::wait::Waiter;
 use rustix::process::Signal;
 
-use crate::cluster::{Cluster, NODES, SHARDS_VARIABLE};
+use super::cluster::{Cluster, NODES, SHARDS_VARIABLE};
+use crate::daemon::Daemon;
 
 /// Steps in order, each after its pause. They leave every process running.
 pub struct Fault(Vec<(Duration, Action, Target)>);
@@ -63,23 +62,25 @@ impl Fault {
         Self(steps)
     }
 
-    pub fn inflict(&self, cluster: &mut Cluster, waiter: &Waiter) -> anyhow::Result<()> {
+    pub fn inflict(&self, cluster: &mut Cluster) {
         for &(pause, action, target) in &self.0 {
-            waiter.sleep(pause)?;
+            thread::sleep(pause);
             let daemon: &mut Daemon = match target {
                 Target::Server => &mut cluster.server,
                 Target::Node(index) => &mut cluster.nodes[index],
             };
             match action {
                 Action::Kill => daemon.kill(),
-                Action::Terminate => daemon.terminate(waiter),
+                Action::Terminate => daemon.terminate(),
                 Action::Start => daemon.restart(),
-                Action::StartSharded(shards) => daemon.restart_with(SHARDS_VARIABLE, shards),
+                Action::StartSharded(shards) => {
+                    daemon.command.env(SHARDS_VARIABLE, shards.to_string());
+                    daemon.restart();
+                }
                 Action::Stop => daemon.signal(Signal::STOP),
                 Action::Resume => daemon.signal(Signal::CONT),
-            }?;
+            }
         }
-        Ok(())
     }
 }
 

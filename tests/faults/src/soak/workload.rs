@@ -7,14 +7,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+use std::{panic, process};
 
 use anyhow::{Context, bail};
 use fastrand::Rng;
-use heirlock_soak::wait::{PATIENCE, POLL_INTERVAL, Waiter};
+use heirlock_harness::nbd::{Answer, Nbd};
+use heirlock_harness::{patience, wait_until};
 
-use crate::cluster::NODES;
-use crate::ledger::{Ledger, SECTOR_BYTES, Sectors};
-use crate::nbd::{Answer, Nbd};
+use super::cluster::NODES;
+use super::ledger::{Ledger, SECTOR_BYTES, Sectors};
 
 const STRIPE_SECTORS: usize = (64 << 10) / SECTOR_BYTES;
 const STRIPES: usize = 48;
@@ -30,30 +31,34 @@ const ESHUTDOWN: u32 = 108;
 pub struct Workload {
     addresses: [SocketAddr; NODES],
     ledger: Mutex<Ledger>,
-    waiter: Waiter,
     stopping: AtomicBool,
     writes: [AtomicU64; NODES],
     reads: AtomicU64,
 }
 
 impl Workload {
-    pub fn new(addresses: [SocketAddr; NODES], waiter: Waiter) -> Arc<Self> {
+    pub fn new(addresses: [SocketAddr; NODES]) -> Arc<Self> {
         let (stopping, writes, reads) = Default::default();
         let ledger = Mutex::new(Ledger::new(SECTORS));
-        Arc::new(Self { addresses, ledger, waiter, stopping, writes, reads })
+        Arc::new(Self { addresses, ledger, stopping, writes, reads })
     }
 
     pub fn start_clients(self: &Arc<Self>, rng: &mut Rng) -> Vec<JoinHandle<()>> {
         let start = |client| {
-            let (node, rng) = (client % NODES, rng.fork());
-            self.spawn(node, move |workload| workload.run_client(node, rng))
+            let (workload, node, rng) = (self.clone(), client % NODES, rng.fork());
+            let work = move || {
+                let outcome = workload.run_client(node, rng);
+                outcome.unwrap_or_else(|error| panic!("through node {}: {error:#}", node + 1));
+            };
+            // A client's failure ends the whole run at once.
+            thread::spawn(|| panic::catch_unwind(work).unwrap_or_else(|_| process::exit(1)))
         };
         (0..NODES * CLIENTS_PER_NODE).map(start).collect()
     }
 
-    pub fn stop_clients(&self, clients: &[JoinHandle<()>]) -> anyhow::Result<()> {
+    pub fn stop_clients(&self, clients: &[JoinHandle<()>]) {
         self.stopping.store(true, Relaxed);
-        self.waiter.until("the clients to finish", || Ok(clients.iter().all(|it| it.is_finished())))
+        wait_until("the clients to finish", || clients.iter().all(|it| it.is_finished()));
     }
 
     /// Acknowledged writes, by node.
@@ -66,20 +71,18 @@ impl Workload {
     }
 
     /// Waits until every node has acknowledged `count` more writes.
-    pub fn await_writes(&self, count: u64) -> anyhow::Result<()> {
+    pub fn await_writes(&self, count: u64) {
         let goals = self.writes().map(|done| done + count);
-        self.waiter.until("writes through every node", || {
-            Ok(self.writes().iter().zip(&goals).all(|(done, goal)| done >= goal))
-        })
+        wait_until("writes through every node", || {
+            self.writes().iter().zip(&goals).all(|(done, goal)| done >= goal)
+        });
     }
 
     /// Checks the whole volume through one node.
-    pub fn sweep(self: &Arc<Self>, node: usize) -> anyhow::Result<()> {
-        let sweep = self.spawn(node, move |workload| {
-            let mut nbd = Nbd::connect(workload.addresses[node], PATIENCE)?;
-            workload.read(&mut nbd, 0..SECTORS)?.context("the node left during a sweep")
-        });
-        self.waiter.until("a read of the whole volume", || Ok(sweep.is_finished()))
+    pub fn sweep(&self, node: usize) {
+        let read = self.read(&mut Nbd::connect(self.addresses[node]).unwrap(), 0..SECTORS);
+        let swept = read.and_then(|read| read.context("it left during a sweep"));
+        swept.unwrap_or_else(|error| panic!("through node {}: {error:#}", node + 1));
     }
 
     pub fn check_image(&self, image: &[u8]) -> anyhow::Result<()> {
@@ -87,29 +90,15 @@ impl Workload {
         ledger.check(ledger.begin_read(0..SECTORS), image)
     }
 
-    /// In a thread, so that a request that hangs cannot hold up Ctrl-C.
-    fn spawn(
-        self: &Arc<Self>,
-        node: usize,
-        work: impl FnOnce(&Self) -> anyhow::Result<()> + Send + 'static,
-    ) -> JoinHandle<()> {
-        let workload = self.clone();
-        thread::spawn(move || {
-            if let Err(error) = work(&workload) {
-                workload.waiter.fail(error.context(format!("through node {}", node + 1)));
-            }
-        })
-    }
-
     fn run_client(&self, node: usize, mut rng: Rng) -> anyhow::Result<()> {
         while !self.stopping.load(Relaxed) {
-            if let Ok(mut nbd) = Nbd::connect(self.addresses[node], PATIENCE) {
+            if let Ok(mut nbd) = Nbd::connect(self.addresses[node]) {
                 while !self.stopping.load(Relaxed) && self.step(node, &mut nbd, &mut rng)?.is_some()
                 {
                     thread::sleep(PAUSE_MAX.mul_f32(rng.f32()));
                 }
             }
-            thread::sleep(POLL_INTERVAL);
+            thread::sleep(PAUSE_MAX);
         }
         Ok(())
     }
@@ -171,7 +160,7 @@ fn judge<T>(outcome: io::Result<Answer<T>>) -> anyhow::Result<Option<T>> {
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
                 Ok(None)
             }
-            ErrorKind::WouldBlock => bail!("no answer in {PATIENCE:?}"),
+            ErrorKind::WouldBlock => bail!("no answer in {:?}", patience()),
             _ => bail!(error),
         },
     }
