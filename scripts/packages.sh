@@ -1,4 +1,4 @@
-# Installs the Debian packages that a script needs.
+# What the scripts share: failing, showing a step, and installing Debian packages.
 # shellcheck shell=bash
 
 fail() {
