@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use heirlock_harness::nbd::{Nbd, READ};
-use heirlock_harness::{LONG_LEASE, eventually, short_lease};
+use heirlock_harness::{LONG_LEASE, short_lease, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
@@ -117,7 +117,7 @@ fn the_late_flush_of_a_stopped_node_changes_nothing() {
     let (shut, before) = (gate.lock(), arrivals.load(SeqCst));
     let mut reader = Nbd::connect(cluster.address(C)).unwrap();
     reader.send(READ, 0, 1, &[]).unwrap();
-    eventually(|| (arrivals.load(SeqCst) > before).then_some(()).ok_or("no flush".into()));
+    wait_until("a flush", || arrivals.load(SeqCst) > before);
     cluster.node(A).signal(Signal::STOP);
     assert_eq!(reader.reply(1).unwrap(), Ok(vec![0xa1]));
     cluster.qemu_io(C, READS).succeeds();
@@ -126,8 +126,7 @@ fn the_late_flush_of_a_stopped_node_changes_nothing() {
 
     drop(shut);
     cluster.node(A).signal(Signal::CONT);
-    let store = cluster.store.as_ref().unwrap();
-    eventually(|| store.read_stderr().contains("fenced").then_some(()).ok_or("no refusal".into()));
+    cluster.store.as_ref().unwrap().await_log("fenced", 1);
     cluster.qemu_io(A, "read -P 0xc1 0 64k; read -P 0xa1 64k 64k").succeeds();
     assert!(cluster.stored() == stored);
 }

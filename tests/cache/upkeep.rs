@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::time::Duration;
 
 use heirlock_harness::nbd::{Nbd, READ, WRITE};
-use heirlock_harness::{LONG_LEASE, eventually, short_lease};
+use heirlock_harness::{LONG_LEASE, short_lease, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -68,7 +68,7 @@ fn a_small_cache_stays_small_and_the_background_flush_empties_it() {
         let peak = cluster.node(node).memory_bytes("VmHWM");
         assert!(peak < BYTES / 2, "node {node} has used {peak} bytes");
     }
-    eventually(|| (cluster.stored() == vec![9; BYTES]).then_some(()).ok_or("not flushed".into()));
+    wait_until("the flush", || cluster.stored() == vec![9; BYTES]);
 }
 
 /// Asserts that a read has no answer for a while, and has one after `mend`.

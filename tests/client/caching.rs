@@ -92,6 +92,7 @@ fn a_cached_lock_costs_no_allocation() {
     let client = client(&server);
     drop(take(&client, LOCK, EX));
     let before = ALLOCATIONS.get();
+    assert!(before > 0, "nothing is counted");
     for mode in [EX, PR, EX] {
         drop(client.lock(LOCK, mode).wait().unwrap());
     }

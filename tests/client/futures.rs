@@ -1,5 +1,6 @@
 //! The futures as futures: on an executor, and dropped half way.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -26,14 +27,21 @@ impl Wake for Requeue {
 }
 
 #[test]
-fn many_tasks_share_one_thread() {
+fn many_tasks_on_one_thread_exclude_each_other() {
     const TASKS: usize = 200;
+    const ROUNDS: usize = 21;
+    const LOCKS: usize = 7;
     let server = server();
     let clients = [client(&server), client(&server)];
+    let counts: [Cell<usize>; LOCKS] = Default::default();
     let task = async |number: usize| {
-        for round in 0..20 {
-            let lock = clients[number % 2].lock(((number + round) % 7) as u64, EX);
-            lock.await.unwrap().release().await.unwrap();
+        for lock in (number..number + ROUNDS).map(|it| it % LOCKS) {
+            let guard = clients[number % 2].lock(lock as u64, EX).await.unwrap();
+            // A second holder in between would lose an increment.
+            let count = counts[lock].get();
+            tokio::task::yield_now().await;
+            counts[lock].set(count + 1);
+            guard.release().await.unwrap();
         }
     };
     let mut tasks: Vec<_> = (0..TASKS).map(|number| Some(Box::pin(task(number)))).collect();
@@ -44,6 +52,7 @@ fn many_tasks_share_one_thread() {
         let waker = Waker::from(Arc::new(Requeue(number, sender.clone())));
         tasks[number].take_if(|it| it.as_mut().poll(&mut Context::from_waker(&waker)).is_ready());
     }
+    assert_eq!(counts.each_ref().map(Cell::get), [TASKS * ROUNDS / LOCKS; LOCKS]);
 }
 
 #[test]

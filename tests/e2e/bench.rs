@@ -6,19 +6,21 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use heirlock_harness::{Process, Server, assert_fits, eventually, scaled, short_lease};
+use heirlock_harness::{LONG_LEASE, Process, Server, assert_fits, scaled, short_lease, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
 /// Starts a run that will not end by itself, and waits until it has completed some pairs.
-fn start_endless(server: &Server, flags: &str) -> Process {
+fn start_endless(server: &Server, held: usize, lease: Duration) -> Process {
+    let flags = format!("--held {held} --lease {}ms", lease.as_millis());
     let words = format!("bench --json --connections 1 --depth 1 --duration 1h {flags}");
     let bench = Process::spawn(&mut server.command(&words));
     // With one request in flight, a lock that has come and gone is a pair.
     let mut seen = HashSet::new();
-    eventually(|| {
-        seen.extend(server.rows("locks")[0]["lock"].as_str().map(String::from));
-        if seen.len() > 1 { Ok(()) } else { Err(format!("the only locks were {seen:?}")) }
+    wait_until("a pair", || {
+        let rows = server.rows("locks");
+        seen.extend(rows.as_array().unwrap().iter().map(|row| row["lock"].to_string()));
+        seen.len() > held + 1
     });
     bench
 }
@@ -108,20 +110,13 @@ fn loads_that_cannot_be_made_are_bad_usage() {
 }
 
 #[test]
-fn held_locks_are_held_and_ctrl_c_gives_them_back() {
+fn ctrl_c_reports_what_was_measured_and_gives_the_held_locks_back() {
     let server = Server::start("");
-    let words = "bench --lease 60s --connections 1 --depth 1 --held 1000 --duration 1h";
-    let mut bench = Process::spawn(&mut server.command(words));
+    let mut bench = start_endless(&server, 1000, LONG_LEASE);
     server.await_status(json!({"sessions": 2, "locks": 1001}));
-    assert!(bench.end_with(Signal::INT).status.code().is_some(), "the signal killed it");
+    let report = bench.end_with(Signal::INT).succeeds().rows();
+    assert_fits(&report, json!([{"errors": 0, "held": 1000}]));
     assert_fits(&server.rows("status"), json!([{"sessions": 0, "locks": 0, "marks": 0}]));
-}
-
-#[test]
-fn ctrl_c_reports_what_was_measured() {
-    let server = Server::start("");
-    let outcome = start_endless(&server, "--lease 60s").end_with(Signal::INT).succeeds();
-    assert_fits(&outcome.rows(), json!([{"errors": 0}]));
 }
 
 #[test]
@@ -132,13 +127,14 @@ fn refusals_are_errors() {
 
     let duration = scaled(Duration::from_secs(1)).as_millis();
     let words = format!("bench --json --lease 60s --duration {duration}ms");
-    assert_ne!(server.run(&words).fails(1, "refused with limit").rows()[0]["errors"], 0);
+    let report = server.run(&words).fails(1, "refused with limit").rows();
+    assert!(report[0]["errors"].as_u64() > Some(0), "{report}");
 }
 
 #[test]
 fn a_run_ends_when_its_server_does() {
     let mut server = Server::start("");
-    let mut bench = start_endless(&server, &format!("--lease {}ms", short_lease().as_millis()));
+    let mut bench = start_endless(&server, 0, short_lease());
     server.process.end_with(Signal::KILL);
     bench.wait().fails(1, "has not answered");
 }

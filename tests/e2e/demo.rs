@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use heirlock_harness::{Process, eventually, heirlock};
+use heirlock_harness::{Process, heirlock, wait_until};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -44,7 +44,10 @@ fn it_tells_both_stories_in_order_and_cleans_up() {
         assert!(rest.any(|line| line.contains(step)), "no {step:?} in its place: {lines:#?}");
     }
     assert_eq!(lines.iter().filter(|line| line.contains("its request is queued")).count(), 2);
-    assert!(!lines.iter().any(|line| line.contains("longest turn")), "{lines:#?}");
+    // The server has a part in both stories, and speaks of nothing but the nodes.
+    let server = Vec::from_iter(lines.iter().filter_map(|it| Some(it.split_once(" server  ")?.1)));
+    assert_eq!(server.iter().filter(|&&it| it == "node A: recovery opened").count(), 2);
+    assert!(server.iter().all(|it| it.starts_with("node ")), "{server:#?}");
     assert_nothing_is_left(scratch.path());
 }
 
@@ -55,9 +58,7 @@ fn it_cleans_up_after_ctrl_c_and_other_signals() {
     {
         let scratch = TempDir::new().unwrap();
         let mut demo = start(scratch.path());
-        eventually(|| {
-            (processes_within(scratch.path()) >= children).then_some(()).ok_or("too few".into())
-        });
+        wait_until("its children", || processes_within(scratch.path()) >= children);
         demo.end_with(signal).fails(1, "interrupted");
         assert_nothing_is_left(scratch.path());
     }

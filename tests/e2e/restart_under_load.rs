@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use heirlock::{Config, Connection, Event, LockId, Mode, Release};
-use heirlock_harness::{LONG_LEASE, Server, eventually, patience};
+use heirlock_harness::{LONG_LEASE, Server, patience, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -68,7 +68,7 @@ fn no_hold_is_lost_and_no_token_repeated() {
     let (url, shared) = (server.url.clone(), Shared::default());
     let await_grants = || {
         let goal = shared.grants.load(SeqCst) + GRANTS_BETWEEN_RESTARTS;
-        eventually(|| (shared.grants.load(SeqCst) >= goal).then_some(()).ok_or("no grants".into()));
+        wait_until("grants", || shared.grants.load(SeqCst) >= goal);
     };
     let (connections, kept): (Vec<_>, Vec<_>) = thread::scope(|scope| {
         let (url, shared) = (&url, &shared);

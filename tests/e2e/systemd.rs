@@ -38,7 +38,8 @@ fn it_says_when_it_is_ready_and_when_it_stops() {
 fn one_that_cannot_start_is_never_ready() {
     let directory = TempDir::new().unwrap();
     let socket = UnixDatagram::bind(directory.path().join("notify")).unwrap();
-    serve(directory.path(), "--shards 0").wait().fails(2, "shards");
+    // Unlike bad usage, this shows only once the server is starting its threads.
+    serve(directory.path(), "--cores 60000").wait().fails(1, "--cores");
     socket.set_nonblocking(true).unwrap();
     assert!(socket.recv(&mut [0; 256]).is_err());
 }

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use heirlock_harness::{
-    Etcd, Listeners, Server, assert_fits, eventually, own_host, short_lease, token,
+    Etcd, Listeners, Server, assert_fits, own_host, short_lease, token, wait_until,
 };
 use rustix::process::Signal;
 use serde_json::json;
@@ -73,11 +73,7 @@ fn a_server_steps_down_when_its_key_is_deleted_under_a_live_lease() {
     let server = etcd.server_with_lease("2s", "");
     let before = server.await_roles(&["active"]);
     etcd.control("del /heirlock/active").succeeds();
-    eventually(|| {
-        (server.await_roles(&["active"])["epoch"] != before["epoch"])
-            .then_some(())
-            .ok_or("the same epoch".into())
-    });
+    wait_until("a new epoch", || server.await_roles(&["active"])["epoch"] != before["epoch"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use heirlock::internals::wire::{Ask, ControlRequest, Hello, Opcode, Role, Route, ShardRequest};
 use heirlock::{LockId, Mode};
-use heirlock_harness::{Raw, Server, eventually};
+use heirlock_harness::{Raw, Server, eventually, wait_until};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::json;
 
@@ -99,5 +99,5 @@ fn out_of_descriptors_it_refuses_clearly_and_still_writes_its_record() {
     backup.claim(&primary, "data");
 
     drop(hogs);
-    eventually(|| server.run("status").status.success().then_some(()).ok_or("refused".into()));
+    wait_until("room", || server.run("status").status.success());
 }

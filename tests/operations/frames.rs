@@ -56,8 +56,8 @@ fn a_short_frame_is_never_acted_on() {
         server.shell("").acquire("meanwhile", "ex");
         for raw in [&mut stranger, &mut shard] {
             raw.stream.shutdown(Shutdown::Write).unwrap();
+            raw.expect_end();
         }
-        shard.expect_end();
     });
 }
 

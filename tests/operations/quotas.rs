@@ -1,11 +1,13 @@
 //! Each limit is met with a refusal, and leaves room again.
 
+use std::time::Instant;
+
 use heirlock::internals::model::limits::{
     HANDSHAKES_MAX, OPERATORS_MAX, SESSIONS_MAX, TEMPORARY_SESSIONS_MAX,
 };
 use heirlock::internals::wire::{Fault, Hello, Role, Route, Welcome};
-use heirlock::{Backup, Config, Connection, Event, LockId, Mode};
-use heirlock_harness::{LONG_LEASE, Raw, Server, eventually};
+use heirlock::{Backup, Config, Connection, Event, LockId, Mode, Release, Request};
+use heirlock_harness::{LONG_LEASE, Raw, Server, patience};
 use serde_json::json;
 
 use crate::exhaustion::allow_all_descriptors;
@@ -73,27 +75,33 @@ fn a_thousand_sessions_pass_one_lock_along() {
     allow_all_descriptors();
     let server = Server::start("");
     let (config, lock) = (Config::new(&server.url).lease(LONG_LEASE), LockId::new(1));
-    let mut sessions = Vec::from_iter((0..1000).map(|_| {
+    let next_answer = |session: &mut Connection| {
+        let give_up_at = Instant::now() + patience();
+        loop {
+            match session.next_event() {
+                Some(Event::Ready { .. } | Event::Recall { .. }) => {}
+                Some(answer) => break answer,
+                None => session.poll(Some(patience())).unwrap(),
+            }
+            assert!(Instant::now() < give_up_at, "no answer");
+        }
+    };
+    let sessions = Vec::from_iter((0..1000).map(|_| {
         let mut session = Connection::connect(config.clone()).unwrap();
-        session.acquire(lock, Mode::Exclusive).unwrap();
-        session.flush();
-        session
+        session.acquire(lock, Request::new(Mode::Exclusive).tell_queued()).unwrap();
+        (next_answer(&mut session), session)
     }));
     server.await_status(json!({"sessions": 1000, "waiters": 999}));
     let mut tokens = Vec::new();
-    eventually(|| {
-        for session in &mut sessions {
-            session.poll(Some(std::time::Duration::from_millis(1))).unwrap();
-            while let Some(event) = session.next_event() {
-                if let Event::Granted { grant, .. } = event {
-                    tokens.push(grant.token);
-                    session.release(lock, heirlock::Release::new()).unwrap();
-                    session.flush();
-                }
-            }
+    for (mut answer, mut session) in sessions {
+        if let Event::Queued { .. } = answer {
+            answer = next_answer(&mut session);
         }
-        if tokens.len() == 1000 { Ok(()) } else { Err(format!("{} grants", tokens.len())) }
-    });
+        let Event::Granted { grant, .. } = answer else { panic!("{answer:?}") };
+        tokens.push(grant.token);
+        session.release(lock, Release::new().confirm(0)).unwrap();
+        assert!(matches!(next_answer(&mut session), Event::Released { .. }));
+    }
     assert!(tokens.is_sorted_by(|earlier, later| earlier < later));
 }
 

@@ -1,8 +1,77 @@
 //! `heirlock top`, and "why is my request stuck?".
 
-use heirlock_harness::{Server, assert_fits};
-use rustix::process::Signal;
+use heirlock_harness::{Server, Terminal, assert_fits, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::termios::LocalModes;
 use serde_json::json;
+
+const TAKE_SCREEN: &str = "\x1b[?1049h\x1b[?25l";
+const GIVE_SCREEN_BACK: &str = "\x1b[?25h\x1b[?1049l";
+const FIRST_ROW: &str = "\x1b[1;1H";
+
+/// Returns once it has drawn its first line.
+fn watch(server: &Server, interval: &str) -> Terminal {
+    let mut terminal = Terminal::open(&server.command(&format!("top --interval {interval}")));
+    terminal.expect(TAKE_SCREEN);
+    terminal.expect(&server.url);
+    assert!(!terminal.settings().local_modes.intersects(LocalModes::ECHO | LocalModes::ICANON));
+    terminal
+}
+
+#[track_caller]
+fn assert_leaves_cleanly(terminal: &mut Terminal) {
+    terminal.expect(GIVE_SCREEN_BACK);
+    assert!(terminal.wait().success());
+    assert_eq!(format!("{:?}", terminal.settings()), format!("{:?}", terminal.first_settings));
+}
+
+#[test]
+fn on_a_terminal_it_follows_the_server_and_outlasts_it() {
+    let mut server = Server::start("");
+    let mut terminal = watch(&server, "100ms");
+    terminal.expect("0 sessions, 0 locks");
+    // Any other key is ignored.
+    terminal.press("x");
+    let mut holder = server.shell("");
+    holder.acquire("disk", "ex");
+    terminal.expect("1 sessions, 1 locks");
+
+    server.process.end_with(Signal::KILL);
+    terminal.expect("Out of date");
+    server.restart("");
+    terminal.expect(&format!("{FIRST_ROW}\x1b[K{}", server.url));
+    server.process.signal(Signal::STOP);
+    assert_leaves_cleanly(terminal.press("q"));
+}
+
+#[test]
+fn it_fits_a_resized_terminal_without_waiting_for_a_sample() {
+    let server = Server::start("");
+    let mut terminal = watch(&server, "1h");
+    // The second frame is the last before the next sample.
+    terminal.expect(FIRST_ROW);
+    terminal.expect("REFUSED/S");
+    terminal.expect("\x1b[24;1H");
+
+    // Again and again, since nothing shows when it begins to listen.
+    let last_row = "\x1b[40;1H";
+    wait_until("a taller frame", || terminal.resize(30, 41).resize(30, 40).shows(last_row));
+    let frame = terminal.expect(last_row);
+    assert!(frame.contains("GRANTS/S") && !frame.contains("REFUSED/S"), "{frame:?}");
+}
+
+#[test]
+fn each_way_of_quitting_gives_the_terminal_back() {
+    let server = Server::start("");
+    for keys in ["q", "Q", "\x1b", "\x03", "\x04"] {
+        assert_leaves_cleanly(watch(&server, "1h").press(keys));
+    }
+    for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
+        let mut terminal = watch(&server, "1h");
+        kill_process(Pid::from_child(&terminal.leader), signal).unwrap();
+        assert_leaves_cleanly(&mut terminal);
+    }
+}
 
 #[test]
 fn a_stuck_request_is_explained() {

@@ -1,11 +1,14 @@
 //! The command and its descendants never outlive the lock.
 
+use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use heirlock_harness::{LONG_LEASE, Process, Server, assert_fits, eventually, short_lease};
+use heirlock_harness::{
+    LONG_LEASE, Process, Server, assert_fits, short_lease, wait_for, wait_until,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitOptions, kill_process_group, pidfd_open, pidfd_send_signal,
@@ -43,7 +46,7 @@ impl Descendant {
 
     #[track_caller]
     fn await_death(&self) {
-        eventually(|| self.is_dead().then_some(()).ok_or("it lives".into()));
+        wait_until("its death", || self.is_dead());
     }
 }
 
@@ -187,13 +190,15 @@ fn run_stands_in_for_a_killed_guardian_and_spares_its_own_older_children() {
 #[test]
 fn suspending_run_alone_suspends_the_command_until_run_is_continued() {
     let server = Server::start("");
-    let mut run = Process::spawn(script(&server, "", "echo ready; exec cat").process_group(0));
-    run.next_line();
+    let mut run = Process::spawn(script(&server, "", "echo $$; exec cat").process_group(0));
+    let status = format!("/proc/{}/status", run.next_line().unwrap());
     run.signal(Signal::TSTP);
     let id = Pid::from_raw(run.id() as i32);
     let options = WaitOptions::UNTRACED | WaitOptions::NOHANG;
-    let (_, status) = eventually(|| waitpid(id, options).unwrap().ok_or("it runs".into()));
-    assert!(status.stopped());
+    assert!(wait_for("run to stop", || waitpid(id, options).unwrap()).1.stopped());
+    wait_until("the command to stop", || {
+        fs::read_to_string(&status).unwrap().contains("(stopped)")
+    });
     run.signal(Signal::CONT);
     run.finish().succeeds();
 }

@@ -57,6 +57,12 @@ impl Terminal {
         tcgetattr(&self.keyboard).unwrap()
     }
 
+    /// Whether `expect` would return at once.
+    pub fn shows(&mut self, text: &str) -> bool {
+        self.unread += &String::from_utf8_lossy(&Vec::from_iter(self.output.try_iter().flatten()));
+        self.unread.contains(text)
+    }
+
     /// Reads up to the end of this text, and returns what came before it.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
