@@ -14,7 +14,8 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, ReadBuf};
+use tokio::net::tcp::OwnedReadHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::{self, JoinHandle};
@@ -102,7 +103,8 @@ impl Service {
         });
         let mut http = http1::Builder::new();
         http.keep_alive(false).half_close(true).title_case_headers(true).auto_date_header(false);
-        let stream = TokioIo::new(Capped { stream, bytes_read: 0 });
+        let (reader, writer) = stream.into_split();
+        let stream = TokioIo::new(tokio::io::join(Capped { reader, bytes_read: 0 }, writer));
         let mut connection = pin!(http.serve_connection(stream, service));
         // Only progress wakes the connection, so each waking ends a silence.
         let mut silence = pin!(sleep(HANDSHAKE_TIMEOUT));
@@ -138,7 +140,7 @@ impl Service {
 /// Ends a head that is too long or cut short with a byte that cannot be parsed, which gets the
 /// documented status 400. Under its own limit, hyper would answer 431.
 struct Capped {
-    stream: TcpStream,
+    reader: OwnedReadHalf,
     bytes_read: usize,
 }
 
@@ -152,29 +154,11 @@ impl AsyncRead for Capped {
         let room = buffer.remaining().min(HTTP_REQUEST_BYTES_MAX - self.bytes_read);
         let mut read = ReadBuf::new(&mut bytes[..room]);
         if room > 0 {
-            ready!(Pin::new(&mut self.stream).poll_read(context, &mut read))?;
+            ready!(Pin::new(&mut self.reader).poll_read(context, &mut read))?;
         }
         self.bytes_read += read.filled().len();
         let bytes = if read.filled().is_empty() { b"\0\r\n\r\n" } else { read.filled() };
         buffer.put_slice(&bytes[..bytes.len().min(buffer.remaining())]);
         Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Capped {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

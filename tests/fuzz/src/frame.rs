@@ -4,7 +4,6 @@
 //! bytes.
 #![no_main]
 
-
 use std::fmt::Debug;
 use std::time::Duration;
 

@@ -1,7 +1,6 @@
 //! The record's format. What parses must read back the same, and a server must run on it.
 #![no_main]
 
-
 use heirlock::Backup;
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
