@@ -16,6 +16,8 @@ pub struct Quota {
     pub locks_per_session: usize,
     pub waiting: usize,
     pub waiting_per_session: usize,
+    /// The memory of locks, holds and requests.
+    pub bytes: usize,
 }
 
 impl Default for Quota {
@@ -25,6 +27,7 @@ impl Default for Quota {
             locks_per_session: LOCKS_PER_SESSION_MAX,
             waiting: WAITING_DEFAULT,
             waiting_per_session: WAITING_PER_SESSION_MAX,
+            bytes: usize::MAX,
         }
     }
 }
@@ -37,6 +40,7 @@ impl Quota {
             locks_per_session: self.locks_per_session.div_ceil(shards),
             waiting: self.waiting.div_ceil(shards),
             waiting_per_session: self.waiting_per_session.div_ceil(shards),
+            bytes: self.bytes / shards,
         }
     }
 }
