@@ -97,10 +97,23 @@ impl ModeSet {
         self.0 |= 1 << mode as u8;
     }
 
+    pub fn contains(self, mode: Mode) -> bool {
+        self.0 & 1 << mode as u8 != 0
+    }
+
+    pub fn remove(&mut self, mode: Mode) {
+        self.0 &= !(1 << mode as u8);
+    }
+
+    /// Whether some member is at least as strong as `mode`.
+    pub fn covers(self, mode: Mode) -> bool {
+        self.iter().any(|member| member.covers(mode))
+    }
+
     /// Adds a mode unless one that covers it is there, and says whether it did. Making way for
     /// the stronger mode makes way for the weaker, so a second recall would say nothing new.
     pub fn insert_uncovered(&mut self, mode: Mode) -> bool {
-        let uncovered = !self.iter().any(|member| member.covers(mode));
+        let uncovered = !self.covers(mode);
         if uncovered {
             self.insert(mode);
         }
@@ -119,8 +132,12 @@ impl ModeSet {
     }
 
     /// The members, strongest first.
-    pub fn iter(self) -> impl Iterator<Item = Mode> {
-        Mode::ALL.into_iter().rev().filter(move |&mode| self.0 & 1 << mode as u8 != 0)
+    pub fn iter(mut self) -> impl Iterator<Item = Mode> {
+        std::iter::from_fn(move || {
+            let strongest = *Mode::ALL.get(self.0.checked_ilog2()? as usize)?;
+            self.remove(strongest);
+            Some(strongest)
+        })
     }
 }
 

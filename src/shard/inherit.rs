@@ -22,79 +22,89 @@ impl Visit<'_> {
         let member = &self.shard.members[from];
         // With no backup to claim it, a second mark says nothing new; and a node that fails over
         // and over on one lock would fill the record.
-        let redundant = member.backup.is_none() && self.lock.is_marked();
+        let redundant = member.backup.is_none() && self.lock().is_marked();
         if member.standing == Standing::Failed && hold.mode.is_dirty() && !redundant {
             let orphan = member.backup.map(|_| Orphan { mode: hold.mode, claimed: false });
             self.add_failed_hold(FailedHold { orphan, ..FailedHold::mark(from) });
         }
     }
 
-    pub fn add_failed_hold(&mut self, failed: FailedHold) -> usize {
-        self.lock.failed_holds.reserve_exact(1);
-        self.lock.failed_holds.push(failed);
-        self.lock.failed_holds.len() - 1
-    }
-
     pub fn catch_up_failed_holds(&mut self) {
-        for index in 0..self.lock.failed_holds.len() {
-            let FailedHold { from, heir, .. } = self.lock.failed_holds[index];
+        for index in 0..self.lock().failed_holds.len() {
+            let FailedHold { from, heir, .. } = self.lock().failed_holds[index];
             let members = &self.shard.members;
             let recovery = members[from].recovery;
-            if let Some(heir) = heir.filter(|heir| members.is_void(heir.owner)) {
-                self.lock.failed_holds[index].reprieved |= members[heir.owner.slot].has_ended();
+            let void_heir = heir.filter(|heir| members.is_void(heir.owner));
+            let has_ended = void_heir.is_some_and(|heir| members[heir.owner.slot].has_ended());
+            if void_heir.is_some() {
                 self.drop_heir(index);
             }
-            let failed = &mut self.lock.failed_holds[index];
-            failed.reprieved &= recovery.reprieve;
-            // The backup has claimed all that it has data for, so storage is whole here (B4).
-            if recovery.done && failed.orphan.take_if(|orphan| !orphan.claimed).is_some() {
-                failed.marked = false;
-            }
+            self.edit_failed_hold(index, |failed| {
+                failed.reprieved = (failed.reprieved || has_ended) && recovery.reprieve;
+                // The backup has claimed all that it has data for, so storage is whole here (B4).
+                if recovery.done && failed.orphan.take_if(|orphan| !orphan.claimed).is_some() {
+                    failed.marked = false;
+                }
+            });
         }
     }
 
     /// Drops an inherited hold that was not released properly; it is an orphan again (B7).
     pub fn drop_heir(&mut self, index: usize) {
-        let heir = self.lock.failed_holds[index].heir.take();
-        self.lock.value.take_if(|_| heir.is_some_and(|heir| heir.mode.is_dirty()));
+        if let Some(heir) = self.edit_failed_hold(index, |failed| failed.heir.take()) {
+            self.distrust_value(heir.mode);
+        }
     }
 
+    #[inline]
     pub fn drop_spent_failed_holds(&mut self) {
-        let members = &self.shard.members;
-        self.lock.failed_holds.retain(|it| it.marked || it.heir.is_some() || members.protects(it));
+        for index in (0..self.lock().failed_holds.len()).rev() {
+            let failed = &self.lock().failed_holds[index];
+            if !failed.marked && failed.heir.is_none() && !self.shard.members.protects(failed) {
+                self.remove_failed_hold(index);
+            }
+        }
     }
 
     /// Someone is about to read or write, so an old copy must never be flushed after this (B5).
     /// Beside an heir in PW that someone is a CR reader, who expects the data to change.
     pub fn lapse_orphans(&mut self) {
-        for failed in &mut self.lock.failed_holds {
-            if !failed.heir.is_some_and(|heir| heir.mode.is_dirty()) {
-                failed.orphan = None;
+        for index in 0..self.lock().failed_holds.len() {
+            if !self.lock().failed_holds[index].heir.is_some_and(|heir| heir.mode.is_dirty()) {
+                self.edit_failed_hold(index, |failed| failed.orphan = None);
             }
         }
     }
 
     pub fn clear_marks(&mut self) {
-        self.lock.failed_holds.iter_mut().for_each(|failed| failed.marked = false);
+        for index in 0..self.lock().failed_holds.len() {
+            self.edit_failed_hold(index, |failed| failed.marked = false);
+        }
     }
 
     /// Releases or downgrades an inherited hold, and returns the mode that it had.
     pub fn lower_inherited(&mut self, index: usize, keep: Option<Mode>, settled: bool) -> Mode {
-        let failed = &mut self.lock.failed_holds[index];
-        let heir = failed.heir.as_mut().expect("the caller found the hold");
-        let mode = heir.mode;
-        match keep {
-            Some(keep) => heir.lower_to(keep),
-            None => failed.heir = None,
-        }
-        if settled && mode.is_dirty() {
-            // Only this failure's mark: an older one is not the heir's to vouch for (B6).
-            (failed.marked, failed.orphan) = (false, None);
-        } else if let (Some(orphan), Some(Mode::ProtectedWrite)) = (&mut failed.orphan, keep) {
-            // CR readers may join now, and a later claim must fit beside them.
-            orphan.mode = Mode::ProtectedWrite;
-        }
-        mode
+        self.edit_failed_hold(index, |failed| {
+            let heir = failed.heir.expect("the caller found the hold");
+            failed.heir = keep.map(|keep| heir.lowered_to(keep));
+            if settled && heir.mode.is_dirty() {
+                // Only this failure's mark: an older one is not the heir's to vouch for (B6).
+                (failed.marked, failed.orphan) = (false, None);
+            } else if let (Some(orphan), Some(Mode::ProtectedWrite)) = (&mut failed.orphan, keep) {
+                // CR readers may join now, and a later claim must fit beside them.
+                orphan.mode = Mode::ProtectedWrite;
+            }
+            heir.mode
+        })
+    }
+
+    /// Notes that the heir has spoken of its hold on this connection, and returns the hold.
+    pub fn renew_heir(&mut self, index: usize, owner: Owner) -> Hold {
+        self.edit_failed_hold(index, |failed| {
+            let heir = failed.heir.as_mut().expect("the caller found the hold");
+            heir.owner = owner;
+            *heir
+        })
     }
 
     pub fn claim(
@@ -105,11 +115,11 @@ impl Visit<'_> {
         tell_queued: bool,
     ) -> Result<(), Fault> {
         let mut claim = Claim { owner, from, mode, since: self.shard.clock.now() };
-        if let Some(index) = self.lock.claim_of(owner.slot, from) {
-            if self.lock.claims[index].owner == owner {
+        if let Some(index) = self.lock().claim_of(owner.slot, from) {
+            if self.lock().claims[index].owner == owner {
                 return Err(Fault::OutOfOrder);
             }
-            claim.since = self.lock.claims.remove(index).since;
+            claim.since = self.remove_claim(index).since;
         }
         if self.is_far_beyond_the_table() {
             self.refuse(owner, Some(from), Refusal::Limit);
@@ -128,25 +138,26 @@ impl Visit<'_> {
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
         }
-        self.lock.claims.push(claim);
+        self.add_claim(claim);
         if tell_queued {
-            self.send(owner, ShardReply::Queued(self.lock.id, Some(from)));
+            self.send(owner, ShardReply::Queued(self.lock().id, Some(from)));
         }
         Ok(())
     }
 
     pub fn cancel_claim(&mut self, owner: Owner, from: SessionId) {
-        if let Some(index) = self.lock.claim_of(owner.slot, from) {
-            self.lock.claims.remove(index);
+        if let Some(index) = self.lock().claim_of(owner.slot, from) {
+            self.remove_claim(index);
             self.refuse(owner, Some(from), Refusal::Cancelled);
         }
     }
 
+    #[inline]
     pub fn answer_claims(&mut self) {
         let mut index = 0;
-        while let Some(&claim) = self.lock.claims.get(index) {
+        while let Some(&claim) = self.lock().claims.get(index) {
             if !self.shard.members.is_stale(claim.owner) && self.answer(claim) {
-                self.lock.claims.remove(index);
+                self.remove_claim(index);
             } else {
                 index += 1;
             }
@@ -167,10 +178,11 @@ impl Visit<'_> {
                     self.shard.tokens.take(),
                     self.shard.clock.tenths(),
                 );
-                let failed = &mut self.lock.failed_holds[index];
-                failed.marked = true;
-                failed.orphan = Some(Orphan { mode, claimed: true });
-                failed.heir = Some(heir);
+                self.edit_failed_hold(index, |failed| {
+                    failed.marked = true;
+                    failed.orphan = Some(Orphan { mode, claimed: true });
+                    failed.heir = Some(heir);
+                });
                 self.shard.activity.claims += 1;
                 self.send_inheritance(index, claim.owner);
             }
@@ -180,9 +192,9 @@ impl Visit<'_> {
 
     /// The table of B3.
     fn judge(&mut self, claim: Claim, from: Slot) -> Judgement {
-        let index = self.lock.failed_hold_of(from);
+        let index = self.lock().failed_hold_of(from);
         if let Some(index) = index
-            && let Some(heir) = self.lock.failed_holds[index].heir
+            && let Some(heir) = self.lock().failed_holds[index].heir
             && heir.owner.slot == claim.owner.slot
         {
             if !self.was_given_up(heir) {
@@ -209,9 +221,11 @@ impl Visit<'_> {
                 false => self.judge_blind(claim, from),
             };
         };
-        match self.lock.failed_holds[index] {
+        match self.lock().failed_holds[index] {
             FailedHold { heir: Some(_), .. } => Judgement::Wait,
-            FailedHold { orphan: Some(Orphan { mode, .. }), .. } if self.is_free_for(mode) => {
+            FailedHold { orphan: Some(Orphan { mode, .. }), .. }
+                if self.lock().admits(mode, None) =>
+            {
                 Judgement::Inherit(index, mode)
             }
             FailedHold { marked: true, .. } => Judgement::Refuse(Refusal::TooLate),
@@ -222,8 +236,8 @@ impl Visit<'_> {
     /// The server cannot know whether the failed session held this lock (R3).
     fn judge_blind(&mut self, claim: Claim, from: Slot) -> Judgement {
         let recovery = self.shard.members[from].recovery;
-        let has_orphan = self.lock.failed_holds.iter().any(|failed| failed.orphan.is_some());
-        if recovery.open && !has_orphan && self.is_free_for(claim.mode) {
+        let has_orphan = self.lock().failed_holds.iter().any(|failed| failed.orphan.is_some());
+        if recovery.open && !has_orphan && self.lock().admits(claim.mode, None) {
             return Judgement::Inherit(self.add_failed_hold(FailedHold::mark(from)), claim.mode);
         }
         // The backup has data that storage will now lack, and nothing else may say so. But once
@@ -234,25 +248,18 @@ impl Visit<'_> {
         Judgement::Refuse(Refusal::TooLate)
     }
 
-    pub fn is_free_for(&self, mode: Mode) -> bool {
-        self.lock.modes_held(None).fits(mode)
-    }
-
     fn send_inheritance(&mut self, index: usize, owner: Owner) {
-        let failed = &mut self.lock.failed_holds[index];
-        let heir = failed.heir.as_mut().expect("it has just been judged to have one");
-        heir.owner = owner;
-        let (heir, from) = (*heir, failed.from);
+        let (heir, from) = (self.renew_heir(index, owner), self.lock().failed_holds[index].from);
         let failed = &self.shard.members[from];
         let grant = Grant {
             inherited_from: Some(failed.session),
             unverified: !failed.known,
             unrecovered: self
-                .lock
+                .lock()
                 .failed_holds
                 .iter()
                 .any(|other| other.from != from && other.marked),
-            ..self.shard.plain_grant(self.lock.id, heir.mode, heir.token)
+            ..self.shard.plain_grant(self.lock().id, heir.mode, heir.token)
         };
         self.send(owner, ShardReply::Granted(grant));
         self.repeat_recalls(heir, grant.inherited_from);

@@ -62,8 +62,10 @@ impl Shard {
             recent.iter().map(|(&id, &waits)| (id, (false, waits))).collect();
         for lock in self.locks.with_waiters(QUEUES_SAMPLED) {
             let (is_stuck, score) = scores.entry(lock.id).or_default();
-            *is_stuck = (self.clock.now() - lock.waiters[0].since).as_millis()
-                >= ContentionRow::STUCK_MS.into();
+            let mut waiters =
+                lock.waiters.iter_from(&self.locks.pools.waiters, lock.waiters.first());
+            let waited = waiters.next().map(|first| self.clock.now() - first.since);
+            *is_stuck = waited.unwrap_or_default().as_millis() >= ContentionRow::STUCK_MS.into();
             *score += lock.waiters.len() as u32;
         }
         let mut ranked = Vec::from_iter(scores);
@@ -92,6 +94,7 @@ impl Shard {
             cursor -= 1;
             match self.locks.table[cursor] {
                 Entry::Sole(hold, None) if marked_only && !self.members.is_void(hold.owner) => {}
+                Entry::Shared(_) if marked_only => {}
                 _ => {
                     self.send_row(peer, self.locks.table.id_at(cursor), marked_only, out);
                     described += 1;
@@ -120,7 +123,7 @@ impl Shard {
 
 impl Visit<'_> {
     fn describe(&self) -> LockRow {
-        let (lock, members, now) = (&*self.lock, &self.shard.members, self.shard.clock.tenths());
+        let (lock, members, now) = (self.lock(), &self.shard.members, self.shard.clock.tenths());
         let session = |slot: Slot| Text(members[slot].session);
         let holder = |hold: &Hold, from: Option<Slot>| HolderRow {
             node: members[hold.owner.slot].node,
@@ -142,10 +145,11 @@ impl Visit<'_> {
             .failed_holds
             .iter()
             .filter_map(|it| Some(holder(it.heir.as_ref()?, Some(it.from))));
-        let holders = heirs.chain(lock.holds.iter().map(|hold| holder(hold, None)));
+        let holders = heirs
+            .chain(lock.holds.iter(&self.shard.locks.pools.holds).map(|hold| holder(&hold, None)));
         let claims =
             lock.claims.iter().map(|it| waiter(it.owner, it.mode, it.since, Some(it.from)));
-        let waiters = lock.waiters.iter().map(|it| waiter(it.owner, it.mode, it.since, None));
+        let waiters = self.waiters().map(|it| waiter(it.owner, it.mode, it.since, None));
         let marks = lock.failed_holds.iter().filter(|failed| failed.marked).map(|failed| MarkRow {
             node: members[failed.from].node,
             session: session(failed.from),

@@ -1,87 +1,99 @@
-//! How locks are kept: inline while they are simple, boxed otherwise.
+//! How locks are kept: in the table's entry while they are simple, beside it otherwise.
 
-use slab::Slab;
-
-use super::lock::{FailedHold, Hold, Lock, Orphan};
+use super::blocks::{Block, Blocks, Census};
+use super::lock::{FailedHold, Hold, Holders, Holds, Lock, Orphan, Pools, Sharers};
 use super::members::Slot;
 use crate::model::LockId;
-use crate::table::Table;
+use crate::table::{MappedVec, Table};
 
-/// Emptied boxes kept for reuse, so that contention allocates nothing in a steady state.
-const SPARES_MAX: usize = 4096;
+/// Beyond this, what lies beside the table is seldom in the processor's cache.
+const CACHED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Entry {
     /// One hold and nothing else. With a failed member, it is an heir's that has not settled.
     Sole(Hold, Option<Slot>),
+    /// Holds in one mode and nothing else.
+    Shared(Sharers),
     /// One failure's mark, and its orphan if that can be claimed.
-    Failed {
-        from: Slot,
-        marked: bool,
-        orphan: Option<Orphan>,
-    },
-    Boxed(u32),
+    Failed { from: Slot, marked: bool, orphan: Option<Orphan> },
+    /// Anything else, by its index among the locks in their full form.
+    Full(u32),
 }
-
-impl Entry {
-    /// Empties a lock into an entry, if one can say all of it. So the locks of a failed session
-    /// cost no more than they did while it lived.
-    fn pack(lock: &mut Lock) -> Result<Option<Self>, TooComplex> {
-        if !(lock.waiters.is_empty() && lock.claims.is_empty() && lock.value.is_none()) {
-            return Err(TooComplex);
-        }
-        let entry = match (&lock.holds[..], &lock.failed_holds[..]) {
-            ([], []) => None,
-            (&[hold], []) => Some(Self::Sole(hold, None)),
-            ([], &[FailedHold { from, marked, orphan, heir: None, reprieved: false }]) => {
-                Some(Self::Failed { from, marked, orphan })
-            }
-            ([], &[failed @ FailedHold { from, heir: Some(heir), .. }])
-                if failed == FailedHold::inherited(from, heir) =>
-            {
-                Some(Self::Sole(heir, Some(from)))
-            }
-            _ => return Err(TooComplex),
-        };
-        lock.holds.clear();
-        lock.failed_holds.clear();
-        Ok(entry)
-    }
-
-    fn unpack(self, lock: &mut Lock) {
-        match self {
-            Self::Sole(hold, None) => lock.holds.push(hold),
-            Self::Sole(heir, Some(from)) => {
-                lock.failed_holds.push(FailedHold::inherited(from, heir))
-            }
-            Self::Failed { from, marked, orphan } => {
-                lock.failed_holds.push(FailedHold { marked, orphan, ..FailedHold::mark(from) })
-            }
-            Self::Boxed(_) => unreachable!("that is never packed"),
-        }
-    }
-}
-
-struct TooComplex;
 
 const _: () = assert!(Table::<Entry>::ENTRY_BYTES == 40);
 
-pub struct Locks {
-    pub table: Table<Entry>,
-    boxed: Slab<Box<Lock>>,
-    #[expect(clippy::vec_box, reason = "the boxes are what is being kept")]
-    spares: Vec<Box<Lock>>,
+struct TooComplex;
+
+impl Entry {
+    /// The entry that says all of a lock, if there is one. So the locks of a failed session cost
+    /// no more than they did while it lived.
+    #[inline]
+    fn pack(lock: &Lock) -> Result<Option<Self>, TooComplex> {
+        if lock.is_contended() || lock.value.is_some() {
+            return Err(TooComplex);
+        }
+        Ok(Some(match (lock.holds.in_one_mode().ok_or(TooComplex)?, &lock.failed_holds[..]) {
+            (Holders::Nobody, []) => return Ok(None),
+            (Holders::One(hold), []) => Self::Sole(hold, None),
+            (Holders::Many(sharers), []) => Self::Shared(sharers),
+            (
+                Holders::Nobody,
+                &[FailedHold { from, marked, orphan, heir: None, reprieved: false }],
+            ) => Self::Failed { from, marked, orphan },
+            (Holders::Nobody, &[failed @ FailedHold { from, heir: Some(heir), .. }])
+                if failed == FailedHold::inherited(from, heir) =>
+            {
+                Self::Sole(heir, Some(from))
+            }
+            _ => return Err(TooComplex),
+        }))
+    }
+
+    #[inline]
+    fn unpack(self, lock: &mut Lock) {
+        match self {
+            Self::Sole(hold, None) => lock.holds = Holds::of(hold.mode, Holders::One(hold)),
+            Self::Shared(sharers) => lock.holds = Holds::of(sharers.mode, Holders::Many(sharers)),
+            Self::Sole(heir, Some(from)) => {
+                lock.failed_holds = vec![FailedHold::inherited(from, heir)];
+            }
+            Self::Failed { from, marked, orphan } => {
+                lock.failed_holds = vec![FailedHold { marked, orphan, ..FailedHold::mark(from) }];
+            }
+            Self::Full(_) => unreachable!("that is never packed"),
+        }
+    }
 }
 
-/// A lock that is out of the table, in its full form.
-pub struct Taken {
-    pub lock: Box<Lock>,
-    position: Option<usize>,
+pub struct Locks {
+    pub table: Table<Entry>,
+    pub pools: Pools,
+    full: MappedVec<Lock>,
+    /// The locks on which something waits.
+    contended: Census,
+}
+
+/// Where a lock that has been taken out goes back to.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The table's length, if it is new.
+    pub position: usize,
+    index: Option<usize>,
+    was_contended: bool,
+}
+
+/// The table's last entry has filled a gap at `position`, in another block.
+#[must_use]
+pub struct Move {
+    pub from: Block,
+    pub position: usize,
 }
 
 impl Locks {
     pub fn new(seed: u64) -> Self {
-        Self { table: Table::new(seed), boxed: Slab::new(), spares: Vec::new() }
+        let (pools, full, contended) = Default::default();
+        Self { table: Table::new(seed), pools, full, contended }
     }
 
     #[inline]
@@ -89,45 +101,149 @@ impl Locks {
         self.table.len()
     }
 
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.table.bytes() + self.bytes_beside_the_table()
+    }
+
+    #[inline]
+    fn bytes_beside_the_table(&self) -> usize {
+        size_of_val(&self.full[..]) + self.pools.holds.bytes() + self.pools.waiters.bytes()
+    }
+
+    pub fn contended_blocks(&self) -> &Blocks {
+        self.contended.blocks()
+    }
+
+    pub fn is_contended(&self, position: usize) -> bool {
+        matches!(self.table[position], Entry::Full(index) if self.full[index as usize].is_contended())
+    }
+
     /// The locks that have waiters, among at most `count` of those in their full form.
     pub fn with_waiters(&self, count: usize) -> impl Iterator<Item = &Lock> {
-        let boxed = (0..count.min(self.boxed.capacity())).filter_map(|key| self.boxed.get(key));
-        boxed.map(Box::as_ref).filter(|lock| !lock.waiters.is_empty())
+        self.full.iter().take(count).filter(|lock| !lock.waiters.is_empty())
     }
 
-    /// Takes a lock out, empty if it does not exist. It must be put back before any other change.
-    pub fn take(&mut self, id: LockId) -> Taken {
-        let position = self.table.find(id);
-        let entry = position.map(|position| self.table[position]);
-        if let Some(Entry::Boxed(key)) = entry {
-            return Taken { lock: self.boxed.remove(key as usize), position };
+    /// Starts loading what this member's requests for these locks will read.
+    #[inline]
+    pub fn prefetch(&self, slot: Slot, ids: impl Iterator<Item = LockId> + Clone) {
+        self.table.prefetch(ids.clone());
+        if self.bytes_beside_the_table() > CACHED_BYTES {
+            for position in ids.filter_map(|id| self.table.find(id)) {
+                match self.table[position] {
+                    Entry::Shared(sharers) => sharers.prefetch(&self.pools.holds, slot),
+                    Entry::Full(index) => self.full.prefetch(index as usize),
+                    _ => {}
+                }
+            }
         }
-        let mut lock = self.spares.pop().unwrap_or_else(|| Box::new(Lock::new(id)));
-        lock.id = id;
-        if let Some(entry) = entry {
-            entry.unpack(&mut lock);
-        }
-        Taken { lock, position }
     }
 
-    pub fn put_back(&mut self, Taken { mut lock, position }: Taken) {
-        let id = lock.id;
-        let entry = if let Ok(entry) = Entry::pack(&mut lock) {
-            if self.spares.len() < SPARES_MAX {
-                self.spares.push(lock);
+    /// Lets `read` see the lock at `position` in its full form.
+    pub fn read<R>(&self, position: usize, read: impl FnOnce(&Lock) -> R) -> R {
+        match self.table[position] {
+            Entry::Full(index) => read(&self.full[index as usize]),
+            entry => {
+                let mut lock = Lock::new(self.table.id_at(position));
+                entry.unpack(&mut lock);
+                read(&lock)
             }
-            if self.boxed.is_empty() && self.boxed.capacity() > SPARES_MAX {
-                self.boxed = Slab::new();
+        }
+    }
+
+    /// Fills an empty lock with all that there is of it. It must be put back before any other
+    /// change.
+    pub fn take(&mut self, lock: &mut Lock) -> Place {
+        let (position, mut index) = (self.table.find(lock.id), None);
+        match position.map(|position| self.table[position]) {
+            Some(Entry::Full(at)) => {
+                std::mem::swap(lock, &mut self.full[*index.insert(at as usize)])
             }
-            entry
-        } else {
-            Some(Entry::Boxed(self.boxed.insert(lock) as u32))
+            Some(entry) => entry.unpack(lock),
+            None => {}
+        }
+        let position = position.unwrap_or(self.len());
+        Place { position, index, was_contended: lock.is_contended() }
+    }
+
+    pub fn put_back(&mut self, lock: Lock, place: Place) -> Option<Move> {
+        let (Place { position, index, was_contended }, id) = (place, lock.id);
+        match (was_contended, lock.is_contended()) {
+            (false, true) => self.contended.add(Block::of(position)),
+            (true, false) => self.contended.remove(Block::of(position)),
+            _ => {}
+        }
+        let entry = match (Entry::pack(&lock), index) {
+            (Ok(entry), index) => {
+                index.into_iter().for_each(|index| self.remove_full(index));
+                entry
+            }
+            (Err(TooComplex), Some(index)) => {
+                self.full[index] = lock;
+                Some(Entry::Full(index as u32))
+            }
+            (Err(TooComplex), None) => {
+                self.full.push(lock);
+                Some(Entry::Full(self.full.len() as u32 - 1))
+            }
         };
-        match (position, entry) {
-            (Some(position), Some(entry)) => self.table[position] = entry,
-            (Some(position), None) => self.table.remove(position),
-            (None, Some(entry)) => _ = self.table.insert(id, entry),
-            (None, None) => {}
+        let mut moved = None;
+        match (position < self.len(), entry) {
+            (true, Some(entry)) => self.table[position] = entry,
+            (true, None) => moved = self.remove(position),
+            (false, Some(entry)) => _ = self.table.insert(id, entry),
+            (false, None) => {}
+        }
+        self.fill_holes();
+        moved
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, position: usize) -> Option<Move> {
+        self.table.remove(position);
+        let (from, to) = (Block::of(self.len()), Block::of(position));
+        if from == to {
+            return None;
+        }
+        if self.is_contended(position) {
+            self.contended.remove(from);
+            self.contended.add(to);
+        }
+        Some(Move { from, position })
+    }
+
+    fn remove_full(&mut self, index: usize) {
+        let last = self.full.pop().expect("it has that index");
+        if index < self.full.len() {
+            let position = self.table.find(last.id).expect("a full lock has an entry");
+            self.table[position] = Entry::Full(index as u32);
+            self.full[index] = last;
+        }
+    }
+
+    /// Ends a change that may have freed runs of the pools.
+    #[inline]
+    pub fn fill_holes(&mut self) {
+        if self.pools.holds.has_holes() || self.pools.waiters.has_holes() {
+            self.move_runs();
+        }
+    }
+
+    fn move_runs(&mut self) {
+        while let Some(moved) = self.pools.holds.fill_hole() {
+            let is_followed = self.table.search(moved.lock, |entry| match entry {
+                Entry::Shared(sharers) => sharers.follow(&moved),
+                Entry::Full(index) => self.full[*index as usize].holds.follow(&moved),
+                _ => false,
+            });
+            assert!(is_followed, "each run of holds is some lock's");
+        }
+        while let Some(moved) = self.pools.waiters.fill_hole() {
+            let is_followed = self.table.search(moved.lock, |entry| match entry {
+                Entry::Full(index) => self.full[*index as usize].waiters.follow(&moved),
+                _ => false,
+            });
+            assert!(is_followed, "each run of waiters is some lock's");
         }
     }
 }

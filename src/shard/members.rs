@@ -6,7 +6,8 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
-use super::lock::{FailedHold, Hold, Lock};
+use super::blocks::{Block, Blocks};
+use super::lock::{FailedHold, Hold, Lock, Pools};
 use super::sweep::Pass;
 use crate::model::{NodeId, SessionId, Token};
 use crate::roster::mail::{Joined, MarkSummary};
@@ -17,6 +18,16 @@ use crate::transport::PeerId;
 pub struct Slot(NonZeroU16);
 
 impl Slot {
+    #[inline]
+    pub fn numbered(number: u16) -> Option<Self> {
+        NonZeroU16::new(number).map(Self)
+    }
+
+    #[inline]
+    pub fn number(self) -> u16 {
+        self.0.get()
+    }
+
     #[inline]
     fn index(self) -> usize {
         usize::from(self.0.get()) - 1
@@ -95,6 +106,8 @@ pub struct Member {
     pub seen: Token,
 
     pub counts: Counts,
+    /// Every block in which it has had an entry or a failed hold, or a claim has named it.
+    pub blocks: Blocks,
     pub releases: u64,
     pub restated_most: usize,
     /// Once frozen, the failed members whose marks go unreported until its end.
@@ -120,6 +133,7 @@ impl Member {
             restated: false,
             seen: Token::new(0),
             counts: Counts::default(),
+            blocks: Blocks::default(),
             releases: 0,
             restated_most: 0,
             inherited_from: Vec::new(),
@@ -136,20 +150,39 @@ impl Member {
     pub fn has_ended(&self) -> bool {
         matches!(self.standing, Standing::Gone | Standing::Failed)
     }
+
+    #[inline(always)]
+    fn counts_for(&mut self, change: Change) -> &mut Counts {
+        if let Change::Add(block) = change {
+            self.blocks.insert(block);
+        }
+        &mut self.counts
+    }
+
+    /// Whether it has entries that news has made void, or that may no longer wait.
+    fn is_outdated(&self) -> bool {
+        self.has_ended() && self.counts.entries > 0
+            || self.standing == Standing::Frozen && self.counts.waiting > 0
+            || self.restated && self.counts.stale > 0
+    }
 }
 
 /// Whether entries are being counted in or out.
 #[derive(Clone, Copy)]
 pub enum Change {
-    Add = 1,
-    Remove = -1,
+    Add(Block),
+    Remove,
 }
 
 impl Change {
     #[inline]
     fn apply(self, count: &mut usize, condition: bool) {
-        let step = self as isize * isize::from(condition);
-        *count = count.checked_add_signed(step).expect("only what was counted in is counted out");
+        match self {
+            Self::Add(_) => *count += usize::from(condition),
+            Self::Remove => {
+                *count = count.checked_sub(condition.into()).expect("it was counted in")
+            }
+        }
     }
 }
 
@@ -159,6 +192,8 @@ pub struct Members {
     by_session: BTreeMap<SessionId, Slot>,
     /// Ended members that may have a summary to report or a slot to give up.
     pub changed: BTreeSet<Slot>,
+    /// Those that have entries for the sweep to remove.
+    outdated: Vec<Slot>,
     /// Waiting requests and claims of all members.
     pub waiting: usize,
     /// Holds beyond the first of each lock.
@@ -176,14 +211,15 @@ impl Members {
 
     pub fn insert(&mut self, member: Member) -> Slot {
         let session = member.session;
-        let number = u16::try_from(self.slots.insert(member) + 1).ok().and_then(NonZeroU16::new);
-        let slot = Slot(number.expect("the record is bounded"));
+        let slot = u16::try_from(self.slots.insert(member) + 1).ok().and_then(Slot::numbered);
+        let slot = slot.expect("the record is bounded");
         self.by_session.insert(session, slot);
         slot
     }
 
     pub fn remove(&mut self, slot: Slot) {
         let session = self.slots.remove(slot.index()).session;
+        self.outdated.retain(|&outdated| outdated != slot);
         // A client may have restated an inheritance from an id that a real session has got since.
         if self.find(session) == Some(slot) {
             self.by_session.remove(&session);
@@ -210,6 +246,12 @@ impl Members {
         self[owner.slot].connection != owner.connection
     }
 
+    /// Where to send a reply about an entry, unless its owner has yet to restate it.
+    #[inline]
+    pub fn peer_of(&self, owner: Owner) -> Option<PeerId> {
+        self[owner.slot].peer.filter(|_| !self.is_stale(owner))
+    }
+
     /// Whether an entry's member has ended, or has reconnected without it.
     #[inline]
     pub fn is_void(&self, owner: Owner) -> bool {
@@ -228,20 +270,45 @@ impl Members {
         recovery.open || recovery.reprieve && failed.reprieved
     }
 
-    /// Counts a whole lock in or out. Doing that around every visit keeps the counts right
-    /// whatever the visit does.
-    pub fn count_lock(&mut self, lock: &Lock, change: Change) {
-        lock.holds.iter().for_each(|hold| self.count_hold(hold, change));
-        self.sharing = self
-            .sharing
-            .wrapping_add_signed(change as isize * lock.holds.len().saturating_sub(1) as isize);
-        let claimants = lock.claims.iter().map(|claim| claim.owner);
-        for owner in lock.waiters.iter().map(|waiter| waiter.owner).chain(claimants) {
-            change.apply(&mut self.count_entry(owner, change).waiting, true);
-            change.apply(&mut self.waiting, true);
+    /// Says whether the latest news of a member has left entries for the sweep to remove.
+    pub fn note_news(&mut self, slot: Slot) -> bool {
+        let is_outdated = self[slot].is_outdated();
+        if is_outdated && !self.outdated.contains(&slot) {
+            self.outdated.push(slot);
         }
-        lock.failed_holds.iter().for_each(|failed| self.count_failed_hold(failed, change));
-        change.apply(&mut self.marked, lock.is_marked());
+        is_outdated
+    }
+
+    pub fn prune_outdated(&mut self) {
+        self.outdated.retain(|slot| self.slots[slot.index()].is_outdated());
+    }
+
+    /// The members whose ordinary hold or request on a lock may have to go, and how many it took
+    /// to look at. It goes through the outdated members or the lock's, whichever are fewer.
+    pub fn outdated_on(&self, lock: &Lock, pools: &Pools) -> (Vec<Slot>, usize) {
+        let entries = lock.holds.len() + lock.waiters.len();
+        if entries <= self.outdated.len() {
+            let outdated = lock.owners(pools).filter(|&owner| !self.may_wait(owner));
+            return (outdated.map(|owner| owner.slot).collect(), entries);
+        }
+        let is_here = |&slot: &Slot| {
+            lock.holds.get(&pools.holds, slot).is_some()
+                || lock.waiters.get(&pools.waiters, slot).is_some()
+        };
+        (self.outdated.iter().copied().filter(is_here).collect(), self.outdated.len())
+    }
+
+    /// A claim in this block waits for news of `from`.
+    pub fn note_named(&mut self, from: SessionId, block: Block) {
+        if let Some(slot) = self.find(from) {
+            self[slot].blocks.insert(block);
+        }
+    }
+
+    #[inline]
+    pub fn count_waiting(&mut self, owner: Owner, change: Change) {
+        change.apply(&mut self.count_entry(owner, change).waiting, true);
+        change.apply(&mut self.waiting, true);
     }
 
     #[inline(always)]
@@ -251,7 +318,7 @@ impl Members {
         change.apply(&mut counts.recalled, !hold.recalled.is_empty());
     }
 
-    fn count_failed_hold(&mut self, failed: &FailedHold, change: Change) {
+    pub fn count_failed_hold(&mut self, failed: &FailedHold, change: Change) {
         let FailedHold { from, marked, orphan, heir, .. } = *failed;
         if let Some(heir) = heir {
             let counts = self.count_entry(heir.owner, change);
@@ -259,7 +326,7 @@ impl Members {
             change.apply(counts.inherited.entry(from).or_default(), marked);
         }
         let unclaimed = orphan.is_some_and(|orphan| !orphan.claimed);
-        let counts = &mut self[from].counts;
+        let counts = self[from].counts_for(change);
         change.apply(&mut counts.failed_holds, true);
         change.apply(&mut counts.marks, marked);
         change.apply(&mut counts.unclaimed, marked && unclaimed);
@@ -270,9 +337,11 @@ impl Members {
     #[inline(always)]
     fn count_entry(&mut self, owner: Owner, change: Change) -> &mut Counts {
         let member = &mut self[owner.slot];
-        change.apply(&mut member.counts.entries, true);
-        change.apply(&mut member.counts.stale, member.connection != owner.connection);
-        &mut member.counts
+        let is_stale = member.connection != owner.connection;
+        let counts = member.counts_for(change);
+        change.apply(&mut counts.entries, true);
+        change.apply(&mut counts.stale, is_stale);
+        counts
     }
 }
 

@@ -2,11 +2,11 @@
 //!
 //! News from the roster changes only the *member* that it is about, in constant time. A lock
 //! catches up with the news when it is next visited: by a request, at once, or else by
-//! the sweep, which works through the table in slices. So a claim is granted as soon as
-//! the failure arrives, and a session with a million holds stalls nobody.
+//! the sweep, which works in slices through the blocks that the member has used. So a claim is
+//! granted as soon as the failure arrives, and a session with a million holds stalls nobody.
 //!
 //! ```text
-//! bytes ─► peers ─┬─► grant    a fresh lock, or the release of a sole hold: straight to the table
+//! bytes ─► peers ─┬─► plain    a lock with only holds in one mode: straight to the table
 //!                 ├─► inspect  an operator's questions
 //!                 └─► visit ─► catch up ─► the rule ─► serve the queue ─► invariants
 //!                      ▲                   ├ grant    request, cancel, release (G)
@@ -18,6 +18,7 @@
 
 mod activity;
 mod barriers;
+mod blocks;
 mod clock;
 mod grant;
 mod inherit;
@@ -28,6 +29,7 @@ mod locks;
 mod members;
 mod news;
 mod peers;
+mod plain;
 mod quota;
 mod reports;
 mod restate;

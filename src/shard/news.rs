@@ -1,6 +1,7 @@
 //! What the roster's news changes in a shard: a member at once, and its locks by the sweep.
 
 use super::members::{Member, Slot, Standing};
+use super::sweep::Pass;
 use super::{RecoveryScope, Shard};
 use crate::model::SessionId;
 use crate::roster::mail::{News, RecoveryState, Report, Term};
@@ -25,7 +26,7 @@ impl Shard {
             News::BackupChanged(session, backup) => {
                 let slot = self.slot(session);
                 self.members[slot].backup = backup.node();
-                self.wake_waiters();
+                self.wake_waiters_around(slot);
             }
             News::Freeze(session) => self.freeze(self.slot(session), out),
             News::Gone(session) => self.end(self.slot(session), Standing::Gone),
@@ -57,18 +58,19 @@ impl Shard {
     fn freeze(&mut self, slot: Slot, out: &mut Outbox) {
         self.detach(slot, out);
         self.members[slot].standing = Standing::Frozen;
-        if self.members[slot].counts.waiting > 0 {
-            self.sweep.request();
+        if self.members.note_news(slot) {
+            self.wake_waiters_around(slot);
         }
         self.reports.freeze(slot);
     }
 
     fn end(&mut self, slot: Slot, standing: Standing) {
         self.members[slot].standing = standing;
-        // Claims on it may wait in locks that it never held.
-        self.wake_waiters();
-        if self.members[slot].counts.entries > 0 {
-            self.sweep.request();
+        if self.members.note_news(slot) {
+            self.sweep_around(slot);
+        } else {
+            // Claims on it may wait in locks that it never held.
+            self.wake_waiters_around(slot);
         }
         for from in std::mem::take(&mut self.members[slot].inherited_from) {
             self.members[from].has_frozen_heir = false;
@@ -92,9 +94,9 @@ impl Shard {
         let recovery = &mut member.recovery;
         (recovery.open, recovery.reprieve, recovery.done) = (open, reprieve, done);
         if member.counts.failed_holds > 0 {
-            member.exact_after = self.sweep.request();
+            self.members[slot].exact_after = self.sweep_around(slot);
         }
-        if open && (!member.known || self.config.scope == RecoveryScope::Shard) {
+        if open && (!self.members[slot].known || self.config.scope == RecoveryScope::Shard) {
             self.barriers.raise(slot);
         } else if self.barriers.lift(slot) {
             self.wake_waiters();
@@ -142,7 +144,21 @@ impl Shard {
     /// Looks again at whatever waits, now that something that held it back is gone.
     fn wake_waiters(&mut self) {
         if self.members.waiting > 0 {
-            self.sweep.request();
+            let contended = self.locks.contended_blocks();
+            self.sweep.request(contended, contended);
         }
+    }
+
+    /// The same for what may wait on account of one member.
+    fn wake_waiters_around(&mut self, slot: Slot) {
+        if self.members.waiting > 0 {
+            let contended = self.locks.contended_blocks();
+            self.sweep.request(&self.members[slot].blocks.within(contended), contended);
+        }
+    }
+
+    /// Looks again at all that a member has or has left.
+    pub(super) fn sweep_around(&mut self, slot: Slot) -> Pass {
+        self.sweep.request(&self.members[slot].blocks, self.locks.contended_blocks())
     }
 }

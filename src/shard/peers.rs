@@ -32,9 +32,15 @@ impl Endpoint for Shard {
             .take()
             .unwrap_or(Peer { deframer: Deframer::default(), speaker: Speaker::Stranger });
         let mut queries = 0;
-        let outcome = deframer.feed(bytes, |batch| {
-            self.locks.table.prefetch(batch.clone().map(|(frame, _)| frame.lock()));
-            for (frame, body) in batch {
+        let outcome = deframer.feed(bytes, |mut batch| {
+            if let Speaker::Session(owner) = speaker {
+                self.locks.prefetch(owner.slot, batch.frames.iter().map(Frame::lock));
+            }
+            loop {
+                if let Speaker::Session(owner) = speaker {
+                    self.serve_plain(owner, &mut batch.frames, out.to(id));
+                }
+                let Some((frame, body)) = batch.next() else { return Ok(()) };
                 let outcome = match speaker {
                     Speaker::Session(owner) => self.handle_request(id, owner, frame, body, out),
                     Speaker::Stranger => self.greet(id, frame, body, out).map(|it| speaker = it),
@@ -47,7 +53,6 @@ impl Endpoint for Shard {
                 };
                 Rejection::tolerate_unknown(outcome, || out.to(id))?;
             }
-            Ok(())
         });
         self.peers[id.0] = Some(Peer { deframer, speaker });
         if let Err(fault) = outcome {
@@ -67,7 +72,6 @@ impl Endpoint for Shard {
 }
 
 impl Shard {
-    #[inline(always)]
     fn handle_request(
         &mut self,
         peer: PeerId,
@@ -79,14 +83,11 @@ impl Shard {
         match ShardRequest::decode(frame, body)? {
             ShardRequest::Acquire(lock, ask) => {
                 self.admit(lock)?;
-                match self.grant_fresh(owner, lock, ask.mode) {
-                    Some(grant) => ShardReply::Granted(grant).encode(out.to(peer)),
-                    None => self.visit(lock, out, |visit| visit.acquire(owner, ask))?,
-                }
+                self.visit(lock, out, |visit| visit.acquire(owner, ask))?;
             }
             ShardRequest::Lower(lowering) => {
                 self.admit(lowering.lock)?;
-                self.lower(owner, lowering, out);
+                self.visit(lowering.lock, out, |visit| visit.lower(owner.slot, lowering));
                 if lowering.confirm {
                     ShardReply::Confirmed(lowering.lock, lowering.token).encode(out.to(peer));
                 }
@@ -118,10 +119,14 @@ impl Shard {
 
     /// Two shards that both served a lock would both grant it.
     #[inline]
+    pub(super) fn owns(&self, lock: LockId) -> bool {
+        lock.shard(self.config.shards) == self.config.index
+    }
+
+    #[inline]
     pub(super) fn admit(&mut self, lock: LockId) -> Result<(), Fault> {
         self.activity.requests += 1;
-        let ours = lock.shard(self.config.shards) == self.config.index;
-        if ours { Ok(()) } else { Err(Fault::Misrouted) }
+        if self.owns(lock) { Ok(()) } else { Err(Fault::Misrouted) }
     }
 
     #[cold]
@@ -208,10 +213,10 @@ impl Shard {
         if std::mem::replace(&mut member.restated, true) {
             return Err(Fault::OutOfOrder);
         }
-        if member.counts.stale > 0 {
-            self.sweep.request();
-        }
         member.known = true;
+        if self.members.note_news(slot) {
+            self.sweep_around(slot);
+        }
         self.stop_awaiting(slot);
         Ok(())
     }

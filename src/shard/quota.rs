@@ -1,7 +1,7 @@
 //! How much a shard takes on.
 
 use super::Shard;
-use super::members::Slot;
+use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::limits::{
     LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT, WAITING_PER_SESSION_MAX,
@@ -46,30 +46,46 @@ impl Quota {
 }
 
 impl Shard {
+    /// The memory of its locks, holds and requests.
     #[inline]
-    pub(super) fn has_room_for_a_lock(&self) -> bool {
-        self.locks.len() < self.config.quota.locks
+    pub(super) fn bytes(&self) -> usize {
+        self.locks.bytes()
     }
 
     #[inline]
-    pub(super) fn has_room_for_a_hold(&self, slot: Slot) -> bool {
-        self.members[slot].counts.entries < self.config.quota.locks_per_session
+    fn has_memory(&self) -> bool {
+        self.bytes() < self.config.quota.bytes
+    }
+
+    /// Without a bound on these, every session could share every lock.
+    #[inline]
+    fn sharing_max(&self) -> usize {
+        self.config.quota.locks + SESSIONS_MAX
+    }
+
+    /// Whether `count` more holds are surely within every limit. If not, each visit decides.
+    #[inline]
+    pub(super) fn has_room_for_plain(&self, owner: Owner, count: usize) -> bool {
+        let (quota, members) = (&self.config.quota, &self.members);
+        self.has_memory()
+            && self.locks.len() + count <= quota.locks
+            && members.sharing + count <= self.sharing_max()
+            && members[owner.slot].counts.entries + count <= quota.locks_per_session
     }
 }
 
-/// The lock that is being visited is counted out meanwhile, so its own share is added here.
 impl Visit<'_> {
     pub fn has_room_for(&self, slot: Slot) -> bool {
-        // Without a bound on these, every session could share every lock.
-        let sharing = self.shard.members.sharing + self.lock.holds.len();
-        let sharing_max = self.shard.config.quota.locks + SESSIONS_MAX;
-        self.shard.has_room_for_a_hold(slot)
+        let Shard { members, config, .. } = &*self.shard;
+        members[slot].counts.entries < config.quota.locks_per_session
+            && self.shard.has_memory()
             && self.fits_the_table()
-            && (self.lock.holds.is_empty() || sharing <= sharing_max)
+            && (self.lock().holds.is_empty() || members.sharing < self.shard.sharing_max())
     }
 
     pub fn fits_the_table(&self) -> bool {
-        !self.is_new() || self.shard.has_room_for_a_lock()
+        let Shard { locks, config, .. } = &*self.shard;
+        !self.is_new() || locks.len() < config.quota.locks && self.shard.has_memory()
     }
 
     /// Blind claims may overfill the table, but no honest backup has this many.
@@ -78,12 +94,19 @@ impl Visit<'_> {
     }
 
     fn is_new(&self) -> bool {
-        self.lock.holds.is_empty() && self.lock.is_plain()
+        let lock = self.lock();
+        lock.holds.is_empty() && !lock.is_contended() && lock.failed_holds.is_empty()
     }
 
     pub fn has_room_to_wait(&self, slot: Slot) -> bool {
         let (members, quota) = (&self.shard.members, &self.shard.config.quota);
-        members.waiting + self.lock.waiters.len() + self.lock.claims.len() < quota.waiting
+        members.waiting < quota.waiting
             && members[slot].counts.waiting < quota.waiting_per_session
+            && self.shard.has_memory()
+    }
+
+    /// A lock's first value takes memory, and a downgrade cannot be refused (G7).
+    pub fn has_room_for_a_value(&self) -> bool {
+        self.lock().value.is_some() || self.lock().is_contended() || self.shard.has_memory()
     }
 }

@@ -1,6 +1,6 @@
 //! Squaring what a client says on a new connection with what the shard has (S4, R2).
 
-use super::lock::{FailedHold, Hold, Orphan};
+use super::lock::{FailedHold, Hold, Orphan, Waiter};
 use super::members::{Member, Owner, Standing};
 use super::visit::Visit;
 use crate::model::SessionId;
@@ -9,15 +9,12 @@ use crate::wire::{Ask, Fault, Restatement, ShardReply};
 impl Visit<'_> {
     /// Takes a request that is new, or is said again without a hold.
     pub fn acquire(&mut self, owner: Owner, ask: Ask) -> Result<(), Fault> {
-        if let Some(index) = self.lock.hold_of(owner.slot)
-            && let hold = self.lock.holds[index]
-            && hold.owner != owner
-        {
+        if let Some(hold) = self.hold_of(owner.slot).filter(|hold| hold.owner != owner) {
             if hold.mode == ask.mode && !self.was_given_up(hold) {
-                self.repeat_grant(index, owner, ask);
+                self.repeat_grant(hold, owner, ask);
                 return Ok(());
             }
-            self.lock.drop_hold(index);
+            self.drop_hold(hold);
         }
         self.resume_request(owner, ask)
     }
@@ -35,34 +32,35 @@ impl Visit<'_> {
         if let Some(from) = said.inherited_from {
             return self.restate_inherited(owner, from, said);
         }
-        let index = match self.lock.hold_of(owner.slot) {
-            Some(index) => index,
-            None => {
-                self.lock.holds.push(self.believe(owner, said)?);
-                self.lock.holds.len() - 1
+        if let Some(hold) = self.hold_of(owner.slot) {
+            let is_granted = |ask: &Ask| ask.mode == hold.mode && { hold.token } > said.token;
+            if let Some(ask) = said.ask.filter(is_granted) {
+                self.repeat_grant(hold, owner, ask);
+                return Ok(());
             }
-        };
-        let hold = self.lock.holds[index];
-        if let Some(ask) =
-            said.ask.filter(|ask| ask.mode == hold.mode && { hold.token } > said.token)
-        {
-            self.repeat_grant(index, owner, ask);
-            return Ok(());
+            let restated = Hold { owner, token: said.token, ..self.square(hold, said)? };
+            self.replace_hold(hold, restated);
+            self.repeat_recalls(restated, None);
+        } else {
+            self.add_hold(self.believe(owner, said)?);
         }
-        check_not_overstated(hold, said)?;
-        // A downgrade was lost, or the grant of an upgrade that has been cancelled since.
-        self.lock.value.take_if(|_| hold.mode.is_dirty() && hold.mode != said.mode);
-        let hold = &mut self.lock.holds[index];
-        (hold.owner, hold.token) = (owner, said.token);
-        hold.lower_to(said.mode);
-        self.repeat_recalls(self.lock.holds[index], None);
-        match said.ask {
-            Some(ask) => self.resume_request(owner, ask),
-            None => {
-                self.lock.waiters.retain(|waiter| waiter.owner.slot != owner.slot);
-                Ok(())
-            }
+        if let Some(ask) = said.ask {
+            return self.resume_request(owner, ask);
         }
+        self.remove_waiter(owner.slot);
+        Ok(())
+    }
+
+    /// Lowers a hold to what its holder says of it. A downgrade may have been lost, or the grant
+    /// of an upgrade that has been cancelled since.
+    fn square(&mut self, hold: Hold, said: Restatement) -> Result<Hold, Fault> {
+        if !hold.mode.covers(said.mode) || { hold.token } < said.token {
+            return Err(Fault::BadRestatement);
+        }
+        if hold.mode != said.mode {
+            self.distrust_value(hold.mode);
+        }
+        Ok(hold.lowered_to(said.mode))
     }
 
     fn restate_inherited(
@@ -72,19 +70,15 @@ impl Visit<'_> {
         said: Restatement,
     ) -> Result<(), Fault> {
         let slot = self.shard.members.find(from);
-        let index = match slot.and_then(|slot| self.lock.failed_hold_of(slot)) {
+        let index = match slot.and_then(|slot| self.lock().failed_hold_of(slot)) {
             Some(index) => index,
             None => self.rebuild_failed_hold(owner, from, said)?,
         };
-        let heir = self.lock.failed_holds[index].heir.as_mut();
         let heir =
-            heir.filter(|heir| heir.owner.slot == owner.slot).ok_or(Fault::BadRestatement)?;
-        check_not_overstated(*heir, said)?;
-        heir.owner = owner;
-        let mut heir = *heir;
-        self.lock.value.take_if(|_| heir.mode.is_dirty() && heir.mode != said.mode);
-        self.lower_inherited(index, Some(said.mode), false);
-        heir.lower_to(said.mode);
+            self.lock().failed_holds[index].heir.filter(|heir| heir.owner.slot == owner.slot);
+        let mode = self.square(heir.ok_or(Fault::BadRestatement)?, said)?.mode;
+        self.lower_inherited(index, Some(mode), false);
+        let heir = self.renew_heir(index, owner);
         self.repeat_recalls(heir, Some(from));
         Ok(())
     }
@@ -129,40 +123,33 @@ impl Visit<'_> {
         let plausible = !member.known
             && member.counts.entries < crate::model::limits::LOCKS_PER_SESSION_MAX
             && self.shard.tokens.is_spent(said.token)
-            && self.is_free_for(said.mode);
+            && self.lock().admits(said.mode, None);
         let hold = Hold::new(owner, said.mode, said.token, self.shard.clock.tenths());
         if plausible { Ok(hold) } else { Err(Fault::BadRestatement) }
     }
 
     /// The request was granted, and the grant was lost with the old connection.
-    fn repeat_grant(&mut self, index: usize, owner: Owner, ask: Ask) {
-        self.lock.waiters.retain(|waiter| waiter.owner.slot != owner.slot);
-        self.lock.holds[index].owner = owner;
-        self.send_grant(self.lock.holds[index], ask.want_value);
+    fn repeat_grant(&mut self, hold: Hold, owner: Owner, ask: Ask) {
+        self.remove_waiter(owner.slot);
+        self.replace_hold(hold, Hold { owner, ..hold });
+        self.send_grant(Hold { owner, ..hold }, ask.want_value);
     }
 
     /// A request that already waits keeps its place.
     fn resume_request(&mut self, owner: Owner, ask: Ask) -> Result<(), Fault> {
-        if let Some(index) = self.lock.waiter_of(owner.slot) {
-            let waiter = &mut self.lock.waiters[index];
-            if waiter.owner == owner {
-                return Err(Fault::OutOfOrder);
-            }
-            if waiter.mode == ask.mode && !ask.nowait {
-                (waiter.owner, waiter.want_value, waiter.may_upgrade) =
-                    (owner, ask.want_value, true);
-                if ask.tell_queued {
-                    self.send(owner, ShardReply::Queued(self.lock.id, None));
-                }
-                return Ok(());
-            }
-            self.lock.waiters.remove(index);
+        if self.waiter_of(owner.slot).is_some_and(|waiter| waiter.owner == owner) {
+            return Err(Fault::OutOfOrder);
         }
-        self.request(owner, ask)
+        match self.remove_waiter(owner.slot) {
+            Some((waiter, behind)) if waiter.mode == ask.mode && !ask.nowait => {
+                let held = self.hold_of(owner.slot);
+                self.add_waiter(Waiter::new(owner, ask, held, waiter.since), behind);
+                if ask.tell_queued {
+                    self.send(owner, ShardReply::Queued(self.lock().id, None));
+                }
+                Ok(())
+            }
+            _ => self.request(owner, ask),
+        }
     }
-}
-
-fn check_not_overstated(hold: Hold, said: Restatement) -> Result<(), Fault> {
-    let within = hold.mode.covers(said.mode) && { hold.token } >= said.token;
-    if within { Ok(()) } else { Err(Fault::BadRestatement) }
 }

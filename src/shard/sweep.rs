@@ -1,12 +1,15 @@
-//! Brings every lock up to date with the news, a slice per turn.
+//! Brings the locks that news may touch up to date, a slice per turn.
 
 use super::Shard;
+use super::blocks::{Block, Blocks, Walk};
 use super::locks::Entry;
 use crate::transport::Outbox;
 
 /// The work of one slice, in units of looking at one entry: some tens of microseconds.
 const SLICE_COST: usize = 4096;
 const VISIT_COST: usize = 64;
+/// Of looking at one hold or request.
+const STEP_COST: usize = 4;
 
 /// Numbers the walks over the table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,8 +20,11 @@ pub struct Sweep {
     finished: Pass,
     /// The last pass that is due.
     wanted: Pass,
-    /// While a pass is under way, the positions below this one are still to do.
-    cursor: Option<usize>,
+    /// The pass that is under way, and the one that follows.
+    present: Option<Walk>,
+    next: Walk,
+    /// Runs ahead of the passes to the locks on which something waits.
+    urgent: Walk,
 }
 
 impl Sweep {
@@ -27,9 +33,12 @@ impl Sweep {
         self.finished < self.wanted
     }
 
-    /// Asks for a pass that starts from now, and names it. One pass serves any number of requests.
-    pub fn request(&mut self) -> Pass {
-        self.wanted = Pass(self.finished.0 + 1 + u64::from(self.cursor.is_some()));
+    /// Asks for a pass over `blocks` that starts from now, and names it. One pass serves any
+    /// number of requests.
+    pub fn request(&mut self, blocks: &Blocks, contended: &Blocks) -> Pass {
+        self.next.add(blocks);
+        self.urgent.add(&blocks.within(contended));
+        self.wanted = Pass(self.finished.0 + 1 + u64::from(self.present.is_some()));
         self.wanted
     }
 
@@ -41,27 +50,57 @@ impl Sweep {
     pub fn has_finished(&self, pass: Pass) -> bool {
         pass <= self.finished
     }
+
+    /// An entry has moved from one block to another.
+    pub fn follow(&mut self, from: Block, to: Block) {
+        let walks = self.present.iter_mut().chain([&mut self.next, &mut self.urgent]);
+        walks.for_each(|walk| walk.follow(from, to));
+    }
+
+    fn present(&mut self) -> &mut Walk {
+        self.present.get_or_insert_with(|| std::mem::take(&mut self.next))
+    }
 }
 
 impl Shard {
     pub(super) fn sweep_slice(&mut self, out: &mut Outbox) {
-        let mut cursor = self.sweep.cursor.unwrap_or(usize::MAX).min(self.locks.len());
         let mut cost = 0;
-        while cursor > 0 && cost < SLICE_COST {
-            cursor -= 1;
-            match self.locks.table[cursor] {
-                // Only its holder's end or reconnect is news to such a lock, inherited or not.
-                Entry::Sole(hold, _) if !self.members.is_void(hold.owner) => cost += 1,
-                _ => {
-                    cost += self.visit(self.locks.table.id_at(cursor), out, |visit| {
-                        VISIT_COST + 4 * (visit.lock.holds.len() + visit.lock.waiters.len())
-                    });
-                }
-            }
+        while cost < SLICE_COST
+            && let Some(position) = self.sweep.urgent.next(self.locks.len())
+        {
+            cost +=
+                if self.locks.is_contended(position) { self.sweep_lock(position, out) } else { 1 };
         }
-        self.sweep.cursor = Some(cursor).filter(|&cursor| cursor > 0);
-        if cursor == 0 {
+        cost = 0;
+        while cost < SLICE_COST
+            && let Some(position) = self.sweep.present().next(self.locks.len())
+        {
+            cost += self.sweep_lock(position, out);
+        }
+        if self.sweep.present.take_if(|walk| walk.is_over()).is_some() {
             self.sweep.finished.0 += 1;
         }
+        self.members.prune_outdated();
+    }
+
+    /// Returns what it has cost.
+    #[inline]
+    fn sweep_lock(&mut self, position: usize, out: &mut Outbox) -> usize {
+        match self.locks.table[position] {
+            // Only its holder's end or reconnect is news to such a lock, inherited or not.
+            Entry::Sole(hold, _) if !self.members.is_void(hold.owner) => return 1,
+            Entry::Shared(_) => {
+                let (outdated, steps) = self
+                    .locks
+                    .read(position, |lock| self.members.outdated_on(lock, &self.locks.pools));
+                if outdated.is_empty() {
+                    return 1 + STEP_COST * steps;
+                }
+            }
+            _ => {}
+        }
+        self.visit(self.locks.table.id_at(position), out, |visit| {
+            VISIT_COST + STEP_COST * visit.steps
+        })
     }
 }

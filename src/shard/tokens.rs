@@ -27,6 +27,12 @@ impl Tokens {
         self.next >= self.limit
     }
 
+    /// The token that [`take`](Self::take) will give.
+    #[inline]
+    pub fn peek(&self) -> Option<Token> {
+        (!self.is_exhausted()).then_some(Token::new(self.next))
+    }
+
     #[inline]
     pub fn take(&mut self) -> Token {
         assert!(!self.is_exhausted(), "an unreserved token could be repeated after a restart");

@@ -9,33 +9,39 @@ use std::slice;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 /// A multiple of every page size in use.
-const MAPPED_BYTES_MIN: usize = 64 << 10;
-/// Memory goes back in steps of one huge page, so that no single step takes long.
+const FIRST_BYTES: usize = 64 << 10;
+/// Load that comes and goes within this causes no system calls.
+const KEPT_BYTES: usize = 256 << 10;
+/// A large vector changes in steps of one huge page, so that no single step takes long.
 const STEP_BYTES: usize = 2 << 20;
 
-pub struct MappedVec<T: Copy> {
+pub struct MappedVec<T> {
     start: NonNull<T>,
     len: usize,
+    /// Zero until the first element.
     mapped_bytes: usize,
-    /// Pages above this offset are untouched or were given back. A multiple of `STEP_BYTES`,
-    /// or the whole mapping.
+    /// Pages above this offset are untouched. A multiple of `STEP_BYTES`, or the whole mapping.
     usable_bytes: usize,
+    /// With fewer elements than this it takes a step down.
+    shrink_below: usize,
 }
 
 // SAFETY: it owns its elements, as a `Vec` does.
-unsafe impl<T: Copy + Send> Send for MappedVec<T> {}
+unsafe impl<T: Send> Send for MappedVec<T> {}
 
-impl<T: Copy> MappedVec<T> {
-    pub fn new() -> Self {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so nothing is overwritten.
-        let mapping = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), MAPPED_BYTES_MIN, protection, MapFlags::PRIVATE)
-        };
-        let start = Self::mapped_or_abort(mapping);
-        Self { start, len: 0, mapped_bytes: MAPPED_BYTES_MIN, usable_bytes: MAPPED_BYTES_MIN }
+impl<T> Default for MappedVec<T> {
+    fn default() -> Self {
+        Self {
+            start: NonNull::dangling(),
+            len: 0,
+            mapped_bytes: 0,
+            usable_bytes: 0,
+            shrink_below: 0,
+        }
     }
+}
 
+impl<T> MappedVec<T> {
     #[inline]
     pub fn push(&mut self, value: T) {
         if (self.len + 1) * size_of::<T>() > self.usable_bytes {
@@ -48,11 +54,11 @@ impl<T: Copy> MappedVec<T> {
 
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
-        let last = *self.last()?;
-        self.len -= 1;
-        // Two steps of slack, so that a length that hovers at a boundary costs nothing.
-        if self.len * size_of::<T>() + 2 * STEP_BYTES < self.usable_bytes {
-            self.give_back();
+        self.len = self.len.checked_sub(1)?;
+        // SAFETY: `push` wrote this element, and it is now beyond `len`.
+        let last = unsafe { self.start.add(self.len).read() };
+        if self.len < self.shrink_below {
+            self.shrink();
         }
         Some(last)
     }
@@ -77,22 +83,14 @@ impl<T: Copy> MappedVec<T> {
 
     #[cold]
     fn grow(&mut self) {
-        if self.usable_bytes == self.mapped_bytes {
-            let doubled = self.mapped_bytes * 2;
-            // SAFETY: this is our whole mapping, and `&mut self` rules out references into it.
-            let mapping = unsafe {
-                mm::mremap(
-                    self.start.as_ptr().cast(),
-                    self.mapped_bytes,
-                    doubled,
-                    MremapFlags::MAYMOVE,
-                )
-            };
-            self.start = Self::mapped_or_abort(mapping);
-            self.mapped_bytes = doubled;
-        }
         let step = self.usable_bytes;
-        self.usable_bytes = self.mapped_bytes.min(step + STEP_BYTES);
+        let usable = step + step.clamp(FIRST_BYTES, STEP_BYTES);
+        if usable > self.mapped_bytes {
+            // The mapping may have to move, so map a little ahead. Doubling it could exceed a cap
+            // on the address space while half of that is unused.
+            self.map(usable + usable / 16 / STEP_BYTES * STEP_BYTES);
+        }
+        self.set_usable(usable);
         if step >= STEP_BYTES {
             // Lookups in a large table want huge pages, but faulting one in can take milliseconds.
             // A step that starts on small pages stays on them until the kernel's own thread
@@ -104,24 +102,46 @@ impl<T: Copy> MappedVec<T> {
     }
 
     #[cold]
-    fn give_back(&mut self) {
-        self.usable_bytes -= STEP_BYTES;
-        self.advise(self.usable_bytes, STEP_BYTES, Advice::LinuxDontNeed);
+    fn shrink(&mut self) {
+        self.set_usable(step_down(self.usable_bytes));
+        self.map(self.usable_bytes);
+    }
+
+    fn set_usable(&mut self, bytes: usize) {
+        self.usable_bytes = bytes;
+        // Two steps of slack, so that a length that hovers at a boundary costs nothing.
+        let low = if bytes > KEPT_BYTES { step_down(step_down(bytes)) } else { 0 };
+        self.shrink_below = low / size_of::<T>();
+    }
+
+    fn map(&mut self, bytes: usize) {
+        assert!(bytes >= self.len * size_of::<T>(), "the elements stay within the mapping");
+        let (start, protection) = (self.start.as_ptr().cast(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks any new address, so nothing is overwritten. This is our whole
+        // mapping, and `&mut self` rules out references into it.
+        let mapping = unsafe {
+            match self.mapped_bytes {
+                0 => mm::mmap_anonymous(ptr::null_mut(), bytes, protection, MapFlags::PRIVATE),
+                mapped => mm::mremap(start, mapped, bytes, MremapFlags::MAYMOVE),
+            }
+        };
+        let start = mapping.ok().and_then(|start| NonNull::new(start.cast()));
+        self.start = start.unwrap_or_else(|| handle_alloc_error(Layout::new::<T>()));
+        self.mapped_bytes = bytes;
     }
 
     /// Advice that the kernel declines costs only speed or memory.
     fn advise(&mut self, offset: usize, bytes: usize, advice: Advice) {
-        // SAFETY: the range is within the mapping, and only pages above `len` are discarded.
+        // SAFETY: the range is within the mapping, and none of this advice changes its contents.
         let _ = unsafe { mm::madvise(self.start.as_ptr().byte_add(offset).cast(), bytes, advice) };
-    }
-
-    fn mapped_or_abort(mapping: rustix::io::Result<*mut std::ffi::c_void>) -> NonNull<T> {
-        let start = mapping.ok().and_then(|start| NonNull::new(start.cast()));
-        start.unwrap_or_else(|| handle_alloc_error(Layout::new::<T>()))
     }
 }
 
-impl<T: Copy> Deref for MappedVec<T> {
+fn step_down(bytes: usize) -> usize {
+    if bytes > STEP_BYTES { bytes - STEP_BYTES } else { bytes / 2 }
+}
+
+impl<T> Deref for MappedVec<T> {
     type Target = [T];
 
     #[inline]
@@ -131,7 +151,7 @@ impl<T: Copy> Deref for MappedVec<T> {
     }
 }
 
-impl<T: Copy> DerefMut for MappedVec<T> {
+impl<T> DerefMut for MappedVec<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, and `&mut self` makes the access exclusive.
@@ -139,9 +159,36 @@ impl<T: Copy> DerefMut for MappedVec<T> {
     }
 }
 
-impl<T: Copy> Drop for MappedVec<T> {
+impl<T> Drop for MappedVec<T> {
     fn drop(&mut self) {
-        // SAFETY: this is our whole mapping, and nothing refers to it any more.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.mapped_bytes) };
+        // SAFETY: we own the elements and the whole mapping, and nothing refers to them any more.
+        unsafe {
+            ptr::drop_in_place(&raw mut **self);
+            if self.mapped_bytes > 0 {
+                let _ = mm::munmap(self.start.as_ptr().cast(), self.mapped_bytes);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mapping_follows_the_length_both_ways() {
+        let mut numbers = MappedVec::default();
+        let is_close = |numbers: &MappedVec<usize>| {
+            let bytes = size_of_val(&numbers[..]);
+            numbers.mapped_bytes <= (4 * bytes + KEPT_BYTES).min(bytes + bytes / 8 + 2 * STEP_BYTES)
+        };
+        for number in 0..5_000_000 {
+            numbers.push(number);
+            assert!(is_close(&numbers), "at {number}");
+        }
+        for number in (0..5_000_000).rev() {
+            assert_eq!(numbers.pop(), Some(number));
+            assert!(is_close(&numbers), "at {number}");
+        }
     }
 }

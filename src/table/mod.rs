@@ -9,7 +9,7 @@ mod mapped;
 use std::ops::{Index, IndexMut};
 
 use crate::model::LockId;
-use mapped::MappedVec;
+pub use mapped::MappedVec;
 
 const NONE: u32 = u32::MAX;
 const BUCKETS_MIN: usize = 1024;
@@ -32,6 +32,10 @@ struct Entry<V> {
     value: V,
 }
 
+/// As much of an id as it takes to find its bucket.
+#[derive(Clone, Copy, Debug)]
+pub struct Hash(u32);
+
 /// The map. An entry is reached through its position, which holds until the next removal.
 ///
 /// A removal moves the last entry into the gap. So a walk from the last position down to zero
@@ -51,10 +55,10 @@ impl<V: Copy> Table<V> {
 
     /// An empty table. A secret `seed` keeps peers from choosing ids that collide.
     pub fn new(seed: u64) -> Self {
-        let mut buckets = MappedVec::new();
+        let mut buckets = MappedVec::default();
         (0..BUCKETS_MIN).for_each(|_| buckets.push(NONE));
         let seed = [0x243f_6a88_85a3_08d3, 0x1319_8a2e_0370_7344].map(|pi| fold(seed ^ pi, pi));
-        Self { entries: MappedVec::new(), buckets, mask: BUCKETS_MIN - 1, seed }
+        Self { entries: MappedVec::default(), buckets, mask: BUCKETS_MIN - 1, seed }
     }
 
     #[inline]
@@ -77,6 +81,26 @@ impl<V: Copy> Table<V> {
             position = entry.next;
         }
         None
+    }
+
+    /// Offers `is_sought` the values of the ids that may have this hash, until it says yes.
+    #[cfg(feature = "server")]
+    pub fn search(&mut self, hash: Hash, mut is_sought: impl FnMut(&mut V) -> bool) -> bool {
+        let mut position = self.buckets[self.bucket_for(hash)];
+        while let Some(entry) = self.entries.get_mut(position as usize) {
+            if is_sought(&mut entry.value) {
+                return true;
+            }
+            position = entry.next;
+        }
+        false
+    }
+
+    /// The memory that the entries take, each with its buckets.
+    #[cfg(feature = "server")]
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len() * (Self::ENTRY_BYTES + BUCKETS_PER_ENTRY_MIN * size_of::<u32>())
     }
 
     #[inline]
@@ -141,10 +165,19 @@ impl<V: Copy> Table<V> {
     }
 
     #[inline]
-    fn bucket_of(&self, id: LockId) -> usize {
+    pub fn hash(&self, id: LockId) -> Hash {
         let (high, low) = id.halves();
-        let hash = fold(fold(low ^ self.seed[0], high ^ self.seed[1]), 0x9e37_79b9_7f4a_7c15);
-        let bucket = hash as usize & self.mask;
+        Hash(fold(fold(low ^ self.seed[0], high ^ self.seed[1]), 0x9e37_79b9_7f4a_7c15) as u32)
+    }
+
+    #[inline]
+    fn bucket_of(&self, id: LockId) -> usize {
+        self.bucket_for(self.hash(id))
+    }
+
+    #[inline]
+    fn bucket_for(&self, hash: Hash) -> usize {
+        let bucket = hash.0 as usize & self.mask;
         // A bucket that does not exist yet is still part of the one it will split from.
         std::hint::select_unpredictable(
             bucket < self.buckets.len(),

@@ -2,7 +2,7 @@
 
 use zerocopy::FromBytes;
 
-use super::{Fault, Frame, split_frame};
+use super::{Fault, Frame};
 use crate::model::limits::REQUEST_BODY_BYTES_MAX;
 
 /// Keeps the unfinished frame at the end of one read until the next.
@@ -12,9 +12,6 @@ pub struct Deframer {
 }
 
 impl Deframer {
-    /// Frames per batch: enough for their cache misses to overlap.
-    const BATCH_FRAMES: usize = 32;
-
     /// Passes the whole frames in `bytes` to `handle` in batches, in place where it can.
     #[inline]
     pub fn feed(
@@ -25,7 +22,7 @@ impl Deframer {
         while !self.partial.is_empty() {
             let missing = first_frame_bytes(&self.partial)? - self.partial.len();
             if missing == 0 {
-                handle(Batch(&self.partial))?;
+                handle(Batch::first(&self.partial).0)?;
                 self.partial.clear();
             } else if bytes.is_empty() {
                 return Ok(());
@@ -36,14 +33,14 @@ impl Deframer {
             }
         }
         loop {
-            let batch = whole_frames(bytes);
-            if batch.is_empty() {
+            let (batch, rest) = Batch::first(bytes);
+            if batch.frames.is_empty() {
                 first_frame_bytes(bytes)?;
                 self.partial.extend_from_slice(bytes);
                 return Ok(());
             }
-            handle(Batch(batch))?;
-            bytes = &bytes[batch.len()..];
+            handle(batch)?;
+            bytes = rest;
         }
     }
 }
@@ -58,27 +55,39 @@ pub fn first_frame_bytes(bytes: &[u8]) -> Result<usize, Fault> {
     }
 }
 
-#[inline]
-fn whole_frames(bytes: &[u8]) -> &[u8] {
-    let mut end = 0;
-    for _ in 0..Deframer::BATCH_FRAMES {
-        match first_frame_bytes(&bytes[end..]) {
-            Ok(size) if end + size <= bytes.len() => end += size,
-            _ => break,
-        }
-    }
-    &bytes[..end]
+/// Whole frames that lie side by side, because none but the last has a body.
+#[derive(Clone)]
+pub struct Batch<'a> {
+    pub frames: &'a [Frame],
+    last_body: &'a [u8],
 }
 
-/// Some whole frames, each with its body.
-#[derive(Clone)]
-pub struct Batch<'a>(&'a [u8]);
+impl<'a> Batch<'a> {
+    /// Enough for their cache misses to overlap.
+    const FRAMES_MAX: usize = 32;
+
+    /// The batch that `bytes` start with, and what follows it.
+    #[inline]
+    fn first(bytes: &'a [u8]) -> (Self, &'a [u8]) {
+        let (frames, _) = <[Frame]>::ref_from_prefix(bytes).expect("any bytes are some frames");
+        let frames = &frames[..frames.len().min(Self::FRAMES_MAX)];
+        let bare = frames.iter().take_while(|frame| frame.body_bytes() == 0).count();
+        let rest = &bytes[bare * Frame::BYTES..];
+        match frames.get(bare).and_then(|_| rest.split_at_checked(first_frame_bytes(rest).ok()?)) {
+            Some((last, rest)) => {
+                (Self { frames: &frames[..=bare], last_body: &last[Frame::BYTES..] }, rest)
+            }
+            None => (Self { frames: &frames[..bare], last_body: &[] }, rest),
+        }
+    }
+}
 
 impl<'a> Iterator for Batch<'a> {
     type Item = (&'a Frame, &'a [u8]);
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        split_frame(&mut self.0)
+        let frame = self.frames.split_off_first()?;
+        Some((frame, if self.frames.is_empty() { self.last_body } else { &[] }))
     }
 }

@@ -111,6 +111,15 @@ impl Frame {
         self.body_bytes.get().into()
     }
 
+    /// Whether it has this opcode, no body and no flag but those allowed, in one comparison.
+    #[inline]
+    pub(super) fn is_bare(&self, opcode: Opcode, allowed: Flags) -> bool {
+        let head =
+            |frame: &Self| U64::read_from_prefix(frame.as_bytes()).map_or(0, |it| it.0.get());
+        let ignored = Self { mode: !0, ..Self::new_zeroed() }.with_detail(!0).with_flags(allowed);
+        head(self) & !head(&ignored) == head(&Self::new(opcode))
+    }
+
     #[inline]
     pub(super) fn mode(&self) -> Result<Mode, Fault> {
         mode_numbered(self.mode.into())

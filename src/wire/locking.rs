@@ -53,6 +53,10 @@ pub struct Lowering<'a> {
     pub value: Option<&'a Value>,
 }
 
+impl Lowering<'_> {
+    const FLAGS: Flags = Flags::SETTLED.union(Flags::CONFIRM);
+}
+
 /// A hold that a client believes in, said again on a new connection (S4).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Restatement {
@@ -89,6 +93,27 @@ pub enum ShardRequest<'a> {
     /// All holds, requests and claims have been restated.
     Restated,
     Ping,
+}
+
+/// The two requests that make up nearly all traffic, in the short form that a plain lock needs.
+/// Each is also a [`ShardRequest`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlainRequest {
+    Acquire(Mode),
+    Release { token: Token, confirm: bool },
+}
+
+impl PlainRequest {
+    #[inline(always)]
+    pub fn decode(frame: &Frame) -> Option<Self> {
+        if frame.is_bare(Opcode::Acquire, Ask::FLAGS) {
+            return frame.mode().ok().map(Self::Acquire);
+        }
+        frame.is_bare(Opcode::Release, Lowering::FLAGS).then(|| Self::Release {
+            token: Token::new(frame.word.get()),
+            confirm: frame.flags().contains(Flags::CONFIRM),
+        })
+    }
 }
 
 /// From a shard to a session. A `SessionId` beside a lock says that a claim or an inherited hold
@@ -193,7 +218,7 @@ impl<'a> Message<'a> for ShardRequest<'a> {
                 Self::Acquire(lock, Ask::from_flags(frame.mode()?, bare(Ask::FLAGS)?))
             }
             opcode @ (Opcode::Release | Opcode::Downgrade) => {
-                let flags = frame.flags_within(Flags::SETTLED | Flags::CONFIRM)?;
+                let flags = frame.flags_within(Lowering::FLAGS)?;
                 Self::Lower(Lowering {
                     lock,
                     token: Token::new(word),

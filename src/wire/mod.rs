@@ -20,4 +20,4 @@ pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};
 pub use greeting::{Greeting, Heard};
 pub use handshake::{Credential, Hello, Redirect, Role, Route, Welcome};
-pub use locking::{Ask, Lowering, Restatement, ShardReply, ShardRequest};
+pub use locking::{Ask, Lowering, PlainRequest, Restatement, ShardReply, ShardRequest};

@@ -19,8 +19,8 @@ use crate::model::{Life, Model, Session};
 
 const OPERATOR: PeerId = PeerId(0);
 const FIRST_TOKEN: u64 = 1_000_000;
-/// More locks than one slice of the sweep looks at.
-const PADDING: usize = 4200;
+/// More locks than one slice of the sweep visits.
+const PADDING: usize = 80;
 
 pub struct Driver {
     pub model: Model,
@@ -67,16 +67,21 @@ impl Driver {
         driver
     }
 
-    /// Fills the bottom of the table. The sweep walks down, so a pass does the model's locks in
-    /// its first slice and is then still under way.
+    /// Fills the bottom of the table with locks that every session shares. The sweep walks down,
+    /// so after a session's end it does the model's locks in its first slice and is then still
+    /// under way.
     pub fn pad(&mut self) {
         let padder = self.join(NodeId::MAX, Backup::WriteThrough);
+        self.take_padding(padder);
+        self.padder = Some(padder);
+    }
+
+    fn take_padding(&mut self, session: SessionId) {
         for number in 0..PADDING as u64 {
             let request = ShardRequest::Acquire(LockId::pair(1, number), Ask::new(Mode::Null));
-            self.send(peer_of(padder), request);
+            self.send(peer_of(session), request);
         }
-        self.out.unsent(peer_of(padder)).clear();
-        self.padder = Some(padder);
+        self.out.unsent(peer_of(session)).clear();
     }
 
     pub fn padder(&self) -> Option<SessionId> {
@@ -109,6 +114,10 @@ impl Driver {
         let role =
             Role::Attach { session, node, key: 7, cluster: 1, epoch: 1, seen: Token::new(0) };
         self.connect(peer_of(session), role);
+        // While the whole shard is held back they would queue, unknown to the model.
+        if self.padder.is_some() && !self.model.world.holds_everything_back() {
+            self.take_padding(session);
+        }
         session
     }
 

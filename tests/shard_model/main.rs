@@ -68,7 +68,8 @@ fn check(pace: Pace, histories: u64, also_reaching: &[&str]) {
         }
         reached.extend(driver.model.world.reached);
     }
-    for path in RARE_PATHS.iter().chain(also_reaching) {
+    // In a crowd, a failure seldom meets its backup.
+    for path in RARE_PATHS.iter().filter(|_| pace != Pace::Crowded).chain(also_reaching) {
         assert!(replayed.is_some() || reached.contains(path), "no history reached {path:?}");
     }
 }
@@ -86,4 +87,9 @@ fn a_shard_that_is_behind_with_the_news_agrees_with_the_model() {
 #[test]
 fn a_shard_in_the_middle_of_a_sweep_agrees_with_the_model() {
     check(Pace::Padded, 80, &["pass is left half done"]);
+}
+
+#[test]
+fn a_shard_with_many_holders_and_waiters_agrees_with_the_model() {
+    check(Pace::Crowded, 150, &["dozen holders", "dozen waiters"]);
 }

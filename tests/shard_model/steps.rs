@@ -17,6 +17,8 @@ pub enum Pace {
     Withheld,
     /// Likewise, and in a table so large that news arrives in the middle of a pass.
     Padded,
+    /// Now and then, among so many nodes and locks that lists grow, shrink and move.
+    Crowded,
 }
 
 pub struct Player<'a> {
@@ -24,17 +26,24 @@ pub struct Player<'a> {
     random: Rng,
     nodes: NodeId,
     locks: u64,
+    /// The mode of most requests, if there is one.
+    favourite: Option<Mode>,
 }
 
 impl<'a> Player<'a> {
     pub fn new(driver: &'a mut Driver, seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        Self { driver, nodes: random.u32(2..=5), locks: random.u64(1..=4), random }
+        Self { driver, nodes: random.u32(2..=5), locks: random.u64(1..=4), favourite: None, random }
     }
 
     pub fn play(&mut self, pace: Pace, steps: usize) {
         if pace == Pace::Padded {
             self.driver.pad();
+        }
+        if pace == Pace::Crowded {
+            (self.nodes, self.locks) = (40, self.random.u64(1..=12));
+            (0..100).for_each(|_| _ = self.join());
+            self.favourite = Some(self.mode());
         }
         for _ in 0..steps {
             self.step();
@@ -82,7 +91,7 @@ impl<'a> Player<'a> {
     }
 
     fn mode(&mut self) -> Mode {
-        Mode::ALL[self.random.usize(..6)]
+        self.favourite.filter(|_| !self.one_in(6)).unwrap_or(Mode::ALL[self.random.usize(..6)])
     }
 
     fn backup(&mut self) -> Backup {

@@ -1,10 +1,17 @@
 //! Everything that a shard knows about one lock.
 
-use std::collections::VecDeque;
+mod holds;
+mod pool;
+mod queue;
+mod slot_map;
 
 use super::clock::Tenths;
 use super::members::{Owner, Slot};
 use crate::model::{LockId, Mode, ModeSet, SessionId, Time, Token, Value};
+use crate::wire::Ask;
+pub use holds::{Holders, Holds, Sharers};
+use pool::Pool;
+use queue::{Queue, Queued};
 
 /// Packed, so that a lock with one holder fits a 40-byte table entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,9 +31,14 @@ impl Hold {
         Self { token, since, owner, mode, recalled: ModeSet::EMPTY }
     }
 
-    pub fn lower_to(&mut self, mode: Mode) {
-        self.mode = mode;
-        self.recalled = self.recalled.blocked_by(mode);
+    pub fn lowered_to(self, mode: Mode) -> Self {
+        Self { mode, recalled: self.recalled.blocked_by(mode), ..self }
+    }
+
+    /// Notes that `wanted` is wanted, and says whether the holder must be told.
+    #[inline]
+    pub fn recall(&mut self, wanted: Mode) -> bool {
+        !self.mode.fits(wanted) && self.recalled.insert_uncovered(wanted)
     }
 }
 
@@ -35,9 +47,16 @@ pub struct Waiter {
     pub owner: Owner,
     pub mode: Mode,
     pub want_value: bool,
-    /// False spares the search for its owner's hold.
-    pub may_upgrade: bool,
+    /// Its owner held the lock above NL when it asked, so it may be in another's way.
+    pub is_upgrade: bool,
     pub since: Time,
+}
+
+impl Waiter {
+    pub fn new(owner: Owner, ask: Ask, held: Option<Hold>, since: Time) -> Self {
+        let is_upgrade = held.is_some_and(|hold| hold.mode != Mode::Null);
+        Self { owner, mode: ask.mode, want_value: ask.want_value, is_upgrade, since }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -84,30 +103,45 @@ impl FailedHold {
     }
 }
 
+/// Where the holds and requests of all locks lie.
+#[derive(Default)]
+pub struct Pools {
+    pub holds: Pool<Hold>,
+    pub waiters: Pool<Queued>,
+}
+
 #[derive(Debug)]
 pub struct Lock {
     pub id: LockId,
     /// The ordinary holds, at most one per session.
-    pub holds: Vec<Hold>,
+    pub holds: Holds,
     /// The queue (G2), with at most one request per session.
-    pub waiters: VecDeque<Waiter>,
+    pub waiters: Queue,
     pub claims: Vec<Claim>,
     pub failed_holds: Vec<FailedHold>,
     pub value: Option<Value>,
 }
 
 impl Lock {
+    #[inline]
     pub fn new(id: LockId) -> Self {
-        let (holds, claims, failed_holds) = Default::default();
-        Self { id, holds, waiters: VecDeque::new(), claims, failed_holds, value: None }
+        let (holds, waiters, claims, failed_holds) = Default::default();
+        Self { id, holds, waiters, claims, failed_holds, value: None }
     }
 
-    pub fn hold_of(&self, slot: Slot) -> Option<usize> {
-        self.holds.iter().position(|hold| hold.owner.slot == slot)
+    /// The conflict test: whether `mode` fits beside all holds but the ordinary one of `asker`.
+    /// An inherited hold counts as another session's, also against the heir's own requests (B3).
+    #[inline]
+    pub fn admits(&self, mode: Mode, asker: Option<Slot>) -> bool {
+        self.holds.modes(asker).fits(mode) && self.inherited().all(|heir| heir.mode.fits(mode))
     }
 
-    pub fn waiter_of(&self, slot: Slot) -> Option<usize> {
-        self.waiters.iter().position(|waiter| waiter.owner.slot == slot)
+    /// Those of every hold, request and claim.
+    pub fn owners(&self, pools: &Pools) -> impl Iterator<Item = Owner> {
+        let holds = self.holds.iter(&pools.holds).chain(self.inherited().copied());
+        let waiters = self.waiters.iter_from(&pools.waiters, self.waiters.first());
+        let claimants = self.claims.iter().map(|claim| claim.owner);
+        holds.map(|hold| hold.owner).chain(waiters.map(|waiter| waiter.owner)).chain(claimants)
     }
 
     pub fn claim_of(&self, slot: Slot, from: SessionId) -> Option<usize> {
@@ -122,13 +156,6 @@ impl Lock {
         self.failed_holds.iter().filter_map(|failed| failed.heir.as_ref())
     }
 
-    /// The modes of all holds but the ordinary one of `except`. An inherited hold counts as
-    /// another session's, also against the heir's own requests (B3).
-    pub fn modes_held(&self, except: Option<Slot>) -> ModeSet {
-        let others = self.holds.iter().filter(|hold| Some(hold.owner.slot) != except);
-        others.chain(self.inherited()).map(|hold| hold.mode).collect()
-    }
-
     pub fn is_marked(&self) -> bool {
         self.failed_holds.iter().any(|failed| failed.marked)
     }
@@ -138,19 +165,9 @@ impl Lock {
         !self.holds.is_empty() || !self.waiters.is_empty() || self.inherited().next().is_some()
     }
 
-    /// Whether there is nothing to it but its ordinary holds.
-    pub fn is_plain(&self) -> bool {
-        self.waiters.is_empty()
-            && self.claims.is_empty()
-            && self.failed_holds.is_empty()
-            && self.value.is_none()
-    }
-
-    /// Drops an ordinary hold that was not released properly. A writer may have changed what the
-    /// value block describes (G7).
-    pub fn drop_hold(&mut self, index: usize) -> Hold {
-        let hold = self.holds.swap_remove(index);
-        self.value.take_if(|_| hold.mode.is_dirty());
-        hold
+    /// Whether a request or a claim waits on it.
+    #[inline]
+    pub fn is_contended(&self) -> bool {
+        !self.waiters.is_empty() || !self.claims.is_empty()
     }
 }
