@@ -154,7 +154,7 @@ typedef struct heirlock_options {
   uint32_t connect_timeout_ms;
   // How many idle locks to keep. By default 65,536.
   size_t cache_capacity;
-  // `tcp://HOST:PORT`, `rdma://HOST:PORT` or `HOST:PORT`, or several with commas between.
+  // `tcp://HOST:PORT`, `rdma://HOST:PORT`, `unix://PATH` or `HOST:PORT`, or several with commas between.
   const char *servers;
   // A file from `heirlock keygen`. It is read again when a server knows none of its keys.
   const char *key_file;

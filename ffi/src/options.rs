@@ -49,7 +49,7 @@ pub struct heirlock_options {
     pub connect_timeout_ms: u32,
     /// How many idle locks to keep. By default 65,536.
     pub cache_capacity: usize,
-    /// `tcp://HOST:PORT`, `rdma://HOST:PORT` or `HOST:PORT`, or several with commas between.
+    /// `tcp://HOST:PORT`, `rdma://HOST:PORT`, `unix://PATH` or `HOST:PORT`, or several with commas between.
     pub servers: *const c_char,
     /// A file from `heirlock keygen`. It is read again when a server knows none of its keys.
     pub key_file: *const c_char,

@@ -29,9 +29,9 @@ pub struct Config {
 impl Config {
     /// A temporary node with no backup and a lease of 3 s.
     ///
-    /// `servers` is a URL (`tcp://host:port`, `rdma://host:port` or a bare `host:port`), or
-    /// several with commas between them,
-    /// which are tried in turn. Names are resolved once, on connecting.
+    /// `servers` is a URL (`tcp://host:port`, `rdma://host:port`, `unix://path` or a bare
+    /// `host:port`), or several with commas between them, which are tried in turn. Names and
+    /// relative paths are resolved once, on connecting.
     pub fn new(servers: impl Into<String>) -> Self {
         Self {
             servers: servers.into(),

@@ -13,7 +13,7 @@ mod shared;
 pub use config::Config;
 pub use connection::Connection;
 #[cfg(feature = "server")]
-pub use connection::resolve::resolve_servers;
+pub use connection::{resolve::resolve_servers, unix::connect_unix};
 pub use error::Error;
 pub use event::Event;
 pub use request::{Held, Release, Request};

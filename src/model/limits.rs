@@ -18,6 +18,9 @@ pub const REQUEST_BODY_BYTES_MAX: usize = 1024;
 /// Bytes that a client reads ahead of its application, per connection.
 pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
 
+/// The absolute path of a Unix socket. The kernel has room for no more.
+pub const SOCKET_PATH_BYTES_MAX: usize = 107;
+
 pub const KEY_FILE_BYTES_MAX: usize = 64 << 10;
 pub const KEYS_MAX: usize = 64;
 

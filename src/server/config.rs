@@ -58,6 +58,7 @@ impl Io {
 pub struct ServerConfig {
     pub(super) listen: String,
     pub(super) rdma_listen: Option<String>,
+    pub(super) unix_listen: Option<PathBuf>,
     pub(super) metrics_listen: Option<String>,
     pub(super) keys: Option<Keys>,
     insecure: bool,
@@ -86,6 +87,7 @@ impl ServerConfig {
         Self {
             listen: "127.0.0.1:0".into(),
             rdma_listen: None,
+            unix_listen: None,
             metrics_listen: None,
             keys: None,
             insecure: false,
@@ -112,6 +114,12 @@ impl ServerConfig {
     /// is never loopback, so it takes [`keys`](Self::keys), and the `rdma` feature.
     pub fn rdma_listen(self, address: impl Into<String>) -> Self {
         Self { rdma_listen: Some(address.into()), ..self }
+    }
+
+    /// Also listens on a Unix socket, for clients on this host. Its permissions come from the
+    /// umask. It replaces a socket that a killed server has left, and is removed at the stop.
+    pub fn unix_listen(self, path: impl Into<PathBuf>) -> Self {
+        Self { unix_listen: Some(path.into()), ..self }
     }
 
     /// Serves metrics, health and readiness over HTTP on this `host:port`, to anyone who asks.
@@ -144,7 +152,7 @@ impl ServerConfig {
     }
 
     /// The URLs, with commas between, to which standbys send this server's clients. By default
-    /// those that it listens on. Names are resolved once, at the start.
+    /// its TCP and RDMA addresses. Names are resolved once, at the start.
     pub fn advertise(self, urls: impl Into<String>) -> Self {
         Self { advertise: Some(urls.into()), ..self }
     }
@@ -222,8 +230,13 @@ impl ServerConfig {
         let addresses = named
             .map_err(|error| Cause::Config(format!("--advertise: {error}")))?
             .unwrap_or(listening);
+        if let Some(local) = addresses.iter().find(|it| it.socket().is_none()) {
+            return Err(Cause::Config(format!(
+                "other hosts cannot reach {local}; name tcp:// or rdma:// URLs with --advertise"
+            )));
+        }
         if addresses.len() > ADVERTISED_MAX
-            || addresses.iter().any(|it| it.socket().ip().is_unspecified())
+            || addresses.iter().filter_map(|it| it.socket()).any(|it| it.ip().is_unspecified())
         {
             return Err(Cause::Config(format!(
                 "standbys need to know where to send clients; name 1 to {ADVERTISED_MAX} of this server's addresses with --advertise"

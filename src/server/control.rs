@@ -1,7 +1,9 @@
 //! The control thread: it accepts connections, and gives its core sockets and mail.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::time::Duration;
+
+use rustix::net::{SendFlags, send};
 
 use super::listeners::{Listeners, takes_a_reserved_descriptor};
 use super::record_writer::RecordWriter;
@@ -90,8 +92,10 @@ impl ControlThread {
                     has_news = true;
                 }
                 FromControl::HandOver(peer, shard, handover) => {
-                    match self.transport.tcp.hand_over(peer)? {
-                        Some(stream) => self.shards[shard].send([Delivery::Tcp(stream, handover)]),
+                    match self.transport.sockets.hand_over(peer)? {
+                        Some(stream) => {
+                            self.shards[shard].send([Delivery::Socket(stream, handover)])
+                        }
                         // It asked for the control thread when it connected, and cannot be moved.
                         None => {
                             self.out.to(peer).extend(handover.unsent);
@@ -119,14 +123,14 @@ impl ControlThread {
             self.inbox.doorbell.ring();
         }
         for _ in 0..ACCEPTS_PER_TURN {
-            let admitted = self.listeners.accept_tcp().and_then(|(mut stream, from)| {
+            let admitted = self.listeners.accept().and_then(|(stream, from)| {
                 if takes_a_reserved_descriptor(&stream) {
                     self.complain("there is no descriptor to spare", now);
                     // A new socket has room for it, so this does not block.
-                    let _ = stream.write(&self.core.refuse(&mut self.out));
+                    let _ = send(&stream, &self.core.refuse(&mut self.out), SendFlags::NOSIGNAL);
                 } else {
                     let peer = self.transport.adopt(stream, &mut self.out)?;
-                    self.core.connect(peer, Some(from), now, &mut self.out);
+                    self.core.connect(peer, from, now, &mut self.out);
                 }
                 Ok(())
             });

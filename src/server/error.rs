@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use super::unix_listener::BindError;
+use crate::model::SocketPath;
 use crate::record::OpenError;
 use crate::roster::Exhausted;
 
@@ -26,6 +28,8 @@ pub(super) enum Cause {
     Listen(String, io::Error, &'static str),
     #[error("cannot listen for RDMA on {0:?}: {1}")]
     ListenRdma(String, io::Error),
+    #[error("cannot listen on {0:?}: {1}")]
+    ListenUnix(Box<SocketPath>, BindError),
     #[error(transparent)]
     Open(#[from] OpenError),
     #[error("cannot write the record in {0}; free some space, or choose another --state-dir")]

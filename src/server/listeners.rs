@@ -1,14 +1,17 @@
 //! Where a server's connections come in.
 
-use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::path::Path;
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::ServerConfig;
 use super::error::Cause;
+use super::unix_listener::UnixListener;
+use crate::model::SocketPath;
 use crate::model::limits::{DESCRIPTORS_RESERVED, RDMA_STREAMS_MAX};
 use crate::rdma::{self, Channel, Fabric, Incoming, Sizing};
 use crate::wire::Route;
@@ -17,8 +20,14 @@ use crate::wire::Route;
 const BACKLOG: i32 = 4096;
 const SIZING: Sizing = Sizing { streams_max: RDMA_STREAMS_MAX, spare_buffers: 96 };
 
+/// A socket, and where it is from.
+type Accepted = (OwnedFd, Option<SocketAddr>);
+
 pub struct Listeners {
     tcp: TcpListener,
+    unix: Option<UnixListener>,
+    /// They take turns, so that a storm on one does not shut the other out.
+    is_unix_first: bool,
     rdma: Option<rdma::Listener>,
     /// Each thread's fabric's, by route number.
     channels: Vec<Arc<Channel>>,
@@ -31,11 +40,17 @@ impl Listeners {
             .rdma_listen
             .as_ref()
             .map(|address| bind_rdma(address).map_err(|it| rdma_error(config, it)));
-        Ok(Self { tcp, rdma: rdma.transpose()?, channels: Vec::new() })
+        let rdma = rdma.transpose()?;
+        let unix = config.unix_listen.as_deref().map(bind_unix).transpose()?;
+        Ok(Self { tcp, unix, is_unix_first: false, rdma, channels: Vec::new() })
     }
 
     pub fn addresses(&self) -> io::Result<(SocketAddr, Option<SocketAddr>)> {
         Ok((self.tcp.local_addr()?, self.rdma.as_ref().map(rdma::Listener::address)))
+    }
+
+    pub fn unix_path(&self) -> Option<SocketPath> {
+        self.unix.as_ref().map(|unix| unix.path)
     }
 
     /// The fabric of the thread with the next route number, if there is an RDMA listener.
@@ -48,13 +63,30 @@ impl Listeners {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        self.rdma.iter().map(|it| it.as_fd().as_raw_fd()).chain([self.tcp.as_raw_fd()])
+        let unix = self.unix.iter().map(|it| it.socket.as_raw_fd());
+        self.rdma.iter().map(|it| it.as_fd().as_raw_fd()).chain([self.tcp.as_raw_fd()]).chain(unix)
     }
 
-    pub fn accept_tcp(&self) -> io::Result<(TcpStream, SocketAddr)> {
+    /// The next socket. It gives `WouldBlock` only if neither listener has one.
+    pub fn accept(&mut self) -> io::Result<Accepted> {
+        let mut turns = [Self::accept_tcp, Self::accept_unix];
+        turns.rotate_left(self.is_unix_first.into());
+        self.is_unix_first = !self.is_unix_first;
+        match turns[0](self) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => turns[1](self),
+            accepted => accepted,
+        }
+    }
+
+    fn accept_tcp(&self) -> io::Result<Accepted> {
         let (stream, from) = self.tcp.accept()?;
         stream.set_nodelay(true)?;
-        Ok((stream, from))
+        Ok((stream.into(), Some(from)))
+    }
+
+    fn accept_unix(&self) -> io::Result<Accepted> {
+        let (stream, _) = self.unix.as_ref().ok_or(ErrorKind::WouldBlock)?.socket.accept()?;
+        Ok((stream.into(), None))
     }
 
     /// The next RDMA request, for the thread that it names to accept.
@@ -65,7 +97,7 @@ impl Listeners {
 }
 
 /// The kernel gives out the lowest free number, so all below this one are taken.
-pub fn takes_a_reserved_descriptor(stream: &TcpStream) -> bool {
+pub fn takes_a_reserved_descriptor(stream: &OwnedFd) -> bool {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     stream.as_raw_fd() as u64 + DESCRIPTORS_RESERVED >= limit
 }
@@ -86,8 +118,14 @@ pub fn bind_tcp(
     Ok(listener)
 }
 
+fn bind_unix(path: &Path) -> Result<UnixListener, Cause> {
+    let path = SocketPath::new(path)
+        .map_err(|cause| Cause::Config(format!("--unix-listen {path:?}: {cause}")))?;
+    UnixListener::bind(path, BACKLOG).map_err(|error| Cause::ListenUnix(path.into(), error))
+}
+
 fn bind_rdma(address: &str) -> io::Result<rdma::Listener> {
-    rdma::Listener::bind(address.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?)
+    rdma::Listener::bind(address.to_socket_addrs()?.next().ok_or(ErrorKind::NotFound)?)
 }
 
 fn rdma_error(config: &ServerConfig, error: io::Error) -> Cause {

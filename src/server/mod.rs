@@ -24,6 +24,7 @@ mod record_writer;
 mod shard_thread;
 mod stopwatch;
 mod threads;
+mod unix_listener;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
@@ -35,8 +36,8 @@ pub use error::StartError;
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::Handshakes;
-use crate::model::Address;
 use crate::model::limits::TOKENS_AHEAD_MIN;
+use crate::model::{Address, SocketPath};
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
 use crate::shard::ShardConfig;
@@ -58,6 +59,7 @@ use threads::{Mailbox, Threads};
 pub struct Server {
     address: SocketAddr,
     rdma_address: Option<SocketAddr>,
+    unix_path: Option<SocketPath>,
     metrics_address: Option<SocketAddr>,
     _threads: Threads,
 }
@@ -75,6 +77,7 @@ impl Server {
         let local = open_record(&config)?;
         let mut listeners = Listeners::bind(&config)?;
         let (address, rdma_address) = listeners.addresses()?;
+        let unix_path = listeners.unix_path();
         let metrics =
             config.metrics_listen.as_ref().map(|it| bind_tcp(it, "--metrics-listen", &config));
         let metrics = metrics.transpose()?;
@@ -136,7 +139,7 @@ impl Server {
             keys = config.keys.is_some(),
             "started"
         );
-        Ok(Self { address, rdma_address, metrics_address, _threads: threads })
+        Ok(Self { address, rdma_address, unix_path, metrics_address, _threads: threads })
     }
 
     /// The address that it listens on.
@@ -152,6 +155,11 @@ impl Server {
     /// The URL to give clients that use RDMA, if it listens for them.
     pub fn rdma_url(&self) -> Option<String> {
         self.rdma_address.map(|address| format!("rdma://{address}"))
+    }
+
+    /// The URL to give clients on this host, if it listens on a Unix socket.
+    pub fn unix_url(&self) -> Option<String> {
+        self.unix_path.map(|path| Address::Unix(path).to_string())
     }
 
     /// The URL under which `/metrics` and the probes are, if it listens for them.

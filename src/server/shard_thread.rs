@@ -1,7 +1,7 @@
 //! A shard on its core: the loop that gives it sockets and mail.
 
 use std::io;
-use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const DELIVERIES_PER_TURN: usize = 64;
 /// News and connections share a queue, so a shard hears of a session before it meets it.
 pub enum Delivery {
     Mail(ToShard),
-    Tcp(TcpStream, Handover),
+    Socket(OwnedFd, Handover),
     /// A connection that has yet to say a word. It cannot be moved, so it comes here at once.
     Rdma(Incoming),
 }
@@ -129,7 +129,7 @@ fn deliver(
         match inbox.receiver.try_recv() {
             Ok(Delivery::Mail(mail)) => core.handle_mail(mail, out),
             // If it cannot be adopted it is dropped, and its client tries again.
-            Ok(Delivery::Tcp(stream, handover)) => {
+            Ok(Delivery::Socket(stream, handover)) => {
                 if let Ok(peer) = transport.adopt(stream, out) {
                     core.take_over(peer, handover, out);
                 }

@@ -1,8 +1,7 @@
-//! A thread's TCP connections and its RDMA streams, in one loop.
+//! A thread's sockets and its RDMA streams, in one loop.
 
 use std::io;
-use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use super::sending::Sending;
@@ -13,7 +12,7 @@ use crate::rdma::{Fabric, Incoming, StreamEvent};
 /// Each turn polls the completion queue beside the sockets. To sleep, it arms the queue and waits
 /// in the sockets' loop, which watches the fabric's descriptor as it does the doorbell.
 pub struct Dual<T> {
-    pub tcp: T,
+    pub sockets: T,
     fabric: Option<Fabric>,
     /// By stream, while the endpoint knows of it.
     sending: Vec<Option<Sending>>,
@@ -21,10 +20,10 @@ pub struct Dual<T> {
 }
 
 impl<T: Transport> Dual<T> {
-    /// Without a fabric it is just `tcp`.
-    pub fn new(mut tcp: T, fabric: Option<Fabric>) -> io::Result<Self> {
-        fabric.iter().try_for_each(|fabric| tcp.ring_on(fabric.as_fd().as_raw_fd()))?;
-        Ok(Self { tcp, fabric, sending: Vec::new(), accept_failing: false })
+    /// Without a fabric it is just `sockets`.
+    pub fn new(mut sockets: T, fabric: Option<Fabric>) -> io::Result<Self> {
+        fabric.iter().try_for_each(|fabric| sockets.ring_on(fabric.as_fd().as_raw_fd()))?;
+        Ok(Self { sockets, fabric, sending: Vec::new(), accept_failing: false })
     }
 
     /// Takes on an RDMA connection that was sent to this thread's fabric, or else rejects it.
@@ -49,12 +48,12 @@ impl<T: Transport> Dual<T> {
 }
 
 impl<T: Transport> Transport for Dual<T> {
-    fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId> {
-        self.tcp.adopt(stream, out)
+    fn adopt(&mut self, stream: impl Into<OwnedFd>, out: &mut Outbox) -> io::Result<PeerId> {
+        self.sockets.adopt(stream, out)
     }
 
     fn ring_on(&mut self, descriptor: RawFd) -> io::Result<()> {
-        self.tcp.ring_on(descriptor)
+        self.sockets.ring_on(descriptor)
     }
 
     #[inline]
@@ -62,11 +61,11 @@ impl<T: Transport> Transport for Dual<T> {
         let has_work = self.fabric.as_mut().is_some_and(|fabric| {
             fabric.has_work() || timeout != Some(Duration::ZERO) && !fabric.prepare_to_sleep()
         });
-        Ok(self.tcp.wait(if has_work { Some(Duration::ZERO) } else { timeout })? || has_work)
+        Ok(self.sockets.wait(if has_work { Some(Duration::ZERO) } else { timeout })? || has_work)
     }
 
     fn receive(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> bool {
-        let rung = self.tcp.receive(endpoint, out);
+        let rung = self.sockets.receive(endpoint, out);
         let Some(fabric) = &mut self.fabric else { return rung };
         if rung {
             fabric.read_events();
@@ -110,6 +109,6 @@ impl<T: Transport> Transport for Dual<T> {
                 count > 0
             } {}
         }
-        self.tcp.send(endpoint, out)
+        self.sockets.send(endpoint, out)
     }
 }

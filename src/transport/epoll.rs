@@ -1,13 +1,14 @@
 //! Connections on epoll: for the control thread, and for shards where io_uring is forbidden.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
-use std::os::fd::{AsRawFd, RawFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use slab::Slab;
 
 use super::sending::Sending;
@@ -19,7 +20,7 @@ use crate::doorbell::Doorbell;
 const DOORBELL: Token = Token(usize::MAX);
 
 struct Connection {
-    stream: TcpStream,
+    stream: OwnedFd,
     sending: Sending,
     // Readiness is edge-triggered, so it is remembered until a call comes up short.
     readable: bool,
@@ -55,8 +56,8 @@ impl Epoll {
     }
 
     /// Gives a socket up, for another thread to adopt. There is none behind an RDMA peer.
-    pub fn hand_over(&mut self, peer: PeerId) -> io::Result<Option<TcpStream>> {
-        let Some(key) = Lane::Tcp.key(peer) else { return Ok(None) };
+    pub fn hand_over(&mut self, peer: PeerId) -> io::Result<Option<OwnedFd>> {
+        let Some(key) = Lane::Socket.key(peer) else { return Ok(None) };
         let stream = self.connections.remove(key).stream;
         self.poll.registry().deregister(&mut SourceFd(&stream.as_raw_fd()))?;
         Ok(Some(stream))
@@ -64,7 +65,7 @@ impl Epoll {
 
     fn lose(&mut self, key: usize, endpoint: &mut impl Endpoint, out: &mut Outbox) {
         self.connections.remove(key);
-        out.forget(Lane::Tcp.peer(key), endpoint);
+        out.forget(Lane::Socket.peer(key), endpoint);
     }
 }
 
@@ -81,10 +82,10 @@ impl Connection {
             if bytes.is_empty() {
                 break;
             }
-            match self.stream.write(bytes) {
+            match send(&self.stream, bytes, SendFlags::NOSIGNAL) {
                 Ok(count) => self.sending.advance(count),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
-                Err(error) => return Err(error),
+                Err(Errno::AGAIN) => self.writable = false,
+                Err(error) => return Err(error.into()),
             }
         }
         Ok(())
@@ -92,8 +93,9 @@ impl Connection {
 }
 
 impl Transport for Epoll {
-    fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId> {
-        stream.set_nonblocking(true)?;
+    fn adopt(&mut self, stream: impl Into<OwnedFd>, out: &mut Outbox) -> io::Result<PeerId> {
+        let stream = stream.into();
+        ioctl_fionbio(&stream, true)?;
         let entry = self.connections.vacant_entry();
         let (key, interest) = (entry.key(), Interest::READABLE | Interest::WRITABLE);
         self.poll.registry().register(&mut SourceFd(&stream.as_raw_fd()), Token(key), interest)?;
@@ -106,7 +108,7 @@ impl Transport for Epoll {
             ending: false,
             queued: false,
         });
-        let peer = Lane::Tcp.peer(key);
+        let peer = Lane::Socket.peer(key);
         out.reset(peer);
         Ok(peer)
     }
@@ -139,7 +141,7 @@ impl Transport for Epoll {
         for _ in 0..self.ready.len().min(TURN_READS) {
             let Some(key) = (budget > 0).then(|| self.ready.pop_front()).flatten() else { break };
             let Some(connection) = self.connections.get_mut(key) else { continue };
-            let peer = Lane::Tcp.peer(key);
+            let peer = Lane::Socket.peer(key);
             connection.queued = false;
             // It may have become writable, so `send` is to look at it either way.
             out.to(peer);
@@ -149,14 +151,14 @@ impl Transport for Epoll {
             {
                 continue;
             }
-            match connection.stream.read(&mut self.scratch) {
-                Ok(count @ 1..) => {
+            match recv(&connection.stream, &mut self.scratch[..], RecvFlags::empty()) {
+                Ok((count @ 1.., _)) => {
                     connection.readable = count == READ_BYTES || connection.ending;
                     budget = budget.saturating_sub(count);
                     endpoint.handle_bytes(peer, &self.scratch[..count], out);
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => connection.readable = false,
-                Ok(0) | Err(_) => self.lose(key, endpoint, out),
+                Err(Errno::AGAIN) => connection.readable = false,
+                Ok((0, _)) | Err(_) => self.lose(key, endpoint, out),
             }
         }
         std::mem::take(&mut self.rung)
@@ -165,7 +167,7 @@ impl Transport for Epoll {
     fn send(&mut self, endpoint: &mut impl Endpoint, out: &mut Outbox) -> io::Result<()> {
         for _ in 0..TURN_SENDS {
             let Some(peer) = out.next_touched() else { break };
-            let Some(key) = Lane::Tcp.key(peer) else { continue };
+            let Some(key) = Lane::Socket.key(peer) else { continue };
             let Some(connection) = self.connections.get_mut(key) else { continue };
             let failed = connection.write(peer, out).is_err();
             if failed || out.is_closing(peer) || connection.sending.is_overflowing(peer, out) {

@@ -7,8 +7,7 @@ mod sending;
 mod uring;
 
 use std::io;
-use std::net::TcpStream;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::time::Duration;
 
 pub use dual::Dual;
@@ -24,10 +23,10 @@ const TURN_BYTES: usize = 64 << 10;
 const TURN_READS: usize = 32;
 const TURN_SENDS: usize = 32;
 
-/// TCP and RDMA number their connections apart, and share one outbox.
+/// Sockets and RDMA streams number their peers apart, and share one outbox.
 #[derive(Clone, Copy)]
 enum Lane {
-    Tcp,
+    Socket,
     Rdma,
 }
 
@@ -43,7 +42,8 @@ impl Lane {
 
 /// One thread's connections. A turn is `wait`, `receive`, the caller's own work, and `send`.
 pub trait Transport {
-    fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId>;
+    /// Takes on a connected stream socket, TCP or Unix.
+    fn adopt(&mut self, stream: impl Into<OwnedFd>, out: &mut Outbox) -> io::Result<PeerId>;
 
     /// Makes a descriptor's becoming readable count as the doorbell. It must outlive the loop.
     fn ring_on(&mut self, descriptor: RawFd) -> io::Result<()>;

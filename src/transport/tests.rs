@@ -1,7 +1,9 @@
 //! Both event loops, held to the same behaviour with an endpoint that echoes.
 
+use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
 
 use super::*;
 use crate::doorbell::Doorbell;
@@ -27,7 +29,21 @@ impl Endpoint for Echo {
     }
 }
 
+/// The client's end, and the server's.
+type Pair = fn() -> (OwnedFd, OwnedFd);
+
+fn tcp() -> (OwnedFd, OwnedFd) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    (client.into(), listener.accept().unwrap().0.into())
+}
+
+fn unix() -> (OwnedFd, OwnedFd) {
+    UnixStream::pair().map(|(client, server)| (client.into(), server.into())).unwrap()
+}
+
 struct Rig<T> {
+    pair: Pair,
     transport: T,
     doorbell: Doorbell,
     echo: Echo,
@@ -35,9 +51,10 @@ struct Rig<T> {
 }
 
 impl<T: Transport> Rig<T> {
-    fn new(make: fn(&Doorbell) -> io::Result<T>) -> Self {
+    fn new(make: fn(&Doorbell) -> io::Result<T>, pair: Pair) -> Self {
         let doorbell = Doorbell::new().unwrap();
         Self {
+            pair,
             transport: make(&doorbell).unwrap(),
             doorbell,
             echo: Echo::default(),
@@ -45,12 +62,11 @@ impl<T: Transport> Rig<T> {
         }
     }
 
-    fn connect(&mut self) -> (TcpStream, PeerId) {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let peer = self.transport.adopt(listener.accept().unwrap().0, &mut self.out).unwrap();
+    fn connect(&mut self) -> (File, PeerId) {
+        let (client, server) = (self.pair)();
+        let peer = self.transport.adopt(server, &mut self.out).unwrap();
         self.transport.send(&mut self.echo, &mut self.out).unwrap();
-        (client, peer)
+        (client.into(), peer)
     }
 
     fn turn(&mut self, timeout: Option<Duration>) -> bool {
@@ -84,9 +100,25 @@ fn only_the_peers_close_is_reported_and_last_words_arrive(mut rig: Rig<impl Tran
     assert_eq!(rig.echo.closed, [leaver]);
 }
 
+fn an_end_that_comes_with_the_last_bytes_is_seen(mut rig: Rig<impl Transport>) {
+    let (mut client, peer) = rig.connect();
+    client.write_all(b"x").unwrap();
+    // Not a close, which the echo's failure would reveal.
+    rustix::net::shutdown(&client, rustix::net::Shutdown::Write).unwrap();
+    rig.turn_until(|echo| !echo.closed.is_empty());
+    assert_eq!((rig.echo.received, &rig.echo.closed[..]), (1, &[peer][..]));
+}
+
+fn it_stops_with_input_unread(mut rig: Rig<impl Transport>) {
+    let (mut client, _) = rig.connect();
+    client.write_all(b"x").unwrap();
+    drop(rig);
+    assert_eq!(client.read(&mut [0]).unwrap_or(0), 0);
+}
+
 fn a_peer_that_does_not_read_is_paused_and_loses_nothing(mut rig: Rig<impl Transport>) {
     let (mut client, peer) = rig.connect();
-    client.set_nonblocking(true).unwrap();
+    rustix::io::ioctl_fionbio(&client, true).unwrap();
     let byte_at = |offset: usize| (offset % 251) as u8;
     let pattern: Vec<_> = (0..251 * 256).map(byte_at).collect();
     let (mut sent, mut refusals) = (0, 0);
@@ -120,20 +152,25 @@ fn more_senders_than_buffers_are_all_heard(mut rig: Rig<impl Transport>) {
     }
 }
 
-macro_rules! on_both {
+macro_rules! on_each {
     ($($test:ident),*) => {
-        mod on_uring {
-            $(#[test] fn $test() { super::$test(super::Rig::new(super::Uring::new)) })*
-        }
-        mod on_epoll {
-            $(#[test] fn $test() { super::$test(super::Rig::new(super::Epoll::new)) })*
+        on_each!(tcp_on_uring, tcp, Uring: $($test),*);
+        on_each!(tcp_on_epoll, tcp, Epoll: $($test),*);
+        on_each!(unix_on_uring, unix, Uring: $($test),*);
+        on_each!(unix_on_epoll, unix, Epoll: $($test),*);
+    };
+    ($name:ident, $pair:ident, $loop:ident: $($test:ident),*) => {
+        mod $name {
+            $(#[test] fn $test() { super::$test(super::Rig::new(super::$loop::new, super::$pair)) })*
         }
     };
 }
 
-on_both!(
+on_each!(
     each_ring_of_the_doorbell_wakes_it,
     only_the_peers_close_is_reported_and_last_words_arrive,
+    an_end_that_comes_with_the_last_bytes_is_seen,
+    it_stops_with_input_unread,
     a_peer_that_does_not_read_is_paused_and_loses_nothing,
     more_senders_than_buffers_are_all_heard
 );

@@ -18,3 +18,4 @@ mod serve;
 mod shell_locks;
 mod shell_text;
 mod systemd;
+mod unix;

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use heirlock_harness::{
-    Etcd, Listeners, Server, assert_fits, own_host, short_lease, token, wait_until,
+    Binary, Etcd, Listeners, Server, assert_fits, own_host, short_lease, token, wait_until,
 };
 use rustix::process::Signal;
 use serde_json::json;
@@ -30,6 +30,25 @@ fn a_rolling_restart_keeps_every_lock_though_the_clients_know_one_server() {
     assert_eq!(holder.acquire("disk", "ex"), grant);
     holder.release("disk");
     assert!(token(&waiter.expect(json!({"event": "granted"}))) > token(&grant));
+}
+
+#[test]
+fn a_standbys_socket_leads_to_the_active_server_and_serves_once_it_takes_over() {
+    let etcd = Etcd::start();
+    let [mut active, standby] = [(); 2]
+        .map(|()| Server::start_with(&Binary::built(), Listeners::with_unix(), &etcd.flags()));
+    let status = standby.await_roles(&["standby", "active"]);
+    let urls = json!([{"url": standby.url}, {"url": format!("tcp://{}", active.listeners.tcp)}]);
+    assert_fits(&status["servers"], urls);
+    let mut holder = standby.shell("--node 1");
+    let grant = holder.acquire("disk", "ex");
+
+    active.process.end_with(Signal::TERM).succeeds();
+    standby.await_roles(&["active"]);
+    let held = json!([{"grace": false, "holders": [{"token": grant["token"]}]}]);
+    standby.await_rows("locks disk", held);
+    let flags = format!("{} --advertise {}", etcd.flags(), active.url);
+    Server::attempt(active.listeners, active.state_dir.path(), &flags).fails(2, "cannot reach");
 }
 
 #[test]

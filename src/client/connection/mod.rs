@@ -2,6 +2,7 @@
 
 pub mod resolve;
 mod sockets;
+pub mod unix;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use crate::client::Error;
-use crate::model::Address;
+use crate::model::{Address, SocketPath};
 
 /// Every address of every URL in a comma-separated list, in order.
 ///
@@ -12,7 +12,14 @@ pub fn resolve_servers(list: &str) -> Result<Vec<Address>, Error> {
     let mut addresses = Vec::new();
     let mut unresolved = None;
     for url in list.split(',').map(str::trim).filter(|url| !url.is_empty()) {
-        let (with_scheme, host_and_port) = split_url(url)?;
+        let (scheme, rest) = url.split_once("://").unwrap_or(("tcp", url));
+        if scheme.eq_ignore_ascii_case("unix") {
+            let bad = |cause| Error::Config(format!("server {url:?}: {cause}"));
+            addresses.push(Address::Unix(SocketPath::new(rest.as_ref()).map_err(bad)?));
+            continue;
+        }
+        let (with_scheme, host_and_port) = check_host_and_port(scheme, rest)
+            .map_err(|cause| Error::Config(format!("server {url:?} {cause}; {REMEDY}")))?;
         match host_and_port.to_socket_addrs() {
             Ok(found) => addresses.extend(found.map(with_scheme)),
             Err(error) => unresolved = Some(Error::Unreachable(format!("{url:?}: {error}"))),
@@ -25,24 +32,22 @@ pub fn resolve_servers(list: &str) -> Result<Vec<Address>, Error> {
     Ok(addresses)
 }
 
-const REMEDY: &str = "use tcp://HOST:PORT or rdma://HOST:PORT";
+const REMEDY: &str = "use tcp://HOST:PORT, rdma://HOST:PORT or unix://PATH";
 
 type Scheme = fn(SocketAddr) -> Address;
 
-fn split_url(url: &str) -> Result<(Scheme, &str), Error> {
-    let bad = |cause| Error::Config(format!("server {url:?} {cause}; {REMEDY}"));
-    let (scheme, rest) = url.split_once("://").unwrap_or(("tcp", url));
+fn check_host_and_port<'a>(scheme: &str, rest: &'a str) -> Result<(Scheme, &'a str), &'static str> {
     let scheme = match scheme.to_ascii_lowercase().as_str() {
         "tcp" => Address::Tcp,
         "rdma" => Address::Rdma,
-        _ => return Err(bad("has an unknown scheme")),
+        _ => return Err("has an unknown scheme"),
     };
     let address = rest.trim_end_matches('/');
     match address.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
             Ok((scheme, address))
         }
-        _ => Err(bad("lacks a host or a valid port")),
+        _ => Err("lacks a host or a valid port"),
     }
 }
 
@@ -55,6 +60,14 @@ mod tests {
         let found = resolve_servers("tcp://127.0.0.1:1/, [::1]:2,RDMA://127.0.0.2:3,").unwrap();
         let found: Vec<_> = found.iter().map(Address::to_string).collect();
         assert_eq!(found, ["tcp://127.0.0.1:1", "tcp://[::1]:2", "rdma://127.0.0.2:3"]);
+    }
+
+    #[test]
+    fn a_path_keeps_its_case_and_is_made_absolute() {
+        let found = resolve_servers("UNIX:///run/A b:1, 127.0.0.1:1,unix://here").unwrap();
+        let here = std::env::current_dir().unwrap().join("here");
+        let expected = format!("unix:///run/A b:1,tcp://127.0.0.1:1,unix://{}", here.display());
+        assert_eq!(Address::join(&found), expected);
     }
 
     #[test]

@@ -1,16 +1,18 @@
-//! The machine's connections, as non-blocking TCP sockets or RDMA streams. It uses epoll, because
-//! a client must work where io_uring is forbidden.
+//! The machine's connections, as non-blocking sockets or RDMA streams. It uses epoll, because a
+//! client must work where io_uring is forbidden.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use super::unix::connect_unix;
 use crate::auth::Keys;
 use crate::client::core::{Action, Machine};
 use crate::model::limits::SHARDS_MAX;
@@ -24,7 +26,7 @@ const FABRIC: Token = Token(usize::MAX);
 const SIZING: Sizing = Sizing { streams_max: 2 * SHARDS_MAX + 8, spare_buffers: 32 };
 
 struct Socket {
-    stream: TcpStream,
+    stream: OwnedFd,
     // Readiness is edge-triggered, so it is remembered until a call comes up short.
     readable: bool,
     writable: bool,
@@ -33,7 +35,7 @@ struct Socket {
 }
 
 enum Link {
-    Tcp(Socket),
+    Socket(Socket),
     /// None once it has ended by itself.
     Rdma(Option<StreamKey>),
 }
@@ -51,18 +53,18 @@ pub struct Sockets {
 impl Sockets {
     /// A host that cannot do RDMA passes over those servers, unless there are no others.
     pub fn new(servers: &mut Vec<Address>, keys: Option<Keys>) -> io::Result<Self> {
-        let is_tcp = |server: &Address| matches!(server, Address::Tcp(_));
+        let is_socket = |server: &Address| !matches!(server, Address::Rdma(_));
         let poll = Poll::new()?;
-        let fabric = match (!servers.iter().all(is_tcp)).then(|| Fabric::new(SIZING)) {
+        let fabric = match (!servers.iter().all(is_socket)).then(|| Fabric::new(SIZING)) {
             Some(Ok(fabric)) => {
                 let descriptor = fabric.as_fd().as_raw_fd();
                 poll.registry().register(&mut SourceFd(&descriptor), FABRIC, Interest::READABLE)?;
                 Some(fabric)
             }
-            Some(Err(error)) if !servers.iter().any(is_tcp) => return Err(error),
+            Some(Err(error)) if !servers.iter().any(is_socket) => return Err(error),
             Some(Err(error)) => {
                 tracing::warn!(%error, "passing over the RDMA servers");
-                servers.retain(is_tcp);
+                servers.retain(is_socket);
                 None
             }
             None => None,
@@ -79,7 +81,7 @@ impl Sockets {
     pub fn prepare_to_sleep(&mut self, machine: &Machine) -> bool {
         let has_unread = |route: Route| {
             let link = self.open.get(route.number()).and_then(Option::as_ref);
-            matches!(link, Some((_, Link::Tcp(Socket { readable: true, .. }))))
+            matches!(link, Some((_, Link::Socket(Socket { readable: true, .. }))))
                 && machine.wants_input(route)
         };
         !machine.routes().any(has_unread)
@@ -94,7 +96,7 @@ impl Sockets {
         for event in &self.events {
             if event.token() == FABRIC {
                 self.fabric.iter_mut().for_each(Fabric::read_events);
-            } else if let Some((_, Link::Tcp(socket))) = &mut self.open[event.token().0] {
+            } else if let Some((_, Link::Socket(socket))) = &mut self.open[event.token().0] {
                 socket.ending |= event.is_read_closed() || event.is_error();
                 socket.readable |= event.is_readable() || socket.ending;
                 socket.writable |= event.is_writable();
@@ -108,17 +110,17 @@ impl Sockets {
         self.read_fabric(machine, now);
         for number in 0..self.open.len() {
             let route = Route::numbered(number);
-            while let Some((server, Link::Tcp(socket))) = &mut self.open[number]
+            while let Some((server, Link::Socket(socket))) = &mut self.open[number]
                 && socket.readable
                 && machine.wants_input(route)
             {
-                match socket.stream.read(&mut self.scratch) {
-                    Ok(0) => close(machine, route, *server, &"connection closed"),
-                    Ok(count) => {
+                match recv(&socket.stream, &mut self.scratch[..], RecvFlags::empty()) {
+                    Ok((0, _)) => close(machine, route, *server, &"connection closed"),
+                    Ok((count, _)) => {
                         socket.readable = count == READ_BYTES || socket.ending;
                         machine.handle_bytes(route, &self.scratch[..count], now);
                     }
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => socket.readable = false,
+                    Err(Errno::AGAIN) => socket.readable = false,
                     Err(error) => close(machine, route, *server, &error),
                 }
                 self.act(machine);
@@ -136,13 +138,17 @@ impl Sockets {
                 let count = fabric.write(*key, machine.output(route), !machine.wants_input(route));
                 machine.handle_written(route, count);
             }
-            while let Some((server, Link::Tcp(socket))) = &mut self.open[number]
+            while let Some((server, Link::Socket(socket))) = &mut self.open[number]
                 && socket.writable
                 && !machine.output(route).is_empty()
             {
-                match socket.stream.write(machine.output(route)) {
+                match send(&socket.stream, machine.output(route), SendFlags::NOSIGNAL) {
                     Ok(count) => machine.handle_written(route, count),
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => socket.writable = false,
+                    Err(Errno::AGAIN) => socket.writable = false,
+                    // The server may have said why it hung up, so the end is left to the read.
+                    Err(Errno::PIPE) => {
+                        (socket.writable, socket.readable, socket.ending) = (false, true, true);
+                    }
                     Err(error) => {
                         close(machine, route, *server, &error);
                         self.act(machine);
@@ -210,7 +216,12 @@ impl Sockets {
 
     fn connect(&mut self, number: usize, server: Address) -> io::Result<Link> {
         match (server, &mut self.fabric) {
-            (Address::Tcp(address), _) => self.connect_tcp(number, address).map(Link::Tcp),
+            (Address::Tcp(address), _) => {
+                let stream = TcpStream::connect(address)?;
+                stream.set_nodelay(true)?;
+                self.watch(number, stream.into())
+            }
+            (Address::Unix(path), _) => self.watch(number, connect_unix(path)?.into()),
             (Address::Rdma(address), Some(fabric)) => {
                 Ok(Link::Rdma(Some(fabric.connect(address, number)?)))
             }
@@ -218,12 +229,14 @@ impl Sockets {
         }
     }
 
-    fn connect_tcp(&self, number: usize, address: SocketAddr) -> io::Result<Socket> {
-        let mut stream = TcpStream::connect(address)?;
-        stream.set_nodelay(true)?;
+    fn watch(&self, number: usize, stream: OwnedFd) -> io::Result<Link> {
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poll.registry().register(&mut stream, Token(number), interest)?;
-        Ok(Socket { stream, readable: false, writable: false, ending: false })
+        self.poll.registry().register(
+            &mut SourceFd(&stream.as_raw_fd()),
+            Token(number),
+            interest,
+        )?;
+        Ok(Link::Socket(Socket { stream, readable: false, writable: false, ending: false }))
     }
 }
 

@@ -57,7 +57,7 @@ mod tests {
     fn tried(named: &[u16], pointer: impl Fn(u16) -> Option<u16>) -> [u16; 7] {
         let mut servers = Servers::new(named.iter().copied().map(tcp).collect());
         std::array::from_fn(|_| {
-            let port = servers.current().socket().port();
+            let port = servers.current().socket().unwrap().port();
             servers.move_on(pointer(port).map(tcp).as_slice());
             port
         })

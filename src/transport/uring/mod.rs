@@ -7,13 +7,12 @@
 mod buffers;
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{IoUring, cqueue, opcode, squeue};
-use rustix::net::SendFlags;
+use rustix::net::{SendFlags, Shutdown};
 use slab::Slab;
 
 use super::sending::Sending;
@@ -45,7 +44,7 @@ enum Receive {
 }
 
 struct Connection {
-    stream: TcpStream,
+    stream: OwnedFd,
     sending: Sending,
     send_in_flight: bool,
     receive: Receive,
@@ -87,7 +86,7 @@ impl Uring {
         endpoint: &mut impl Endpoint,
         out: &mut Outbox,
     ) -> io::Result<()> {
-        let Some(key) = Lane::Tcp.key(peer) else { return Ok(()) };
+        let Some(key) = Lane::Socket.key(peer) else { return Ok(()) };
         let Some(connection) = self.connections.get_mut(key) else { return Ok(()) };
         if !connection.dead
             && (out.is_closing(peer) || connection.sending.is_overflowing(peer, out))
@@ -144,7 +143,7 @@ impl Uring {
         out: &mut Outbox,
     ) -> usize {
         let key = (completion.user_data() >> 2) as usize;
-        let (peer, connection) = (Lane::Tcp.peer(key), &mut self.connections[key]);
+        let (peer, connection) = (Lane::Socket.peer(key), &mut self.connections[key]);
         let (result, flags) = (completion.result(), completion.flags());
         let count = result.max(0) as usize;
         if completion.user_data() & 3 == SEND {
@@ -184,7 +183,7 @@ impl Connection {
     /// Closing the descriptor would cancel nothing; a shutdown makes both operations complete.
     fn kill(&mut self, peer: PeerId, endpoint: &mut impl Endpoint, out: &Outbox) {
         if !std::mem::replace(&mut self.dead, true) {
-            let _ = self.stream.shutdown(Shutdown::Both);
+            let _ = rustix::net::shutdown(&self.stream, Shutdown::Both);
             if !out.is_closing(peer) {
                 endpoint.handle_closed(peer);
             }
@@ -193,9 +192,10 @@ impl Connection {
 }
 
 impl Transport for Uring {
-    fn adopt(&mut self, stream: TcpStream, out: &mut Outbox) -> io::Result<PeerId> {
+    fn adopt(&mut self, stream: impl Into<OwnedFd>, out: &mut Outbox) -> io::Result<PeerId> {
+        let stream = stream.into();
         // Some kernels would fail an operation on a non-blocking socket rather than wait.
-        stream.set_nonblocking(false)?;
+        rustix::io::ioctl_fionbio(&stream, false)?;
         let sending = Sending::default();
         let connection = Connection {
             stream,
@@ -204,7 +204,7 @@ impl Transport for Uring {
             receive: Receive::Off,
             dead: false,
         };
-        let peer = Lane::Tcp.peer(self.connections.insert(connection));
+        let peer = Lane::Socket.peer(self.connections.insert(connection));
         out.reset(peer);
         out.to(peer);
         Ok(peer)
@@ -292,8 +292,8 @@ impl Drop for Uring {
         }
         let mut out = Outbox::default();
         for (key, connection) in &mut self.connections {
-            out.reset(Lane::Tcp.peer(key));
-            connection.kill(Lane::Tcp.peer(key), &mut Deaf, &out);
+            out.reset(Lane::Socket.peer(key));
+            connection.kill(Lane::Socket.peer(key), &mut Deaf, &out);
         }
         while self.connections.iter().any(|(_, it)| it.send_in_flight || it.receive != Receive::Off)
         {

@@ -27,6 +27,8 @@ fn own_number() -> u32 {
 pub struct Listeners {
     pub tcp: SocketAddr,
     pub rdma: Option<SocketAddr>,
+    /// A [`Server`](crate::Server) also has a socket in its state directory, which clients use.
+    pub unix: bool,
 }
 
 impl Listeners {
@@ -35,7 +37,12 @@ impl Listeners {
         // The device has one address, so here it is the port that differs.
         let port = (10_000 + own_number() % 0x4000) as u16;
         let device = env::var("SOFT_ROCE_ADDRESS").ok().map(|it| it.parse::<IpAddr>().unwrap());
-        Self { tcp, rdma: device.map(|address| (address, port).into()) }
+        let unix = env::var_os("E2E_UNIX").is_some();
+        Self { tcp, rdma: device.map(|address| (address, port).into()), unix }
+    }
+
+    pub fn with_unix() -> Self {
+        Self { unix: true, ..Self::fresh() }
     }
 
     pub fn flags(self) -> Vec<String> {
@@ -49,10 +56,10 @@ impl Listeners {
     pub fn announced(self, server: &mut Process) -> Self {
         let mut read =
             |scheme| server.listening_on().strip_prefix(scheme).unwrap().parse().unwrap();
-        Self { tcp: read("tcp://"), rdma: self.rdma.map(|_| read("rdma://")) }
+        Self { tcp: read("tcp://"), rdma: self.rdma.map(|_| read("rdma://")), ..self }
     }
 
-    /// The URL that clients are to use.
+    /// The URL that clients are to use, if there is no Unix socket.
     pub fn url(self) -> String {
         self.rdma.map_or(format!("tcp://{}", self.tcp), |address| format!("rdma://{address}"))
     }

@@ -1,6 +1,7 @@
 //! Everything that differs between one setting of the suites and another.
 //!
 //! - `E2E_SERVE_FLAGS`: more flags for every server, such as `--io epoll`.
+//! - `E2E_UNIX`, if set: servers also listen on a Unix socket, and clients use that.
 //! - `E2E_TIME_SCALE`: a whole number by which to stretch leases and waits on a slow machine.
 //! - `SOFT_ROCE_ADDRESS`, which `scripts/soft-roce` sets: servers also listen there for RDMA, and
 //!   clients use that.

@@ -30,7 +30,8 @@ impl Server {
         let state_dir = TempDir::new().unwrap();
         let mut process = Process::spawn(&mut serve(binary, listeners, state_dir.path(), flags));
         let listeners = listeners.announced(&mut process);
-        let (url, binary, client) = (listeners.url(), binary.clone(), binary.clone());
+        let url = if listeners.unix { process.listening_on() } else { listeners.url() };
+        let (binary, client) = (binary.clone(), binary.clone());
         Self { process, listeners, url, state_dir, binary, client }
     }
 
@@ -39,6 +40,9 @@ impl Server {
         let mut command = serve(&self.binary, self.listeners, self.state_dir.path(), flags);
         self.process = Process::spawn(&mut command);
         self.listeners.announced(&mut self.process);
+        if self.listeners.unix {
+            self.process.listening_on();
+        }
     }
 
     /// Runs a server that is expected not to start.
@@ -126,6 +130,9 @@ impl Server {
 fn serve(binary: &Binary, listeners: Listeners, state_dir: &Path, flags: &str) -> Command {
     let mut command = binary.command(&format!("serve {flags}"));
     command.args(listeners.flags()).arg("--state-dir").arg(state_dir);
+    if listeners.unix {
+        command.arg("--unix-listen").arg(state_dir.join("socket"));
+    }
     command.env("HEIRLOCK_SHARDS", "2");
     command
 }

@@ -2,11 +2,12 @@
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use heirlock::internals::auth::{Denial, KeyRing, Nonces, Scope, with_reload};
-use heirlock::internals::client::resolve_servers;
+use heirlock::internals::client::{connect_unix, resolve_servers};
 use heirlock::internals::model::limits::SERVERS_LEARNED_MAX;
 use heirlock::internals::model::{Address, Epoch};
 use heirlock::internals::rdma::BlockingStream;
@@ -30,6 +31,13 @@ trait Stream: Read + Write {
 
 impl Stream for TcpStream {
     fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
+        self.set_read_timeout(Some(timeout))
+    }
+}
+
+impl Stream for UnixStream {
+    fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
+        self.set_nonblocking(false)?;
         self.set_read_timeout(Some(timeout))
     }
 }
@@ -158,6 +166,7 @@ impl Operator {
                 Box::new(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?)
             }
             Address::Rdma(address) => Box::new(BlockingStream::connect(address, route.number())?),
+            Address::Unix(path) => Box::new(connect_unix(path)?),
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
         let (hello, mut output) = (Hello { route, role: Role::Operator }, Vec::new());
@@ -190,8 +199,11 @@ impl Operator {
     }
 
     fn send(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
-        // Not an `io::Error`, which could pass for a closed standard output.
-        self.stream.write_all(bytes).map_err(|error| anyhow!("{error}"))
+        match self.stream.write_all(bytes) {
+            // The server may have said why it hung up, so the end is left to the read.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => Ok(written?),
+        }
     }
 
     fn next_frame(&mut self) -> anyhow::Result<(&Frame, &[u8])> {

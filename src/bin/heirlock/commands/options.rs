@@ -11,7 +11,8 @@ use heirlock::{Config, Error, Keys};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shared options")]
 pub struct Shared {
-    /// The lock server: tcp://HOST:PORT, rdma://HOST:PORT or HOST:PORT. Several are tried in turn
+    /// The lock server: tcp://HOST:PORT, rdma://HOST:PORT, unix://PATH or HOST:PORT. Several are
+    /// tried in turn
     #[arg(long, global = true, env = "HEIRLOCK_SERVER", value_name = "URL[,URL…]")]
     #[arg(default_value = "tcp://127.0.0.1:7420")]
     pub server: String,

@@ -20,6 +20,10 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_RDMA_LISTEN", value_name = "ADDR")]
     rdma_listen: Option<String>,
 
+    /// Also listen on a Unix socket, for clients on this host. The umask decides who may connect
+    #[arg(long, env = "HEIRLOCK_UNIX_LISTEN", value_name = "PATH")]
+    unix_listen: Option<String>,
+
     /// Serve /metrics, /healthz, /readyz and /activez over HTTP
     #[arg(long, env = "HEIRLOCK_METRICS_LISTEN", value_name = "ADDR")]
     metrics_listen: Option<String>,
@@ -102,7 +106,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let _logs = logging::start(&args.log);
     daemon::allow_all_descriptors()?;
     let server = Server::start(set(args.into_config()?, keys, ServerConfig::keys))?;
-    let urls = [Some(server.url()), server.rdma_url(), server.metrics_url()];
+    let urls = [Some(server.url()), server.rdma_url(), server.unix_url(), server.metrics_url()];
     urls.iter().flatten().for_each(|url| daemon::announce(url));
     // A standby is ready too: it may never be elected, and systemd would kill it for starting slowly.
     notify_systemd(NotifyState::Ready);
@@ -135,8 +139,10 @@ impl Args {
         };
         let bare = |url: String, scheme| url.trim_start_matches(scheme).to_owned();
         let rdma = self.rdma_listen.map(|url| bare(url, "rdma://"));
+        let unix = self.unix_listen.map(|url| bare(url, "unix://"));
         let metrics = self.metrics_listen.map(|url| bare(url, "http://"));
         config = set(config, rdma, ServerConfig::rdma_listen);
+        config = set(config, unix, ServerConfig::unix_listen);
         config = set(config, metrics, ServerConfig::metrics_listen);
         config = set(config, self.advertise, ServerConfig::advertise);
         config = set(config, self.shards, ServerConfig::shards);

@@ -160,8 +160,12 @@ impl<Alarm> World<Alarm> {
             match action {
                 Action::Connect(route, address) => {
                     let session = self.machine(client).identity().map(|(_, session)| session);
-                    let link =
-                        self.open_link(client, address.socket().port().into(), route, session);
+                    let link = self.open_link(
+                        client,
+                        address.socket().unwrap().port().into(),
+                        route,
+                        session,
+                    );
                     let links = &mut self.clients[client.0].links;
                     links.resize(links.len().max(route.number() + 1), None);
                     links[route.number()] = Some(link);
