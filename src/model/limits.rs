@@ -64,6 +64,10 @@ mod server {
     pub const LOCKS_DEFAULT: usize = 50_000_000;
     /// The most locks that a server can be told to allow.
     pub const LOCKS_MAX: usize = 1 << 30;
+    /// The least memory that a server can be told to allow for locks.
+    pub const MEMORY_BYTES_MIN: usize = 1 << 20;
+    /// By default locks leave this fraction of the memory for connections' buffers and the rest.
+    pub const HEADROOM_DIVISOR: u64 = 4;
     pub const SESSIONS_MAX: usize = 4096;
     /// Live sessions of temporary nodes, so that numbered ones always find room.
     pub const TEMPORARY_SESSIONS_MAX: usize = 3072;

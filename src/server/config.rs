@@ -1,6 +1,7 @@
 //! A server's settings.
 
 use std::path::PathBuf;
+use std::thread::available_parallelism;
 use std::time::Duration;
 
 use super::RecoveryScope;
@@ -10,8 +11,8 @@ use crate::client::resolve_servers;
 use crate::doorbell::Doorbell;
 use crate::model::Address;
 use crate::model::limits::{
-    ADVERTISED_MAX, LOCKS_MAX, LOCKS_PER_SESSION_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX,
-    WAITING_PER_SESSION_MAX,
+    ADVERTISED_MAX, LOCKS_MAX, LOCKS_PER_SESSION_MAX, MEMORY_BYTES_MIN, RECOVERY_PERIOD_DEFAULT,
+    SHARDS_MAX, WAITING_PER_SESSION_MAX,
 };
 use crate::record::EtcdConfig;
 use crate::shard::Quota;
@@ -73,6 +74,7 @@ pub struct ServerConfig {
     pub(super) recovery_scope: RecoveryScope,
     pub(super) full_period: bool,
     pub(super) quota: Quota,
+    pub(super) max_memory: Option<usize>,
 }
 
 impl Default for ServerConfig {
@@ -102,6 +104,7 @@ impl ServerConfig {
             recovery_scope: RecoveryScope::Held,
             full_period: false,
             quota: Quota::default(),
+            max_memory: None,
         }
     }
 
@@ -158,7 +161,7 @@ impl ServerConfig {
     }
 
     /// How many shards to run. By default one for each core named, or else for half of the
-    /// available cores, up to 8.
+    /// cores that the affinity mask and the cgroup's CPU quota allow, up to 8.
     pub fn shards(self, shards: usize) -> Self {
         Self { shards: Some(shards), ..self }
     }
@@ -196,6 +199,13 @@ impl ServerConfig {
     /// How many locks may exist, 50 million by default. Each shard gets an equal part.
     pub fn max_locks(self, locks: usize) -> Self {
         Self { quota: Quota { locks, ..self.quota }, ..self }
+    }
+
+    /// How many bytes locks, holds and requests may take, at least 1 MiB. Each shard gets an equal
+    /// part. By default three quarters of what is left at the start under the tightest of the
+    /// cgroup's limit, the process's caps and the machine's memory.
+    pub fn max_memory(self, bytes: usize) -> Self {
+        Self { max_memory: Some(bytes), ..self }
     }
 
     /// How many locks one session may hold or ask for: at most 2^25, which is the default. Each
@@ -252,7 +262,10 @@ impl ServerConfig {
         });
         let shards = self.shards.unwrap_or(match self.cores {
             Some(_) => cores.len(),
-            None => (cores.len() / 2).clamp(1, SHARDS_DEFAULT_MAX),
+            // Unlike the list of cores, this heeds a CPU quota, which spinning shards would use up.
+            None => {
+                (available_parallelism().map_or(1, usize::from) / 2).clamp(1, SHARDS_DEFAULT_MAX)
+            }
         });
         let bad = |message: String| Err(Cause::Config(message));
         if !(1..=SHARDS_MAX).contains(&shards) {
@@ -267,6 +280,10 @@ impl ServerConfig {
             if !(1..=most).contains(&count) {
                 return bad(format!("{flag} cannot be {count}; use 1 to {most}"));
             }
+        }
+        if let Some(bytes) = self.max_memory.filter(|&bytes| bytes < MEMORY_BYTES_MIN) {
+            let least = MEMORY_BYTES_MIN >> 20;
+            return bad(format!("--max-memory cannot be {bytes} bytes; use at least {least}MiB"));
         }
         self.keys.iter().try_for_each(|keys| Scope::Cluster.check(keys)).map_err(Cause::Config)?;
         self.rdma_listen.iter().try_for_each(|it| self.check_guarded("--rdma-listen", it))?;

@@ -11,12 +11,14 @@
 
 #![cfg_attr(not(feature = "etcd"), allow(dead_code, unused_variables))]
 
+mod cgroup;
 mod config;
 mod control;
 #[cfg(feature = "etcd")]
 mod election;
 mod error;
 mod listeners;
+mod memory;
 mod metrics;
 #[cfg(feature = "etcd")]
 mod migration;
@@ -33,6 +35,8 @@ pub use crate::record::EtcdConfig;
 pub use crate::shard::RecoveryScope;
 pub use config::{Io, ServerConfig};
 pub use error::StartError;
+#[doc(hidden)]
+pub use memory::share_one_arena_if_capped;
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::Handshakes;
@@ -40,7 +44,7 @@ use crate::model::limits::TOKENS_AHEAD_MIN;
 use crate::model::{Address, SocketPath};
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
-use crate::shard::ShardConfig;
+use crate::shard::{Quota, ShardConfig};
 use control::ControlThread;
 use error::Cause;
 use listeners::{Listeners, bind_tcp};
@@ -84,6 +88,7 @@ impl Server {
         let metrics_address = metrics.as_ref().map(TcpListener::local_addr).transpose()?;
         let handshakes = || Handshakes::new(config.keys.as_ref().map(KeyRing::of), Nonces::Random);
         let control_fabric = listeners.next_fabric(&config)?;
+        let quota = Quota { bytes: memory::for_locks(&config, cores.len()), ..config.quota };
 
         let mut threads = Threads::default();
         let (control, control_inbox) = Mailbox::new()?;
@@ -93,7 +98,7 @@ impl Server {
                 index,
                 shards: cores.len(),
                 scope: config.recovery_scope,
-                quota: config.quota.divided_by(cores.len()),
+                quota: quota.divided_by(cores.len()),
                 seed: random()?,
             };
             let (spin, fabric) = (config.spin, listeners.next_fabric(&config)?);

@@ -5,6 +5,7 @@ mod exhaustion;
 mod frames;
 mod keygen;
 mod logs;
+mod memory;
 mod messages;
 mod metrics;
 mod quotas;

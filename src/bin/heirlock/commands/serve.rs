@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
-use heirlock::server::{Io, RecoveryScope, Server, ServerConfig};
+use heirlock::server::{Io, RecoveryScope, Server, ServerConfig, share_one_arena_if_capped};
 use sd_notify::NotifyState;
 
 use super::options::{self, Shared};
@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
-    /// How many shards to run [default: one per core in --cores, else half the cores, up to 8]
+    /// How many shards to run [default: one per core in --cores, else half the usable cores, up to 8]
     #[arg(long, env = "HEIRLOCK_SHARDS", value_name = "N")]
     shards: Option<usize>,
 
@@ -71,6 +71,11 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_MAX_LOCKS", value_name = "N")]
     max_locks: Option<usize>,
 
+    /// How much memory locks may take, such as 4GiB; each shard gets an equal part [default: 3/4
+    /// of what the cgroup, ulimit or the machine leaves]
+    #[arg(long, env = "HEIRLOCK_MAX_MEMORY", value_name = "BYTES", value_parser = options::size)]
+    max_memory: Option<u64>,
+
     /// How many locks one session may hold or ask for [default: 33554432]
     #[arg(long, env = "HEIRLOCK_MAX_LOCKS_PER_SESSION", value_name = "N")]
     max_locks_per_session: Option<usize>,
@@ -101,6 +106,7 @@ struct Cores(Vec<usize>);
 struct Period(Option<Duration>);
 
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
+    share_one_arena_if_capped();
     let keys = shared.keys()?;
     let stop = daemon::stop_signal(keys.clone())?;
     let _logs = logging::start(&args.log);
@@ -150,6 +156,8 @@ impl Args {
         config = set(config, self.spin, ServerConfig::spin);
         config = set(config, self.recovery_period.map(|it| it.0), ServerConfig::recovery_period);
         config = set(config, self.max_locks, ServerConfig::max_locks);
+        let memory = self.max_memory.map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+        config = set(config, memory, ServerConfig::max_memory);
         config = set(config, self.max_locks_per_session, ServerConfig::max_locks_per_session);
         config = set(config, self.max_waiting, ServerConfig::max_waiting);
         Ok(set(config, self.max_waiting_per_session, ServerConfig::max_waiting_per_session))

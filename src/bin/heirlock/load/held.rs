@@ -87,7 +87,9 @@ fn count_answers(connection: &mut Connection, timeout: Option<Duration>) -> Resu
         match event {
             Event::Granted { .. } | Event::Released { .. } => answers += 1,
             Event::Refused { reason, .. } => {
-                bail!("refused with {reason}; lower --held, or raise the server's --max-locks")
+                bail!(
+                    "refused with {reason}; lower --held, or raise the server's --max-locks or --max-memory"
+                )
             }
             event => check_event(event, connection)?,
         }
