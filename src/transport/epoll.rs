@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Registry, Token};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use slab::Slab;
@@ -27,6 +27,8 @@ struct Connection {
     writable: bool,
     /// The peer has hung up, so a short read does not mean that all was read.
     ending: bool,
+    /// Epoll is to say when there is room to write.
+    watching_room: bool,
     /// It is in the `ready` queue.
     queued: bool,
 }
@@ -90,6 +92,20 @@ impl Connection {
         }
         Ok(())
     }
+
+    /// Room is watched for only while there is none. A Unix socket announces it each time that the
+    /// peer reads, which would make two turns of each request.
+    fn watch_room(&mut self, key: usize, registry: &Registry) -> io::Result<()> {
+        if self.watching_room != self.writable {
+            return Ok(());
+        }
+        self.watching_room = !self.writable;
+        let interest = match self.watching_room {
+            true => Interest::READABLE | Interest::WRITABLE,
+            false => Interest::READABLE,
+        };
+        registry.reregister(&mut SourceFd(&self.stream.as_raw_fd()), Token(key), interest)
+    }
 }
 
 impl Transport for Epoll {
@@ -97,7 +113,7 @@ impl Transport for Epoll {
         let stream = stream.into();
         ioctl_fionbio(&stream, true)?;
         let entry = self.connections.vacant_entry();
-        let (key, interest) = (entry.key(), Interest::READABLE | Interest::WRITABLE);
+        let (key, interest) = (entry.key(), Interest::READABLE);
         self.poll.registry().register(&mut SourceFd(&stream.as_raw_fd()), Token(key), interest)?;
         let sending = Sending::default();
         entry.insert(Connection {
@@ -106,6 +122,7 @@ impl Transport for Epoll {
             readable: false,
             writable: true,
             ending: false,
+            watching_room: false,
             queued: false,
         });
         let peer = Lane::Socket.peer(key);
@@ -169,7 +186,8 @@ impl Transport for Epoll {
             let Some(peer) = out.next_touched() else { break };
             let Some(key) = Lane::Socket.key(peer) else { continue };
             let Some(connection) = self.connections.get_mut(key) else { continue };
-            let failed = connection.write(peer, out).is_err();
+            let failed = connection.write(peer, out).is_err()
+                || connection.watch_room(key, self.poll.registry()).is_err();
             if failed || out.is_closing(peer) || connection.sending.is_overflowing(peer, out) {
                 self.lose(key, endpoint, out);
             } else if connection.readable && !connection.sending.is_backed_up(peer, out) {

@@ -6,12 +6,13 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use heirlock::{Client, Config, Connection, Error, Mode};
+use heirlock::{Client, Config, Connection, Error, Event, Mode, Release};
 use heirlock_harness::{
     Binary, Keyring, LONG_LEASE, Listeners, Outcome, Process, Server, Shell, assert_fits, heirlock,
     token, under,
 };
-use rustix::process::Signal;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -100,6 +101,35 @@ fn the_library_serves_and_connects_on_a_socket() {
     drop(server);
     assert!(!path.exists());
     assert!(matches!(Connection::connect("unix://"), Err(Error::Config(_))));
+}
+
+#[test]
+fn a_client_is_not_woken_when_the_server_reads() {
+    let server = start("--shards 1");
+    let mut connection = Connection::connect(Config::new(&server.url).lease(LONG_LEASE)).unwrap();
+    connection.acquire("disk".into(), Mode::Exclusive).unwrap();
+    while !matches!(connection.next_event(), Some(Event::Granted { .. })) {
+        connection.poll(None).unwrap();
+    }
+    // It has no answer.
+    connection.release("disk".into(), Release::new()).unwrap();
+    connection.flush();
+    server.await_status(json!({"locks": 0}));
+    let mut watched = [PollFd::new(&connection, PollFlags::IN)];
+    assert_eq!(poll(&mut watched, Some(&Timespec::default())), Ok(0));
+}
+
+#[test]
+fn a_server_that_hangs_up_before_the_hello_is_still_heard() {
+    let server = start("");
+    let few = Rlimit { current: Some(64), maximum: Some(64) };
+    prlimit(Pid::from_raw(server.process.id() as i32), Resource::Nofile, few).unwrap();
+    // Either side may be first.
+    for _ in 0..10 {
+        server.run("status").fails(1, "at one of its limits");
+        let refused = Connection::connect(&server.url).unwrap_err();
+        assert!(matches!(refused, Error::Refused(heirlock::Refusal::Limit)), "{refused}");
+    }
 }
 
 #[test]

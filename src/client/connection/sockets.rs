@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use mio::net::TcpStream;
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Registry, Token};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
@@ -21,6 +21,7 @@ use crate::rdma::{Fabric, Sizing, StreamEvent, StreamKey};
 use crate::wire::Route;
 
 const READ_BYTES: usize = 64 << 10;
+const READ_OR_WRITE: Interest = Interest::READABLE.add(Interest::WRITABLE);
 const FABRIC: Token = Token(usize::MAX);
 /// Twice the routes, since a connection may still be ending when the next is made.
 const SIZING: Sizing = Sizing { streams_max: 2 * SHARDS_MAX + 8, spare_buffers: 32 };
@@ -32,6 +33,23 @@ struct Socket {
     writable: bool,
     /// The peer has hung up, so a short read does not mean that all was read.
     ending: bool,
+}
+
+impl Socket {
+    /// Room is watched for only while there is none. A Unix socket announces it each time that the
+    /// peer reads, which would wake this end twice for each request.
+    fn set_writable(
+        &mut self,
+        writable: bool,
+        number: usize,
+        registry: &Registry,
+    ) -> io::Result<()> {
+        if std::mem::replace(&mut self.writable, writable) == writable {
+            return Ok(());
+        }
+        let interest = if writable { Interest::READABLE } else { READ_OR_WRITE };
+        registry.reregister(&mut SourceFd(&self.stream.as_raw_fd()), Token(number), interest)
+    }
 }
 
 enum Link {
@@ -99,7 +117,9 @@ impl Sockets {
             } else if let Some((_, Link::Socket(socket))) = &mut self.open[event.token().0] {
                 socket.ending |= event.is_read_closed() || event.is_error();
                 socket.readable |= event.is_readable() || socket.ending;
-                socket.writable |= event.is_writable();
+                if event.is_writable() {
+                    socket.set_writable(true, event.token().0, self.poll.registry())?;
+                }
             }
         }
         Ok(())
@@ -142,17 +162,23 @@ impl Sockets {
                 && socket.writable
                 && !machine.output(route).is_empty()
             {
-                match send(&socket.stream, machine.output(route), SendFlags::NOSIGNAL) {
-                    Ok(count) => machine.handle_written(route, count),
-                    Err(Errno::AGAIN) => socket.writable = false,
+                let outcome = match send(&socket.stream, machine.output(route), SendFlags::NOSIGNAL)
+                {
+                    Ok(count) => {
+                        machine.handle_written(route, count);
+                        Ok(())
+                    }
+                    Err(Errno::AGAIN) => socket.set_writable(false, number, self.poll.registry()),
                     // The server may have said why it hung up, so the end is left to the read.
                     Err(Errno::PIPE) => {
                         (socket.writable, socket.readable, socket.ending) = (false, true, true);
+                        Ok(())
                     }
-                    Err(error) => {
-                        close(machine, route, *server, &error);
-                        self.act(machine);
-                    }
+                    Err(error) => Err(error.into()),
+                };
+                if let Err(error) = outcome {
+                    close(machine, route, *server, &error);
+                    self.act(machine);
                 }
             }
         }
@@ -230,11 +256,10 @@ impl Sockets {
     }
 
     fn watch(&self, number: usize, stream: OwnedFd) -> io::Result<Link> {
-        let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(
             &mut SourceFd(&stream.as_raw_fd()),
             Token(number),
-            interest,
+            READ_OR_WRITE,
         )?;
         Ok(Link::Socket(Socket { stream, readable: false, writable: false, ending: false }))
     }
