@@ -162,8 +162,6 @@ fn a_killed_servers_socket_is_replaced_and_its_sessions_resume() {
     let mut server = start("");
     let mut holder = server.shell("--node 1");
     let grant = holder.acquire("disk", "ex");
-    let files = |server: &Server| fs::read_dir(&server.state_dir).unwrap().count();
-    let before = files(&server);
     for (signal, is_left) in [(Signal::KILL, true), (Signal::TERM, false), (Signal::INT, false)] {
         server.process.end_with(signal);
         assert_eq!(socket_of(&server).exists(), is_left);
@@ -172,7 +170,7 @@ fn a_killed_servers_socket_is_replaced_and_its_sessions_resume() {
         server.await_rows("locks disk", held);
     }
     server.process.end_with(Signal::TERM).succeeds();
-    assert_eq!(files(&server), before - 1);
+    assert_eq!(fs::read_dir(socket_of(&server).parent().unwrap()).unwrap().count(), 0);
 }
 
 #[test]

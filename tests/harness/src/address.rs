@@ -27,7 +27,7 @@ fn own_number() -> u32 {
 pub struct Listeners {
     pub tcp: SocketAddr,
     pub rdma: Option<SocketAddr>,
-    /// A [`Server`](crate::Server) also has a socket in its state directory, which clients use.
+    /// A [`Server`](crate::Server) also has a Unix socket, which clients use.
     pub unix: bool,
 }
 

@@ -14,6 +14,7 @@ pub struct Server {
     pub listeners: Listeners,
     pub url: String,
     pub state_dir: TempDir,
+    socket_dir: TempDir,
     /// What the next restart runs.
     pub binary: Binary,
     /// What shells and other commands run. At first it is the server's own.
@@ -27,18 +28,19 @@ impl Server {
     }
 
     pub fn start_with(binary: &Binary, listeners: Listeners, flags: &str) -> Self {
-        let state_dir = TempDir::new().unwrap();
-        let mut process = Process::spawn(&mut serve(binary, listeners, state_dir.path(), flags));
+        let [state_dir, socket_dir] = [(); 2].map(|()| TempDir::new().unwrap());
+        let mut command = serve(binary, listeners, state_dir.path(), flags);
+        let mut process = Process::spawn(command.args(socket_flags(listeners, &socket_dir)));
         let listeners = listeners.announced(&mut process);
         let url = if listeners.unix { process.listening_on() } else { listeners.url() };
         let (binary, client) = (binary.clone(), binary.clone());
-        Self { process, listeners, url, state_dir, binary, client }
+        Self { process, listeners, url, state_dir, socket_dir, binary, client }
     }
 
     /// Starts again on the same port and directory. The process must have ended.
     pub fn restart(&mut self, flags: &str) {
         let mut command = serve(&self.binary, self.listeners, self.state_dir.path(), flags);
-        self.process = Process::spawn(&mut command);
+        self.process = Process::spawn(command.args(socket_flags(self.listeners, &self.socket_dir)));
         self.listeners.announced(&mut self.process);
         if self.listeners.unix {
             self.process.listening_on();
@@ -127,12 +129,13 @@ impl Server {
     }
 }
 
+fn socket_flags(listeners: Listeners, directory: &TempDir) -> Option<String> {
+    listeners.unix.then(|| format!("--unix-listen={}/socket", directory.path().display()))
+}
+
 fn serve(binary: &Binary, listeners: Listeners, state_dir: &Path, flags: &str) -> Command {
     let mut command = binary.command(&format!("serve {flags}"));
     command.args(listeners.flags()).arg("--state-dir").arg(state_dir);
-    if listeners.unix {
-        command.arg("--unix-listen").arg(state_dir.join("socket"));
-    }
     command.env("HEIRLOCK_SHARDS", "2");
     command
 }
