@@ -10,4 +10,5 @@ mod messages;
 mod metrics;
 mod quotas;
 mod seccomp;
+mod shortage;
 mod top;

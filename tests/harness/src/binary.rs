@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 #[derive(Clone, Debug)]
-pub struct Binary(PathBuf);
+pub struct Binary {
+    path: PathBuf,
+    wrapper: Vec<String>,
+}
 
 impl Binary {
     /// The one that cargo built together with the running test or program.
@@ -18,16 +21,26 @@ impl Binary {
     #[track_caller]
     pub fn at(path: impl AsRef<Path>) -> Self {
         let path = path.as_ref();
-        Self(path.canonicalize().unwrap_or_else(|error| panic!("{}: {error}", path.display())))
+        let path =
+            path.canonicalize().unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+        Self { path, wrapper: Vec::new() }
+    }
+
+    /// The same, run through a wrapper such as `prlimit`.
+    pub fn under(self, wrapper: &str) -> Self {
+        Self { wrapper: wrapper.split_whitespace().map(Into::into).collect(), ..self }
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// With these words for arguments, and no settings from the developer's environment.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = crate::command(&self.0, words);
+        let mut command = crate::command(&self.path, words);
+        if !self.wrapper.is_empty() {
+            command = crate::under(&Vec::from_iter(self.wrapper.iter().map(|it| &**it)), &command);
+        }
         for (name, _) in env::vars_os() {
             if name.to_string_lossy().starts_with("HEIRLOCK_") {
                 command.env_remove(name);
