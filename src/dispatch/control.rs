@@ -3,11 +3,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
-use std::net::SocketAddr;
 
 use super::handshakes::HandshakeStats;
 use super::{Admitted, FromControl, Handover, Handshakes, ToControl, ToShard, ToWriter};
-use crate::model::Time;
+use crate::model::{Origin, Time};
 use crate::roster::mail::Term;
 use crate::roster::{Roster, Stats};
 use crate::transport::{Endpoint, Outbox, PeerId};
@@ -50,7 +49,7 @@ impl ControlCore {
         matches!(self.duty, Duty::Active(..))
     }
 
-    pub fn connect(&mut self, peer: PeerId, from: Option<SocketAddr>, now: Time, out: &mut Outbox) {
+    pub fn connect(&mut self, peer: PeerId, from: Option<Origin>, now: Time, out: &mut Outbox) {
         self.handshakes.start(peer, from, now, out);
     }
 

@@ -1,12 +1,11 @@
 //! Connections that have yet to say who they are and, if there are keys, to prove it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::auth::{Challenge, KeyRing, Nonces};
-use crate::model::Time;
 use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
+use crate::model::{Origin, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{
     Credential, Fault, Hello, Message, Opcode, Rejection, first_frame_bytes, split_frame,
@@ -16,7 +15,7 @@ use crate::wire::{
 pub const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 struct Handshake {
-    from: Option<SocketAddr>,
+    from: Option<Origin>,
     arrived: Time,
     /// Not yet parsed.
     bytes: Vec<u8>,
@@ -58,7 +57,7 @@ impl Handshakes {
     }
 
     /// Takes a new connection. If there are too many, the oldest makes way.
-    pub fn start(&mut self, peer: PeerId, from: Option<SocketAddr>, now: Time, out: &mut Outbox) {
+    pub fn start(&mut self, peer: PeerId, from: Option<Origin>, now: Time, out: &mut Outbox) {
         if self.open.len() >= HANDSHAKES_MAX {
             self.make_room(out);
         }

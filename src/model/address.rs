@@ -1,4 +1,4 @@
-//! Where a server is.
+//! Where a server is, and where its clients are.
 
 use std::fmt;
 use std::net::{AddrParseError, SocketAddr};
@@ -117,6 +117,26 @@ impl fmt::Display for SocketPath {
 impl fmt::Debug for SocketPath {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.as_str().fmt(formatter)
+    }
+}
+
+/// Where a connection is from, for the log.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Network(SocketAddr),
+    /// On a Unix socket. The id is 0 for a process in a namespace that the server cannot see.
+    Process {
+        id: i32,
+        user: u32,
+    },
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Network(address) => address.fmt(formatter),
+            Self::Process { id, user } => write!(formatter, "unix:pid={id},uid={user}"),
+        }
     }
 }
 

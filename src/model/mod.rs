@@ -11,7 +11,7 @@ mod mode;
 #[allow(missing_docs)]
 mod time;
 
-pub use address::{Address, SocketPath};
+pub use address::{Address, Origin, SocketPath};
 pub use grant::{Grant, Refusal, Value};
 pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, TEMPORARY_NODES, Token};
 pub use lock_id::LockId;

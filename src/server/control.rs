@@ -130,7 +130,7 @@ impl ControlThread {
                     let _ = send(&stream, &self.core.refuse(&mut self.out), SendFlags::NOSIGNAL);
                 } else {
                     let peer = self.transport.adopt(stream, &mut self.out)?;
-                    self.core.connect(peer, from, now, &mut self.out);
+                    self.core.connect(peer, Some(from), now, &mut self.out);
                 }
                 Ok(())
             });

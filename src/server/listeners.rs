@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Arc;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::process::{Resource, getrlimit};
 
 use super::ServerConfig;
 use super::error::Cause;
 use super::unix_listener::UnixListener;
-use crate::model::SocketPath;
 use crate::model::limits::{DESCRIPTORS_RESERVED, RDMA_STREAMS_MAX};
+use crate::model::{Origin, SocketPath};
 use crate::rdma::{self, Channel, Fabric, Incoming, Sizing};
 use crate::wire::Route;
 
@@ -21,7 +22,7 @@ const BACKLOG: i32 = 4096;
 const SIZING: Sizing = Sizing { streams_max: RDMA_STREAMS_MAX, spare_buffers: 96 };
 
 /// A socket, and where it is from.
-type Accepted = (OwnedFd, Option<SocketAddr>);
+type Accepted = (OwnedFd, Origin);
 
 pub struct Listeners {
     tcp: TcpListener,
@@ -81,12 +82,13 @@ impl Listeners {
     fn accept_tcp(&self) -> io::Result<Accepted> {
         let (stream, from) = self.tcp.accept()?;
         stream.set_nodelay(true)?;
-        Ok((stream.into(), Some(from)))
+        Ok((stream.into(), Origin::Network(from)))
     }
 
     fn accept_unix(&self) -> io::Result<Accepted> {
         let (stream, _) = self.unix.as_ref().ok_or(ErrorKind::WouldBlock)?.socket.accept()?;
-        Ok((stream.into(), None))
+        let peer = getsockopt(&stream, PeerCredentials)?;
+        Ok((stream.into(), Origin::Process { id: peer.pid(), user: peer.uid() }))
     }
 
     /// The next RDMA request, for the thread that it names to accept.

@@ -152,9 +152,11 @@ fn keys_are_asked_for_as_on_tcp() {
     let ring = Keyring::new();
     let server = start(&ring.flag("cluster"));
     server.shell(&format!("--node 1 {}", ring.derive("node", "--node 1"))).acquire("disk", "ex");
-    for command in ["status", "shell"] {
-        server.run(command).fails(1, "it asks for a key; name one with --key-file");
-    }
+    let mut stranger = Process::spawn(&mut server.command("status"));
+    stranger.finish().fails(1, "it asks for a key; name one with --key-file");
+    let user = rustix::process::getuid().as_raw();
+    server.process.await_log(&format!("from=unix:pid={},uid={user}", stranger.id()), 1);
+    server.run("shell").fails(1, "it asks for a key; name one with --key-file");
 }
 
 #[test]
