@@ -20,6 +20,7 @@ fn colour(system: System) -> RGBColor {
         System::HeirlockAsleep => RGBColor(86, 180, 233),
         System::Redis => RGBColor(213, 94, 0),
         System::RedisSafe => RGBColor(230, 159, 0),
+        System::Valkey => RGBColor(0, 0, 0),
         System::Postgres => RGBColor(0, 158, 115),
         System::Etcd => RGBColor(204, 121, 167),
     }

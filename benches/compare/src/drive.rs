@@ -1,18 +1,14 @@
-//! The one generator, which drives every system that has a [`Dialect`] in the same way.
+//! The generator for fresh locks, which drives every system that has a [`Dialect`] in the same way.
 
 use std::collections::VecDeque;
-use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
+use socket2::SockAddr;
 
 use crate::dialect::{Dialect, Step};
-
-const INPUT_BYTES: usize = 256 << 10;
-/// A system that is silent for this long has hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::pipe::{PATIENCE, Pipe};
 
 /// Connections, and requests in flight on each.
 pub type Shape = (usize, usize);
@@ -51,7 +47,7 @@ impl Outcome {
 }
 
 /// Acquires fresh ids and releases each when it is granted. It polls and never sleeps.
-pub fn run<D: Dialect>(address: SocketAddr, load: Load) -> Result<Outcome> {
+pub fn run<D: Dialect>(address: &SockAddr, load: Load) -> Result<Outcome> {
     let ((connections, depth), time) = (load.shape, load.time.as_nanos() as u64);
     let lines = (0..connections).map(|_| Line::<D>::open(address));
     let mut lines = lines.collect::<Result<Vec<_>>>()?;
@@ -97,60 +93,40 @@ pub fn run<D: Dialect>(address: SocketAddr, load: Load) -> Result<Outcome> {
 /// One connection, whose replies come in the order of its requests.
 struct Line<D> {
     dialect: D,
-    stream: TcpStream,
-    input: Box<[u8]>,
-    unread: std::ops::Range<usize>,
-    output: Vec<u8>,
+    pipe: Pipe,
     /// Each with the time from which its latency counts.
     in_flight: VecDeque<(Step, u64)>,
 }
 
 impl<D: Dialect> Line<D> {
-    fn open(address: SocketAddr) -> Result<Self> {
-        let (dialect, stream) = D::open(address)?;
-        stream.set_nonblocking(true)?;
-        let (input, output, in_flight) = (vec![0; INPUT_BYTES].into(), Vec::new(), VecDeque::new());
-        Ok(Self { dialect, stream, input, unread: 0..0, output, in_flight })
+    fn open(address: &SockAddr) -> Result<Self> {
+        let (dialect, socket) = D::open(address)?;
+        Ok(Self { dialect, pipe: Pipe::new(socket)?, in_flight: VecDeque::new() })
     }
 
     #[inline]
     fn ask(&mut self, step: Step, since: u64) {
-        self.dialect.encode(step, &mut self.output);
+        self.dialect.encode(step, &mut self.pipe.output);
         self.in_flight.push_back((step, since));
     }
 
     fn write(&mut self, now: u64) -> Result<()> {
-        if !self.output.is_empty() {
-            self.dialect.end_batch(&mut self.output);
-            match self.stream.write(&self.output) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                count => _ = self.output.drain(..count?),
-            }
-        }
+        self.dialect.end_batch(&mut self.pipe.output);
+        self.pipe.write()?;
         self.dialect.renew(now)
     }
 
     fn read(&mut self) -> Result<bool> {
-        if self.in_flight.is_empty() {
-            return Ok(false);
-        }
-        self.input.copy_within(self.unread.clone(), 0);
-        self.unread = 0..self.unread.len();
-        match self.stream.read(&mut self.input[self.unread.end..]) {
-            Ok(0) => bail!("it closed the connection"),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-            count => self.unread.end += count?,
-        }
-        Ok(true)
+        Ok(!self.in_flight.is_empty() && self.pipe.read()?)
     }
 
     /// The request that the next reply answers, now with its token.
     #[inline]
     fn next_reply(&mut self) -> Result<Option<(Step, u64)>> {
         let Some(&(step, since)) = self.in_flight.front() else { return Ok(None) };
-        let mut unread = &self.input[self.unread.clone()];
-        let Some(token) = self.dialect.decode(step, &mut unread)? else { return Ok(None) };
-        self.unread.start = self.unread.end - unread.len();
+        let Some(token) = self.pipe.take(|input| self.dialect.decode(step, input))? else {
+            return Ok(None);
+        };
         self.in_flight.pop_front();
         Ok(Some((
             if let Step::Acquire(id, _) = step { Step::Acquire(id, token) } else { step },
@@ -169,7 +145,7 @@ pub struct Ballast<D> {
 impl<D: Dialect> Ballast<D> {
     const WINDOW: usize = 8192;
 
-    pub fn open(address: SocketAddr) -> Result<Self> {
+    pub fn open(address: &SockAddr) -> Result<Self> {
         Ok(Self { line: Line::open(address)?, held: Vec::new(), started: Instant::now() })
     }
 

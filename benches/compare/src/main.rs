@@ -1,26 +1,34 @@
 //! Measures Heirlock beside its floor and its peers. `docs/performance.md` has the method.
 
 mod chart;
+mod contend;
+mod crowd;
 mod dialect;
 mod drive;
 mod etcd;
 mod floor;
+mod pipe;
 mod rounds;
 mod sections;
 mod server;
+mod session;
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use heirlock_harness::Binary;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::server::{BINARY, System, VALKEY};
 
 const SERVER_CORE: usize = 0;
 const GENERATOR_CORE: usize = 1;
 
 /// Starts each system on core 0 and drives it from core 1, in interleaved rounds. Prints medians
-/// with their range, and each target with its ratio.
+/// with their range, as Markdown tables.
 #[derive(Parser)]
 #[command(name = "scripts/compare")]
 struct Args {
@@ -39,27 +47,57 @@ struct Args {
     #[arg(long, value_name = "DIR")]
     charts: Option<PathBuf>,
 
-    /// Be the echo server, on this port
+    /// The binary to measure [default: this checkout's]
+    #[arg(long, value_name = "PATH")]
+    heirlock: Option<PathBuf>,
+
+    /// Leave out Redis, Valkey, PostgreSQL and etcd as peers
+    #[arg(long)]
+    no_peers: bool,
+
+    /// Be the echo server, on this address or Unix socket
     #[arg(long, hide = true)]
-    floor: Option<u16>,
+    floor: Option<String>,
+}
+
+impl Args {
+    /// Those of a section's peers that are to be measured.
+    fn peers(&self, peers: &[System]) -> Vec<System> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let has_valkey = env::split_paths(&path).any(|directory| directory.join(VALKEY).is_file());
+        let is_wanted = |&peer: &System| !self.no_peers && (peer != System::Valkey || has_valkey);
+        peers.iter().copied().filter(is_wanted).collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Section {
     /// Round trips and throughput, by connections × requests in flight
     Shapes,
+    /// Round trips and throughput on a Unix socket
+    Unix,
     /// Latency at fixed rates
     Load,
     /// Throughput and memory with 1 M and 10 M locks held
     Size,
-    /// Hand-offs and failovers
+    /// Throughput on shared and contended locks
+    Shared,
+    /// Memory for shared locks
+    Memory,
+    /// A hand-off's cost, by the length of the queue
+    Queue,
+    /// Hand-offs and recoveries
     Recovery,
+    /// A failed writer's hand-over beside many shared locks
+    Failure,
+    /// The grace after a restart
+    Restart,
     /// A shard's longest turn
     Turns,
     /// The client library
     Client,
     /// Cache lines that two shards both change
-    Sharing,
+    CacheLines,
     /// What scraping the metrics costs
     Metrics,
     /// Standby servers on etcd
@@ -68,8 +106,12 @@ enum Section {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    if let Some(port) = args.floor {
-        return floor::serve(port);
+    if let Some(place) = &args.floor {
+        return floor::serve(place);
+    }
+    if let Some(path) = &args.heirlock {
+        ensure!(path.is_file(), "--heirlock: there is no file {}", path.display());
+        BINARY.get_or_init(|| Binary::at(path));
     }
     let core = core_affinity::CoreId { id: GENERATOR_CORE };
     ensure!(core_affinity::set_for_current(core), "this needs cores 0 and 1");
@@ -80,13 +122,19 @@ fn main() -> Result<()> {
         |section: &&Section| args.sections.is_empty() || args.sections.contains(section);
     Section::value_variants().iter().filter(is_wanted).try_for_each(|section| match section {
         Section::Shapes => sections::shapes::run(&args),
+        Section::Unix => sections::unix::run(&args),
         Section::Load => sections::load::run(&args),
         Section::Size => sections::size::run(&args),
+        Section::Shared => sections::shared::run(&args),
+        Section::Memory => sections::memory::run(),
+        Section::Queue => sections::queue::run(&args),
         Section::Recovery => sections::recovery::run(&args),
+        Section::Failure => sections::failure::run(&args),
+        Section::Restart => sections::restart::run(&args),
         Section::Turns => sections::turns::run(&args),
         Section::Client => sections::client::run(&args),
         Section::Metrics => sections::metrics::run(&args),
         Section::Failover => sections::failover::run(&args),
-        Section::Sharing => sections::sharing::run(),
+        Section::CacheLines => sections::cache_lines::run(),
     })
 }

@@ -42,6 +42,9 @@ impl Samples {
 
 /// Three significant digits.
 pub fn brief(value: f64) -> String {
+    if value == 0.0 {
+        return "0".into();
+    }
     let (scaled, unit) = match value.abs() {
         999_500.0.. => (value / 1e6, " M"),
         999.5.. => (value / 1e3, " k"),
@@ -73,18 +76,8 @@ pub fn row(name: &str, figures: impl IntoIterator<Item: fmt::Display>) {
     println!("| {name} |{cells}");
 }
 
-pub enum Target {
-    AtLeast(f64),
-    AtMost(f64),
-}
-
-pub fn targets<'a>(rows: impl IntoIterator<Item = (&'a str, Samples, Target)>) {
-    heading(&["measure", "median (range)", "target", "met"]);
-    for (name, samples, target) in rows {
-        let (bound, is_met) = match target {
-            Target::AtLeast(bound) => (format!("≥ {bound}"), samples.median() >= bound),
-            Target::AtMost(bound) => (format!("≤ {bound}"), samples.median() <= bound),
-        };
-        row(name, [samples.to_string().as_str(), &bound, if is_met { "yes" } else { "**no**" }]);
-    }
+/// A table with one figure to a row.
+pub fn measures<'a>(rows: impl IntoIterator<Item = (&'a str, &'a Samples)>) {
+    heading(&["measure", "median (range)"]);
+    rows.into_iter().for_each(|(name, samples)| row(name, [samples]));
 }

@@ -5,17 +5,28 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use heirlock_harness::etcd::{Member, member};
-use heirlock_harness::{Process, command, eventually, free_addresses, heirlock, under};
+use heirlock_harness::{Binary, Process, command, eventually, free_addresses, under};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid, waitid};
+use socket2::SockAddr;
 use tempfile::TempDir;
 
 use crate::dialect::{Echo, Heirlock, Postgres, Redis};
 use crate::drive::{self, Load, Outcome};
 use crate::{SERVER_CORE, etcd};
+
+/// The `heirlock` that is measured, if it is not the one that was built with this program.
+pub static BINARY: OnceLock<Binary> = OnceLock::new();
+
+pub const VALKEY: &str = "valkey-server";
+
+fn heirlock(words: &str) -> Command {
+    BINARY.get_or_init(Binary::built).command(words)
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum System {
@@ -24,13 +35,12 @@ pub enum System {
     HeirlockAsleep,
     Redis,
     RedisSafe,
+    Valkey,
     Postgres,
     Etcd,
 }
 
 impl System {
-    pub const PEERS: [Self; 4] = [Self::Redis, Self::RedisSafe, Self::Postgres, Self::Etcd];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Floor => "echo (the floor)",
@@ -38,21 +48,36 @@ impl System {
             Self::HeirlockAsleep => "Heirlock, --spin 0",
             Self::Redis => "Redis, SET + DEL",
             Self::RedisSafe => "Redis, safe release",
+            Self::Valkey => "Valkey, SET + DEL",
             Self::Postgres => "PostgreSQL",
             Self::Etcd => "etcd",
         }
     }
 
-    fn command(self, [address, spare]: [SocketAddr; 2], data: &Path) -> Result<Command> {
+    fn command(
+        self,
+        [address, spare]: [SocketAddr; 2],
+        unix_socket: Option<&Path>,
+        data: &Path,
+    ) -> Result<Command> {
         let (host, port) = (address.ip(), address.port());
         let command = match self {
-            Self::Floor => command(std::env::current_exe()?, &format!("--floor {port}")),
-            Self::Heirlock => heirlock(&format!("serve --listen {address} --state-dir .")),
-            Self::HeirlockAsleep => {
-                heirlock(&format!("serve --listen {address} --state-dir . --spin 0"))
+            Self::Floor => {
+                let mut floor = command(std::env::current_exe()?, "--floor");
+                floor.arg(unix_socket.map_or(address.to_string().into(), Path::to_path_buf));
+                floor
             }
-            Self::Redis | Self::RedisSafe => {
-                let mut redis = command("redis-server", &format!("--bind {host} --port {port}"));
+            Self::Heirlock | Self::HeirlockAsleep => {
+                let spin = if self == Self::HeirlockAsleep { "--spin 0" } else { "" };
+                let mut serve = heirlock(&format!("serve --listen {address} --state-dir . {spin}"));
+                if let Some(path) = unix_socket {
+                    serve.arg("--unix-listen").arg(path);
+                }
+                serve
+            }
+            Self::Redis | Self::RedisSafe | Self::Valkey => {
+                let program = if self == Self::Valkey { VALKEY } else { "redis-server" };
+                let mut redis = command(program, &format!("--bind {host} --port {port}"));
                 redis.args(["--appendonly", "no", "--save", ""]);
                 redis
             }
@@ -87,7 +112,10 @@ impl System {
 pub struct Server {
     pub system: System,
     pub address: SocketAddr,
+    /// Where the generators connect: `address`, or a Unix socket.
+    pub socket: SockAddr,
     pub process: Process,
+    command: Command,
     data: TempDir,
 }
 
@@ -97,10 +125,22 @@ impl Server {
     }
 
     pub fn start_with(system: System, flags: &[&str]) -> Result<Self> {
+        Self::launch(system, flags, false)
+    }
+
+    /// For Heirlock and the floor.
+    pub fn start_on_unix_socket(system: System) -> Result<Self> {
+        Self::launch(system, &[], true)
+    }
+
+    fn launch(system: System, flags: &[&str], is_unix: bool) -> Result<Self> {
         let (addresses, data) = (free_addresses(Ipv4Addr::LOCALHOST.into()), TempDir::new()?);
         fs::set_permissions(&data, fs::Permissions::from_mode(0o777))?;
-        let process = Process::spawn(system.command(addresses, data.path())?.args(flags));
-        let mut server = Self { system, address: addresses[0], process, data };
+        let path = is_unix.then(|| data.path().join("socket"));
+        let socket = path.as_ref().map_or(Ok(addresses[0].into()), SockAddr::unix)?;
+        let mut command = system.command(addresses, path.as_deref(), data.path())?;
+        let process = Process::spawn(command.args(flags));
+        let mut server = Self { system, address: addresses[0], socket, process, command, data };
         eventually(|| {
             if server.process.status().is_some() {
                 panic!("{} did not start: {:#?}", system.name(), server.process.wait());
@@ -115,6 +155,13 @@ impl Server {
         });
         server.process.signal(Signal::STOP);
         Ok(server)
+    }
+
+    /// Returns when the new process says that it listens, and leaves it running.
+    pub fn kill_and_restart(&mut self) {
+        self.process.end_with(Signal::KILL);
+        self.process = Process::spawn(&mut self.command);
+        self.process.listening_on();
     }
 
     pub fn during<T>(&self, measure: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -143,12 +190,27 @@ impl Server {
         heirlock(&format!("{words} --json --server {}", self.address))
     }
 
-    /// The report of `heirlock bench`.
-    pub fn bench(&self, flags: &str) -> Result<serde_json::Value> {
-        let mut command = self.command(&format!("bench {flags}"));
-        let output = self.during(|| Ok(command.output()?))?;
+    /// The one row that such a command prints. For use [`during`](Self::during) a measurement.
+    pub fn ask(&self, words: &str) -> Result<serde_json::Value> {
+        let output = self.command(words).output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
+    /// The report of `heirlock bench`.
+    pub fn bench(&self, flags: &str) -> Result<serde_json::Value> {
+        self.during(|| self.ask(&format!("bench {flags}")))
+    }
+
+    /// The CPU time that the first shard's thread has taken, system calls included.
+    pub fn shard_seconds(&self) -> Result<f64> {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", self.process.id()))?
+            .flatten()
+            .map(|it| it.path());
+        let shard =
+            threads.find(|it| fs::read(it.join("comm")).is_ok_and(|name| name == b"shard-0\n"));
+        let figures = fs::read_to_string(shard.context("there is no shard")?.join("schedstat"))?;
+        Ok(figures.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
     }
 
     pub fn record(&self) -> Result<Vec<u8>> {
@@ -164,11 +226,11 @@ impl Server {
     /// For use [`during`](Self::during) a measurement.
     pub fn drive(&self, load: Load) -> Result<Outcome> {
         match self.system {
-            System::Floor => drive::run::<Echo>(self.address, load),
-            System::Heirlock | System::HeirlockAsleep => drive::run::<Heirlock>(self.address, load),
-            System::Redis => drive::run::<Redis<false>>(self.address, load),
-            System::RedisSafe => drive::run::<Redis<true>>(self.address, load),
-            System::Postgres => drive::run::<Postgres>(self.address, load),
+            System::Floor => drive::run::<Echo>(&self.socket, load),
+            System::Heirlock | System::HeirlockAsleep => drive::run::<Heirlock>(&self.socket, load),
+            System::Redis | System::Valkey => drive::run::<Redis<false>>(&self.socket, load),
+            System::RedisSafe => drive::run::<Redis<true>>(&self.socket, load),
+            System::Postgres => drive::run::<Postgres>(&self.socket, load),
             System::Etcd => etcd::run(self.address, load),
         }
     }

@@ -4,13 +4,11 @@ mod frames;
 mod postgres;
 mod redis;
 
-use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
-
 use anyhow::Result;
 pub use frames::{Echo, Heirlock};
 pub use postgres::Postgres;
 pub use redis::Redis;
+use socket2::{SockAddr, Socket};
 
 /// A request about a lock, and the hold's token once there is one.
 #[derive(Clone, Copy)]
@@ -21,7 +19,7 @@ pub enum Step {
 
 pub trait Dialect: Sized {
     /// A connection that is ready for requests.
-    fn open(address: SocketAddr) -> Result<(Self, TcpStream)>;
+    fn open(address: &SockAddr) -> Result<(Self, Socket)>;
 
     fn encode(&self, step: Step, output: &mut Vec<u8>);
 
@@ -36,13 +34,6 @@ pub trait Dialect: Sized {
     fn renew(&mut self, _now: u64) -> Result<()> {
         Ok(())
     }
-}
-
-fn connect(address: SocketAddr) -> Result<TcpStream> {
-    let stream = TcpStream::connect(address)?;
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    Ok(stream)
 }
 
 /// For the systems whose right reply is always the same bytes.

@@ -2,11 +2,12 @@
 //! which spares PostgreSQL a commit and a write for each statement.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
 
 use anyhow::{Result, ensure};
+use socket2::{SockAddr, Socket};
 
-use super::{Dialect, Step, connect, take_exactly};
+use super::{Dialect, Step, take_exactly};
+use crate::pipe::connect;
 
 const SYNC: &[u8] = b"S\0\0\0\x04";
 const EXECUTE: &[u8] = b"E\0\0\0\x09\0\0\0\0\0";
@@ -18,7 +19,7 @@ const UNLOCKED: &[u8] = b"2\0\0\0\x04D\0\0\0\x0b\0\x01\0\0\0\x01tC\0\0\0\x0dSELE
 pub struct Postgres;
 
 impl Dialect for Postgres {
-    fn open(address: SocketAddr) -> Result<(Self, TcpStream)> {
+    fn open(address: &SockAddr) -> Result<(Self, Socket)> {
         let mut stream = connect(address)?;
         let sized = |body: &[u8]| [&(4 + body.len() as u32).to_be_bytes(), body].concat();
         let parse = |name, function| {

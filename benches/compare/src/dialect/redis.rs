@@ -1,11 +1,12 @@
 //! `SET NX PX`, and `DEL` or a script that first checks the owner.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
 
 use anyhow::{Result, ensure};
+use socket2::{SockAddr, Socket};
 
-use super::{Dialect, Step, connect, take_exactly};
+use super::{Dialect, Step, take_exactly};
+use crate::pipe::connect;
 
 const SAFE_RELEASE: &str =
     "if redis.call('get',KEYS[1])==ARGV[1] then return redis.call('del',KEYS[1]) else return 0 end";
@@ -16,7 +17,7 @@ pub struct Redis<const SAFE: bool> {
 }
 
 impl<const SAFE: bool> Dialect for Redis<SAFE> {
-    fn open(address: SocketAddr) -> Result<(Self, TcpStream)> {
+    fn open(address: &SockAddr) -> Result<(Self, Socket)> {
         let mut stream = connect(address)?;
         stream.write_all(format!("SCRIPT LOAD \"{SAFE_RELEASE}\"\r\n").as_bytes())?;
         let mut digest = [0; b"$40\r\n\r\n".len() + 40];

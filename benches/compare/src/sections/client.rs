@@ -9,15 +9,15 @@ use tokio::task::JoinSet;
 use super::figure;
 use crate::Args;
 use crate::drive::Load;
-use crate::rounds::Target::{AtLeast, AtMost};
-use crate::rounds::{heading, interleave, row, targets};
+use crate::rounds::{heading, interleave, measures, row};
 use crate::server::{Server, System};
 
 const CACHED_LOCKS: u64 = 1000;
 const TASKS: usize = 4 * 64;
 
 pub fn run(args: &Args) -> Result<()> {
-    let (redis, server) = (Server::start(System::Redis)?, Server::start(System::Heirlock)?);
+    let server = Server::start(System::Heirlock)?;
+    let redis = args.peers(&[System::Redis]).pop().map(Server::start).transpose()?;
     let with_client = |measure: fn(&Client, Duration) -> Result<f64>| {
         server.during(|| {
             let client = Client::connect(server.address.to_string())?;
@@ -27,25 +27,28 @@ pub fn run(args: &Args) -> Result<()> {
         })
     };
     let figures = interleave(args.rounds, || {
-        Ok(vec![
-            redis.measure(Load::closed((4, 64), args.time))?.pairs_per_second,
+        let mut figures = vec![
             figure(
                 &server.bench(&format!("--duration {}us", args.time.as_micros()))?,
                 "/pairs_per_sec",
             )?,
             with_client(uncached)?,
             with_client(cached)?,
-        ])
+        ];
+        if let Some(redis) = &redis {
+            figures.push(redis.measure(Load::closed((4, 64), args.time))?.pairs_per_second);
+        }
+        Ok(figures)
     })?;
-    let [redis, connection, shared, cached] = &figures[..] else { unreachable!() };
-    heading(&["256 in flight", "pairs/s", "÷ Redis"]);
-    row("Redis, with no library", [redis, &redis.over(redis)]);
-    row("4 `Connection`s (`heirlock bench`)", [connection, &connection.over(redis)]);
-    row("256 Tokio tasks on one `Client`", [shared, &shared.over(redis)]);
-    targets([
-        ("uncached locks through `Client` ÷ Redis", shared.over(redis), AtLeast(2.0)),
-        ("ns to lock and unlock a cached lock", cached.clone(), AtMost(50.0)),
-    ]);
+    let [connection, shared, cached, redis @ ..] = &figures[..] else { unreachable!() };
+    heading(&["256 in flight", "pairs/s", "÷ Redis with no library"][..2 + redis.len()]);
+    for (name, rates) in [
+        ("4 `Connection`s (`heirlock bench`)", connection),
+        ("256 Tokio tasks on one `Client`", shared),
+    ] {
+        row(name, [rates.clone()].into_iter().chain(redis.iter().map(|it| rates.over(it))));
+    }
+    measures([("ns to lock and unlock a cached lock", cached)]);
     Ok(())
 }
 

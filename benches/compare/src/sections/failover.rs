@@ -9,8 +9,7 @@ use rustix::process::Signal;
 use super::await_event;
 use crate::Args;
 use crate::drive::Load;
-use crate::rounds::Target::{AtLeast, AtMost};
-use crate::rounds::{Samples, interleave, targets};
+use crate::rounds::{interleave, measures};
 use crate::server::{Server, System};
 
 const ETCD_LEASE: Duration = Duration::from_secs(2);
@@ -46,12 +45,12 @@ pub fn run(args: &Args) -> Result<()> {
             ])
         })
     })?;
-    let [crash, hand_over, steady]: [Samples; 3] = figures.try_into().ok().expect("three figures");
-    targets([
-        ("ms from a crash to the next grant, beyond etcd's lease", crash, AtMost(500.0)),
-        ("ms from SIGTERM to the next grant", hand_over, AtMost(300.0)),
-        ("4×64 on etcd ÷ on a file", steady, AtLeast(0.95)),
-    ]);
+    let names = [
+        "ms from a crash to the next grant, beyond etcd's lease",
+        "ms from SIGTERM to the next grant",
+        "4×64 on etcd ÷ on a file",
+    ];
+    measures(names.into_iter().zip(&figures));
     Ok(())
 }
 

@@ -3,16 +3,15 @@
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use heirlock_harness::free_addresses;
 
 use crate::Args;
 use crate::drive::Load;
-use crate::rounds::Target::{AtLeast, AtMost};
-use crate::rounds::{interleave, targets};
+use crate::rounds::{interleave, measures};
 use crate::server::{Server, System};
 
 const SCRAPES_PER_SECOND: u32 = 10;
@@ -41,16 +40,16 @@ pub fn run(args: &Args) -> Result<()> {
     };
     // Finer than a machine's noise lets a ratio of rates be.
     let share = || {
-        let before = shard_seconds(&server)?;
+        let before = server.shard_seconds()?;
         (0..SCRAPES_TIMED).try_for_each(|_| scrape(&address))?;
-        let each = (shard_seconds(&server)? - before) / f64::from(SCRAPES_TIMED);
+        let each = (server.shard_seconds()? - before) / f64::from(SCRAPES_TIMED);
         Ok(100.0 * each * f64::from(SCRAPES_PER_SECOND))
     };
     let figures =
         interleave(args.rounds, || Ok(vec![rate(false)?, rate(true)?, server.during(share)?]))?;
-    targets([
-        ("4×64, scraped ten times a second ÷ never", figures[1].over(&figures[0]), AtLeast(0.98)),
-        ("% of the shard's time that those scrapes take", figures[2].clone(), AtMost(2.0)),
+    measures([
+        ("4×64, scraped ten times a second ÷ never", &figures[1].over(&figures[0])),
+        ("% of the shard's time that those scrapes take", &figures[2]),
     ]);
     Ok(())
 }
@@ -61,12 +60,4 @@ fn scrape(address: &str) -> Result<()> {
     stream.read_to_string(&mut response)?;
     ensure!(response.contains("heirlock_grants_total"), "{response}");
     Ok(())
-}
-
-fn shard_seconds(server: &Server) -> Result<f64> {
-    let mut threads =
-        fs::read_dir(format!("/proc/{}/task", server.process.id()))?.flatten().map(|it| it.path());
-    let shard = threads.find(|it| fs::read(it.join("comm")).is_ok_and(|name| name == b"shard-0\n"));
-    let figures = fs::read_to_string(shard.context("there is no shard")?.join("schedstat"))?;
-    Ok(figures.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
 }

@@ -1,14 +1,20 @@
 //! What is measured. Each section starts its own servers and prints its own tables.
 
+pub mod cache_lines;
 pub mod client;
 pub mod failover;
+pub mod failure;
 pub mod load;
+pub mod memory;
 pub mod metrics;
+pub mod queue;
 pub mod recovery;
+pub mod restart;
 pub mod shapes;
-pub mod sharing;
+pub mod shared;
 pub mod size;
 pub mod turns;
+pub mod unix;
 
 use anyhow::{Context, Result};
 use heirlock::{Connection, Event};

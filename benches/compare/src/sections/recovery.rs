@@ -1,17 +1,17 @@
-//! Hand-offs and failovers.
+//! Hand-offs and recoveries.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use heirlock::internals::wire::ShardReply;
 use heirlock::{Backup, Config, Connection, Error, Event, LockId, Mode, Release};
 
 use super::{await_event, figure};
 use crate::Args;
-use crate::dialect::Heirlock;
-use crate::drive::Load;
-use crate::rounds::Target::AtMost;
-use crate::rounds::{heading, interleave, row, targets};
+use crate::drive::{Load, Outcome};
+use crate::rounds::{interleave, measures};
 use crate::server::{Server, System};
+use crate::session::{Session, acquire, release};
 
 const ORPHANS: u64 = 1_000_000;
 const IN_FLIGHT: u64 = 4096;
@@ -21,8 +21,7 @@ pub fn run(args: &Args) -> Result<()> {
     let bench = |flags| server.bench(&format!("{flags} --duration {}us", args.time.as_micros()));
     let figures = interleave(args.rounds, || {
         let round_trip = floor.measure(Load::closed((1, 1), args.time))?.microseconds(0.5);
-        let handoff =
-            server.during(|| Heirlock::hand_off(server.address, args.time))?.microseconds(0.5);
+        let handoff = server.during(|| hand_off(&server, args.time))?.microseconds(0.5);
         let by_library = figure(&bench("--handoff")?, "/p50_us")?;
         let small = bench("--failover 10000")?;
         // A closed loop sends nothing during a stall, so its p99 could miss one.
@@ -45,21 +44,39 @@ pub fn run(args: &Args) -> Result<()> {
     else {
         unreachable!()
     };
-    heading(&["µs", "median (range)"]);
-    row("the floor's round trip", [round_trip]);
-    row("a hand-off", [handoff]);
-    row("the same between two `Connection`s", [by_library]);
-    row("p99 at 4×64", [calm]);
-    row("the same during a recovery of 10,000 orphans", [recovering]);
-    row("p99 at 300 k pairs/s, open loop", [paced]);
-    row("the same during that recovery", [behind]);
-    targets([
-        ("a hand-off ÷ the floor's round trip", handoff.over(round_trip), AtMost(2.5)),
-        ("p99 during that recovery ÷ before it", recovering.over(calm), AtMost(2.0)),
-        ("ms from a failure's being durable to the heir's first grant", first.clone(), AtMost(2.0)),
-        ("seconds to 1 M orphans claimed", last.clone(), AtMost(1.0)),
+    measures([
+        ("µs for a hand-off", handoff),
+        ("a hand-off ÷ the floor's round trip", &handoff.over(round_trip)),
+        ("µs for a hand-off between two `Connection`s", by_library),
+        ("p99 in µs at 4×64", calm),
+        ("the same during a recovery of 10,000 orphans ÷ before it", &recovering.over(calm)),
+        ("p99 in µs at 300 k pairs/s, open loop", paced),
+        ("the same during that recovery ÷ before it", &behind.over(paced)),
+        ("ms from a failure's being durable to the first of 1 M orphans claimed", first),
+        ("seconds to the last", last),
     ]);
     Ok(())
+}
+
+/// Passes one lock between two sessions, timing each request to its grant.
+fn hand_off(server: &Server, time: Duration) -> Result<Outcome> {
+    let (mut holder, mut rival) = (Session::open(&server.socket)?, Session::open(&server.socket)?);
+    let (lock, mut outcome) = (LockId::new(fastrand::u128(..)), Outcome::new());
+    let (started, mut held) = (Instant::now(), None);
+    while let asked_at = Instant::now()
+        && asked_at - started < time
+    {
+        rival.send(acquire(lock, Mode::Exclusive))?;
+        if let Some(token) = held {
+            holder.expect(ShardReply::Recall(lock, None, Mode::Exclusive))?;
+            holder.send(release(lock, token, false))?;
+        }
+        let token = rival.await_grant(lock, Mode::Exclusive)?;
+        outcome.latencies.record(asked_at.elapsed().as_nanos() as u64)?;
+        ensure!(held.replace(token) < held, "a token has not risen");
+        std::mem::swap(&mut holder, &mut rival);
+    }
+    Ok(outcome)
 }
 
 /// The time to the first and the last inherited grant. It starts at the last look at the state

@@ -3,16 +3,17 @@
 use anyhow::Result;
 
 use crate::drive::{Load, Shape};
-use crate::rounds::Target::{AtLeast, AtMost};
-use crate::rounds::{Samples, heading, interleave, row, targets};
+use crate::rounds::{Samples, heading, interleave, row};
 use crate::server::{Server, System};
 use crate::{Args, chart};
 
+const OURS: [System; 3] = [System::Floor, System::Heirlock, System::HeirlockAsleep];
+const PEERS: [System; 5] =
+    [System::Redis, System::RedisSafe, System::Valkey, System::Postgres, System::Etcd];
 const SHAPES: [Shape; 4] = [(1, 1), (64, 1), (4, 64), (4, 512)];
 
 pub fn run(args: &Args) -> Result<()> {
-    let systems =
-        [&[System::Floor, System::Heirlock, System::HeirlockAsleep][..], &System::PEERS].concat();
+    let systems = [&OURS[..], &args.peers(&PEERS)].concat();
     let servers = systems.iter().map(|&it| Server::start(it)).collect::<Result<Vec<_>>>()?;
     let measure = |shape| {
         interleave(args.rounds, || {
@@ -26,26 +27,20 @@ pub fn run(args: &Args) -> Result<()> {
     let mut rates = SHAPES.map(measure).into_iter().collect::<Result<Vec<_>>>()?;
     let round_trips = rates[0].split_off(systems.len());
 
+    let columns = [&round_trips, &rates[1], &rates[2], &rates[3]];
     heading(&["system", "1×1 p50, µs", "64×1 pairs/s", "4×64 pairs/s", "4×512 pairs/s"]);
     for (index, system) in systems.iter().enumerate() {
-        row(system.name(), [&round_trips, &rates[1], &rates[2], &rates[3]].map(|it| &it[index]));
+        row(system.name(), columns.map(|it| &it[index]));
     }
-    let [floor, ours, redis] = [0, 1, 3];
-    let over_floor = |figures: &[Samples]| figures[ours].over(&figures[floor]);
-    let over_peers = |figures: &[Samples]| {
-        let peers = figures[redis..systems.len()].iter();
-        figures[ours]
-            .over(peers.max_by(|a, b| a.median().total_cmp(&b.median())).expect("there are peers"))
-    };
-    targets([
-        ("4×64, the floor ÷ Redis", rates[2][floor].over(&rates[2][redis]), AtLeast(6.0)),
-        ("1×1 p50 ÷ the floor", over_floor(&round_trips), AtMost(1.15)),
-        ("1×1 p50 ÷ Redis", round_trips[ours].over(&round_trips[redis]), AtMost(0.4)),
-        ("64×1 ÷ the floor", over_floor(&rates[1]), AtLeast(0.9)),
-        ("4×64 ÷ the floor", over_floor(&rates[2]), AtLeast(0.8)),
-        ("4×64 ÷ the fastest peer", over_peers(&rates[2]), AtLeast(5.0)),
-        ("4×512 ÷ the fastest peer", over_peers(&rates[3]), AtLeast(12.0)),
-    ]);
+    let [floor, ours] = [0, 1];
+    heading(&["ratio", "1×1 p50", "64×1", "4×64", "4×512"]);
+    row("Heirlock ÷ the floor", columns.map(|it| it[ours].over(&it[floor])));
+    if systems.len() > OURS.len() {
+        for (name, index) in [("Heirlock", ours), ("the floor", floor)] {
+            let ratios = rates[1..].iter().map(|it| it[index].over(fastest_peer(it)).to_string());
+            row(&format!("{name} ÷ the fastest peer"), [String::new()].into_iter().chain(ratios));
+        }
+    }
 
     let Some(directory) = &args.charts else { return Ok(()) };
     let medians = |(index, &system)| {
@@ -54,4 +49,9 @@ pub fn run(args: &Args) -> Result<()> {
     let bars: Vec<_> = (0_u8..).zip(&systems).map(medians).collect();
     let names = SHAPES.map(|(connections, depth)| format!("{connections}×{depth}"));
     chart::throughput(&directory.join("throughput.svg"), &names, &bars)
+}
+
+fn fastest_peer(rates: &[Samples]) -> &Samples {
+    let peers = rates[OURS.len()..].iter();
+    peers.max_by(|a, b| a.median().total_cmp(&b.median())).expect("there are peers")
 }

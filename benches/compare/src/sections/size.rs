@@ -5,8 +5,7 @@ use anyhow::Result;
 use crate::Args;
 use crate::dialect::{Dialect, Heirlock, Redis};
 use crate::drive::{Ballast, Load};
-use crate::rounds::Target::{AtLeast, AtMost};
-use crate::rounds::{Samples, brief, heading, interleave, row, targets};
+use crate::rounds::{Samples, brief, heading, interleave, row};
 use crate::server::{Server, System};
 
 const SIZES: [usize; 2] = [1_000_000, 10_000_000];
@@ -24,7 +23,7 @@ struct Laden<D> {
 impl<D: Dialect> Laden<D> {
     fn start(system: System, held: usize) -> Result<Self> {
         let server = Server::start(system)?;
-        let mut ballast = server.during(|| Ballast::open(server.address))?;
+        let mut ballast = server.during(|| Ballast::open(&server.socket))?;
         let idle = server.resident_bytes()?;
         server.during(|| ballast.hold(held))?;
         Ok(Self { ballast, server, held, idle })
@@ -43,43 +42,43 @@ impl<D: Dialect> Laden<D> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let ours = SIZES.map(|held| Laden::<Heirlock>::start(System::Heirlock, held));
-    let theirs = SIZES.map(|held| Laden::<Redis<false>>::start(System::Redis, held));
-    let mut ours = ours.into_iter().collect::<Result<Vec<_>>>()?;
-    let mut theirs = theirs.into_iter().collect::<Result<Vec<_>>>()?;
+    let floor = Server::start(System::Floor)?;
+    let ours = SIZES.into_iter().map(|held| Laden::<Heirlock>::start(System::Heirlock, held));
+    let mut ours = ours.collect::<Result<Vec<_>>>()?;
+    let peers = args.peers(&[System::Redis, System::Valkey]).into_iter();
+    let theirs = peers.flat_map(|peer| SIZES.map(|held| Laden::<Redis<false>>::start(peer, held)));
+    let mut theirs = theirs.collect::<Result<Vec<_>>>()?;
     let load = Load::closed((4, 64), args.time);
     let rates = interleave(args.rounds, || {
-        ours.iter_mut()
-            .map(|it| it.rate(load))
+        [floor.measure(load).map(|it| it.pairs_per_second)]
+            .into_iter()
+            .chain(ours.iter_mut().map(|it| it.rate(load)))
             .chain(theirs.iter_mut().map(|it| it.rate(load)))
             .collect()
     })?;
 
     heading(&[
+        "system",
         "locks held",
-        "Heirlock, 4×64 pairs/s",
-        "Redis",
-        "Heirlock, bytes per lock",
+        "4×64 pairs/s",
+        "÷ the floor",
+        "bytes a lock",
         "after churn",
         "after release",
-        "Redis",
     ]);
-    let mut most = 0_f64;
-    for (index, held) in SIZES.into_iter().enumerate() {
-        let [fresh, churned] = [
-            ours[index].bytes_after(&[])?,
-            ours[index].bytes_after(&[held / 4 * 3, held].repeat(CHURNS))?,
-        ];
-        let bytes =
-            [fresh, churned, ours[index].bytes_after(&[0])?, theirs[index].bytes_after(&[])?];
-        let rates = [&rates[index], &rates[2 + index]].map(Samples::to_string);
-        row(&brief(held as f64), rates.into_iter().chain(bytes.map(brief)));
-        most = most.max(fresh).max(churned);
+    let print = |server: &Server, held: usize, rate: &Samples, bytes: [Option<f64>; 3]| {
+        let speed = [brief(held as f64), rate.to_string(), rate.over(&rates[0]).to_string()];
+        let bytes = bytes.map(|it| it.map(brief).unwrap_or_default());
+        row(server.system.name(), speed.into_iter().chain(bytes));
+    };
+    for (laden, rate) in ours.iter_mut().zip(&rates[1..]) {
+        let churn = [laden.held / 4 * 3, laden.held].repeat(CHURNS);
+        let bytes = [laden.bytes_after(&[])?, laden.bytes_after(&churn)?, laden.bytes_after(&[0])?];
+        print(&laden.server, laden.held, rate, bytes.map(Some));
     }
-    targets([
-        ("4×64 with 1 M held ÷ Redis with as many", rates[0].over(&rates[2]), AtLeast(4.0)),
-        ("4×64 with 10 M held ÷ with 1 M", rates[1].over(&rates[0]), AtLeast(0.7)),
-        ("bytes per held lock, at most", Samples(vec![most]), AtMost(64.0)),
-    ]);
+    for (laden, rate) in theirs.iter_mut().zip(&rates[1 + SIZES.len()..]) {
+        let bytes = laden.bytes_after(&[])?;
+        print(&laden.server, laden.held, rate, [Some(bytes), None, None]);
+    }
     Ok(())
 }

@@ -11,15 +11,14 @@ use super::await_event;
 use crate::Args;
 use crate::dialect::Heirlock;
 use crate::drive::Ballast;
-use crate::rounds::Target::AtMost;
-use crate::rounds::{interleave, targets};
+use crate::rounds::{heading, interleave, row};
 use crate::server::{Server, System};
 
 type Ordeal = fn(&Server) -> Result<()>;
 
 const ORDEALS: [(&str, Ordeal); 4] = [
-    ("longest turn in ms, growing to 10 M locks", |server| {
-        server.during(|| Ballast::<Heirlock>::open(server.address)?.hold(10_000_000))
+    ("growing to 10 M locks", |server| {
+        server.during(|| Ballast::<Heirlock>::open(&server.socket)?.hold(10_000_000))
     }),
     ("failing a session with 1 M", |server| {
         server.bench("--failover 1000000 --duration 1ms").map(drop)
@@ -31,7 +30,8 @@ const ORDEALS: [(&str, Ordeal); 4] = [
 pub fn run(args: &Args) -> Result<()> {
     let figures =
         interleave(args.rounds, || ORDEALS.iter().map(|&(_, it)| longest_turn(it)).collect())?;
-    targets(ORDEALS.iter().zip(figures).map(|(&(name, _), figure)| (name, figure, AtMost(2.0))));
+    heading(&["ordeal", "longest turn, ms"]);
+    ORDEALS.iter().zip(&figures).for_each(|(&(name, _), figure)| row(name, [figure]));
     Ok(())
 }
 
@@ -49,7 +49,7 @@ fn longest_turn(ordeal: Ordeal) -> Result<f64> {
 }
 
 fn list(server: &Server, locks: usize) -> Result<()> {
-    let mut ballast = Ballast::<Heirlock>::open(server.address)?;
+    let mut ballast = Ballast::<Heirlock>::open(&server.socket)?;
     ballast.hold(locks)?;
     let mut listing = server.command("locks").stdout(Stdio::piped()).spawn()?;
     let rows = BufReader::new(listing.stdout.take().expect("it is piped")).lines().count();
