@@ -38,6 +38,20 @@ impl Samples {
     pub fn over(&self, other: &Self) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
     }
+
+    /// As it is displayed, but in whole numbers.
+    pub fn counts(&self) -> String {
+        self.summary(|count| format!("{count:.0}"))
+    }
+
+    fn summary(&self, show: fn(f64) -> String) -> String {
+        match self.sorted()[..] {
+            [least, .., most] => {
+                format!("{} ({} to {})", show(self.median()), show(least), show(most))
+            }
+            _ => show(self.median()),
+        }
+    }
 }
 
 /// Three significant digits.
@@ -57,12 +71,7 @@ pub fn brief(value: f64) -> String {
 /// The median and the range.
 impl fmt::Display for Samples {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.sorted()[..] {
-            [least, .., most] => {
-                write!(formatter, "{} ({} to {})", brief(self.median()), brief(least), brief(most))
-            }
-            _ => formatter.write_str(&brief(self.median())),
-        }
+        formatter.write_str(&self.summary(brief))
     }
 }
 

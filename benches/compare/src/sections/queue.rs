@@ -91,7 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
     measures([
         ("µs of the shard's time for a hand-off with 40 waiters", short),
         ("with 4,000 waiters ÷ with 40", &long.over(short)),
-        ("with 40 on each of 98 locks ÷ on one", &spread.over(short)),
+        ("with 4,000 waiters ÷ with 40 on each of 98 locks", &long.over(spread)),
     ]);
     Ok(())
 }

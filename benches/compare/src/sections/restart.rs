@@ -39,7 +39,9 @@ pub fn run(args: &Args) -> Result<()> {
     })?;
     let cases: Vec<_> = figures.chunks(3).collect();
     heading(&["sessions", "ms until it grants again", "sessions lost", "connections made"]);
-    CASES.iter().zip(&cases).for_each(|(case, &figures)| row(case.name, figures));
+    for (case, figures) in CASES.iter().zip(&cases) {
+        row(case.name, [figures[0].to_string(), figures[1].counts(), figures[2].counts()]);
+    }
     measures([("the grace with 500 shared ÷ with 500 each", &cases[2][0].over(&cases[1][0]))]);
     Ok(())
 }
