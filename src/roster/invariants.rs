@@ -1,8 +1,6 @@
 //! What holds after each change of the roster. A failed check prints the state and panics, which
 //! aborts the server.
 
-use std::collections::BTreeMap;
-
 use super::Roster;
 use super::mail::RecoveryState;
 use super::recovery::Recovery;
@@ -37,9 +35,11 @@ impl Roster {
 
     /// Too slow for a release build.
     pub(super) fn check_everything(&self) {
-        let connected = self.sessions.iter().filter_map(|it| Some((it.entry.session, it.peer?)));
-        let peers = BTreeMap::from_iter(self.peers.of_sessions());
-        self.require(connected.eq(peers), "a session and its connection name each other");
+        let connected = self.sessions.iter().filter(|it| it.peer.is_some()).count();
+        let is_named = |(id, peer)| self.sessions.get(id).is_some_and(|it| it.peer == Some(peer));
+        let is_mutual = self.peers.of_sessions().all(is_named);
+        let is_mutual = is_mutual && connected == self.peers.of_sessions().count();
+        self.require(is_mutual, "a session and its connection name each other");
         let has_a_purpose = |it: &Recovery| it.is_timed() || it.lost || it.may_have_marks();
         self.require(self.recoveries.values().all(has_a_purpose), "a finished recovery is gone");
     }
