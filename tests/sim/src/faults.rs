@@ -5,7 +5,7 @@ use std::time::Duration;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::Query;
 
-use crate::cluster::{Alarm, Cluster, Mood, Seat, node_at};
+use crate::cluster::{Alarm, Cluster, NodeIndex, Phase, node_at};
 use crate::scenario::{Protection, pick};
 use crate::world::{ClientId, Host, Way};
 
@@ -92,11 +92,11 @@ impl Fault {
 }
 
 /// A later step of a fault.
-pub enum Sequel {
+pub enum FaultStep {
     Cut(ClientId, Way),
     StartServer,
     Heal(ClientId, Way),
-    Reunite(ClientId, Host),
+    HealHost(ClientId, Host),
     MendDisk,
 }
 
@@ -107,16 +107,16 @@ impl Cluster {
     }
 
     pub fn cause_fault(&mut self) {
-        if self.mood != Mood::Busy {
+        if self.phase != Phase::Busy {
             return;
         }
         self.schedule_fault();
         let fault = pick(&mut self.world.random, &self.scenario.faults);
-        let seat = self.world.random.usize(..self.nodes.len());
-        let Some(client) = self.nodes[seat].life.as_ref().map(|life| life.client) else { return };
+        let index = self.world.random.usize(..self.nodes.len());
+        let Some(client) = self.nodes[index].life.as_ref().map(|life| life.client) else { return };
         if self.scenario.gentle && fault.fails_a_node() {
             // The one failure is saved for a node that has something to lose.
-            if !self.has_dirty_data(seat) {
+            if !self.has_dirty_data(index) {
                 return;
             }
             self.scenario.faults.retain(|fault| !fault.fails_a_node());
@@ -131,23 +131,23 @@ impl Cluster {
         let route = pick(&mut self.world.random, &threads);
         let is_up = self.world.shards().next().is_some();
         match fault {
-            Fault::CrashNode => self.crash(seat, silent, span),
+            Fault::CrashNode => self.crash(index, silent, span),
             Fault::CrashPair => {
-                self.crash(seat, silent, span);
-                if let Protection::Mirror(backup) = self.nodes[seat].spec.protection {
-                    self.crash(backup as Seat - 1, silent, span / 2);
+                self.crash(index, silent, span);
+                if let Protection::Mirror(backup) = self.nodes[index].spec.protection {
+                    self.crash(backup as NodeIndex - 1, silent, span / 2);
                 }
             }
-            Fault::CrashHeir => self.heirs_beware = true,
+            Fault::CrashHeir => self.crash_next_heir = true,
             Fault::CrashWithServer => {
-                self.crash(seat, silent, span);
+                self.crash(index, silent, span);
                 self.bounce_server(silent);
             }
             Fault::CrashServer => self.bounce_server(silent),
             Fault::Fence => {
-                self.crash(seat, silent, span);
+                self.crash(index, silent, span);
                 self.world
-                    .order(Route::Control, Query::Evict { node: node_at(seat), fenced: true });
+                    .order(Route::Control, Query::Evict { node: node_at(index), fenced: true });
             }
             Fault::PauseNode => self.world.pause_client(client, span),
             Fault::PauseThread if is_up => self.world.pause_thread(route, span),
@@ -167,8 +167,8 @@ impl Cluster {
                     // Each way has its own times, so an answer may get through long after it was sent.
                     let start = (lease / 4).mul_f64(self.world.random.f64());
                     let end = start + pick(&mut self.world.random, &[lease / 4, span, 2 * lease]);
-                    self.world.set_alarm(start, Alarm::Sequel(Sequel::Cut(client, way)));
-                    self.world.set_alarm(end, Alarm::Sequel(Sequel::Heal(client, way)));
+                    self.world.set_alarm(start, Alarm::FaultStep(FaultStep::Cut(client, way)));
+                    self.world.set_alarm(end, Alarm::FaultStep(FaultStep::Heal(client, way)));
                 }
             }
             Fault::StallDisk => {
@@ -178,14 +178,14 @@ impl Cluster {
             Fault::FailDisk => {
                 self.world.note(format_args!("the disk fails for {span:?}"));
                 self.world.disk.failing = true;
-                self.world.set_alarm(span, Alarm::Sequel(Sequel::MendDisk));
+                self.world.set_alarm(span, Alarm::FaultStep(FaultStep::MendDisk));
             }
-            Fault::Abandon => self.abandon(seat),
-            Fault::Leave => self.leave(seat),
+            Fault::Abandon => self.abandon(index),
+            Fault::Leave => self.leave(index),
             Fault::Evict => {
                 _ = self
                     .world
-                    .order(Route::Control, Query::Evict { node: node_at(seat), fenced: false })
+                    .order(Route::Control, Query::Evict { node: node_at(index), fenced: false })
             }
             Fault::Operator => self.operate(silent),
             Fault::CutOffFromEtcd => self.world.cut_off_from_etcd(span),
@@ -195,9 +195,11 @@ impl Cluster {
                 let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
                 for life in lives.filter(|_| fault == Fault::SplitClients) {
                     let host = self.world.random.usize(self.world.hosts());
-                    self.world.estrange(life.client, host, true);
-                    self.world
-                        .set_alarm(lease + span, Alarm::Sequel(Sequel::Reunite(life.client, host)));
+                    self.world.partition_from(life.client, host, true);
+                    self.world.set_alarm(
+                        lease + span,
+                        Alarm::FaultStep(FaultStep::HealHost(life.client, host)),
+                    );
                 }
             }
             Fault::PauseThread => {}
@@ -216,20 +218,21 @@ impl Cluster {
         }
     }
 
-    pub fn continue_fault(&mut self, sequel: Sequel) {
-        match sequel {
-            Sequel::Cut(client, way) => self.world.partition(client, way, true),
-            Sequel::Heal(client, way) => self.world.partition(client, way, false),
-            Sequel::Reunite(client, host) => self.world.estrange(client, host, false),
-            Sequel::MendDisk => self.world.disk.failing = false,
-            Sequel::StartServer if self.world.disk.failing => {
-                self.world.set_alarm(self.scenario.lease / 4, Alarm::Sequel(Sequel::StartServer));
+    pub fn continue_fault(&mut self, step: FaultStep) {
+        match step {
+            FaultStep::Cut(client, way) => self.world.partition(client, way, true),
+            FaultStep::Heal(client, way) => self.world.partition(client, way, false),
+            FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
+            FaultStep::MendDisk => self.world.disk.failing = false,
+            FaultStep::StartServer if self.world.disk.failing => {
+                self.world
+                    .set_alarm(self.scenario.lease / 4, Alarm::FaultStep(FaultStep::StartServer));
             }
-            Sequel::StartServer if self.world.lacks_a_server() => {
+            FaultStep::StartServer if self.world.lacks_a_server() => {
                 self.world.setup.shards = self.world.random.usize(1..=3);
                 self.world.start_server();
             }
-            Sequel::StartServer => {}
+            FaultStep::StartServer => {}
         }
     }
 
@@ -237,6 +240,6 @@ impl Cluster {
         self.crash_server(silent);
         let longest = pick(&mut self.world.random, &[Duration::ZERO, 2 * self.scenario.lease]);
         let downtime = self.world.delay(longest);
-        self.world.set_alarm(downtime, Alarm::Sequel(Sequel::StartServer));
+        self.world.set_alarm(downtime, Alarm::FaultStep(FaultStep::StartServer));
     }
 }

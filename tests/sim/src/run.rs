@@ -8,7 +8,7 @@ use fastrand::Rng;
 use heirlock::internals::roster::mail::Load;
 
 use crate::checks::{Checked, Invariant};
-use crate::cluster::{Alarm, Cluster, Message, Mood};
+use crate::cluster::{Alarm, Cluster, Message, Phase};
 use crate::scenario::Scenario;
 use crate::tally::Tally;
 use crate::world::{Happened, Trace, World};
@@ -41,14 +41,14 @@ impl Cluster {
         self.schedule_fault();
         self.run_for(self.scenario.fault_time)?;
 
-        self.set_mood(Mood::Quiet);
+        self.set_phase(Phase::Quiet);
         self.run_until("every request is answered", |it| it.is_whole() && !it.has_requests())?;
         // An eviction or a lease may be about to run out; then that life's audit ends with it.
         self.start_audit(0);
         self.run_until("the audit is over", |it| it.is_whole() && !it.has_requests())?;
 
-        self.set_mood(Mood::Leaving);
-        (0..self.nodes.len()).for_each(|seat| self.leave(seat));
+        self.set_phase(Phase::Leaving);
+        (0..self.nodes.len()).for_each(|index| self.leave(index));
         self.run_until("everyone has closed", |it| {
             it.nodes.iter().all(|node| node.life.is_none())
         })?;
@@ -62,9 +62,9 @@ impl Cluster {
         })
     }
 
-    fn set_mood(&mut self, mood: Mood) {
-        self.world.note(format_args!("the nodes are now {mood:?}"));
-        self.mood = mood;
+    fn set_phase(&mut self, phase: Phase) {
+        self.world.note(format_args!("the nodes are now {phase:?}"));
+        self.phase = phase;
     }
 
     /// Whether every node has a session that it trusts, and the record has no other.
@@ -85,7 +85,7 @@ impl Cluster {
             self.run_for(self.scenario.lease / 2)?;
             // Only a period that would otherwise never end is closed by hand.
             let crate::world::Setup { period, full_period, .. } = self.scenario.setup;
-            let is_endless = period.is_none() && (full_period || self.mood == Mood::Leaving);
+            let is_endless = period.is_none() && (full_period || self.phase == Phase::Leaving);
             self.operate(is_endless && half_leases % 4 == 3);
         }
         Invariant::Liveness.broken(format!("it never came about that {goal}"))
@@ -97,20 +97,20 @@ impl Cluster {
             match happened {
                 Happened::Inside => self.observe_server()?,
                 Happened::Turn(client) => self.turn(client)?,
-                Happened::Alarm(Alarm::Start(seat)) => self.start(seat),
-                Happened::Alarm(Alarm::Message(seat, client, message)) => {
-                    self.deliver(seat, client, message)
+                Happened::Alarm(Alarm::Start(index)) => self.start(index),
+                Happened::Alarm(Alarm::Message(index, client, message)) => {
+                    self.deliver(index, client, message)
                 }
-                Happened::Alarm(Alarm::Call(seat, call)) => {
-                    if let Some(client) = self.nodes[seat].life.as_ref().map(|life| life.client) {
-                        self.deliver(seat, client, Message::Call(call));
+                Happened::Alarm(Alarm::Call(index, call)) => {
+                    if let Some(client) = self.nodes[index].life.as_ref().map(|life| life.client) {
+                        self.deliver(index, client, Message::Call(call));
                     }
                 }
-                Happened::Alarm(Alarm::Store(seat, client, request)) => {
-                    self.serve_store(seat, client, request)
+                Happened::Alarm(Alarm::Store(index, client, request)) => {
+                    self.serve_store(index, client, request)
                 }
                 Happened::Alarm(Alarm::Fault) => self.cause_fault(),
-                Happened::Alarm(Alarm::Sequel(sequel)) => self.continue_fault(sequel),
+                Happened::Alarm(Alarm::FaultStep(step)) => self.continue_fault(step),
             }
         }
         Ok(())

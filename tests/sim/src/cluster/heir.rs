@@ -4,7 +4,7 @@ use heirlock::internals::wire::Verdict;
 use heirlock::{Mode, Refusal, Release, SessionId, Token};
 
 use super::stripe::lock_id;
-use super::{Cluster, Fenced, Life, Message, Seat, StoreRequest};
+use super::{Cluster, Fenced, Life, Message, NodeIndex, StoreRequest};
 use crate::checks::Version;
 use crate::scenario::LOCKS_MAX;
 use crate::tally::Path;
@@ -26,46 +26,46 @@ impl Duty {
 
 impl Life {
     /// An early claim does not count: its session may never fail.
-    pub fn has_estate_work(&self) -> bool {
+    pub fn has_claims(&self) -> bool {
         self.duties.values().any(|it| it.told && it.claimed.iter().any(Option::is_some))
     }
 }
 
 impl Cluster {
-    pub(super) fn mourn(&mut self, seat: Seat, failed: SessionId) {
+    pub(super) fn schedule_recovery(&mut self, index: NodeIndex, failed: SessionId) {
         let dawdles = self.is_wild() && self.world.random.u8(..3) == 0;
         let delay =
             self.world.delay(if dawdles { 4 * self.scenario.lease } else { self.scenario.io_time });
-        self.remind(seat, delay, Message::Recover(failed));
+        self.remind(index, delay, Message::Recover(failed));
     }
 
     /// Claims on a hunch that one of the sessions that it backs has died.
-    pub(super) fn claim_early(&mut self, seat: Seat) {
-        let unsealed = self.nodes[seat].copies.iter().rfind(|(_, copies)| !copies.sealed);
+    pub(super) fn claim_early(&mut self, index: NodeIndex) {
+        let unsealed = self.nodes[index].copies.iter().rfind(|(_, copies)| !copies.sealed);
         if let Some((&session, copies)) = unsealed
             && copies.versions.iter().any(Option::is_some)
         {
             self.tally.reach(Path::EarlyClaim);
-            self.claim_copies(seat, session, false);
+            self.claim_copies(index, session, false);
         }
     }
 
-    pub(super) fn claim_copies(&mut self, seat: Seat, failed: SessionId, told: bool) {
-        let copies = self.nodes[seat].copies.get_mut(&failed).map(|copies| {
+    pub(super) fn claim_copies(&mut self, index: NodeIndex, failed: SessionId, told: bool) {
+        let copies = self.nodes[index].copies.get_mut(&failed).map(|copies| {
             copies.sealed = true;
             copies.versions
         });
-        let client = self.life(seat).client;
+        let client = self.life(index).client;
         let now = self.world.time_at(client);
-        self.life(seat).duties.entry(failed).or_default().told |= told;
+        self.life(index).duties.entry(failed).or_default().told |= told;
         for (lock, copy) in copies.into_iter().flatten().enumerate().filter(|(_, it)| it.is_some())
         {
-            let claimed = &mut self.duty(seat, failed).claimed[lock];
+            let claimed = &mut self.duty(index, failed).claimed[lock];
             if claimed.is_none() {
                 *claimed = copy;
                 // PW, since it cannot know whether there were CR readers beside the writer.
                 let request = Mode::ProtectedWrite.into();
-                self.machine(seat)
+                self.machine(index)
                     .request(lock_id(lock), Some(failed), request, || now)
                     .expect("open");
             }
@@ -73,53 +73,59 @@ impl Cluster {
         if told {
             let verdict = if copies.is_some() { Verdict::Done } else { Verdict::GiveUp };
             self.observe_verdict(failed);
-            self.machine(seat).conclude(failed, verdict).expect("open");
+            self.machine(index).conclude(failed, verdict).expect("open");
         }
     }
 
-    pub(super) fn flush_copy(&mut self, seat: Seat, failed: SessionId, lock: usize, token: Token) {
+    pub(super) fn flush_copy(
+        &mut self,
+        index: NodeIndex,
+        failed: SessionId,
+        lock: usize,
+        token: Token,
+    ) {
         // Now and then it cannot reach the store, and lets go with its copy unflushed.
         if self.is_wild() && self.world.random.u8(..8) == 0 {
-            return self.handle_copy_flushed(seat, failed, lock, Err(Fenced));
+            return self.handle_copy_flushed(index, failed, lock, Err(Fenced));
         }
-        let write = self.duty(seat, failed).claimed[lock];
-        self.ask_store(seat, StoreRequest { lock, token, write, inherited_from: Some(failed) });
+        let write = self.duty(index, failed).claimed[lock];
+        self.ask_store(index, StoreRequest { lock, token, write, inherited_from: Some(failed) });
     }
 
     pub(super) fn handle_copy_flushed(
         &mut self,
-        seat: Seat,
+        index: NodeIndex,
         failed: SessionId,
         lock: usize,
         result: Result<Version, Fenced>,
     ) {
         let mut how = Release::new().inherited_from(failed);
         if result.is_ok() {
-            self.drop_copy(seat, failed, lock);
+            self.drop_copy(index, failed, lock);
             how = how.settled();
         }
-        self.duty(seat, failed).claimed[lock] = None;
-        self.machine(seat).lower(lock_id(lock), None, how).expect("it holds what it flushed");
+        self.duty(index, failed).claimed[lock] = None;
+        self.machine(index).lower(lock_id(lock), None, how).expect("it holds what it flushed");
     }
 
     pub(super) fn handle_claim_refused(
         &mut self,
-        seat: Seat,
+        index: NodeIndex,
         failed: SessionId,
         lock: usize,
         reason: Refusal,
     ) {
-        self.duty(seat, failed).claimed[lock] = None;
+        self.duty(index, failed).claimed[lock] = None;
         if matches!(reason, Refusal::NotHeld | Refusal::TooLate) {
-            self.drop_copy(seat, failed, lock);
+            self.drop_copy(index, failed, lock);
         }
     }
 
-    fn drop_copy(&mut self, seat: Seat, failed: SessionId, lock: usize) {
-        self.nodes[seat].copies.entry(failed).and_modify(|copies| copies.versions[lock] = None);
+    fn drop_copy(&mut self, index: NodeIndex, failed: SessionId, lock: usize) {
+        self.nodes[index].copies.entry(failed).and_modify(|copies| copies.versions[lock] = None);
     }
 
-    fn duty(&mut self, seat: Seat, failed: SessionId) -> &mut Duty {
-        self.life(seat).duties.get_mut(&failed).expect("it has claimed")
+    fn duty(&mut self, index: NodeIndex, failed: SessionId) -> &mut Duty {
+        self.life(index).duties.get_mut(&failed).expect("it has claimed")
     }
 }

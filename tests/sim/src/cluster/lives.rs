@@ -5,26 +5,26 @@ use std::time::Duration;
 
 use heirlock::{Backup, Config, Error, Event};
 
-use super::{Alarm, Cluster, Life, Message, Mirroring, Mood, Seat, node_at, protocol_error};
+use super::{Alarm, Cluster, Life, Message, Mirroring, NodeIndex, Phase, node_at, protocol_error};
 use crate::checks::{Beliefs, Checked};
 use crate::scenario::Protection;
 
 impl Cluster {
-    pub fn start(&mut self, seat: Seat) {
-        let node = &mut self.nodes[seat];
-        if node.life.is_some() || self.mood == Mood::Leaving {
+    pub fn start(&mut self, index: NodeIndex) {
+        let node = &mut self.nodes[index];
+        if node.life.is_some() || self.phase == Phase::Leaving {
             return;
         }
         let is_reckless = node.spec.protection == Protection::Reckless;
         let mut config = Config::new("")
-            .node(node_at(seat))
+            .node(node_at(index))
             .lease(node.spec.lease)
             .backup(if is_reckless { Backup::None } else { Backup::WriteThrough });
         if let Some(timeout) = node.spec.recall_timeout {
             config = config.recall_timeout(timeout);
         }
         let client = self.world.start_client(config);
-        self.world.note(format_args!("{client} starts as node {}", node_at(seat)));
+        self.world.note(format_args!("{client} starts as node {}", node_at(index)));
         node.life = Some(Life {
             client,
             session: None,
@@ -37,24 +37,24 @@ impl Cluster {
             ended: false,
             has_seen_restart: false,
         });
-        self.remind(seat, Duration::ZERO, Message::Whim);
+        self.remind(index, Duration::ZERO, Message::Act);
     }
 
     /// Kills a node, and starts it again after `downtime`.
-    pub fn crash(&mut self, seat: Seat, silent: bool, downtime: Duration) {
-        if self.nodes[seat].life.is_none() {
+    pub fn crash(&mut self, index: NodeIndex, silent: bool, downtime: Duration) {
+        if self.nodes[index].life.is_none() {
             return;
         }
-        self.observe_crash(seat);
-        self.bury(seat, silent, downtime);
-        if !self.nodes[seat].spec.has_journal {
-            self.nodes[seat].copies.clear();
+        self.observe_crash(index);
+        self.remove_life(index, silent, downtime);
+        if !self.nodes[index].spec.has_journal {
+            self.nodes[index].copies.clear();
         }
     }
 
     /// The node stops writing and says so. What it has not flushed is for its backup.
-    pub fn abandon(&mut self, seat: Seat) {
-        if let Some(life) = &mut self.nodes[seat].life {
+    pub fn abandon(&mut self, index: NodeIndex) {
+        if let Some(life) = &mut self.nodes[index].life {
             life.ended = true;
             let client = life.client;
             self.world.note(format_args!("{client} abandons its session"));
@@ -64,36 +64,36 @@ impl Cluster {
     }
 
     /// The node is to flush everything and close.
-    pub fn leave(&mut self, seat: Seat) {
-        if let Some(life) = &mut self.nodes[seat].life {
+    pub fn leave(&mut self, index: NodeIndex) {
+        if let Some(life) = &mut self.nodes[index].life {
             life.leaving = true;
         }
     }
 
-    pub(super) fn close_if_ready(&mut self, seat: Seat) {
-        let life = self.life(seat);
-        if life.leaving && life.stripes.iter().all(|it| it.is_clean()) && !life.has_estate_work() {
+    pub(super) fn close_if_ready(&mut self, index: NodeIndex) {
+        let life = self.life(index);
+        if life.leaving && life.stripes.iter().all(|it| it.is_clean()) && !life.has_claims() {
             life.ended = true;
-            self.machine(seat).close().expect("it was open");
+            self.machine(index).close().expect("it was open");
         }
     }
 
     /// The process lives on, with the copies that it keeps for others, and joins again.
-    pub(super) fn end_life(&mut self, seat: Seat, last: Event) -> Checked {
+    pub(super) fn end_life(&mut self, index: NodeIndex, last: Event) -> Checked {
         if let Event::Lost(error @ Error::Protocol(_)) = last {
             return protocol_error(error);
         }
         let pause = self.world.delay(self.scenario.think_time);
-        self.bury(seat, false, pause);
+        self.remove_life(index, false, pause);
         Ok(())
     }
 
-    fn bury(&mut self, seat: Seat, silent: bool, downtime: Duration) {
-        let life = self.nodes[seat].life.take().expect("only a living node dies");
+    fn remove_life(&mut self, index: NodeIndex, silent: bool, downtime: Duration) {
+        let life = self.nodes[index].life.take().expect("only a living node dies");
         if !life.beliefs.inherited.is_empty() {
             self.tally.reach(crate::Path::SecondFailure);
         }
         self.world.crash_client(life.client, silent);
-        self.world.set_alarm(downtime, Alarm::Start(seat));
+        self.world.set_alarm(downtime, Alarm::Start(index));
     }
 }

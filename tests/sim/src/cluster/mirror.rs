@@ -3,7 +3,7 @@
 use heirlock::{Backup, SessionId};
 
 use super::stripe::Step;
-use super::{Alarm, Cluster, Message, Seat};
+use super::{Alarm, Cluster, Message, NodeIndex};
 use crate::checks::Version;
 use crate::scenario::{LOCKS_MAX, Protection};
 use crate::world::ClientId;
@@ -30,7 +30,7 @@ pub enum Order {
 }
 
 pub struct Call {
-    from: (Seat, ClientId),
+    from: (NodeIndex, ClientId),
     session: SessionId,
     stream: u64,
     number: u64,
@@ -46,25 +46,25 @@ pub struct Copies {
 }
 
 impl Cluster {
-    pub(super) fn open_mirror(&mut self, seat: Seat) {
-        let has_backup = matches!(self.nodes[seat].spec.protection, Protection::Mirror(_));
-        if has_backup && self.life(seat).mirroring == Mirroring::Off {
-            self.life(seat).mirroring = Mirroring::Opening(self.last_call + 1);
-            self.call_backup(seat, Order::Open);
+    pub(super) fn open_mirror(&mut self, index: NodeIndex) {
+        let has_backup = matches!(self.nodes[index].spec.protection, Protection::Mirror(_));
+        if has_backup && self.life(index).mirroring == Mirroring::Off {
+            self.life(index).mirroring = Mirroring::Opening(self.last_call + 1);
+            self.call_backup(index, Order::Open);
         }
     }
 
-    pub(super) fn call_backup(&mut self, seat: Seat, order: Order) -> u64 {
+    pub(super) fn call_backup(&mut self, index: NodeIndex, order: Order) -> u64 {
         let (Protection::Mirror(backup), Mirroring::Opening(stream) | Mirroring::On(stream)) =
-            (self.nodes[seat].spec.protection, self.life(seat).mirroring)
+            (self.nodes[index].spec.protection, self.life(index).mirroring)
         else {
             unreachable!("only a node with a mirror calls it")
         };
         self.last_call += 1;
-        let from = (seat, self.life(seat).client);
+        let from = (index, self.life(index).client);
         let call =
-            Call { from, session: self.session(seat), stream, number: self.last_call, order };
-        let (delay, backup) = (self.io_delay(), backup as Seat - 1);
+            Call { from, session: self.session(index), stream, number: self.last_call, order };
+        let (delay, backup) = (self.io_delay(), backup as NodeIndex - 1);
         // An opening dies with its connection. A later life would take it for an unbroken mirror.
         let alarm = match (order, &self.nodes[backup].life) {
             (Order::Open, life) => {
@@ -75,15 +75,15 @@ impl Cluster {
         if let Some(alarm) = alarm {
             self.world.set_alarm(delay, alarm);
         }
-        self.remind(seat, self.scenario.lease / 2, Message::Answer(self.last_call, false));
+        self.remind(index, self.scenario.lease / 2, Message::Answer(self.last_call, false));
         self.last_call
     }
 
-    pub(super) fn answer_call(&mut self, seat: Seat, call: Call) {
+    pub(super) fn answer_call(&mut self, index: NodeIndex, call: Call) {
         let Call { from: (caller, client), session, stream, number, order } = call;
-        let is_claiming = self.life(seat).duties.get(&session).is_some_and(|it| it.is_active());
+        let is_claiming = self.life(index).duties.get(&session).is_some_and(|it| it.is_active());
         let is_careless = self.scenario.careless_backups;
-        let all = &mut self.nodes[seat].copies;
+        let all = &mut self.nodes[index].copies;
         let accepted = match (order, all.get_mut(&session)) {
             (Order::Open, old)
                 if !is_claiming && old.as_ref().is_none_or(|it| it.stream < stream) =>
@@ -103,19 +103,19 @@ impl Cluster {
             }
         };
         let verb = if accepted { "accepts" } else { "refuses" };
-        self.world.note(format_args!("node {} {verb} {order:?} from {client}", seat + 1));
+        self.world.note(format_args!("node {} {verb} {order:?} from {client}", index + 1));
         let delay = self.io_delay();
         self.world
             .set_alarm(delay, Alarm::Message(caller, client, Message::Answer(number, accepted)));
     }
 
-    pub(super) fn handle_answer(&mut self, seat: Seat, number: u64, accepted: bool) {
-        let Protection::Mirror(backup) = self.nodes[seat].spec.protection else { return };
-        let life = self.life(seat);
+    pub(super) fn handle_answer(&mut self, index: NodeIndex, number: u64, accepted: bool) {
+        let Protection::Mirror(backup) = self.nodes[index].spec.protection else { return };
+        let life = self.life(index);
         if life.mirroring == Mirroring::Opening(number) {
             life.mirroring = if accepted { Mirroring::Naming(number) } else { Mirroring::Off };
             if accepted {
-                self.machine(seat).set_backup(Backup::Node(backup)).expect("one change at a time");
+                self.machine(index).set_backup(Backup::Node(backup)).expect("one change at a time");
             }
             return;
         }
@@ -124,22 +124,22 @@ impl Cluster {
         let Some(lock) = life.stripes.iter().position(|stripe| awaits(stripe.step)) else { return };
         match life.stripes[lock].step.take() {
             _ if !accepted => life.mirroring = Mirroring::Broken,
-            Some(Step::Mirror(_, version)) => self.acknowledge(seat, lock, version),
+            Some(Step::Mirror(_, version)) => self.acknowledge(index, lock, version),
             _ => life.stripes[lock].mirrored = false,
         }
     }
 
-    pub(super) fn advance_mirroring(&mut self, seat: Seat) {
-        let life = self.life(seat);
+    pub(super) fn advance_mirroring(&mut self, index: NodeIndex) {
+        let life = self.life(index);
         let is_flushed = life.stripes.iter().all(|it| it.dirty.is_none() && it.step.is_none());
         if life.mirroring == Mirroring::Broken && is_flushed {
             life.mirroring = Mirroring::Unnaming;
-            self.machine(seat).set_backup(Backup::WriteThrough).expect("one change at a time");
+            self.machine(index).set_backup(Backup::WriteThrough).expect("one change at a time");
         }
     }
 
-    pub(super) fn handle_backup_set(&mut self, seat: Seat, backup: Backup) {
-        let life = self.life(seat);
+    pub(super) fn handle_backup_set(&mut self, index: NodeIndex, backup: Backup) {
+        let life = self.life(index);
         life.mirroring = match (life.mirroring, backup) {
             (Mirroring::Naming(stream), Backup::Node(_)) => Mirroring::On(stream),
             (Mirroring::Unnaming, Backup::WriteThrough) => Mirroring::Off,

@@ -17,7 +17,7 @@ use heirlock::internals::client::core::Machine;
 use heirlock::{Event, NodeId, SessionId, Token};
 
 use crate::checks::{Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Tokens, Version};
-use crate::faults::Sequel;
+use crate::faults::FaultStep;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
 use crate::tally::{Path, Tally};
 use crate::world::{ClientId, World};
@@ -25,25 +25,25 @@ use heir::Duty;
 use mirror::{Call, Copies, Mirroring};
 use stripe::Stripe;
 
-/// A node's index.
-pub type Seat = usize;
+/// A node's number, less one.
+pub type NodeIndex = usize;
 
 pub enum Alarm {
     /// A node is to start a new life, unless it has one.
-    Start(Seat),
+    Start(NodeIndex),
     /// A message reaches one life of a node. It is lost if that life is over.
-    Message(Seat, ClientId, Message),
+    Message(NodeIndex, ClientId, Message),
     /// A call reaches whichever life of a backup there is.
-    Call(Seat, Call),
+    Call(NodeIndex, Call),
     /// A request reaches the store.
-    Store(Seat, ClientId, StoreRequest),
+    Store(NodeIndex, ClientId, StoreRequest),
     Fault,
-    Sequel(Sequel),
+    FaultStep(FaultStep),
 }
 
 pub enum Message {
     /// Time to do something of its own accord.
-    Whim,
+    Act,
     Stored(StoreRequest, Result<Version, Fenced>),
     Call(Call),
     /// The answer to the call with this number, or its timeout.
@@ -91,7 +91,7 @@ pub struct Life {
 
 /// What the nodes do of their own accord.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mood {
+pub enum Phase {
     Busy,
     /// They ask for nothing new and give up nothing unless it is recalled.
     Quiet,
@@ -103,10 +103,10 @@ pub struct Cluster {
     pub world: World<Alarm>,
     pub scenario: Scenario,
     pub nodes: Vec<Node>,
-    pub mood: Mood,
+    pub phase: Phase,
     pub tally: Tally,
     /// The next node to be seen holding an inherited lock is to crash.
-    pub heirs_beware: bool,
+    pub crash_next_heir: bool,
     /// By lock: the data, and the highest token seen.
     store: [(Version, Token); LOCKS_MAX],
     last_version: Version,
@@ -128,8 +128,8 @@ impl Cluster {
             nodes: scenario.nodes.iter().map(node).collect(),
             world,
             scenario,
-            mood: Mood::Busy,
-            heirs_beware: false,
+            phase: Phase::Busy,
+            crash_next_heir: false,
             tally: Tally::of_one_run(),
             store: [(0, Token::new(0)); LOCKS_MAX],
             last_version: 0,
@@ -141,19 +141,19 @@ impl Cluster {
             acknowledged: Acknowledged::default(),
         };
         cluster.world.start_server();
-        (0..cluster.nodes.len()).for_each(|seat| cluster.start(seat));
+        (0..cluster.nodes.len()).for_each(|index| cluster.start(index));
         cluster
     }
 
-    pub fn deliver(&mut self, seat: Seat, client: ClientId, message: Message) {
-        if let Some(life) = self.nodes[seat].life.as_mut().filter(|life| life.client == client) {
+    pub fn deliver(&mut self, index: NodeIndex, client: ClientId, message: Message) {
+        if let Some(life) = self.nodes[index].life.as_mut().filter(|life| life.client == client) {
             life.inbox.push_back(message);
             self.world.nudge(client);
         }
     }
 
     /// The store refuses a write with a lower token than it has seen, on a read or a write.
-    pub fn serve_store(&mut self, seat: Seat, client: ClientId, request: StoreRequest) {
+    pub fn serve_store(&mut self, index: NodeIndex, client: ClientId, request: StoreRequest) {
         let StoreRequest { lock, token, write, .. } = request;
         let (data, highest) = &mut self.store[lock];
         let fenced = token < *highest;
@@ -169,75 +169,76 @@ impl Cluster {
             }
         }
         let delay = self.io_delay();
-        self.world.set_alarm(delay, Alarm::Message(seat, client, Message::Stored(request, result)));
+        self.world
+            .set_alarm(delay, Alarm::Message(index, client, Message::Stored(request, result)));
     }
 
     /// Runs a node whose client has had a turn.
     pub fn turn(&mut self, client: ClientId) -> Checked {
         let is_it = |node: &Node| node.life.as_ref().is_some_and(|life| life.client == client);
-        let seat = self.nodes.iter().position(is_it).expect("ended clients are crashed");
+        let index = self.nodes.iter().position(is_it).expect("ended clients are crashed");
         while let Some(event) = self.world.next_event(client) {
-            self.observe_event(seat, &event)?;
+            self.observe_event(index, &event)?;
             match event {
-                Event::Closed | Event::Lost(_) => return self.end_life(seat, event),
-                event => self.handle_event(seat, event),
+                Event::Closed | Event::Lost(_) => return self.end_life(index, event),
+                event => self.handle_event(index, event),
             }
         }
-        while let Some(message) = self.life(seat).inbox.pop_front() {
+        while let Some(message) = self.life(index).inbox.pop_front() {
             match message {
-                _ if self.life(seat).ended => {}
-                Message::Whim => self.follow_whim(seat)?,
+                _ if self.life(index).ended => {}
+                Message::Act => self.act_unprompted(index)?,
                 Message::Stored(request, result) => match request.inherited_from {
-                    Some(failed) => self.handle_copy_flushed(seat, failed, request.lock, result),
-                    None => self.handle_stored(seat, request.lock, result)?,
+                    Some(failed) => self.handle_copy_flushed(index, failed, request.lock, result),
+                    None => self.handle_stored(index, request.lock, result)?,
                 },
-                Message::Call(call) => self.answer_call(seat, call),
-                Message::Answer(number, accepted) => self.handle_answer(seat, number, accepted),
-                Message::Recover(failed) => self.claim_copies(seat, failed, true),
+                Message::Call(call) => self.answer_call(index, call),
+                Message::Answer(number, accepted) => self.handle_answer(index, number, accepted),
+                Message::Recover(failed) => self.claim_copies(index, failed, true),
             }
         }
-        if self.life(seat).session.is_some() && !self.life(seat).ended {
-            (0..self.scenario.locks).for_each(|lock| self.advance_stripe(seat, lock));
-            self.advance_mirroring(seat);
-            self.close_if_ready(seat);
+        if self.life(index).session.is_some() && !self.life(index).ended {
+            (0..self.scenario.locks).for_each(|lock| self.advance_stripe(index, lock));
+            self.advance_mirroring(index);
+            self.close_if_ready(index);
         }
         self.world.flush(client);
-        self.observe_beliefs(seat)?;
-        let is_heir = !self.life(seat).beliefs.inherited.is_empty();
-        if is_heir && self.heirs_beware && self.is_wild() && self.world.random.bool() {
-            self.heirs_beware = false;
+        self.observe_beliefs(index)?;
+        let is_heir = !self.life(index).beliefs.inherited.is_empty();
+        if is_heir && self.crash_next_heir && self.is_wild() && self.world.random.bool() {
+            self.crash_next_heir = false;
             let downtime = self.world.delay(2 * self.scenario.lease);
-            self.crash(seat, false, downtime);
+            self.crash(index, false, downtime);
         }
         Ok(())
     }
 
-    fn handle_event(&mut self, seat: Seat, event: Event) {
-        let index = |lock: heirlock::LockId| lock.get() as usize;
+    fn handle_event(&mut self, index: NodeIndex, event: Event) {
+        let number = |lock: heirlock::LockId| lock.get() as usize;
         match event {
-            _ if self.life(seat).ended => {}
-            Event::Ready { session, .. } => self.life(seat).session = Some(session),
+            _ if self.life(index).ended => {}
+            Event::Ready { session, .. } => self.life(index).session = Some(session),
             Event::Granted { grant, .. } => match grant.inherited_from {
-                Some(failed) => self.flush_copy(seat, failed, index(grant.lock), grant.token),
-                None => self.life(seat).stripes[index(grant.lock)].note_grant(&grant),
+                Some(failed) => self.flush_copy(index, failed, number(grant.lock), grant.token),
+                None => self.life(index).stripes[number(grant.lock)].note_grant(&grant),
             },
             Event::Refused { lock, inherited_from, reason, .. } => match inherited_from {
-                Some(failed) => self.handle_claim_refused(seat, failed, index(lock), reason),
-                None => self.life(seat).stripes[index(lock)].asking = false,
+                Some(failed) => self.handle_claim_refused(index, failed, number(lock), reason),
+                None => self.life(index).stripes[number(lock)].asking = false,
             },
             // An inherited hold is released as soon as it is flushed anyway.
             Event::Recall { lock, inherited_from: None, wanted, .. } => {
-                self.life(seat).stripes[index(lock)].recalled.insert(wanted);
+                self.life(index).stripes[number(lock)].recalled.insert(wanted);
             }
-            Event::NodeFailed { session, .. } => self.mourn(seat, session),
-            Event::BackupSet { backup, .. } => self.handle_backup_set(seat, backup),
+            Event::NodeFailed { session, .. } => self.schedule_recovery(index, session),
+            Event::BackupSet { backup, .. } => self.handle_backup_set(index, backup),
             _ => {}
         }
     }
 
-    fn ask_store(&mut self, seat: Seat, request: StoreRequest) {
-        let (delay, client) = (self.io_delay(), self.life(seat).client);
-        self.world.set_alarm(delay, Alarm::Store(seat, client, request));
+    fn ask_store(&mut self, index: NodeIndex, request: StoreRequest) {
+        let (delay, client) = (self.io_delay(), self.life(index).client);
+        self.world.set_alarm(delay, Alarm::Store(index, client, request));
     }
 
     /// Now and then a message lingers for longer than a lease.
@@ -248,30 +249,30 @@ impl Cluster {
 
     /// Whether nodes may be slow, or give up where they need not.
     fn is_wild(&self) -> bool {
-        self.mood == Mood::Busy && !self.scenario.gentle
+        self.phase == Phase::Busy && !self.scenario.gentle
     }
 
-    fn remind(&mut self, seat: Seat, delay: Duration, message: Message) {
-        let client = self.life(seat).client;
-        self.world.set_alarm(delay, Alarm::Message(seat, client, message));
+    fn remind(&mut self, index: NodeIndex, delay: Duration, message: Message) {
+        let client = self.life(index).client;
+        self.world.set_alarm(delay, Alarm::Message(index, client, message));
     }
 
-    fn life(&mut self, seat: Seat) -> &mut Life {
-        self.nodes[seat].life.as_mut().expect("only a living node acts")
+    fn life(&mut self, index: NodeIndex) -> &mut Life {
+        self.nodes[index].life.as_mut().expect("only a living node acts")
     }
 
-    fn machine(&mut self, seat: Seat) -> &mut Machine {
-        let client = self.life(seat).client;
+    fn machine(&mut self, index: NodeIndex) -> &mut Machine {
+        let client = self.life(index).client;
         self.world.machine(client)
     }
 
-    fn session(&mut self, seat: Seat) -> SessionId {
-        self.life(seat).session.expect("a node acts only once it is ready")
+    fn session(&mut self, index: NodeIndex) -> SessionId {
+        self.life(index).session.expect("a node acts only once it is ready")
     }
 }
 
-pub fn node_at(seat: Seat) -> NodeId {
-    seat as NodeId + 1
+pub fn node_at(index: NodeIndex) -> NodeId {
+    index as NodeId + 1
 }
 
 fn protocol_error(error: heirlock::Error) -> Checked {

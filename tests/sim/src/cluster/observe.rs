@@ -6,14 +6,14 @@ use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::{Event, Grant, Refusal, SessionId};
 
 use super::stripe::lock_id;
-use super::{Cluster, Seat};
+use super::{Cluster, NodeIndex};
 use crate::checks::{Beliefs, Checked, Invariant};
 use crate::tally::Path;
 
 impl Cluster {
-    pub(super) fn observe_event(&mut self, seat: Seat, event: &Event) -> Checked {
+    pub(super) fn observe_event(&mut self, index: NodeIndex, event: &Event) -> Checked {
         let path = match event {
-            Event::Granted { grant, .. } => return self.observe_grant(seat, grant),
+            Event::Granted { grant, .. } => return self.observe_grant(index, grant),
             Event::Refused { reason: Refusal::TooLate, .. } => Path::TooLate,
             Event::Refused { reason: Refusal::Deadlock, .. } => Path::Deadlock,
             Event::KnowledgeLost { .. } => Path::KnowledgeLost,
@@ -24,8 +24,8 @@ impl Cluster {
         Ok(())
     }
 
-    fn observe_grant(&mut self, seat: Seat, grant: &Grant) -> Checked {
-        let (session, lock) = (self.session(seat), grant.lock.get() as usize);
+    fn observe_grant(&mut self, index: NodeIndex, grant: &Grant) -> Checked {
+        let (session, lock) = (self.session(index), grant.lock.get() as usize);
         let earlier_heir =
             grant.inherited_from.and_then(|from| self.heirs.insert((lock, from), session));
         let paths = [
@@ -43,15 +43,15 @@ impl Cluster {
             return Invariant::Data
                 .broken(format!("lock {lock} is suspect though nothing is lost"));
         }
-        let held = self.life(seat).beliefs.ordinary[lock];
+        let held = self.life(index).beliefs.ordinary[lock];
         let is_repeat =
             grant.inherited_from.is_none() && held.is_some_and(|it| it.covers(grant.mode));
         self.tokens.check(session, grant, is_repeat)?;
-        self.observe_beliefs(seat)
+        self.observe_beliefs(index)
     }
 
-    pub(super) fn observe_beliefs(&mut self, seat: Seat) -> Checked {
-        let life = self.nodes[seat].life.as_mut().expect("it has just had a turn");
+    pub(super) fn observe_beliefs(&mut self, index: NodeIndex) -> Checked {
+        let life = self.nodes[index].life.as_mut().expect("it has just had a turn");
         let Some(session) = life.session else { return Ok(()) };
         let machine = self.world.machine(life.client);
         // Once the session has ended its ledger is empty, which says nothing of what it left.
@@ -105,8 +105,8 @@ impl Cluster {
         Ok(())
     }
 
-    pub(super) fn observe_crash(&mut self, seat: Seat) {
-        let life = self.nodes[seat].life.as_ref().expect("only a living node crashes");
+    pub(super) fn observe_crash(&mut self, index: NodeIndex) {
+        let life = self.nodes[index].life.as_ref().expect("only a living node crashes");
         // A restarted server knows of an inherited hold only if it was restated in time.
         if self.world.is_valid(life.client) && !life.has_seen_restart {
             let period = self.scenario.setup.period.map(|period| period.mul_f64(0.99));

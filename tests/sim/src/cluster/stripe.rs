@@ -4,7 +4,7 @@ use heirlock::internals::model::ModeSet;
 use heirlock::{Grant, Held, LockId, Mode, Release};
 
 use super::mirror::{Mirroring, Order};
-use super::{Cluster, Fenced, Seat, StoreRequest};
+use super::{Cluster, Fenced, NodeIndex, StoreRequest};
 use crate::checks::{Acknowledged, Checked, Version};
 use crate::scenario::{Protection, pick};
 
@@ -53,83 +53,86 @@ pub fn lock_id(lock: usize) -> LockId {
 
 impl Cluster {
     /// The hold, if the node may act on it now.
-    pub(super) fn usable_hold(&mut self, seat: Seat, lock: usize) -> Option<Held> {
-        let life = self.life(seat);
+    pub(super) fn usable_hold(&mut self, index: NodeIndex, lock: usize) -> Option<Held> {
+        let life = self.life(index);
         let (client, is_idle) = (life.client, life.stripes[lock].step.is_none());
-        self.machine(seat)
+        self.machine(index)
             .held(lock_id(lock), None)
             .filter(|_| is_idle && self.world.is_valid(client))
     }
 
-    pub(super) fn read(&mut self, seat: Seat, lock: usize, held: Held) -> Checked {
+    pub(super) fn read(&mut self, index: NodeIndex, lock: usize, held: Held) -> Checked {
         let floor = self.acknowledged.floor(lock);
-        let stripe = &mut self.life(seat).stripes[lock];
+        let stripe = &mut self.life(index).stripes[lock];
         if let Some(version) = stripe.dirty {
             return Acknowledged::check(lock, version, floor);
         }
         // With nothing lost, even a flagged grant must find the data there.
         if !(stripe.unrecovered || stripe.suspect) || self.scenario.gentle {
-            self.start_step(seat, lock, held, Step::Read(floor), None);
+            self.start_step(index, lock, held, Step::Read(floor), None);
         }
         Ok(())
     }
 
     /// Overwrites the whole stripe, which is also how a marked one is repaired.
-    pub(super) fn write(&mut self, seat: Seat, lock: usize, held: Held) {
+    pub(super) fn write(&mut self, index: NodeIndex, lock: usize, held: Held) {
         self.last_version += 1;
         let version = self.last_version;
-        let is_reckless = self.nodes[seat].spec.protection == Protection::Reckless;
-        let life = self.life(seat);
+        let is_reckless = self.nodes[index].spec.protection == Protection::Reckless;
+        let life = self.life(index);
         let stripe = &mut life.stripes[lock];
         let is_repair = stripe.unrecovered && stripe.is_clean();
         match life.mirroring {
             Mirroring::On(_) if !is_repair => {
                 (stripe.dirty, stripe.mirrored) = (Some(version), true);
-                let call = self.call_backup(seat, Order::Keep(lock, version));
-                self.life(seat).stripes[lock].step = Some(Step::Mirror(call, version));
+                let call = self.call_backup(index, Order::Keep(lock, version));
+                self.life(index).stripes[lock].step = Some(Step::Mirror(call, version));
             }
             Mirroring::Off if is_reckless && !is_repair => {
                 stripe.dirty = Some(version);
-                self.acknowledge(seat, lock, version);
+                self.acknowledge(index, lock, version);
             }
             _ if stripe.is_clean() => {
-                self.start_step(seat, lock, held, Step::WriteThrough(version), Some(version));
+                self.start_step(index, lock, held, Step::WriteThrough(version), Some(version));
             }
             _ => {}
         }
     }
 
-    pub(super) fn flush(&mut self, seat: Seat, lock: usize, held: Held) {
-        if let dirty @ Some(_) = self.life(seat).stripes[lock].dirty {
-            self.start_step(seat, lock, held, Step::Flush, dirty);
+    pub(super) fn flush(&mut self, index: NodeIndex, lock: usize, held: Held) {
+        if let dirty @ Some(_) = self.life(index).stripes[lock].dirty {
+            self.start_step(index, lock, held, Step::Flush, dirty);
         }
     }
 
-    pub(super) fn acknowledge(&mut self, seat: Seat, lock: usize, version: Version) {
-        let (session, client) = (self.session(seat), self.life(seat).client);
+    pub(super) fn acknowledge(&mut self, index: NodeIndex, lock: usize, version: Version) {
+        let (session, client) = (self.session(index), self.life(index).client);
         self.world.note(format_args!("{client} acknowledges v{version} on lock {lock}"));
         self.acknowledged.note(lock, session, version);
     }
 
     fn start_step(
         &mut self,
-        seat: Seat,
+        index: NodeIndex,
         lock: usize,
         held: Held,
         step: Step,
         write: Option<Version>,
     ) {
-        self.life(seat).stripes[lock].step = Some(step);
-        self.ask_store(seat, StoreRequest { lock, token: held.token, write, inherited_from: None });
+        self.life(index).stripes[lock].step = Some(step);
+        self.ask_store(
+            index,
+            StoreRequest { lock, token: held.token, write, inherited_from: None },
+        );
     }
 
     pub(super) fn handle_stored(
         &mut self,
-        seat: Seat,
+        index: NodeIndex,
         lock: usize,
         result: Result<Version, Fenced>,
     ) -> Checked {
-        let stripe = &mut self.life(seat).stripes[lock];
+        let stripe = &mut self.life(index).stripes[lock];
         let step = stripe.step.take().expect("it asked the store");
         let Ok(found) = result else { return Ok(()) };
         match step {
@@ -141,10 +144,10 @@ impl Cluster {
             Step::WriteThrough(version) => {
                 stripe.audit = false;
                 let is_repair = !stripe.asking && std::mem::take(&mut stripe.unrecovered);
-                self.acknowledge(seat, lock, version);
+                self.acknowledge(index, lock, version);
                 if is_repair {
-                    let mode = self.machine(seat).held(lock_id(lock), None).map(|held| held.mode);
-                    self.machine(seat)
+                    let mode = self.machine(index).held(lock_id(lock), None).map(|held| held.mode);
+                    self.machine(index)
                         .lower(lock_id(lock), mode, Release::new().settled())
                         .expect("held");
                 }
@@ -155,39 +158,39 @@ impl Cluster {
     }
 
     /// Takes the next step towards giving way: flush, have the copy dropped, then lower the hold.
-    pub(super) fn advance_stripe(&mut self, seat: Seat, lock: usize) {
-        let held = self.machine(seat).held(lock_id(lock), None);
-        let stripe = &mut self.life(seat).stripes[lock];
+    pub(super) fn advance_stripe(&mut self, index: NodeIndex, lock: usize) {
+        let held = self.machine(index).held(lock_id(lock), None);
+        let stripe = &mut self.life(index).stripes[lock];
         stripe.recalled = stripe.recalled.blocked_by(held.map_or(Mode::Null, |held| held.mode));
-        let Some(held) = self.usable_hold(seat, lock) else { return };
-        let life = self.life(seat);
+        let Some(held) = self.usable_hold(index, lock) else { return };
+        let life = self.life(index);
         let stripe = &life.stripes[lock];
         let gives_way = stripe.yielding.is_some() || !stripe.recalled.is_empty() && !stripe.audit;
         if !gives_way && !life.leaving && life.mirroring != Mirroring::Broken {
             return;
         }
         if stripe.dirty.is_some() {
-            self.flush(seat, lock, held);
+            self.flush(index, lock, held);
         } else if stripe.mirrored && matches!(life.mirroring, Mirroring::On(_)) {
-            let call = self.call_backup(seat, Order::Drop(lock));
-            self.life(seat).stripes[lock].step = Some(Step::DropCopy(call));
+            let call = self.call_backup(index, Order::Drop(lock));
+            self.life(index).stripes[lock].step = Some(Step::DropCopy(call));
         } else if gives_way && !stripe.mirrored {
-            self.give_way(seat, lock, held);
+            self.give_way(index, lock, held);
         }
     }
 
-    fn give_way(&mut self, seat: Seat, lock: usize, held: Held) {
-        let stripe = &mut self.life(seat).stripes[lock];
-        let (recalled, wish) = (stripe.recalled, stripe.yielding.take());
+    fn give_way(&mut self, index: NodeIndex, lock: usize, held: Held) {
+        let stripe = &mut self.life(index).stripes[lock];
+        let (recalled, preferred) = (stripe.recalled, stripe.yielding.take());
         let is_fit =
             |keep: &Option<Mode>| keep.is_none_or(|it| held.mode.covers(it) && recalled.fits(it));
         let choices: Vec<_> =
             Mode::ALL.map(Some).into_iter().chain([None; 3]).filter(is_fit).collect();
-        let keep = wish.filter(is_fit).unwrap_or(pick(&mut self.world.random, &choices));
+        let keep = preferred.filter(is_fit).unwrap_or(pick(&mut self.world.random, &choices));
         let how = if self.world.random.bool() { Release::new().confirm(0) } else { Release::new() };
         // It is turned down while a repeated grant is awaited, and tried again on that turn.
-        if self.machine(seat).lower(lock_id(lock), keep, how).is_ok() {
-            self.life(seat).stripes[lock].recalled =
+        if self.machine(index).lower(lock_id(lock), keep, how).is_ok() {
+            self.life(index).stripes[lock].recalled =
                 recalled.blocked_by(keep.unwrap_or(Mode::Null));
         }
     }

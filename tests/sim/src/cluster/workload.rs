@@ -3,7 +3,7 @@
 use heirlock::{Mode, Request};
 
 use super::stripe::lock_id;
-use super::{Cluster, Message, Mood, Seat};
+use super::{Cluster, Message, NodeIndex, Phase};
 use crate::checks::Checked;
 use crate::scenario::pick;
 
@@ -15,30 +15,30 @@ const MODES: [Mode; 10] = {
 };
 
 impl Cluster {
-    pub(super) fn follow_whim(&mut self, seat: Seat) -> Checked {
+    pub(super) fn act_unprompted(&mut self, index: NodeIndex) -> Checked {
         let delay = self.scenario.think_time.mul_f64(self.world.random.f64());
-        self.remind(seat, delay, Message::Whim);
-        if self.life(seat).session.is_none() || self.life(seat).leaving {
+        self.remind(index, delay, Message::Act);
+        if self.life(index).session.is_none() || self.life(index).leaving {
             return Ok(());
         }
-        if self.mood != Mood::Busy {
-            return self.continue_audit(seat);
+        if self.phase != Phase::Busy {
+            return self.continue_audit(index);
         }
-        self.open_mirror(seat);
+        self.open_mirror(index);
         let lock = self.world.random.usize(..self.scenario.locks);
-        let held = self.usable_hold(seat, lock);
+        let held = self.usable_hold(index, lock);
         match (self.world.random.u8(..100), held) {
-            (0..50, Some(held)) if held.mode.is_dirty() => self.write(seat, lock, held),
+            (0..50, Some(held)) if held.mode.is_dirty() => self.write(index, lock, held),
             (0..65, Some(held)) if held.mode.covers(Mode::ProtectedRead) => {
-                return self.read(seat, lock, held);
+                return self.read(index, lock, held);
             }
-            (65..70, Some(held)) => self.flush(seat, lock, held),
+            (65..70, Some(held)) => self.flush(index, lock, held),
             (70..80, Some(_)) => {
                 let keep = self.world.random.bool().then(|| pick(&mut self.world.random, &MODES));
-                self.life(seat).stripes[lock].yielding = Some(keep);
+                self.life(index).stripes[lock].yielding = Some(keep);
             }
-            (80..85, _) => _ = self.machine(seat).cancel(lock_id(lock), None),
-            (85, _) if self.is_wild() => self.claim_early(seat),
+            (80..85, _) => _ = self.machine(index).cancel(lock_id(lock), None),
+            (85, _) if self.is_wild() => self.claim_early(index),
             _ => {
                 let mut request = Request::new(pick(&mut self.world.random, &MODES));
                 match self.world.random.u8(..10) {
@@ -46,58 +46,56 @@ impl Cluster {
                     1 => request = request.timeout(self.world.delay(self.scenario.lease)),
                     _ => {}
                 }
-                self.ask(seat, lock, request);
+                self.ask(index, lock, request);
             }
         }
         Ok(())
     }
 
-    fn ask(&mut self, seat: Seat, lock: usize, request: Request) {
-        let life = self.life(seat);
+    fn ask(&mut self, index: NodeIndex, lock: usize, request: Request) {
+        let life = self.life(index);
         let (client, stripe) = (life.client, &mut life.stripes[lock]);
         // Between PR and CW a request lowers the hold, which must not happen under a read.
         if !stripe.asking && !matches!(stripe.step, Some(super::stripe::Step::Read(_))) {
             stripe.asking = true;
             let now = self.world.time_at(client);
-            self.machine(seat)
+            self.machine(index)
                 .request(lock_id(lock), None, request, || now)
                 .expect("none is pending");
         }
     }
 
-    pub fn has_dirty_data(&mut self, seat: Seat) -> bool {
-        self.life(seat).stripes.iter().any(|stripe| stripe.dirty.is_some())
+    pub fn has_dirty_data(&mut self, index: NodeIndex) -> bool {
+        self.life(index).stripes.iter().any(|stripe| stripe.dirty.is_some())
     }
 
     /// Whether any node waits for an answer.
     pub fn has_requests(&self) -> bool {
         let mut lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
-        lives.any(|life| {
-            life.has_estate_work() || life.stripes.iter().any(|it| it.asking || it.audit)
-        })
+        lives.any(|life| life.has_claims() || life.stripes.iter().any(|it| it.asking || it.audit))
     }
 
     /// Has a node take every lock once more, and read its stripe unless the grant is flagged.
-    pub fn start_audit(&mut self, seat: Seat) {
+    pub fn start_audit(&mut self, index: NodeIndex) {
         let locks = self.scenario.locks;
-        self.life(seat).stripes[..locks].iter_mut().for_each(|stripe| stripe.audit = true);
+        self.life(index).stripes[..locks].iter_mut().for_each(|stripe| stripe.audit = true);
     }
 
-    fn continue_audit(&mut self, seat: Seat) -> Checked {
+    fn continue_audit(&mut self, index: NodeIndex) -> Checked {
         for lock in 0..self.scenario.locks {
-            let held = self.usable_hold(seat, lock).filter(|held| held.mode == Mode::Exclusive);
-            let stripe = &self.life(seat).stripes[lock];
+            let held = self.usable_hold(index, lock).filter(|held| held.mode == Mode::Exclusive);
+            let stripe = &self.life(index).stripes[lock];
             let (is_due, is_dirty) =
                 (stripe.audit && stripe.step.is_none(), stripe.dirty.is_some());
             let is_flagged = stripe.unrecovered || stripe.suspect;
             match held {
                 _ if !is_due => {}
-                None => self.ask(seat, lock, Mode::Exclusive.into()),
-                Some(held) if is_dirty => self.flush(seat, lock, held),
+                None => self.ask(index, lock, Mode::Exclusive.into()),
+                Some(held) if is_dirty => self.flush(index, lock, held),
                 Some(_) if is_flagged && !self.scenario.gentle => {
-                    self.life(seat).stripes[lock].audit = false
+                    self.life(index).stripes[lock].audit = false
                 }
-                Some(held) => self.read(seat, lock, held)?,
+                Some(held) => self.read(index, lock, held)?,
             }
         }
         Ok(())

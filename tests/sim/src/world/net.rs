@@ -68,7 +68,7 @@ impl<Alarm> World<Alarm> {
     }
 
     /// Holds back all that is sent between a client and one host, or lets it through.
-    pub fn estrange(&mut self, client: ClientId, host: Host, cut: bool) {
+    pub fn partition_from(&mut self, client: ClientId, host: Host, cut: bool) {
         self.note(format_args!(
             "{client} {} reach server {host}",
             if cut { "cannot" } else { "can" }

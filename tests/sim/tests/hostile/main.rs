@@ -4,7 +4,7 @@
 //! `HEIRLOCK_SEED=17` replays one history, and `HEIRLOCK_SEEDS=100000` runs that many.
 
 mod cases;
-mod vandal;
+mod clients;
 
 use fastrand::Rng;
 use heirlock::internals::shard::RecoveryScope;
@@ -14,8 +14,8 @@ use heirlock::internals::wire::{
 };
 use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId};
 
+use clients::HostileClients;
 use heirlock_sim::rig::{Line, Rig, Setup, decode_all};
-use vandal::Vandals;
 
 const HISTORIES: u64 = 200;
 const STEPS: usize = 1500;
@@ -78,7 +78,7 @@ impl Bystander {
     }
 }
 
-/// Plays one history and returns the vandals' grants.
+/// Plays one history and returns the hostile clients' grants.
 fn play(seed: u64) -> Vec<Grant> {
     let mut random = Rng::with_seed(!seed);
     let mut rig = Rig::new(Setup {
@@ -89,23 +89,23 @@ fn play(seed: u64) -> Vec<Grant> {
         full_period: random.bool(),
     });
     let mut bystander = Bystander::join(&mut rig);
-    let mut vandals = Vandals::new(seed);
+    let mut hostile = HostileClients::new(seed);
     for _ in 0..STEPS {
         match random.u16(..1000) {
             0..3 => {
-                bystander.assert_untouched(&mut rig, &vandals.grants);
+                bystander.assert_untouched(&mut rig, &hostile.grants);
                 rig.crash();
-                vandals.forget_connections();
+                hostile.forget_connections();
                 bystander.reconnect(&mut rig);
             }
             3..20 => rig.disk_is_failing = random.u8(..5) == 0,
             20..50 => rig.shards_are_stalled = random.u8(..5) == 0,
             50..250 => rig.turn(),
-            _ => vandals.act(&mut rig),
+            _ => hostile.act(&mut rig),
         }
     }
-    bystander.assert_untouched(&mut rig, &vandals.grants);
-    vandals.grants
+    bystander.assert_untouched(&mut rig, &hostile.grants);
+    hostile.grants
 }
 
 fn setting(name: &str) -> Option<u64> {

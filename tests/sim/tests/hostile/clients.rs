@@ -14,17 +14,17 @@ use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
 use heirlock_sim::rig::{CLUSTER, Line, Rig};
 
 pub const LOCKS: u64 = 6;
-/// The vandals' nodes are those up to this one, and their keys those up to the same number.
+/// Their nodes are those up to this one, and their keys those up to the same number.
 const NODES: NodeId = 4;
 
-pub struct Vandals {
+pub struct HostileClients {
     random: Rng,
     lines: Vec<(Line, Hello)>,
     /// Every grant that any of them has had.
     pub grants: Vec<Grant>,
 }
 
-impl Vandals {
+impl HostileClients {
     pub fn new(seed: u64) -> Self {
         Self { random: Rng::with_seed(seed), lines: Vec::new(), grants: Vec::new() }
     }
