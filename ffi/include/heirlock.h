@@ -106,11 +106,8 @@ typedef uint32_t heirlock_mode;
 
 // What a guard, an inherited hold or a flush is about.
 typedef struct heirlock_hold {
-  // The lock.
   struct heirlock_lock_id lock;
-  // The fencing token.
   uint64_t token;
-  // The mode.
   heirlock_mode mode;
   // `HEIRLOCK_HOLD_*` bits. Ignore those that you do not know.
   uint32_t flags;
@@ -178,11 +175,8 @@ typedef struct heirlock_completion {
 typedef struct heirlock_notice {
   // One of `HEIRLOCK_NOTICE_*`. Ignore a notice whose kind you do not know.
   uint32_t kind;
-  // The failed node.
   uint32_t node;
-  // The failed session.
   uint64_t session;
-  // The recalled lock.
   struct heirlock_lock_id lock;
   // For later kinds.
   uint64_t reserved[4];

@@ -1,9 +1,6 @@
 //! Joins on a thread of its own, since the client's connect only blocks.
 
-use std::future::poll_fn;
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
 use std::{io, ptr, thread};
 
 use heirlock::ClientBuilder;
@@ -11,28 +8,13 @@ use heirlock::ClientBuilder;
 use crate::failure::{Outcome, catching};
 use crate::session::Session;
 
-#[derive(Default)]
-struct Handover {
-    session: Option<Outcome<Session>>,
-    waker: Option<Waker>,
-}
-
 /// Dropping the future leaves the thread to finish, and to drop the session.
 pub async fn connect(builder: ClientBuilder) -> Outcome<Session> {
-    let handover = Arc::new(Mutex::new(Handover::default()));
-    let theirs = handover.clone();
+    let (sender, session) = futures_channel::oneshot::channel();
     let thread = spawn_without_signals(move || {
-        let session = catching(|| Ok(Session::new(builder.connect_with_threads()?)));
-        let mut handover = theirs.lock().unwrap();
-        handover.session = Some(session);
-        handover.waker.take().into_iter().for_each(Waker::wake);
+        let _ = sender.send(catching(|| Ok(Session::new(builder.connect_with_threads()?))));
     })?;
-    let session = poll_fn(|context| {
-        let mut handover = handover.lock().unwrap();
-        handover.waker = Some(context.waker().clone());
-        handover.session.take().map_or(Poll::Pending, Poll::Ready)
-    })
-    .await;
+    let session = session.await.expect("the thread catches its panics");
     let _ = thread.join();
     session
 }

@@ -33,23 +33,12 @@ pub struct heirlock_guard {
     session: Arc<Session>,
 }
 
-#[derive(Clone, Copy)]
-enum Patience {
-    Forever,
-    None,
-    For(Duration),
-}
-
-impl Patience {
-    fn checked(timeout_ms: i64) -> Outcome<Self> {
-        match timeout_ms {
-            HEIRLOCK_FOREVER => Ok(Self::Forever),
-            HEIRLOCK_NOWAIT => Ok(Self::None),
-            1.. => Ok(Self::For(Duration::from_millis(timeout_ms.unsigned_abs()))),
-            _ => Err(invalid(format_args!(
-                "{timeout_ms} is no timeout; for none use HEIRLOCK_FOREVER"
-            ))),
-        }
+/// None is for ever, and zero is no-wait.
+fn checked_timeout(timeout_ms: i64) -> Outcome<Option<Duration>> {
+    match timeout_ms {
+        HEIRLOCK_FOREVER => Ok(None),
+        HEIRLOCK_NOWAIT.. => Ok(Some(Duration::from_millis(timeout_ms.unsigned_abs()))),
+        _ => Err(invalid(format!("{timeout_ms} is no timeout; for none use HEIRLOCK_FOREVER"))),
     }
 }
 
@@ -98,10 +87,10 @@ fn acquire(
     let output = cleared(output, "guard")?;
     let session = &required(client, "client")?.session;
     let request = session.client.lock(lock, checked_mode(mode)?);
-    let request = match Patience::checked(timeout_ms)? {
-        Patience::Forever => request,
-        Patience::None => request.nowait(),
-        Patience::For(timeout) => request.timeout(timeout),
+    let request = match checked_timeout(timeout_ms)? {
+        None => request,
+        Some(Duration::ZERO) => request.nowait(),
+        Some(timeout) => request.timeout(timeout),
     };
     let owner = session.clone();
     Ok(Call::new(session, async move {
@@ -268,14 +257,14 @@ fn upgrade(
     timeout_ms: i64,
 ) -> Outcome<Call<impl Work + use<>>> {
     let heirlock_guard { guard, session } = required(guard, "guard")?;
-    let (mode, patience) = (checked_mode(mode)?, Patience::checked(timeout_ms)?);
+    let (mode, timeout) = (checked_mode(mode)?, checked_timeout(timeout_ms)?);
     let mut loan = guard.lend()?;
     Ok(Call::new(session, async move {
         let request = loan.guard().upgrade(mode);
-        let request = match patience {
-            Patience::Forever => request,
-            Patience::None => request.nowait(),
-            Patience::For(timeout) => request.timeout(timeout),
+        let request = match timeout {
+            None => request,
+            Some(Duration::ZERO) => request.nowait(),
+            Some(timeout) => request.timeout(timeout),
         };
         only(request.await)
     }))

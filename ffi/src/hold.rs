@@ -33,12 +33,10 @@ pub const HEIRLOCK_HOLD_UNVERIFIED: u32 = 8;
 
 /// What a guard, an inherited hold or a flush is about.
 #[repr(C)]
+#[allow(missing_docs)]
 pub struct heirlock_hold {
-    /// The lock.
     pub lock: heirlock_lock_id,
-    /// The fencing token.
     pub token: u64,
-    /// The mode.
     pub mode: heirlock_mode,
     /// `HEIRLOCK_HOLD_*` bits. Ignore those that you do not know.
     pub flags: u32,

@@ -27,15 +27,13 @@ pub const HEIRLOCK_NOTICE_INHERITED_RECALLED: u32 = 5;
 
 /// News for a session. The fields that its kind does not name are zero.
 #[repr(C)]
+#[allow(missing_docs)]
 #[derive(Default)]
 pub struct heirlock_notice {
     /// One of `HEIRLOCK_NOTICE_*`. Ignore a notice whose kind you do not know.
     pub kind: u32,
-    /// The failed node.
     pub node: u32,
-    /// The failed session.
     pub session: u64,
-    /// The recalled lock.
     pub lock: heirlock_lock_id,
     /// For later kinds.
     pub reserved: [u64; 4],

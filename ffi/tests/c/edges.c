@@ -312,58 +312,53 @@ static void a_failing_flush_keeps_the_lock(void) {
     heirlock_client_free(client);
 }
 
+// Carries deferred flushes from the client's thread to the test's.
+static int flushes[2];
+
 static void hand_flush_over(void *pipe_ends, const heirlock_hold *hold, heirlock_flush *flush) {
     CHECK(hold->lock.low == lock.low);
     CHECK(write(((int *)pipe_ends)[1], &flush, sizeof flush) == sizeof flush);
 }
 
-static heirlock_flush *await_flush(const int pipe_ends[2]) {
+static heirlock_flush *await_flush(void) {
     heirlock_flush *flush;
-    CHECK(read(pipe_ends[0], &flush, sizeof flush) == sizeof flush);
+    CHECK(read(flushes[0], &flush, sizeof flush) == sizeof flush);
     return flush;
 }
 
 static void a_deferred_flush_ends_on_another_thread(void) {
-    int pipe_ends[2];
-    CHECK(pipe(pipe_ends) == 0);
     heirlock_client *client;
     heirlock_options options = options_for(0, HEIRLOCK_BACKUP_WRITE_THROUGH);
     options.flags = HEIRLOCK_OPTION_NO_CACHE;
     options.on_flush = flush_to_disk;
     options.on_flush_deferred = hand_flush_over;
-    options.flush_user = pipe_ends;
+    options.flush_user = flushes;
     INVALID(heirlock_connect(&options, &client));
     options.on_flush = NULL;
     client = join_with(&options);
 
     heirlock_guard_free(take(client, lock, EX));
-    OK(heirlock_flush_finish(await_flush(pipe_ends), EIO));
-    OK(heirlock_flush_finish(await_flush(pipe_ends), 0));
+    OK(heirlock_flush_finish(await_flush(), EIO));
+    OK(heirlock_flush_finish(await_flush(), 0));
     heirlock_guard_free(take(theirs, lock, EX));
 
     heirlock_guard_free(take(client, lock, EX));
-    heirlock_flush *late = await_flush(pipe_ends);
+    heirlock_flush *late = await_flush();
     OK(heirlock_abandon(client));
     heirlock_client_free(client);
     OK(heirlock_flush_finish(late, 0));
-    close(pipe_ends[0]);
-    close(pipe_ends[1]);
 }
 
 static void a_small_cache_evicts(void) {
     heirlock_options options = options_for(0, 0);
     options.cache_capacity = 1;
     options.on_flush_deferred = hand_flush_over;
-    int pipe_ends[2];
-    CHECK(pipe(pipe_ends) == 0);
-    options.flush_user = pipe_ends;
+    options.flush_user = flushes;
     heirlock_client *client = join_with(&options);
     heirlock_guard_free(take(client, lock, EX));
     heirlock_guard_free(take(client, heirlock_lock_id_pair(1, lock.low), PR));
-    OK(heirlock_flush_finish(await_flush(pipe_ends), 0));
+    OK(heirlock_flush_finish(await_flush(), 0));
     leave(client);
-    close(pipe_ends[0]);
-    close(pipe_ends[1]);
 }
 
 enum { THREADS = 4, ROUNDS = 50 };
@@ -453,6 +448,7 @@ static void a_restart_can_lose_knowledge(void) {
 
 int main(int argc, char **argv) {
     set_up(argc, argv);
+    CHECK(pipe(flushes) == 0);
     int threads = count_entries("/proc/self/task"), descriptors = count_entries("/proc/self/fd");
     ours = join(1, 0), theirs = join(2, 0);
     RUN(nulls_are_refused);
