@@ -14,7 +14,6 @@ use heirlock::internals::wire::{
     ControlReply, ControlRequest, Credential, Deframer, Fault, Frame, Hello, Message, Redirect,
     Rejection, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };
-
 use heirlock_sim::rig::{Line, Rig, Setup};
 
 /// Control and shard for each of two sessions and an operator, and one that has yet to say a word.

@@ -6,7 +6,6 @@ use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::internals::wire::{Role, Route};
-
 use heirlock_sim::rig::{Rig, Setup};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -9,83 +9,51 @@ use crate::cluster::{Alarm, Cluster, NodeIndex, Phase, node_at};
 use crate::scenario::{Protection, pick};
 use crate::world::{ClientId, Host, Way};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    CrashNode,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// It fails no session, or only the one that it picks.
+    Gentle,
+    Harsh,
+    Etcd,
+}
+
+table! {
+    Fault: Kind,
+    CrashNode: Kind::Harsh,
     /// A node and its backup, at one instant.
-    CrashPair,
+    CrashPair: Kind::Harsh,
     /// Whichever node holds an inherited lock.
-    CrashHeir,
+    CrashHeir: Kind::Harsh,
     /// A node and the server, at one instant.
-    CrashWithServer,
-    CrashServer,
+    CrashWithServer: Kind::Gentle,
+    CrashServer: Kind::Gentle,
     /// A node crashes, and an operator vouches for it.
-    Fence,
-    PauseNode,
-    PauseThread,
-    PauseServer,
+    Fence: Kind::Harsh,
+    PauseNode: Kind::Gentle,
+    PauseThread: Kind::Gentle,
+    PauseServer: Kind::Gentle,
     /// A connection breaks, and both ends hear of it.
-    Reset,
+    Reset: Kind::Gentle,
     /// A connection breaks, and one end or neither hears of it.
-    SilentReset,
+    SilentReset: Kind::Harsh,
     /// One way or both.
-    Partition,
-    StallDisk,
-    FailDisk,
-    Abandon,
-    Leave,
-    Evict,
+    Partition: Kind::Harsh,
+    StallDisk: Kind::Gentle,
+    FailDisk: Kind::Gentle,
+    Abandon: Kind::Gentle,
+    Leave: Kind::Harsh,
+    Evict: Kind::Harsh,
     /// An operator closes a recovery or acknowledges a loss.
-    Operator,
+    Operator: Kind::Harsh,
     /// The active server loses etcd, and keeps its clients.
-    CutOffFromEtcd,
+    CutOffFromEtcd: Kind::Etcd,
     /// Its key goes as well, so a successor starts while it still serves.
-    Depose,
+    Depose: Kind::Etcd,
     /// It is deposed, and each node can reach only one of the servers.
-    SplitClients,
+    SplitClients: Kind::Etcd,
 }
 
 impl Fault {
-    pub const ALL: &[Self] = {
-        use Fault::*;
-        &[
-            CrashNode,
-            CrashPair,
-            CrashHeir,
-            CrashWithServer,
-            CrashServer,
-            Fence,
-            PauseNode,
-            PauseThread,
-            PauseServer,
-            Reset,
-            SilentReset,
-            Partition,
-            StallDisk,
-            FailDisk,
-            Abandon,
-            Leave,
-            Evict,
-            Operator,
-        ]
-    };
-
-    /// Those that fail no session, or only the one that they pick.
-    pub const GENTLE: &[Self] = {
-        use Fault::*;
-        &[
-            CrashWithServer,
-            CrashServer,
-            PauseNode,
-            PauseThread,
-            PauseServer,
-            Reset,
-            StallDisk,
-            FailDisk,
-            Abandon,
-        ]
-    };
-
     fn fails_a_node(self) -> bool {
         matches!(self, Self::CrashNode | Self::CrashWithServer | Self::PauseNode | Self::Abandon)
     }
@@ -130,6 +98,7 @@ impl Cluster {
         let threads: Vec<_> = self.world.threads().chain([Route::Control]).collect();
         let route = pick(&mut self.world.random, &threads);
         let is_up = self.world.shards().next().is_some();
+        let evict = |fenced| Query::Evict { node: node_at(index), fenced };
         match fault {
             Fault::CrashNode => self.crash(index, silent, span),
             Fault::CrashPair => {
@@ -146,8 +115,7 @@ impl Cluster {
             Fault::CrashServer => self.bounce_server(silent),
             Fault::Fence => {
                 self.crash(index, silent, span);
-                self.world
-                    .order(Route::Control, Query::Evict { node: node_at(index), fenced: true });
+                self.world.order(Route::Control, evict(true));
             }
             Fault::PauseNode => self.world.pause_client(client, span),
             Fault::PauseThread if is_up => self.world.pause_thread(route, span),
@@ -160,15 +128,13 @@ impl Cluster {
                 self.world.reset(client, route, told);
             }
             Fault::Partition => {
-                for &way in pick(
-                    &mut self.world.random,
-                    &[&[Way::Up][..], &[Way::Down], &[Way::Up, Way::Down]],
-                ) {
+                let ways = [&[Way::Up][..], &[Way::Down], &[Way::Up, Way::Down]];
+                for &way in pick(&mut self.world.random, &ways) {
                     // Each way has its own times, so an answer may get through long after it was sent.
                     let start = (lease / 4).mul_f64(self.world.random.f64());
                     let end = start + pick(&mut self.world.random, &[lease / 4, span, 2 * lease]);
-                    self.world.set_alarm(start, Alarm::FaultStep(FaultStep::Cut(client, way)));
-                    self.world.set_alarm(end, Alarm::FaultStep(FaultStep::Heal(client, way)));
+                    self.step_after(start, FaultStep::Cut(client, way));
+                    self.step_after(end, FaultStep::Heal(client, way));
                 }
             }
             Fault::StallDisk => {
@@ -178,28 +144,21 @@ impl Cluster {
             Fault::FailDisk => {
                 self.world.note(format_args!("the disk fails for {span:?}"));
                 self.world.disk.failing = true;
-                self.world.set_alarm(span, Alarm::FaultStep(FaultStep::MendDisk));
+                self.step_after(span, FaultStep::MendDisk);
             }
             Fault::Abandon => self.abandon(index),
             Fault::Leave => self.leave(index),
-            Fault::Evict => {
-                _ = self
-                    .world
-                    .order(Route::Control, Query::Evict { node: node_at(index), fenced: false })
-            }
+            Fault::Evict => _ = self.world.order(Route::Control, evict(false)),
             Fault::Operator => self.operate(silent),
             Fault::CutOffFromEtcd => self.world.cut_off_from_etcd(span),
             Fault::Depose | Fault::SplitClients => {
                 self.world.cut_off_from_etcd(longest);
                 self.world.depose();
-                let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
-                for life in lives.filter(|_| fault == Fault::SplitClients) {
+                let clients = Vec::from_iter(self.lives().map(|life| life.client));
+                for client in clients.into_iter().filter(|_| fault == Fault::SplitClients) {
                     let host = self.world.random.usize(self.world.hosts());
-                    self.world.partition_from(life.client, host, true);
-                    self.world.set_alarm(
-                        lease + span,
-                        Alarm::FaultStep(FaultStep::HealHost(life.client, host)),
-                    );
+                    self.world.partition_from(client, host, true);
+                    self.step_after(lease + span, FaultStep::HealHost(client, host));
                 }
             }
             Fault::PauseThread => {}
@@ -225,8 +184,7 @@ impl Cluster {
             FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
             FaultStep::MendDisk => self.world.disk.failing = false,
             FaultStep::StartServer if self.world.disk.failing => {
-                self.world
-                    .set_alarm(self.scenario.lease / 4, Alarm::FaultStep(FaultStep::StartServer));
+                self.step_after(self.scenario.lease / 4, FaultStep::StartServer);
             }
             FaultStep::StartServer if self.world.lacks_a_server() => {
                 self.world.setup.shards = self.world.random.usize(1..=3);
@@ -236,10 +194,14 @@ impl Cluster {
         }
     }
 
+    fn step_after(&mut self, delay: Duration, step: FaultStep) {
+        self.world.set_alarm(delay, Alarm::FaultStep(step));
+    }
+
     fn bounce_server(&mut self, silent: bool) {
         self.crash_server(silent);
         let longest = pick(&mut self.world.random, &[Duration::ZERO, 2 * self.scenario.lease]);
         let downtime = self.world.delay(longest);
-        self.world.set_alarm(downtime, Alarm::FaultStep(FaultStep::StartServer));
+        self.step_after(downtime, FaultStep::StartServer);
     }
 }

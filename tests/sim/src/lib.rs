@@ -5,6 +5,21 @@
 //! A [`script`] tells one story in a world, and a [`rig`] is a server for raw bytes.
 #![allow(missing_docs)]
 
+/// Defines an enum, and its `ALL`: each variant with its value.
+macro_rules! table {
+    ($(#[$doc:meta])* $name:ident: $type:ty, $($(#[$note:meta])* $variant:ident: $value:expr,)*) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name {
+            $($(#[$note])* $variant,)*
+        }
+
+        impl $name {
+            pub const ALL: &[(Self, $type)] = &[$((Self::$variant, $value),)*];
+        }
+    };
+}
+
 mod checks;
 mod cluster;
 mod faults;

@@ -55,11 +55,8 @@ fn main() -> ExitCode {
 fn search(args: &Args) -> Option<(u64, Violation)> {
     let first = args.from.unwrap_or_else(|| fastrand::u64(..1 << 48));
     let count = args.seeds.unwrap_or(u64::MAX);
-    let time = args.time.unwrap_or(if args.seeds.is_some() {
-        Duration::MAX
-    } else {
-        Duration::from_secs(60)
-    });
+    let default_time = args.seeds.map_or(Duration::from_secs(60), |_| Duration::MAX);
+    let time = args.time.unwrap_or(default_time);
     let threads = args.threads.or(std::thread::available_parallelism().ok()).map_or(1, Into::into);
     let (started, taken) = (Instant::now(), AtomicU64::new(0));
     let progress =
@@ -80,20 +77,14 @@ fn search(args: &Args) -> Option<(u64, Violation)> {
             }
             if progress.reported_at.elapsed() >= PROGRESS_INTERVAL {
                 progress.reported_at = Instant::now();
-                eprintln!(
-                    "{:>6} s: {} seeds clean",
-                    started.elapsed().as_secs(),
-                    progress.tally.runs
-                );
+                let (seconds, runs) = (started.elapsed().as_secs(), progress.tally.runs);
+                eprintln!("{seconds:>6} s: {runs} seeds clean");
             }
         }
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     let Progress { tally, failure, .. } = progress.into_inner().expect("a run's panic is caught");
-    println!(
-        "{} seeds from {first} in {:.0?}. Runs in which:\n{tally}",
-        tally.runs,
-        started.elapsed()
-    );
+    let took = started.elapsed();
+    println!("{} seeds from {first} in {took:.0?}. Runs in which:\n{tally}", tally.runs);
     failure
 }

@@ -229,10 +229,8 @@ impl Rig {
     pub fn attach(&mut self, route: Route, session: SessionId, key: u64) -> Line {
         let (epoch, seen) = (self.record.epoch, Token::new(0));
         // `join` makes the key of the node.
-        self.open(
-            route,
-            Role::Attach { session, node: key as u32, key, cluster: CLUSTER, epoch, seen },
-        )
+        let role = Role::Attach { session, node: key as u32, key, cluster: CLUSTER, epoch, seen };
+        self.open(route, role)
     }
 }
 

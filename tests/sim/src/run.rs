@@ -69,9 +69,10 @@ impl Cluster {
 
     /// Whether every node has a session that it trusts, and the record has no other.
     fn is_whole(&self) -> bool {
-        let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
-        let trusted =
-            lives.filter(|life| self.world.is_valid(life.client)).filter_map(|life| life.session);
+        let trusted = self
+            .lives()
+            .filter(|life| self.world.is_valid(life.client))
+            .filter_map(|life| life.session);
         let recorded = &self.world.disk.record.sessions;
         let both = trusted.filter(|&session| recorded.iter().any(|it| it.session == session));
         recorded.len() == self.nodes.len() && both.count() == self.nodes.len()

@@ -7,7 +7,7 @@ use heirlock::NodeId;
 use heirlock::internals::record::Record;
 use heirlock::server::RecoveryScope;
 
-use crate::faults::Fault;
+use crate::faults::{Fault, Kind};
 use crate::world::Setup;
 
 /// Few, so that they are fought over.
@@ -101,8 +101,9 @@ impl Scenario {
         };
         let count = random.u32(2..=4);
         let nodes = (1..=count).map(|node| draw_node(random, node, count, lease, gentle)).collect();
-        let possible = if gentle { Fault::GENTLE } else { Fault::ALL };
-        let mut faults: Vec<_> = possible.iter().copied().filter(|_| random.bool()).collect();
+        let may_occur = |kind| kind == Kind::Gentle || kind == Kind::Harsh && !gentle;
+        let drawn = Fault::ALL.iter().filter(|&&(_, kind)| may_occur(kind) && random.bool());
+        let mut faults = Vec::from_iter(drawn.map(|&(fault, _)| fault));
         faults.push(Fault::CrashNode);
         if setup.etcd_lease.is_some() {
             faults.extend([Fault::CutOffFromEtcd, Fault::Depose]);

@@ -36,6 +36,13 @@ pub fn primary(number: NodeId, backup: NodeId) -> Config {
     node(number).backup(Backup::Node(backup))
 }
 
+/// A script with the default setup, and the nodes that `cast` brings into it.
+pub fn story<T>(cast: impl FnOnce(&mut Script) -> T) -> (Script, T) {
+    let mut script = Script::default();
+    let lives = cast(&mut script);
+    (script, lives)
+}
+
 /// One life of a node.
 #[derive(Clone, Copy)]
 pub struct Life {
@@ -124,6 +131,14 @@ impl Script {
         self.hears(life, &[&format!("granted {lock} {mode}")]);
     }
 
+    /// Asks for locks 0 to `count - 1` in one go, and hears of each.
+    pub fn take_many(&mut self, life: Life, count: u64, mode: Mode) {
+        let (now, machine) = (self.world.time_at(life.client), self.world.machine(life.client));
+        (0..count).for_each(|it| machine.request(it.into(), None, mode.into(), || now).unwrap());
+        self.world.flush(life.client);
+        assert_eq!(self.take_heard(life.client).len() as u64, count);
+    }
+
     /// Claims, and is granted EX at once.
     #[track_caller]
     pub fn inherit(&mut self, life: Life, from: Life, lock: u64) {
@@ -204,6 +219,17 @@ impl Script {
             waiters: sum.waiters + it.waiters,
             marks: sum.marks + it.marks,
         })
+    }
+
+    /// Nodes 1 to N.
+    pub fn nodes<const N: usize>(&mut self) -> [Life; N] {
+        std::array::from_fn(|index| self.join(node(index as NodeId + 1)))
+    }
+
+    /// Nodes 1 to N, whose failures leave no mark.
+    pub fn writing_through<const N: usize>(&mut self) -> [Life; N] {
+        let config = |index| node(index as NodeId + 1).backup(Backup::WriteThrough);
+        std::array::from_fn(|index| self.join(config(index)))
     }
 
     /// Nodes 1 (the primary, with lock 1 in EX), 2 (its backup) and 3.

@@ -2,22 +2,9 @@
 
 use std::fmt;
 
-macro_rules! paths {
-    ($($path:ident: $name:literal,)*) => {
-        /// Something that a run may or may not come to.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Path {
-            $(#[doc = $name] $path,)*
-        }
-
-        impl Path {
-            /// Every path, with its description.
-            pub const ALL: &[(Self, &str)] = &[$((Self::$path, $name),)*];
-        }
-    };
-}
-
-paths! {
+table! {
+    /// Something that a run may or may not come to, and its description.
+    Path: &str,
     Inherited: "a backup inherited a lock",
     BlindClaim: "blind recovery: a claim was taken on trust",
     LateClaim: "late claim: granted after the recovery had closed",
@@ -35,10 +22,8 @@ paths! {
     Fenced: "the store refused a stale write",
 }
 
-/// See the module.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
-    /// Runs counted.
     pub runs: u64,
     reached: [u64; Path::ALL.len()],
 }
@@ -57,7 +42,6 @@ impl Tally {
         self.reached[path as usize]
     }
 
-    /// Counts other runs in.
     pub fn add(&mut self, other: &Self) {
         self.runs += other.runs;
         self.reached.iter_mut().zip(other.reached).for_each(|(sum, count)| *sum += count);

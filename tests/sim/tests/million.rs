@@ -15,13 +15,8 @@ fn resident_pages() -> usize {
 fn they_are_restated_in_bounded_memory_though_the_server_dies_again_halfway() {
     let mut script = Script::default();
     script.world.trace = Trace::new(false);
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
-    let now = script.world.time_at(a.client);
-    let take_all = |it: &mut heirlock::internals::client::core::Machine| {
-        (0..LOCKS as u64).try_for_each(|lock| it.request(lock.into(), None, PR.into(), || now))
-    };
-    script.act(a, take_all).unwrap();
-    assert_eq!(script.take_heard(a.client).len(), LOCKS);
+    let [a, b] = script.nodes();
+    script.take_many(a, LOCKS as u64, PR);
 
     let resident = [1, 2, 3, 4].map(|round| {
         script.world.crash_server(false);

@@ -28,12 +28,9 @@ pub enum Invariant {
     Protocol,
 }
 
-/// An invariant that a run broke.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Violation {
-    /// Which one.
     pub invariant: Invariant,
-    /// How.
     pub detail: String,
 }
 

@@ -1,12 +1,11 @@
 //! How a model node's lives start and end.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use heirlock::{Backup, Config, Error, Event};
 
-use super::{Alarm, Cluster, Life, Message, Mirroring, NodeIndex, Phase, node_at, protocol_error};
-use crate::checks::{Beliefs, Checked};
+use super::{Alarm, Cluster, Life, Message, NodeIndex, Phase, node_at, protocol_error};
+use crate::checks::Checked;
 use crate::scenario::Protection;
 
 impl Cluster {
@@ -25,18 +24,7 @@ impl Cluster {
         }
         let client = self.world.start_client(config);
         self.world.note(format_args!("{client} starts as node {}", node_at(index)));
-        node.life = Some(Life {
-            client,
-            session: None,
-            beliefs: Beliefs::default(),
-            stripes: Default::default(),
-            mirroring: Mirroring::Off,
-            duties: BTreeMap::new(),
-            inbox: VecDeque::new(),
-            leaving: false,
-            ended: false,
-            has_seen_restart: false,
-        });
+        node.life = Some(Life { client, ..Life::default() });
         self.remind(index, Duration::ZERO, Message::Act);
     }
 

@@ -9,9 +9,10 @@ use crate::scenario::{LOCKS_MAX, Protection};
 use crate::world::ClientId;
 
 /// A primary's mirror. Each is a *stream*, named by the number of the call that opened it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mirroring {
     /// It writes through, and the server knows.
+    #[default]
     Off,
     Opening(u64),
     /// The backup has wiped its copies; the server has yet to confirm.

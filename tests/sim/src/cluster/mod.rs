@@ -72,6 +72,7 @@ pub struct Node {
 }
 
 /// What a node has for the length of one session.
+#[derive(Default)]
 pub struct Life {
     pub client: ClientId,
     /// None until it is ready.
@@ -255,6 +256,10 @@ impl Cluster {
     fn remind(&mut self, index: NodeIndex, delay: Duration, message: Message) {
         let client = self.life(index).client;
         self.world.set_alarm(delay, Alarm::Message(index, client, message));
+    }
+
+    pub fn lives(&self) -> impl Iterator<Item = &Life> {
+        self.nodes.iter().filter_map(|node| node.life.as_ref())
     }
 
     fn life(&mut self, index: NodeIndex) -> &mut Life {

@@ -74,8 +74,7 @@ impl Cluster {
             self.backup_first.note_beliefs(session, &beliefs);
             life.beliefs = beliefs;
         }
-        let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
-        let valid = lives.filter(|life| self.world.is_valid(life.client));
+        let valid = self.lives().filter(|life| self.world.is_valid(life.client));
         Beliefs::check_together(valid.filter_map(|life| Some((life.session?, &life.beliefs))))
     }
 
@@ -125,8 +124,7 @@ impl Cluster {
     }
 
     fn observe_restart(&mut self) {
-        let lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
-        if lives.flat_map(|life| life.beliefs.ordinary).any(|hold| hold.is_some()) {
+        if self.lives().flat_map(|life| life.beliefs.ordinary).any(|hold| hold.is_some()) {
             self.tally.reach(Path::Restated);
         }
         let lives = self.nodes.iter_mut().filter_map(|node| node.life.as_mut());

@@ -120,10 +120,8 @@ impl Cluster {
         write: Option<Version>,
     ) {
         self.life(index).stripes[lock].step = Some(step);
-        self.ask_store(
-            index,
-            StoreRequest { lock, token: held.token, write, inherited_from: None },
-        );
+        let request = StoreRequest { lock, token: held.token, write, inherited_from: None };
+        self.ask_store(index, request);
     }
 
     pub(super) fn handle_stored(

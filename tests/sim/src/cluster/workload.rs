@@ -71,8 +71,8 @@ impl Cluster {
 
     /// Whether any node waits for an answer.
     pub fn has_requests(&self) -> bool {
-        let mut lives = self.nodes.iter().filter_map(|node| node.life.as_ref());
-        lives.any(|life| life.has_claims() || life.stripes.iter().any(|it| it.asking || it.audit))
+        self.lives()
+            .any(|life| life.has_claims() || life.stripes.iter().any(|it| it.asking || it.audit))
     }
 
     /// Has a node take every lock once more, and read its stripe unless the grant is flagged.

@@ -15,7 +15,7 @@ use super::server::address_of;
 use super::{Step, World, describe};
 
 /// One life of one client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClientId(pub(super) usize);
 
 impl fmt::Display for ClientId {

@@ -48,10 +48,8 @@ impl<Alarm> World<Alarm> {
     /// Holds back what is sent one way on a client's present connection, or lets it through.
     pub fn hold(&mut self, client: ClientId, route: Route, way: Way, held: bool) {
         let Some(link) = self.clients[client.0].link(route) else { return };
-        self.note(format_args!(
-            "{client} {route:?} {way:?} is {}",
-            if held { "held" } else { "let through" }
-        ));
+        let state = if held { "held" } else { "let through" };
+        self.note(format_args!("{client} {route:?} {way:?} is {state}"));
         self.links[link].pipes[way as usize].held = held;
         self.schedule(self.now, Step::Arrival(link, way));
     }
@@ -59,20 +57,16 @@ impl<Alarm> World<Alarm> {
     /// Holds back all that is sent one way between a client and the server, on later connections
     /// too, or lets it through.
     pub fn partition(&mut self, client: ClientId, way: Way, cut: bool) {
-        self.note(format_args!(
-            "{client} {way:?} is {}",
-            if cut { "partitioned" } else { "healed" }
-        ));
+        let state = if cut { "partitioned" } else { "healed" };
+        self.note(format_args!("{client} {way:?} is {state}"));
         self.hosts().for_each(|host| self.clients[client.0].cut[host][way as usize] = cut);
         self.look_for_arrivals(client, way);
     }
 
     /// Holds back all that is sent between a client and one host, or lets it through.
     pub fn partition_from(&mut self, client: ClientId, host: Host, cut: bool) {
-        self.note(format_args!(
-            "{client} {} reach server {host}",
-            if cut { "cannot" } else { "can" }
-        ));
+        let state = if cut { "cannot" } else { "can" };
+        self.note(format_args!("{client} {state} reach server {host}"));
         self.clients[client.0].cut[host] = [cut; 2];
         [Way::Up, Way::Down].into_iter().for_each(|way| self.look_for_arrivals(client, way));
     }

@@ -64,10 +64,8 @@ impl Trace {
         if self.is_on() {
             let live: Vec<_> =
                 record.sessions.iter().map(|it| (it.node, it.session.get())).collect();
-            self.add(
-                now,
-                format_args!("  recorded: live {live:?}, failed {:?}", record.recoveries),
-            );
+            let failed = &record.recoveries;
+            self.add(now, format_args!("  recorded: live {live:?}, failed {failed:?}"));
         }
     }
 }

@@ -6,7 +6,6 @@ use heirlock::internals::wire::{
     ShardRequest, Verdict,
 };
 use heirlock::{Backup, LockId, Mode, NodeId, Refusal, SessionId, Token};
-
 use heirlock_sim::rig::{Line, Rig, Setup};
 
 const LOCK: LockId = LockId::new(1);
@@ -36,6 +35,13 @@ fn token_of(replies: &[ShardReply]) -> Token {
     grant.token
 }
 
+fn fail_holding_the_lock(rig: &mut Rig, primary: SessionId, control: Line) {
+    let line = attach(rig, primary, 1);
+    rig.send(line, ACQUIRE);
+    rig.send(control, ControlRequest::Abandon);
+    rig.turns(5);
+}
+
 #[test]
 fn inheriting_from_a_session_that_is_yet_to_join_does_that_session_no_harm() {
     let mut rig = Rig::new(Setup::default());
@@ -60,10 +66,7 @@ fn a_mark_left_by_an_heir_that_closes_during_the_grace_is_reported_after_a_crash
     let (heir, control) = rig.join(2, Backup::None, None);
     // It never returns, so the next server's grace lasts.
     rig.join(3, Backup::WriteThrough, None);
-    let line = attach(&mut rig, primary, 1);
-    rig.send(line, ACQUIRE);
-    rig.send(primary_control, ControlRequest::Abandon);
-    rig.turns(5);
+    fail_holding_the_lock(&mut rig, primary, primary_control);
     let line = attach(&mut rig, heir, 2);
     let token = token_of(&rig.ask(line, claim(LOCK, primary)));
     rig.send(control, ControlRequest::Conclude(primary, Verdict::Done));
@@ -121,10 +124,7 @@ fn blind_recovery(setup: Setup) -> (Rig, [SessionId; 3]) {
     let mut rig = Rig::new(setup);
     let (primary, control) = rig.join(1, Backup::Node(2), None);
     let [heir, other] = [2, 3].map(|node| rig.join(node, Backup::None, None).0);
-    let line = attach(&mut rig, primary, 1);
-    rig.send(line, ACQUIRE);
-    rig.send(control, ControlRequest::Abandon);
-    rig.turns(5);
+    fail_holding_the_lock(&mut rig, primary, control);
     rig.crash();
     (rig, [primary, heir, other])
 }
@@ -172,10 +172,7 @@ fn a_node_that_fails_over_and_over_shuts_out_only_itself() {
     let mut rig = Rig::new(Setup::default());
     rig.join(2, Backup::None, None);
     let (primary, control) = rig.join(1, Backup::None, None);
-    let line = attach(&mut rig, primary, 1);
-    rig.send(line, ACQUIRE);
-    rig.send(control, ControlRequest::Abandon);
-    rig.turns(5);
+    fail_holding_the_lock(&mut rig, primary, control);
     let failure = rig.record.recoveries[0];
     for _ in 1..FAILURES_PER_KEY_MAX {
         let mut copy = failure;

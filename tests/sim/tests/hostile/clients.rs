@@ -10,7 +10,6 @@ use heirlock::internals::wire::{
     ShardRequest, Verdict,
 };
 use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
-
 use heirlock_sim::rig::{CLUSTER, Line, Rig};
 
 pub const LOCKS: u64 = 6;
@@ -169,14 +168,8 @@ impl HostileClients {
             15..17 => {
                 let settled = second && inherited_from.is_some();
                 let ask = (self.random.bool() && inherited_from.is_none()).then_some(ask);
-                ShardRequest::Restate(Restatement {
-                    lock,
-                    mode,
-                    token,
-                    inherited_from,
-                    settled,
-                    ask,
-                })
+                let hold = Restatement { lock, mode, token, inherited_from, settled, ask };
+                ShardRequest::Restate(hold)
             }
             17 => ShardRequest::Restated,
             18 => ShardRequest::Unsettled(from),

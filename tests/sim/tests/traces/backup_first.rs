@@ -8,14 +8,12 @@ use heirlock::internals::wire::Verdict::{Done, GiveUp};
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::server::RecoveryScope;
 use heirlock::{Backup, Release, Request};
-use heirlock_sim::world::Setup;
-
 use heirlock_sim::script::*;
+use heirlock_sim::world::Setup;
 
 #[test]
 fn b2_a_request_that_was_already_waiting_stays_behind_the_backup() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     let first_token = script.token(p, 1);
     script.ask(c, 1, EX);
     script.fail(p);
@@ -35,8 +33,7 @@ fn b2_a_request_that_was_already_waiting_stays_behind_the_backup() {
 
 #[test]
 fn b2_a_lock_that_the_heir_has_released_waits_for_the_close_while_others_run() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);
     script.settle(b, p, 1);
     script.ask(c, 1, EX);
@@ -61,8 +58,7 @@ fn b2_with_shard_scope_and_a_full_period_nothing_is_granted_until_it_ends() {
 
 #[test]
 fn b2_the_period_starts_only_once_the_backup_can_be_told() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.ask(c, 1, EX);
     script.world.disk.stalled_until = script.world.now + 2 * PERIOD;
     script.crash(p);
@@ -94,8 +90,7 @@ fn b2_the_period_stands_still_while_the_server_keeps_the_backup_waiting() {
 
 #[test]
 fn b4_done_is_refused_if_a_claim_that_it_waited_for_went_unheard() {
-    let mut script = Script::default();
-    let [p, b, _] = script.trio_after_failure();
+    let (mut script, [p, b, _]) = story(Script::trio_after_failure);
     script.world.pause_thread(script.shard_of(1), LEASE / 10);
     script.claim(b, p, 1);
     script.conclude(b, p, Done);
@@ -107,8 +102,7 @@ fn b4_done_is_refused_if_a_claim_that_it_waited_for_went_unheard() {
 
 #[test]
 fn b3_a_claim_is_granted_in_the_orphans_mode() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.lower(p, 1, Some(PW), Release::new());
     script.take(c, 1, CR);
     script.fail(p);
@@ -118,8 +112,7 @@ fn b3_a_claim_is_granted_in_the_orphans_mode() {
 
 #[test]
 fn b3_a_claim_waits_at_a_shard_that_knows_only_of_an_earlier_life() {
-    let mut script = Script::default();
-    let [p1, b, _] = script.trio_after_failure();
+    let (mut script, [p1, b, _]) = story(Script::trio_after_failure);
     let p2 = script.join(primary(1, 2));
     script.take(p2, 2, EX);
     script.crash(p2);
@@ -134,8 +127,7 @@ fn b3_a_claim_waits_at_a_shard_that_knows_only_of_an_earlier_life() {
 
 #[test]
 fn b3_an_inherited_hold_blocks_the_heirs_own_request() {
-    let mut script = Script::default();
-    let [p, b, _] = script.trio_after_failure();
+    let (mut script, [p, b, _]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);
     script.ask(b, 1, EX);
     script.conclude(b, p, Done);
@@ -146,8 +138,7 @@ fn b3_an_inherited_hold_blocks_the_heirs_own_request() {
 
 #[test]
 fn b3_only_the_named_backup_is_heard_and_only_after_the_failure() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.conclude(b, p, Done);
     script.hears(b, &["verdict refused not-failed"]);
     script.claim(b, p, 1);
@@ -164,8 +155,7 @@ fn b3_only_the_named_backup_is_heard_and_only_after_the_failure() {
 
 #[test]
 fn b4_a_backup_that_returns_empty_gives_up_and_the_loss_is_not_silent() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.crash(b);
     script.fail(p);
     let b = script.join(node(2));
@@ -177,8 +167,7 @@ fn b4_a_backup_that_returns_empty_gives_up_and_the_loss_is_not_silent() {
 
 #[test]
 fn b4_done_does_not_clear_the_mark_of_a_lock_released_unsettled() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.take(p, 2, EX);
     script.fail(p);
     script.hears(b, &["node 1 failed"]);
@@ -192,8 +181,7 @@ fn b4_done_does_not_clear_the_mark_of_a_lock_released_unsettled() {
 
 #[test]
 fn b4_done_waits_for_the_answers_to_claims() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.ask(c, 1, EX);
     script.world.pause_thread(script.shard_of(1), Duration::from_millis(100));
     script.claim(b, p, 1);
@@ -205,8 +193,7 @@ fn b4_done_waits_for_the_answers_to_claims() {
 
 #[test]
 fn b5_a_late_claim_stands_until_the_lock_is_granted_even_to_the_backup_itself() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.take(p, 2, EX);
     script.fail(p);
     script.wait(PERIOD);
@@ -286,8 +273,7 @@ fn b7_a_third_life_claims_what_the_second_had_inherited() {
 
 #[test]
 fn b7_an_heir_that_never_returns_holds_others_up_for_one_fresh_period() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);
     script.ask(c, 1, EX);
     script.wait(PERIOD / 2);

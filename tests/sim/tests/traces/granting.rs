@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use heirlock::internals::roster::mail::Load;
 use heirlock::{Release, Request};
-use heirlock_sim::world::Way;
-
 use heirlock_sim::script::*;
+use heirlock_sim::world::Way;
 
 #[test]
 fn g3_between_cw_and_pr_the_holder_stops_believing_in_cw_first() {
-    let mut script = Script::default();
-    let [a, d] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, d]) = story(Script::nodes);
     script.take(a, 1, CW);
     script.ask(d, 1, PR);
     script.hears(a, &["recall 1 for pr"]);
@@ -27,8 +25,7 @@ fn g3_between_cw_and_pr_the_holder_stops_believing_in_cw_first() {
 
 #[test]
 fn g3_the_second_of_two_upgrades_is_a_deadlock_and_keeps_its_hold() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, PR);
     script.take(b, 1, PR);
     script.ask(a, 1, EX);
@@ -41,8 +38,7 @@ fn g3_the_second_of_two_upgrades_is_a_deadlock_and_keeps_its_hold() {
 
 #[test]
 fn g4_holders_that_rotate_through_pw_do_not_starve_a_waiter_behind_them() {
-    let mut script = Script::default();
-    let [a, b, c, waiter] = [1, 2, 3, 4].map(|number| script.join(node(number)));
+    let (mut script, [a, b, c, waiter]) = story(Script::nodes);
     [a, b, c].into_iter().for_each(|holder| script.take(holder, 1, CR));
     script.take(a, 1, PW);
     script.ask(b, 1, PW);
@@ -60,8 +56,7 @@ fn g4_holders_that_rotate_through_pw_do_not_starve_a_waiter_behind_them() {
 
 #[test]
 fn g5_nowait_is_refused_and_still_recalls() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.ask(b, 1, Request::new(PR).nowait());
     script.hears(b, &["refused 1 would-block"]);
@@ -70,8 +65,7 @@ fn g5_nowait_is_refused_and_still_recalls() {
 
 #[test]
 fn g5_a_timeout_removes_the_request() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.ask(b, 1, Request::new(EX).timeout(Duration::from_millis(100)));
     script.wait(Duration::from_millis(80));
@@ -85,8 +79,7 @@ fn g5_a_timeout_removes_the_request() {
 fn g5_an_acquire_dropped_at_any_point_leaves_nothing_held() {
     for held in [None, Some(Way::Up), Some(Way::Down)] {
         for link_breaks in [false, true] {
-            let mut script = Script::default();
-            let [a, holder] = [1, 2].map(|number| script.join(node(number)));
+            let (mut script, [a, holder]) = story(Script::nodes);
             match held {
                 Some(way) => script.world.hold(a.client, script.shard_of(1), way, true),
                 None => script.take(holder, 1, EX),
@@ -100,19 +93,15 @@ fn g5_an_acquire_dropped_at_any_point_leaves_nothing_held() {
             }
             script.hears(a, &["refused 1 cancelled"]);
             let locks = usize::from(held.is_none());
-            assert_eq!(
-                script.load(),
-                Load { locks, waiters: 0, marks: 0 },
-                "{held:?} {link_breaks}"
-            );
+            let expected = Load { locks, waiters: 0, marks: 0 };
+            assert_eq!(script.load(), expected, "{held:?} {link_breaks}");
         }
     }
 }
 
 #[test]
 fn g5_a_cancelled_upgrade_that_won_the_race_goes_back_to_the_old_mode() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, PR);
     script.world.hold(a.client, script.shard_of(1), Way::Down, true);
     script.ask(a, 1, EX);
@@ -126,9 +115,7 @@ fn g5_a_cancelled_upgrade_that_won_the_race_goes_back_to_the_old_mode() {
 
 #[test]
 fn g7_a_value_is_invalid_until_written_and_after_its_writer_fails() {
-    let mut script = Script::default();
-    let [keeper, writer] =
-        [1, 2].map(|number| script.join(node(number).backup(heirlock::Backup::WriteThrough)));
+    let (mut script, [keeper, writer]) = story(Script::writing_through);
     script.ask(keeper, 1, Request::new(NL).with_value());
     script.hears(keeper, &["granted 1 nl"]);
     script.take(writer, 1, EX);
@@ -143,8 +130,7 @@ fn g7_a_value_is_invalid_until_written_and_after_its_writer_fails() {
 
 #[test]
 fn g8_a_release_that_an_upgrade_has_outdated_is_ignored() {
-    let mut script = Script::default();
-    let [a, d] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, d]) = story(Script::nodes);
     script.take(a, 1, PR);
     script.world.hold(a.client, script.shard_of(1), Way::Down, true);
     script.ask(a, 1, EX);
@@ -160,8 +146,7 @@ fn g8_a_release_that_an_upgrade_has_outdated_is_ignored() {
 
 #[test]
 fn g8_the_value_of_an_outdated_release_is_written_all_the_same() {
-    let mut script = Script::default();
-    let [a, d] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, d]) = story(Script::nodes);
     script.take(d, 1, NL);
     script.take(a, 1, PW);
     script.world.hold(a.client, script.shard_of(1), Way::Down, true);
@@ -175,8 +160,7 @@ fn g8_the_value_of_an_outdated_release_is_written_all_the_same() {
 
 #[test]
 fn g8_a_recall_answered_by_an_outdated_release_comes_again() {
-    let mut script = Script::default();
-    let [a, d] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, d]) = story(Script::nodes);
     script.take(a, 1, PR);
     script.ask(d, 1, EX);
     script.hears(a, &["recall 1 for ex"]);

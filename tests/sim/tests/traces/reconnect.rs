@@ -3,15 +3,13 @@
 use heirlock::internals::roster::mail::Load;
 use heirlock::internals::wire::{Route, Verdict};
 use heirlock::{Release, Request};
-use heirlock_sim::world::Way;
-
 use heirlock_sim::script::*;
+use heirlock_sim::world::Way;
 
 #[test]
 fn a_link_that_breaks_between_a_request_and_its_reply_leaves_exactly_one_hold() {
     for way in [Way::Up, Way::Down] {
-        let mut script = Script::default();
-        let a = script.join(node(1));
+        let (mut script, [a]) = story(Script::nodes);
         script.world.hold(a.client, script.shard_of(1), way, true);
         script.ask(a, 1, EX);
         script.break_link(a, 1);
@@ -24,8 +22,7 @@ fn a_link_that_breaks_between_a_request_and_its_reply_leaves_exactly_one_hold() 
 
 #[test]
 fn a_lost_grant_is_repeated_ahead_of_later_waiters_with_its_recall() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, PR);
     script.world.hold(a.client, script.shard_of(1), Way::Down, true);
     script.ask(a, 1, EX);
@@ -37,8 +34,7 @@ fn a_lost_grant_is_repeated_ahead_of_later_waiters_with_its_recall() {
 
 #[test]
 fn a_waiter_keeps_its_place() {
-    let mut script = Script::default();
-    let [a, b, c] = [1, 2, 3].map(|number| script.join(node(number)));
+    let (mut script, [a, b, c]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
     script.ask(c, 1, EX);
@@ -51,8 +47,7 @@ fn a_waiter_keeps_its_place() {
 
 #[test]
 fn a_lost_release_frees_the_lock_voids_the_value_and_is_not_taken_for_a_lost_grant() {
-    let mut script = Script::default();
-    let [a, keeper] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, keeper]) = story(Script::nodes);
     script.take(keeper, 1, NL);
     script.take(a, 1, EX);
     script.lower(a, 1, Some(EX), Release::new().value([1; 32]));
@@ -68,8 +63,7 @@ fn a_lost_release_frees_the_lock_voids_the_value_and_is_not_taken_for_a_lost_gra
 
 #[test]
 fn a_lost_settled_and_a_lost_done_are_sent_again() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);
     script.ask(c, 1, EX);
     for route in [Route::Control, script.shard_of(1)] {
@@ -85,8 +79,7 @@ fn a_lost_settled_and_a_lost_done_are_sent_again() {
 
 #[test]
 fn silent_connections_are_replaced_within_a_lease_and_without_jeopardy() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
     let token = script.token(a, 1);
     script.world.threads().for_each(|route| script.world.reset(a.client, route, &[]));

@@ -6,14 +6,12 @@ use heirlock::internals::record::Record;
 use heirlock::internals::roster::mail::Load;
 use heirlock::internals::wire::Verdict::{Done, GiveUp};
 use heirlock::{Backup, Release, Request};
-use heirlock_sim::world::{Setup, Way};
-
 use heirlock_sim::script::*;
+use heirlock_sim::world::{Setup, Way};
 
 #[test]
 fn r2_holders_keep_locks_and_tokens_and_waiters_are_served_with_any_shard_count() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.lower(a, 1, Some(EX), Release::new().value([1; 32]));
     let token = script.token(a, 1);
@@ -34,8 +32,7 @@ fn r2_holders_keep_locks_and_tokens_and_waiters_are_served_with_any_shard_count(
 
 #[test]
 fn r2_nothing_is_granted_while_a_recorded_session_could_still_trust_its_locks() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
+    let (mut script, [a, b]) = story(Script::writing_through);
     script.take(a, 1, EX);
     script.world.partition(a.client, Way::Up, true);
     script.restart();
@@ -49,8 +46,7 @@ fn r2_nothing_is_granted_while_a_recorded_session_could_still_trust_its_locks() 
 
 #[test]
 fn r2_a_session_that_heartbeats_but_never_restates_is_renewed_no_more() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
+    let (mut script, [a, b]) = story(Script::writing_through);
     script.world.crash_server(false);
     script.world.start_server();
     for _ in 0..25_000 {
@@ -63,8 +59,7 @@ fn r2_a_session_that_heartbeats_but_never_restates_is_renewed_no_more() {
 
 #[test]
 fn r2_a_client_that_missed_a_grace_is_lost_after_the_next_restart_too() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
+    let (mut script, [a, b]) = story(Script::writing_through);
     script.take(a, 1, EX);
     script.world.pause_client(a.client, 3 * LEASE);
     script.restart();
@@ -79,8 +74,7 @@ fn r2_a_client_that_missed_a_grace_is_lost_after_the_next_restart_too() {
 
 #[test]
 fn r2_a_session_of_another_cluster_is_lost_and_a_wiped_record_takes_no_token_back() {
-    let mut script = Script::default();
-    let a = script.join(node(1));
+    let (mut script, [a]) = story(Script::nodes);
     script.take(a, 1, EX);
     let token = script.token(a, 1);
     for _ in 0..10 {
@@ -100,8 +94,7 @@ fn r2_a_session_of_another_cluster_is_lost_and_a_wiped_record_takes_no_token_bac
 
 #[test]
 fn s5_a_node_waits_out_its_earlier_life_however_often_the_server_restarts() {
-    let mut script = Script::default();
-    let first = script.join(node(1));
+    let (mut script, [first]) = story(Script::nodes);
     script.crash(first);
     let second = script.world.start_client(node(1));
     for _ in 0..10 {
@@ -121,7 +114,7 @@ fn g6_order_holds_when_every_counter_starts_just_under_its_limit() {
         ..Record::default()
     };
     let mut script = Script::with(Setup { tokens_ahead: 4, ..Setup::default() }, record);
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let [a, b] = script.nodes();
     assert!(a.session < b.session);
     let one_too_many = script.world.start_client(node(3));
     assert_eq!(script.take_heard(one_too_many), ["lost: refused: limit"]);
@@ -140,8 +133,7 @@ fn g6_order_holds_when_every_counter_starts_just_under_its_limit() {
 
 #[test]
 fn b1_a_backup_is_told_though_the_server_restarts_first() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.crash(b);
     script.fail(p);
     script.restart();
@@ -166,8 +158,7 @@ fn blind_trio(script: &mut Script) -> [Life; 3] {
 
 #[test]
 fn r3_when_the_server_and_a_node_die_together_the_backup_still_goes_first() {
-    let mut script = Script::default();
-    let [p, b, c] = blind_trio(&mut script);
+    let (mut script, [p, b, c]) = story(blind_trio);
     script.ask(c, 1, EX);
     script.claim(b, p, 1);
     script.conclude(b, p, Done);
@@ -179,8 +170,7 @@ fn r3_when_the_server_and_a_node_die_together_the_backup_still_goes_first() {
 
 #[test]
 fn r3_a_blind_claim_marks_its_lock() {
-    let mut script = Script::default();
-    let [p, b, c] = blind_trio(&mut script);
+    let (mut script, [p, b, c]) = story(blind_trio);
     script.claim(b, p, 1);
     script.conclude(b, p, Done);
     script.fail(b);
@@ -218,8 +208,7 @@ fn r4_marks_that_a_restart_takes_are_reported_until_acknowledged() {
 
 #[test]
 fn r4_a_blind_recovery_without_done_makes_every_grant_suspect() {
-    let mut script = Script::default();
-    let [p, b, c] = blind_trio(&mut script);
+    let (mut script, [p, b, c]) = story(blind_trio);
     script.ask(c, 7, EX);
     script.conclude(b, p, GiveUp);
     script.hears(c, &["knowledge of node 1 lost", "granted 7 ex suspect"]);
@@ -229,8 +218,7 @@ fn r4_a_blind_recovery_without_done_makes_every_grant_suspect() {
 
 #[test]
 fn r4_nothing_is_lost_where_the_heir_restates_every_mark() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);
     script.conclude(b, p, Done);
     script.restart();
@@ -242,8 +230,7 @@ fn r4_nothing_is_lost_where_the_heir_restates_every_mark() {
 
 #[test]
 fn r4_an_heir_that_dies_with_the_server_is_reported() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.act(b, |it| it.set_backup(Backup::WriteThrough)).unwrap();
     script.hears(b, &["backup set"]);
     script.inherit(b, p, 1);
@@ -257,8 +244,7 @@ fn r4_an_heir_that_dies_with_the_server_is_reported() {
 
 #[test]
 fn r4_an_unsettled_release_that_the_record_missed_is_reported() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio_after_failure();
+    let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);
     script.conclude(b, p, Done);
     script.world.disk.stalled_until = script.world.now + LEASE;
@@ -272,8 +258,7 @@ fn r4_an_unsettled_release_that_the_record_missed_is_reported() {
 
 #[test]
 fn r5_a_client_never_goes_back_to_a_lower_epoch() {
-    let mut script = Script::default();
-    let a = script.join(node(1));
+    let (mut script, [a]) = story(Script::nodes);
     script.take(a, 1, EX);
     let (record, wall_nanos) = (script.world.disk.record.clone(), script.world.setup.wall_nanos);
     script.world.setup.wall_nanos *= 2;

@@ -6,17 +6,15 @@ use heirlock::internals::record::Record;
 use heirlock::internals::roster::mail::Load;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::Query;
-use heirlock::{Backup, Event, Release};
-use heirlock_sim::world::{Setup, Way};
-
+use heirlock::{Event, Release};
 use heirlock_sim::script::*;
+use heirlock_sim::world::{Setup, Way};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[test]
 fn a_waiter_whose_lease_ends_is_skipped_and_never_told() {
-    let mut script = Script::default();
-    let [a, b, c] = [1, 2, 3].map(|number| script.join(node(number)));
+    let (mut script, [a, b, c]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
     script.ask(c, 1, EX);
@@ -32,8 +30,7 @@ fn a_waiter_whose_lease_ends_is_skipped_and_never_told() {
 
 #[test]
 fn a_grant_that_arrives_in_jeopardy_is_not_reported() {
-    let mut script = Script::default();
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
+    let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
     script.world.pause_client(b.client, 2 * LEASE);
@@ -44,8 +41,7 @@ fn a_grant_that_arrives_in_jeopardy_is_not_reported() {
 
 #[test]
 fn a_paused_holder_reads_invalid_before_it_does_anything_else() {
-    let mut script = Script::default();
-    let a = script.join(node(1));
+    let (mut script, [a]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.world.pause_client(a.client, 2 * LEASE);
     script.wait(2 * LEASE - MILLISECOND);
@@ -55,8 +51,7 @@ fn a_paused_holder_reads_invalid_before_it_does_anything_else() {
 
 #[test]
 fn a_clock_reading_from_before_a_pause_does_not_end_jeopardy() {
-    let mut script = Script::default();
-    let a = script.join(node(1));
+    let (mut script, [a]) = story(Script::nodes);
     let before = script.world.time_at(a.client);
     let machine = script.world.machine(a.client);
     machine.handle_closed(Route::Control, "reset", before + 2 * LEASE);
@@ -90,8 +85,7 @@ fn behind_a_silent_partition_jeopardy_comes_before_the_lock_is_handed_on() {
 
 #[test]
 fn a_stall_of_the_server_or_its_disk_evicts_nobody() {
-    let mut script = Script::default();
-    let a = script.join(node(1));
+    let (mut script, [a]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.world.disk.stalled_until = script.world.now + 5 * LEASE;
     let late = script.world.start_client(node(2).connect_timeout(20 * LEASE));
@@ -109,9 +103,7 @@ fn a_stall_of_the_server_or_its_disk_evicts_nobody() {
 
 #[test]
 fn while_the_record_cannot_be_written_holders_carry_on_and_nothing_else_does() {
-    let mut script = Script::default();
-    let [a, dead, c] =
-        [1, 2, 3].map(|number| script.join(node(number).backup(Backup::WriteThrough)));
+    let (mut script, [a, dead, c]) = story(Script::writing_through);
     script.take(dead, 1, EX);
     script.ask(c, 1, EX);
     script.world.disk.failing = true;
@@ -130,8 +122,7 @@ fn while_the_record_cannot_be_written_holders_carry_on_and_nothing_else_does() {
 
 #[test]
 fn a_plain_eviction_waits_for_the_lease_and_a_fenced_one_does_not() {
-    let mut script = Script::default();
-    let [a, b, c] = [1, 2, 3].map(|number| script.join(node(number)));
+    let (mut script, [a, b, c]) = story(Script::nodes);
     script.take(a, 1, PR);
     script.take(b, 2, PR);
     script.ask(c, 1, EX);
@@ -164,8 +155,7 @@ fn a_recall_timeout_evicts_only_a_session_that_releases_nothing() {
 
 #[test]
 fn a_node_joins_once_its_earlier_life_has_ended_and_not_beside_it() {
-    let mut script = Script::default();
-    let first = script.join(node(1));
+    let (mut script, [first]) = story(Script::nodes);
     let rival = script.world.start_client(node(1));
     script.wait(3 * LEASE);
     assert!(script.take_heard(rival)[0].starts_with("lost: node-in-use"));
@@ -178,8 +168,7 @@ fn a_node_joins_once_its_earlier_life_has_ended_and_not_beside_it() {
 
 #[test]
 fn closing_releases_everything_and_needs_no_recovery() {
-    let mut script = Script::default();
-    let [p, b, c] = script.trio();
+    let (mut script, [p, b, c]) = story(Script::trio);
     script.take(c, 2, EX);
     script.ask(p, 2, EX);
     script.ask(c, 1, EX);
@@ -191,8 +180,7 @@ fn closing_releases_everything_and_needs_no_recovery() {
 
 #[test]
 fn closing_waits_for_a_slow_shard_and_survives_a_lost_answer() {
-    let mut script = Script::default();
-    let [p, b, _] = script.trio();
+    let (mut script, [p, b, _]) = story(Script::trio);
     script.world.hold(p.client, script.shard_of(1), Way::Up, true);
     script.release(p, 1);
     script.act(p, |it| it.close()).unwrap();
@@ -205,8 +193,7 @@ fn closing_waits_for_a_slow_shard_and_survives_a_lost_answer() {
 
 #[test]
 fn abandoning_is_a_failure_at_once() {
-    let mut script = Script::default();
-    let [p, b, _] = script.trio();
+    let (mut script, [p, b, _]) = story(Script::trio);
     script.act(p, |it| it.abandon());
     assert!(!script.world.is_valid(p.client));
     script.hears(p, &["lost"]);
@@ -218,20 +205,12 @@ fn a_recall_is_served_in_the_middle_of_a_bulk_release() {
     const LOCKS: u64 = 20_000;
     let mut script = Script::with(Setup { shards: 1, ..Setup::default() }, Record::default());
     script.world.trace = heirlock_sim::world::Trace::new(false);
-    let [a, b] = [1, 2].map(|number| script.join(node(number)));
-    let now = script.world.time_at(a.client);
-    script
-        .act(a, |it| {
-            (0..LOCKS).try_for_each(|lock| it.request(lock.into(), None, EX.into(), || now))
-        })
-        .unwrap();
-    assert_eq!(script.take_heard(a.client).len() as u64, LOCKS);
+    let [a, b] = script.nodes();
+    script.take_many(a, LOCKS, EX);
 
-    script
-        .act(a, |it| {
-            (1..LOCKS / 2).try_for_each(|lock| it.lower(lock.into(), None, Release::new()))
-        })
-        .unwrap();
+    script.act(a, |it| {
+        (1..LOCKS / 2).for_each(|lock| it.lower(lock.into(), None, Release::new()).unwrap());
+    });
     script.ask(b, 0, EX);
     script.hears(a, &["recall 0 for ex"]);
     script.release(a, 0);
