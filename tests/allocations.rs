@@ -1,26 +1,27 @@
-//! In a steady state a server allocates nothing, whatever the requests.
+//! In a steady state a server allocates nothing, whatever the requests, and nor does a cached lock.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use heirlock::server::{Io, Server, ServerConfig};
-use heirlock::{Config, Connection, Event, LockId, Mode, Release, Request};
+use heirlock::{Client, Config, Connection, Event, LockId, Mode, Release, Request};
 
-static BY_THE_SERVER: AtomicUsize = AtomicUsize::new(0);
-
-thread_local! {
-    static IS_THE_CLIENT: Cell<bool> = const { Cell::new(false) };
-}
+static BY_ALL: AtomicUsize = AtomicUsize::new(0);
+thread_local!(static BY_THIS_THREAD: Cell<usize> = const { Cell::new(0) });
+/// Held by each test, since one would count the other's threads as its server's.
+static ALONE: Mutex<()> = Mutex::new(());
 
 struct Counting;
 
 // SAFETY: it passes every call on. Reallocating goes through `alloc` by default.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        BY_THE_SERVER.fetch_add(usize::from(!IS_THE_CLIENT.get()), Ordering::Relaxed);
+        BY_ALL.fetch_add(1, Ordering::Relaxed);
+        BY_THIS_THREAD.set(BY_THIS_THREAD.get() + 1);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
@@ -70,7 +71,7 @@ fn tour([first, second]: &mut [Connection; 2], lock: LockId) {
 
 #[test]
 fn a_warm_server_allocates_nothing() {
-    IS_THE_CLIENT.set(true);
+    let _alone = ALONE.lock();
     for io in [Io::Uring, Io::Epoll] {
         let server =
             Server::start(ServerConfig::new().shards(1).io(io).spin(Duration::ZERO)).unwrap();
@@ -79,7 +80,7 @@ fn a_warm_server_allocates_nothing() {
         let mut locks = (0..).map(LockId::new);
         let mut count_allocations = || {
             locks.by_ref().take(300).for_each(|lock| tour(&mut sessions, lock));
-            BY_THE_SERVER.swap(0, Ordering::Relaxed)
+            BY_ALL.swap(0, Ordering::Relaxed) - BY_THIS_THREAD.take()
         };
         assert!(count_allocations() > 0, "starting a server allocates");
         // A buffer grows once, whenever a probe first shares it with a reply. An allocation that
@@ -87,4 +88,16 @@ fn a_warm_server_allocates_nothing() {
         let rounds = [(); 4].map(|()| count_allocations());
         assert!(rounds.contains(&0), "{io:?}: {rounds:?}");
     }
+}
+
+#[test]
+fn a_cached_lock_costs_no_allocation() {
+    let (_alone, server) = (ALONE.lock(), Server::start_temporary().unwrap());
+    let client = Client::connect(Config::new(server.url()).lease(Duration::from_secs(60))).unwrap();
+    drop(client.lock(1, Mode::Exclusive).wait().unwrap());
+    assert!(BY_THIS_THREAD.take() > 0, "nothing is counted");
+    for mode in [Mode::Exclusive, Mode::ProtectedRead, Mode::Exclusive] {
+        drop(client.lock(1, mode).wait().unwrap());
+    }
+    assert_eq!(BY_THIS_THREAD.get(), 0);
 }

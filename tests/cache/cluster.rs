@@ -43,10 +43,15 @@ impl Cluster {
         }
     }
 
-    /// A mirrors to B, and flushes nothing in the background. C has no backup.
-    pub fn trio(size: usize, lease_of_a: Duration) -> Self {
+    pub fn with_store(size: usize) -> Self {
         let mut cluster = Self::bare(size);
         cluster.start_store();
+        cluster
+    }
+
+    /// A mirrors to B, and flushes nothing in the background. C has no backup.
+    pub fn trio(size: usize, lease_of_a: Duration) -> Self {
+        let mut cluster = Self::with_store(size);
         cluster.start_node(A, Some(B), lease_of_a, "--flush-interval 1h");
         [B, C].into_iter().for_each(|node| cluster.start_node(node, None, LONG_LEASE, ""));
         cluster.await_backups(&[Some(B), None, None]);
@@ -54,14 +59,10 @@ impl Cluster {
     }
 
     pub fn start_store(&mut self) {
-        let mut command = heirlock(&format!(
-            "store --listen {} --size {} {}",
-            self.address(0),
-            self.size,
-            self.store_flags
-        ));
+        let (address, size, flags) = (self.address(0), self.size, &self.store_flags);
+        let mut command = heirlock(&format!("store --listen {address} --size {size} {flags}"));
         let mut store = Process::spawn(command.arg("--file").arg(self.volume()));
-        assert_eq!(store.listening_on(), format!("tcp://{}", self.address(0)));
+        assert_eq!(store.listening_on(), format!("tcp://{address}"));
         self.store = Some(store);
     }
 

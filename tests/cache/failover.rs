@@ -42,8 +42,7 @@ fn what_a_killed_node_acknowledged_is_read_through_another() {
 
 #[test]
 fn an_heir_that_is_recalled_keeps_the_lock_until_the_store_has_the_copy() {
-    let mut cluster = Cluster::bare(32 * STRIPE);
-    cluster.start_store();
+    let mut cluster = Cluster::with_store(32 * STRIPE);
     cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
     cluster.start_node(B, None, LONG_LEASE, "--log-level debug");
     cluster.start_node(C, None, LONG_LEASE, "");
@@ -103,8 +102,7 @@ fn relay(target: String, gate: Arc<Mutex<()>>) -> (String, Arc<AtomicUsize>) {
 
 #[test]
 fn the_late_flush_of_a_stopped_node_changes_nothing() {
-    let mut cluster = Cluster::bare(32 * STRIPE);
-    cluster.start_store();
+    let mut cluster = Cluster::with_store(32 * STRIPE);
     [B, C].into_iter().for_each(|node| cluster.start_node(node, None, LONG_LEASE, ""));
     let gate = Arc::new(Mutex::new(()));
     let (address, arrivals) = relay(cluster.address(0), gate.clone());

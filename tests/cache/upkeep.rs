@@ -57,8 +57,7 @@ fn sigterm_flushes_and_a_leaving_backup_is_unnamed_first() {
 #[test]
 fn a_small_cache_stays_small_and_the_background_flush_empties_it() {
     const BYTES: usize = 128 << 20;
-    let mut cluster = Cluster::bare(BYTES);
-    cluster.start_store();
+    let mut cluster = Cluster::with_store(BYTES);
     cluster.start_node(A, Some(B), LONG_LEASE, "--cache-size 1MiB --flush-interval 50ms");
     cluster.start_node(B, None, LONG_LEASE, "");
     cluster.await_backups(&[Some(B), None]);
@@ -116,8 +115,7 @@ fn io_waits_for_a_store_that_restarts() {
 
 #[test]
 fn a_backup_at_the_wrong_address_is_not_trusted() {
-    let mut cluster = Cluster::bare(STRIPE);
-    cluster.start_store();
+    let mut cluster = Cluster::with_store(STRIPE);
     cluster.start_node(B, None, LONG_LEASE, "");
     cluster.start_node(A, None, LONG_LEASE, &format!("--backup 3@{}", cluster.address(10 + B)));
     cluster.await_log(A, "this is node 2, not 3");
@@ -127,8 +125,7 @@ fn a_backup_at_the_wrong_address_is_not_trusted() {
 
 #[test]
 fn a_backup_that_cannot_reach_the_lock_server_is_not_trusted() {
-    let mut cluster = Cluster::bare(STRIPE);
-    cluster.start_store();
+    let mut cluster = Cluster::with_store(STRIPE);
     cluster.start_node(B, None, LONG_LEASE, &format!("--server {}", cluster.address(20)));
     cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
     cluster.qemu_io(A, "write -P 7 0 1").succeeds();

@@ -6,10 +6,12 @@ use heirlock::{Backup, Client, Error, LockError, Notice, Refusal};
 use crate::support::*;
 
 /// A primary that has written under `LOCK` and `OTHER`, and its backup.
-fn pair(server: &Server) -> (Client, Client) {
-    let primary = Client::connect(config(server).node(1).backup(Backup::Node(2))).unwrap();
+fn pair() -> (Server, Client, Client) {
+    let server = server();
+    let configs = [config(&server).node(1).backup(Backup::Node(2)), config(&server).node(2)];
+    let [primary, backup] = configs.map(|config| Client::connect(config).unwrap());
     drop([LOCK, OTHER].map(|lock| take(&primary, lock, EX)));
-    (primary, Client::connect(config(server).node(2)).unwrap())
+    (server, primary, backup)
 }
 
 fn fail(primary: &Client, backup: &Client) {
@@ -21,8 +23,8 @@ fn fail(primary: &Client, backup: &Client) {
 
 #[test]
 fn the_backup_goes_first_and_settles() {
-    let server = server();
-    let ((primary, backup), reader) = (pair(&server), client(&server));
+    let (server, primary, backup) = pair();
+    let reader = client(&server);
     let token = take(&primary, LOCK, EX).token();
     fail(&primary, &backup);
     let read = reader.lock(LOCK, PR).waiting();
@@ -45,8 +47,7 @@ fn the_backup_goes_first_and_settles() {
 
 #[test]
 fn a_dropped_heir_and_giving_up_leave_the_marks() {
-    let server = server();
-    let (primary, backup) = pair(&server);
+    let (_server, primary, backup) = pair();
     fail(&primary, &backup);
     drop(backup.claim(primary.session(), LOCK).finish().unwrap());
     backup.give_up(primary.session()).finish().unwrap();
@@ -57,8 +58,8 @@ fn a_dropped_heir_and_giving_up_leave_the_marks() {
 
 #[test]
 fn each_claim_has_its_own_outcome_and_repeats_share_a_hold() {
-    let server = server();
-    let ((primary, backup), stranger) = (pair(&server), client(&server));
+    let (server, primary, backup) = pair();
+    let stranger = client(&server);
     fail(&primary, &backup);
     let session = primary.session();
     let refused = stranger.claim(session, LOCK).finish();
@@ -81,8 +82,7 @@ fn each_claim_has_its_own_outcome_and_repeats_share_a_hold() {
 
 #[test]
 fn an_early_claim_waits_and_done_falls_with_a_withdrawn_one() {
-    let server = server();
-    let (primary, backup) = pair(&server);
+    let (_server, primary, backup) = pair();
     let session = primary.session();
     let withdrawn = backup.claim(session, LOCK);
     let done = backup.done(session);
@@ -95,9 +95,10 @@ fn an_early_claim_waits_and_done_falls_with_a_withdrawn_one() {
     assert!(claim.finish().is_ok());
 }
 
-fn inherit(count: u64) {
-    let server = server();
-    let (primary, backup) = pair(&server);
+#[test]
+fn claims_in_bulk() {
+    let count = 20_000_u64;
+    let (server, primary, backup) = pair();
     for start in (10..10 + count).step_by(1000) {
         let mut requests: Vec<_> =
             (start..start + 1000).map(|lock| primary.lock(lock, EX)).collect();
@@ -114,11 +115,6 @@ fn inherit(count: u64) {
     claimed.into_iter().for_each(|(_, heir)| drop(heir.unwrap().release_settled()));
     backup.close().finish().unwrap();
     drop(take(&client(&server), 9 + count, EX));
-}
-
-#[test]
-fn claims_in_bulk() {
-    inherit(20_000);
 }
 
 #[test]

@@ -1,16 +1,12 @@
 //! Which locks stay with the session, and at what cost.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use heirlock::Client;
 
 use crate::support::*;
 
 #[test]
 fn an_idle_lock_is_kept_until_it_is_recalled() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     let token = take(&here, LOCK, EX).token();
     assert!(here.lock(LOCK, EX).poll_once().is_ready());
     assert_eq!(take(&here, LOCK, PR).token(), token);
@@ -20,8 +16,7 @@ fn an_idle_lock_is_kept_until_it_is_recalled() {
 
 #[test]
 fn a_recall_leaves_the_strongest_mode_that_fits() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     for (lock, (wanted, kept)) in (10_u64..).zip([(CR, PW), (CW, CW), (PR, PR), (PW, CR)]) {
         let token = take(&here, lock, EX).token();
         let _other = take(&there, lock, wanted);
@@ -64,49 +59,13 @@ fn release_gives_the_lock_back_with_its_last_guard() {
     assert!(peer.is_granted_at_once(OTHER, EX));
 }
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call is passed on to the system allocator unchanged.
-#[allow(unsafe_code)]
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are those that `System` needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above, and the block came from `System`.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-#[test]
-fn a_cached_lock_costs_no_allocation() {
-    let server = server();
-    let client = client(&server);
-    drop(take(&client, LOCK, EX));
-    let before = ALLOCATIONS.get();
-    assert!(before > 0, "nothing is counted");
-    for mode in [EX, PR, EX] {
-        drop(client.lock(LOCK, mode).wait().unwrap());
-    }
-    assert_eq!(ALLOCATIONS.get(), before);
-}
-
 /// Any other call kills the whole suite. These two are for a collision with the client's own
 /// thread, and for a machine whose precise clock has no vDSO.
 #[test]
 fn a_cached_lock_takes_no_system_call() {
     use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-    let server = server();
-    let client = client(&server);
+    let (_server, [client]) = server_and_clients();
     drop(client.lock("cached", EX).wait().unwrap());
     let allowed = [libc::SYS_futex, libc::SYS_clock_gettime].map(|call| (call, Vec::new()));
     let architecture = std::env::consts::ARCH.try_into().unwrap();

@@ -50,8 +50,7 @@ fn close_withdraws_what_waits_at_the_server() {
 
 #[test]
 fn close_reports_a_flush_that_keeps_failing_and_can_be_resumed() {
-    let server = server();
-    let (here, flushes) = Flushes::of(Client::builder(config(&server)));
+    let (server, here, flushes) = Flushes::start();
     drop(take(&here, LOCK, EX));
     let close = here.close();
     (0..5).for_each(|_| flushes.next().1.fail("disk full"));
@@ -64,8 +63,7 @@ fn close_reports_a_flush_that_keeps_failing_and_can_be_resumed() {
 
 #[test]
 fn abandon_ends_everything_at_once() {
-    let server = server();
-    let (here, flushes) = Flushes::of(Client::builder(config(&server)));
+    let (server, here, flushes) = Flushes::start();
     let guard = take(&here, LOCK, EX);
     let (waiter, notice) = (here.lock(LOCK, EX).waiting(), here.next_notice().waiting());
     let abandon = here.abandon();

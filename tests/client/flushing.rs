@@ -11,8 +11,7 @@ use crate::support::*;
 
 #[test]
 fn a_recall_waits_for_the_guard_and_then_for_the_flush() {
-    let server = server();
-    let (here, flushes) = Flushes::of(Client::builder(config(&server)));
+    let (server, here, flushes) = Flushes::start();
     let there = client(&server);
     let writer = take(&here, LOCK, EX);
     let (token, reader) = (writer.token(), there.lock(LOCK, PR).waiting());
@@ -36,8 +35,7 @@ fn a_recall_waits_for_the_guard_and_then_for_the_flush() {
 
 #[test]
 fn a_failed_or_dropped_flush_keeps_the_lock_and_is_retried() {
-    let server = server();
-    let (here, flushes) = Flushes::of(Client::builder(config(&server)));
+    let (server, here, flushes) = Flushes::start();
     let there = client(&server);
     drop(take(&here, LOCK, EX));
     let writer = there.lock(LOCK, EX).waiting();
@@ -66,8 +64,7 @@ fn a_hook_that_errs_or_panics_is_called_again() {
 
 #[test]
 fn release_reports_a_flush_that_keeps_failing_and_goes_on_trying() {
-    let server = server();
-    let (here, flushes) = Flushes::of(Client::builder(config(&server)));
+    let (server, here, flushes) = Flushes::start();
     let release = take(&here, LOCK, EX).release();
     (0..5).for_each(|_| flushes.next().1.fail("disk full"));
     let error = release.finish().unwrap_err();
@@ -79,8 +76,7 @@ fn release_reports_a_flush_that_keeps_failing_and_goes_on_trying() {
 
 #[test]
 fn deferred_flushes_overlap() {
-    let server = server();
-    let (client, flushes) = Flushes::of(Client::builder(config(&server)));
+    let (_server, client, flushes) = Flushes::start();
     let releases: Vec<_> = (0..100_u64).map(|lock| take(&client, lock, EX).release()).collect();
     let in_flight: Vec<_> = releases.iter().map(|_| flushes.next().1).collect();
     in_flight.into_iter().rev().for_each(|completion| completion.succeed());

@@ -31,8 +31,7 @@ fn many_tasks_on_one_thread_exclude_each_other() {
     const TASKS: usize = 200;
     const ROUNDS: usize = 21;
     const LOCKS: usize = 7;
-    let server = server();
-    let clients = [client(&server), client(&server)];
+    let (_server, clients) = server_and_clients::<2>();
     let counts: [Cell<usize>; LOCKS] = Default::default();
     let task = async |number: usize| {
         for lock in (number..number + ROUNDS).map(|it| it % LOCKS) {
@@ -63,8 +62,7 @@ fn a_waker_may_use_the_client_when_it_is_woken_or_dropped() {
             self.0.lock().unwrap().take();
         }
     }
-    let server = server();
-    let client = client(&server);
+    let (_server, [client]) = server_and_clients();
     let holder = take(&client, LOCK, EX);
     let mut waiter = client.lock(LOCK, EX);
     for lock in [10, 11] {

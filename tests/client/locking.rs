@@ -8,8 +8,7 @@ use crate::support::*;
 
 #[test]
 fn the_mode_table_holds_within_a_session_and_between_sessions() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     let mut locks = 10_u64..;
     for asker in [&here, &there] {
         for (held, wanted) in Mode::ALL.into_iter().flat_map(|a| Mode::ALL.map(|b| (a, b))) {
@@ -28,8 +27,7 @@ fn the_mode_table_holds_within_a_session_and_between_sessions() {
 
 #[test]
 fn a_local_reader_does_not_pass_a_waiting_writer() {
-    let server = server();
-    let client = client(&server);
+    let (_server, [client]) = server_and_clients();
     let first = take(&client, LOCK, PR);
     let writer = client.lock(LOCK, EX).waiting();
     let reader = client.lock(LOCK, PR).waiting();
@@ -42,8 +40,7 @@ fn a_local_reader_does_not_pass_a_waiting_writer() {
 
 #[test]
 fn a_timeout_removes_the_request() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     for (lock, asker) in [(LOCK, &here), (OTHER, &there)] {
         let _reader = take(&here, lock, PR);
         let writer = asker.lock(lock, EX).timeout(Duration::from_millis(20));
@@ -95,8 +92,7 @@ fn a_fresh_grant_serves_all_who_waited_for_it_despite_a_recall() {
 
 #[test]
 fn a_guard_that_blocks_nobody_stays_while_the_hold_comes_down_around_it() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     for (lock, (staying, wanted)) in (10_u64..).zip([(PR, PR), (PW, CR), (CR, PW), (NL, EX)]) {
         drop(take(&here, lock, EX));
         let guard = take(&here, lock, staying);
@@ -107,8 +103,7 @@ fn a_guard_that_blocks_nobody_stays_while_the_hold_comes_down_around_it() {
 
 #[test]
 fn a_cached_hold_crosses_between_pr_and_cw() {
-    let server = server();
-    let client = client(&server);
+    let (_server, [client]) = server_and_clients();
     let _bystander = take(&client, LOCK, CR);
     let tokens = [PR, CW, PR].map(|mode| take(&client, LOCK, mode).token());
     assert!(tokens.is_sorted_by(|a, b| a < b));
@@ -116,8 +111,7 @@ fn a_cached_hold_crosses_between_pr_and_cw() {
 
 #[test]
 fn an_upgrade_waits_for_other_readers_and_goes_ahead_of_new_requests() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     let (mut guard, local, remote) =
         (take(&here, LOCK, PR), take(&here, LOCK, PR), take(&there, LOCK, PR));
     let token = guard.token();
@@ -139,8 +133,7 @@ fn an_upgrade_waits_for_other_readers_and_goes_ahead_of_new_requests() {
 
 #[test]
 fn the_second_of_two_upgrades_is_a_deadlock() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     for (lock, rival) in [(LOCK, &here), (OTHER, &there)] {
         let (mut first, mut second) = (take(&here, lock, PR), take(rival, lock, PR));
         let upgrade = first.upgrade(EX).waiting();
@@ -154,8 +147,7 @@ fn the_second_of_two_upgrades_is_a_deadlock() {
 
 #[test]
 fn a_downgrade_lets_readers_in_here_and_elsewhere() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     let mut guard = take(&here, LOCK, EX);
     let (local, remote) = (here.lock(LOCK, PR).waiting(), there.lock(LOCK, PR).waiting());
     guard.recalled().finish();
@@ -178,8 +170,7 @@ fn conversions_and_writes_that_make_no_sense_are_errors() {
 
 #[test]
 fn the_value_block_travels_with_the_lock() {
-    let server = server();
-    let (here, there) = (client(&server), client(&server));
+    let (_server, [here, there]) = server_and_clients();
     let mut writer = take(&here, LOCK, PW);
     assert_eq!(writer.value(), None);
     writer.set_value([7; 32]).unwrap();

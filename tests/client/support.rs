@@ -42,10 +42,22 @@ pub fn client(server: &Server) -> Client {
     Client::connect(config(server)).unwrap()
 }
 
+pub fn server_and_clients<const N: usize>() -> (Server, [Client; N]) {
+    let server = server();
+    let clients = [(); N].map(|()| client(&server));
+    (server, clients)
+}
+
 /// Flushes that the test finishes by hand.
 pub struct Flushes(Receiver<(Flush, FlushCompletion)>);
 
 impl Flushes {
+    pub fn start() -> (Server, Client, Self) {
+        let server = server();
+        let (client, flushes) = Self::of(Client::builder(config(&server)));
+        (server, client, flushes)
+    }
+
     pub fn of(builder: ClientBuilder) -> (Client, Self) {
         let (sender, receiver) = channel();
         let builder = builder.on_flush_deferred(move |flush, completion| {

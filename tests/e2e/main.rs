@@ -19,3 +19,12 @@ mod shell_locks;
 mod shell_text;
 mod systemd;
 mod unix;
+
+use heirlock_harness::{Server, Shell};
+
+/// With the default flags.
+fn server_and_shells<const N: usize>() -> (Server, [Shell; N]) {
+    let server = Server::start("");
+    let shells = [(); N].map(|()| server.shell(""));
+    (server, shells)
+}

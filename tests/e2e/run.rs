@@ -13,6 +13,8 @@ use heirlock_harness::{LONG_LEASE, Outcome, Process, Server, heirlock, token, un
 use rustix::process::Signal;
 use serde_json::json;
 
+use crate::server_and_shells;
+
 /// `run` on the lock `disk`, up to the `--`.
 fn run_with_lease(server: &Server, lease: Duration, flags: &str) -> Command {
     server.command(&format!("run disk --lease {}ms {flags} --", lease.as_millis()))
@@ -71,6 +73,14 @@ fn the_status_is_what_a_shell_would_give() {
     assert_nothing_is_left(&server);
 }
 
+/// nix has no name for such a signal, and its `waitpid` would lose the status.
+#[test]
+fn a_real_time_signal_gives_128_plus_its_number() {
+    let server = Server::start("");
+    run_script(&server, "", "kill -40 $$").fails(168, "");
+    assert_nothing_is_left(&server);
+}
+
 #[test]
 fn arguments_pass_byte_for_byte() {
     let server = Server::start("");
@@ -91,8 +101,7 @@ fn the_command_inherits_no_descriptor_or_signal_mask_of_runs() {
 
 #[test]
 fn a_lock_that_is_not_got_gives_75_and_runs_nothing() {
-    let mut server = Server::start("");
-    let mut holder = server.shell("");
+    let (mut server, [mut holder]) = server_and_shells();
     holder.acquire("disk", "pr");
     for flags in ["--nowait", "--timeout 0s", "--timeout 200ms"] {
         let outcome = run_script(&server, flags, "echo ran").fails(75, "did not get lock \"disk\"");
@@ -132,8 +141,7 @@ fn signals_reach_the_command() {
 
 #[test]
 fn a_signal_ends_the_wait_unless_it_is_ignored() {
-    let server = Server::start("");
-    let mut holder = server.shell("");
+    let (server, [mut holder]) = server_and_shells();
     holder.acquire("disk", "ex");
     let mut nohup = Process::spawn(&mut after("trap '' HUP", &script(&server, "", "kill -HUP $$")));
     let mut plain = Process::spawn(&mut script(&server, "", "true"));
@@ -149,8 +157,7 @@ fn a_signal_ends_the_wait_unless_it_is_ignored() {
 
 #[test]
 fn an_unrecovered_lock_is_warned_of_until_a_command_settles_it() {
-    let server = Server::start("");
-    let mut writer = server.shell("");
+    let (server, [mut writer]) = server_and_shells();
     writer.acquire("disk", "ex");
     server.fence(&mut writer);
     for (flags, status) in [("", 0), ("--settle", 3), ("--settle", 0)] {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use heirlock::LockId;
-use heirlock_harness::{Listeners, Process, Server, assert_fits, eventually, heirlock};
+use heirlock_harness::{Listeners, Process, Server, assert_fits, heirlock, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
@@ -53,10 +53,7 @@ fn a_record_that_cannot_be_written_is_logged_and_holders_carry_on() {
     let obstacle = server.state_dir.path().join("record.new");
     fs::create_dir(&obstacle).unwrap();
     changer.send("backup 9");
-    eventually(|| {
-        let status = server.rows("status");
-        status[0]["record_error"].is_string().then_some(()).ok_or(status.to_string())
-    });
+    wait_until("the error", || server.rows("status")[0]["record_error"].is_string());
     holder.acquire("disk", "ex");
 
     fs::remove_dir(obstacle).unwrap();
@@ -129,12 +126,7 @@ fn an_rdma_listener_asks_for_insecure_and_for_a_build_that_has_it() {
     let attempt = |flags| Server::attempt(listeners, state_dir.path(), flags);
     attempt("--rdma-listen 127.0.0.1:0").fails(2, "--insecure");
     if cfg!(not(feature = "etcd")) {
-        Server::attempt(
-            Listeners::fresh(),
-            TempDir::new().unwrap().path(),
-            "--etcd http://127.0.0.1:1",
-        )
-        .fails(1, "--features etcd");
+        attempt("--etcd http://127.0.0.1:1").fails(1, "--features etcd");
     }
     if cfg!(not(feature = "rdma")) {
         attempt("--rdma-listen 127.0.0.1:0 --insecure").fails(1, "--features rdma");

@@ -3,6 +3,8 @@
 use heirlock_harness::{Server, assert_fits, token};
 use serde_json::json;
 
+use crate::server_and_shells;
+
 #[test]
 fn a_piped_script_runs_in_order_and_closes() {
     let server = Server::start("");
@@ -27,8 +29,7 @@ fn a_piped_script_runs_in_order_and_closes() {
 
 #[test]
 fn a_queued_request_leaves_the_prompt_free() {
-    let server = Server::start("");
-    let (mut holder, mut waiter) = (server.shell(""), server.shell(""));
+    let (_server, [mut holder, mut waiter]) = server_and_shells();
     holder.acquire("disk", "ex");
     waiter.send("acquire disk pr").acquire("other", "ex");
     holder.expect_recall("disk", "pr");
@@ -38,16 +39,14 @@ fn a_queued_request_leaves_the_prompt_free() {
 
 #[test]
 fn a_mode_that_is_covered_prints_the_grant_of_the_hold() {
-    let server = Server::start("");
-    let mut shell = server.shell("");
+    let (_server, [mut shell]) = server_and_shells();
     let grant = shell.acquire("disk", "ex");
     shell.send("acquire disk pr").expect(grant);
 }
 
 #[test]
 fn a_request_can_decline_to_wait() {
-    let server = Server::start("");
-    let (mut holder, mut shell) = (server.shell(""), server.shell(""));
+    let (server, [mut holder, mut shell]) = server_and_shells();
     holder.acquire("disk", "ex");
     shell.send("acquire disk ex nowait").expect_refusal("disk", "would-block");
     holder.expect_recall("disk", "ex");
@@ -61,8 +60,7 @@ fn a_request_can_decline_to_wait() {
 
 #[test]
 fn the_second_of_two_upgrades_is_a_deadlock() {
-    let server = Server::start("");
-    let (mut first, mut second) = (server.shell(""), server.shell(""));
+    let (_server, [mut first, mut second]) = server_and_shells();
     first.acquire("disk", "pr");
     second.acquire("disk", "pr");
     first.send("acquire disk ex");
@@ -82,8 +80,7 @@ fn a_full_server_refuses_with_limit() {
 
 #[test]
 fn the_value_block_passes_from_writer_to_reader() {
-    let server = Server::start("");
-    let (mut writer, mut reader) = (server.shell(""), server.shell(""));
+    let (_server, [mut writer, mut reader]) = server_and_shells();
     reader.acquire("disk", "nl");
     writer.send("acquire disk ex value").expect(json!({"event": "granted", "value": null}));
     writer.send("downgrade disk pw value=01").expect(json!({"event": "downgraded"}));
@@ -94,8 +91,7 @@ fn the_value_block_passes_from_writer_to_reader() {
 
 #[test]
 fn a_command_that_makes_no_sense_now_is_an_error_and_no_more() {
-    let server = Server::start("");
-    let (mut holder, mut shell) = (server.shell(""), server.shell(""));
+    let (_server, [mut holder, mut shell]) = server_and_shells();
     holder.acquire("busy", "ex");
     shell.send("acquire busy ex").acquire("mine", "pr");
     for (line, cause) in [

@@ -1,14 +1,10 @@
-//! `heirlock migrate`
-
 use heirlock_harness::{Etcd, Outcome, Process, Server, heirlock, token};
 use rustix::process::Signal;
 use serde_json::json;
 
 fn migrate(server: &Server, etcd: &Etcd, flags: &str) -> Outcome {
-    Process::run(
-        heirlock(&format!("migrate --etcd {} {flags} --state-dir", etcd.url))
-            .arg(server.state_dir.path()),
-    )
+    let words = format!("migrate --etcd {} {flags} --state-dir", etcd.url);
+    Process::run(heirlock(&words).arg(server.state_dir.path()))
 }
 
 #[test]

@@ -40,10 +40,8 @@ async fn the_largest_record_fits_etcds_default_limits() {
         lost: true,
         fragile: false,
     };
-    let (sessions, recoveries) = (
-        ids.clone().take(SESSIONS_MAX).map(session).collect(),
-        ids.skip(SESSIONS_MAX).map(recovery).collect(),
-    );
+    let sessions = ids.clone().take(SESSIONS_MAX).map(session).collect();
+    let recoveries = ids.skip(SESSIONS_MAX).map(recovery).collect();
     let (token_limit, next_session) = (0, RECORD_ENTRIES_MAX as u64 + 1);
     let mut record =
         Record { cluster: 1, epoch: 2, token_limit, next_session, sessions, recoveries };
@@ -95,10 +93,8 @@ fn a_damaged_record_stops_the_start_and_is_left_untouched() {
     etcd.control("put /heirlock/record/07 nonsense").succeeds();
     Server::attempt(Listeners::fresh(), directory.path(), &format!("--etcd {}", etcd.url))
         .fails(1, "left untouched");
-    assert_eq!(
-        etcd.control("get --prefix /heirlock/record/").lines,
-        ["/heirlock/record/07", "nonsense"]
-    );
+    let left = etcd.control("get --prefix /heirlock/record/").lines;
+    assert_eq!(left, ["/heirlock/record/07", "nonsense"]);
 }
 
 #[test]

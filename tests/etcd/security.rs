@@ -8,15 +8,9 @@ use heirlock_harness::{Etcd, Listeners, Process, Server, command, own_host};
 fn tls_works_with_a_client_certificate_and_fails_without() {
     let (directory, host) = (tempfile::tempdir().unwrap(), own_host());
     let at = directory.path().display();
-    for (name, rest) in [
-        ("ca", String::new()),
-        (
-            "leaf",
-            format!(
-                "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{host}"
-            ),
-        ),
-    ] {
+    let leaf = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE";
+    let leaf = format!("{leaf} -addext subjectAltName=IP:{host}");
+    for (name, rest) in [("ca", ""), ("leaf", &leaf)] {
         let words = format!(
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {rest}"
         );
@@ -25,17 +19,11 @@ fn tls_works_with_a_client_certificate_and_fails_without() {
     let flags = format!(
         "--cert-file {at}/leaf.pem --key-file {at}/leaf.key --trusted-ca-file {at}/ca.pem --client-cert-auth"
     );
-    let etcd = Etcd::start_with(
-        "https",
-        host,
-        &flags,
-        &format!("--cacert {at}/ca.pem --cert {at}/leaf.pem --key {at}/leaf.key"),
-    );
+    let client = format!("--cacert {at}/ca.pem --cert {at}/leaf.pem --key {at}/leaf.key");
+    let etcd = Etcd::start_with("https", host, &flags, &client);
 
-    let (trust, identity) = (
-        format!("--etcd-cacert {at}/ca.pem"),
-        format!("--etcd-cert {at}/leaf.pem --etcd-key {at}/leaf.key"),
-    );
+    let trust = format!("--etcd-cacert {at}/ca.pem");
+    let identity = format!("--etcd-cert {at}/leaf.pem --etcd-key {at}/leaf.key");
     for half in [&trust, &identity] {
         etcd.server(half).run("status").fails(1, "cannot use etcd");
     }

@@ -53,14 +53,10 @@ fn listening_beyond_loopback_takes_a_key_or_insecure() {
     let (key, scratch) = (ring.flag("cluster"), ring.path("scratch").display().to_string());
     // Nothing may be dialled, so the node waits for a store on a port that nobody can have.
     let node = "cache-node --node 1 --store 127.0.0.1:0";
+    let serve = format!("serve --state-dir {scratch}.state");
     for (words, key_will_do) in [
-        (format!("serve --state-dir {scratch}.state --listen 0.0.0.0:0"), true),
-        (
-            format!(
-                "serve --state-dir {scratch}.state --listen 127.0.0.1:0 --metrics-listen 0.0.0.0:0"
-            ),
-            true,
-        ),
+        (format!("{serve} --listen 0.0.0.0:0"), true),
+        (format!("{serve} --listen 127.0.0.1:0 --metrics-listen 0.0.0.0:0"), true),
         (format!("store --file {scratch} --size 1M --listen 0.0.0.0:0"), true),
         (format!("{node} --nbd-listen 127.0.0.1:0 --mirror-listen 0.0.0.0:0"), true),
         (format!("{node} --nbd-listen 0.0.0.0:0"), false),

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::process::Command;
 
 use heirlock::internals::model::limits::{HTTP_REQUEST_BYTES_MAX, SCRAPERS_MAX};
-use heirlock_harness::{Process, Server, eventually};
+use heirlock_harness::{Process, Server, eventually, wait_until};
 use rustix::process::Signal;
 
 const FLAG: &str = "--metrics-listen 127.0.0.1:0";
@@ -47,10 +47,8 @@ impl Endpoint {
 }
 
 fn promtool(words: &str) -> Command {
-    let mut command = Command::new("promtool");
-    command
-        .args(words.split(' '))
-        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/packaging"));
+    let mut command = heirlock_harness::command("promtool", words);
+    command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/packaging"));
     command
 }
 
@@ -125,11 +123,7 @@ fn it_is_healthy_but_not_ready_in_grace() {
     assert_eq!(endpoint.get("/readyz"), (503, "in grace\n".into()));
     assert_eq!(["/healthz", "/activez?why"].map(|path| endpoint.get(path).0), [200; 2]);
     holder.process.signal(Signal::CONT);
-    eventually(|| {
-        Some(endpoint.get("/readyz"))
-            .filter(|it| *it == (200, "ready\n".into()))
-            .ok_or("not ready".into())
-    });
+    wait_until("readiness", || endpoint.get("/readyz") == (200, "ready\n".into()));
 }
 
 #[test]

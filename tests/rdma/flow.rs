@@ -97,12 +97,8 @@ fn hundreds_of_connects_and_disconnects_leak_nothing() {
         }
     };
     // The libraries keep what they open at first use.
-    drop(
-        heirlock::server::Server::start(
-            heirlock::server::ServerConfig::new().rdma_listen("0.0.0.0:0").insecure(true),
-        )
-        .unwrap(),
-    );
+    let config = heirlock::server::ServerConfig::new().rdma_listen("0.0.0.0:0").insecure(true);
+    drop(heirlock::server::Server::start(config).unwrap());
     let count = || (rig::resources(server.process.id()), rig::resources(std::process::id()).1);
     let before = count();
     // Three connections each.

@@ -66,11 +66,8 @@ fn a_killed_peer_and_a_stopped_one_fail_and_leave_nothing_behind() {
 fn a_partition_ends_in_jeopardy_then_in_loss_or_in_resuming() {
     rig::cable("up");
     let far = (rig::variable("SOFT_ROCE_FAR").parse::<std::net::IpAddr>().unwrap(), 0).into();
-    let mut server = Server::start_with(
-        &Binary::built(),
-        Listeners { rdma: Some(far), ..Listeners::fresh() },
-        "",
-    );
+    let listeners = Listeners { rdma: Some(far), ..Listeners::fresh() };
+    let mut server = Server::start_with(&Binary::built(), listeners, "");
     let mut rival = rig::tcp_shell(&mut server, "");
     let (mut hasty, mut patient) = (server.shell_with_lease(short_lease(), ""), server.shell(""));
     hasty.acquire("a", "ex");

@@ -61,11 +61,13 @@ struct Family {
     guardian: Descendant,
     /// The command comes first.
     members: [Descendant; 4],
+    server: Server,
 }
 
 impl Family {
-    fn start(server: &Server, lease: Duration) -> Self {
-        Self::of(Process::spawn(&mut Self::command(server, lease)))
+    fn start(lease: Duration) -> Self {
+        let server = Server::start("");
+        Self::of(Process::spawn(&mut Self::command(&server, lease)), server)
     }
 
     fn command(server: &Server, lease: Duration) -> Command {
@@ -74,10 +76,10 @@ impl Family {
         command
     }
 
-    fn of(mut run: Process) -> Self {
+    fn of(mut run: Process, server: Server) -> Self {
         let guardian = Descendant::announced_by(&mut run);
         let members = [(); 4].map(|()| Descendant::announced_by(&mut run));
-        Self { run, guardian, members }
+        Self { run, guardian, members, server }
     }
 
     fn signal_job(&self, signal: Signal) {
@@ -85,8 +87,8 @@ impl Family {
     }
 
     #[track_caller]
-    fn assert_dead_at_next_grant(&self, server: &Server, unrecovered: bool) {
-        let grant = server.shell("").acquire("disk", "ex");
+    fn assert_dead_at_next_grant(&self, unrecovered: bool) {
+        let grant = self.server.shell("").acquire("disk", "ex");
         assert_eq!(self.members.each_ref().map(Descendant::is_dead), [true; 4]);
         assert_fits(&grant, json!({"unrecovered": unrecovered}));
     }
@@ -94,10 +96,9 @@ impl Family {
 
 #[test]
 fn leftovers_are_gone_before_the_release() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, LONG_LEASE);
+    let mut family = Family::start(LONG_LEASE);
     family.run.write("\n");
-    family.assert_dead_at_next_grant(&server, false);
+    family.assert_dead_at_next_grant(false);
     family.run.wait().succeeds();
     assert!(family.guardian.is_dead());
 }
@@ -114,64 +115,59 @@ fn leftovers_get_the_chance_to_clean_up() {
 
 #[test]
 fn a_killed_run_takes_the_tree_with_it_and_leaves_a_mark() {
-    let server = Server::start("");
-    let family = Family::start(&server, short_lease());
+    let family = Family::start(short_lease());
     family.run.signal(Signal::KILL);
-    family.assert_dead_at_next_grant(&server, true);
+    family.assert_dead_at_next_grant(true);
     family.guardian.await_death();
 }
 
 #[test]
 fn killing_the_whole_job_spares_no_daemon() {
-    let server = Server::start("");
-    let family = Family::start(&server, short_lease());
+    let family = Family::start(short_lease());
     family.signal_job(Signal::KILL);
-    family.assert_dead_at_next_grant(&server, true);
+    family.assert_dead_at_next_grant(true);
 }
 
 #[test]
 fn a_stopped_run_loses_the_tree_before_the_lock() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, short_lease());
+    let mut family = Family::start(short_lease());
     family.run.signal(Signal::STOP);
-    family.assert_dead_at_next_grant(&server, true);
+    family.assert_dead_at_next_grant(true);
     family.run.end_with(Signal::CONT).fails(137, "lease was running out");
 }
 
 #[test]
 fn stopping_the_whole_job_spares_no_daemon() {
-    let server = Server::start("");
-    let family = Family::start(&server, short_lease());
+    let family = Family::start(short_lease());
     family.signal_job(Signal::STOP);
-    family.assert_dead_at_next_grant(&server, true);
+    family.assert_dead_at_next_grant(true);
 }
 
 #[test]
 fn a_silent_server_gets_the_tree_killed() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, short_lease());
-    server.process.signal(Signal::STOP);
+    let mut family = Family::start(short_lease());
+    family.server.process.signal(Signal::STOP);
     family.run.wait().fails(137, "lease was running out");
-    server.process.signal(Signal::CONT);
-    family.assert_dead_at_next_grant(&server, true);
+    family.server.process.signal(Signal::CONT);
+    family.assert_dead_at_next_grant(true);
 }
 
 #[test]
 fn an_evicted_run_kills_the_tree_in_time() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, short_lease());
-    server.run(&format!("evict {}", server.rows("nodes")[0]["node"])).succeeds();
-    family.assert_dead_at_next_grant(&server, true);
+    let mut family = Family::start(short_lease());
+    let node = &family.server.rows("nodes")[0]["node"];
+    family.server.run(&format!("evict {node}")).succeeds();
+    family.assert_dead_at_next_grant(true);
     family.run.wait().fails(137, "killed the command");
 }
 
 #[test]
 fn a_lost_session_gets_the_tree_killed() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, LONG_LEASE);
-    server.run(&format!("evict {} --fenced", server.rows("nodes")[0]["node"])).succeeds();
+    let mut family = Family::start(LONG_LEASE);
+    let node = &family.server.rows("nodes")[0]["node"];
+    family.server.run(&format!("evict {node} --fenced")).succeeds();
     family.run.wait().fails(137, "session is lost");
-    family.assert_dead_at_next_grant(&server, true);
+    family.assert_dead_at_next_grant(true);
 }
 
 #[test]
@@ -180,9 +176,9 @@ fn run_stands_in_for_a_killed_guardian_and_spares_its_own_older_children() {
     let prelude = "sleep 600 >/dev/null & echo $!";
     let mut run = Process::spawn(&mut after(prelude, &Family::command(&server, LONG_LEASE)));
     let bystander = Descendant::announced_by(&mut run);
-    let mut family = Family::of(run);
+    let mut family = Family::of(run, server);
     family.guardian.signal(Signal::KILL);
-    family.assert_dead_at_next_grant(&server, true);
+    family.assert_dead_at_next_grant(true);
     family.run.wait().fails(137, "lease-guardian");
     assert!(!bystander.is_dead());
 }
@@ -205,17 +201,15 @@ fn suspending_run_alone_suspends_the_command_until_run_is_continued() {
 
 #[test]
 fn a_stopped_guardian_is_woken() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, LONG_LEASE);
+    let mut family = Family::start(LONG_LEASE);
     family.guardian.signal(Signal::STOP);
     family.run.finish().succeeds();
-    family.assert_dead_at_next_grant(&server, false);
+    family.assert_dead_at_next_grant(false);
 }
 
 #[test]
 fn the_command_itself_dies_even_if_neither_can_act() {
-    let server = Server::start("");
-    let family = Family::start(&server, LONG_LEASE);
+    let family = Family::start(LONG_LEASE);
     family.run.signal(Signal::STOP);
     family.guardian.signal(Signal::KILL);
     family.members[0].await_death();
@@ -223,11 +217,10 @@ fn the_command_itself_dies_even_if_neither_can_act() {
 
 #[test]
 fn a_command_outlasts_many_leases() {
-    let server = Server::start("");
-    let mut family = Family::start(&server, short_lease());
+    let mut family = Family::start(short_lease());
     for _ in 0..2 {
-        server.shell_with_lease(short_lease(), "").kill();
-        server.await_status(json!({"sessions": 1}));
+        family.server.shell_with_lease(short_lease(), "").kill();
+        family.server.await_status(json!({"sessions": 1}));
     }
     family.run.finish().succeeds();
 }

@@ -17,8 +17,8 @@ const CTRL_Z: &str = "\x1a";
 const PARROT: &str = "sed -u s/^/heard-/";
 
 /// In it, `locked` is `run` up to the `--`.
-fn bash(server: &Server, lease: Duration) -> Terminal {
-    let mut command = Command::new("env");
+fn bash(lease: Duration) -> (Server, Terminal) {
+    let (server, mut command) = (Server::start(""), Command::new("env"));
     command.args(["-i", "HISTFILE=", &format!("PS1={PROMPT}")]);
     command.arg(format!("PATH={}", env::var("PATH").unwrap()));
     command.arg(format!("HEIRLOCK_SERVER={}", server.url));
@@ -28,7 +28,7 @@ fn bash(server: &Server, lease: Duration) -> Terminal {
     terminal.expect(PROMPT);
     terminal.press(&format!("alias locked='\"$BINARY\" run disk --lease {lease}ms --'\n"));
     terminal.expect(PROMPT);
-    terminal
+    (server, terminal)
 }
 
 #[track_caller]
@@ -45,8 +45,7 @@ fn talk_to_parrot(terminal: &mut Terminal) {
 
 #[test]
 fn the_command_reads_the_terminal_and_can_be_suspended() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, LONG_LEASE);
+    let (server, mut terminal) = bash(LONG_LEASE);
     talk_to_parrot(terminal.press(&format!("locked {PARROT} | cat\n")));
     terminal.press(CTRL_Z).expect("Stopped");
     terminal.expect(PROMPT);
@@ -57,8 +56,7 @@ fn the_command_reads_the_terminal_and_can_be_suspended() {
 
 #[test]
 fn a_background_job_stops_when_it_reads() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, LONG_LEASE);
+    let (_server, mut terminal) = bash(LONG_LEASE);
     terminal.press(&format!("set -b; locked {PARROT} &\n")).expect("Stopped");
     talk_to_parrot(terminal.press("fg\n"));
     expect_status(terminal.press(CTRL_D), 0);
@@ -66,8 +64,7 @@ fn a_background_job_stops_when_it_reads() {
 
 #[test]
 fn ctrl_c_ends_the_command_and_the_script_around_it() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, LONG_LEASE);
+    let (server, mut terminal) = bash(LONG_LEASE);
     let script = format!("\"$BINARY\" run disk --lease 60s -- {PARROT}; exit 1");
     talk_to_parrot(terminal.press(&format!("bash -c '{script}'\n")));
     expect_status(terminal.press(CTRL_C), 130);
@@ -76,8 +73,7 @@ fn ctrl_c_ends_the_command_and_the_script_around_it() {
 
 #[test]
 fn ctrl_c_arrives_once() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, LONG_LEASE);
+    let (_server, mut terminal) = bash(LONG_LEASE);
     // With `run` stopped, a second SIGINT could not merge with the first. It would come before
     // the SIGWINCH, which takes the same way. The outer shell hides the stop from job control.
     let script = r#"n=0; run=$(cut -d" " -f4 /proc/$PPID/stat); sleep 600 & :
@@ -91,8 +87,7 @@ fn ctrl_c_arrives_once() {
 
 #[test]
 fn a_job_that_stays_suspended_loses_its_command() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, short_lease());
+    let (server, mut terminal) = bash(short_lease());
     talk_to_parrot(terminal.press(&format!("locked {PARROT}\n")));
     terminal.press(CTRL_Z).expect("resume within");
     terminal.expect(PROMPT);
@@ -103,8 +98,7 @@ fn a_job_that_stays_suspended_loses_its_command() {
 
 #[test]
 fn a_suspended_waiter_leaves_the_queue_and_comes_back() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, LONG_LEASE);
+    let (server, mut terminal) = bash(LONG_LEASE);
     let mut holder = server.shell("");
     holder.acquire("disk", "ex");
     terminal.press(&format!("locked {PARROT}\n"));
@@ -118,8 +112,7 @@ fn a_suspended_waiter_leaves_the_queue_and_comes_back() {
 
 #[test]
 fn a_hangup_ends_the_command_and_releases_the_lock() {
-    let server = Server::start("");
-    let mut terminal = bash(&server, LONG_LEASE);
+    let (server, mut terminal) = bash(LONG_LEASE);
     talk_to_parrot(terminal.press(&format!("locked {PARROT}\n")));
     drop(terminal);
     assert_nothing_is_left(&server);

@@ -102,12 +102,10 @@ impl Lockspace {
                 return self.act(lock, session, action);
             }
             (Action::Ask { mode, nowait }, held) => {
-                let kind = if held.is_some() {
-                    CONVERT
-                } else if mode == Mode::Null {
-                    EXPEDITE
-                } else {
-                    0
+                let kind = match (held, mode) {
+                    (Some(_), _) => CONVERT,
+                    (None, Mode::Null) => EXPEDITE,
+                    (None, _) => 0,
                 };
                 // The kernel takes no other flag with EXPEDITE, which never queues anyway.
                 let queue = if nowait && kind != EXPEDITE { NOQUEUE } else { 0 };

@@ -18,15 +18,10 @@ const STEPS: usize = 100;
 #[derive(Clone, Copy, Debug)]
 enum Action {
     /// A new request, an upgrade, or a change between PR and CW.
-    Ask {
-        mode: Mode,
-        nowait: bool,
-    },
+    Ask { mode: Mode, nowait: bool },
     /// To this mode, or a release.
-    Lower {
-        keep: Option<Mode>,
-        value: Option<Value>,
-    },
+    Lower { keep: Option<Mode>, value: Option<Value> },
+    /// Of the request that waits.
     Cancel,
 }
 
