@@ -71,11 +71,14 @@ groups:
         annotations:
           summary: "Requests or connections are being refused because of a limit."
       - alert: HeirlockNearLimit
-        expr: heirlock_locks / heirlock_locks_limit > 0.8 or heirlock_sessions / heirlock_sessions_limit > 0.8
+        expr: >-
+          heirlock_locks / heirlock_locks_limit > 0.8
+          or heirlock_memory_bytes / heirlock_memory_limit_bytes > 0.8
+          or heirlock_sessions / heirlock_sessions_limit > 0.8
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "Locks or sessions are at {{ $value | humanizePercentage }} of their limit."
+          summary: "Locks, their memory or sessions are at {{ $value | humanizePercentage }} of their limit."
       - alert: HeirlockShardSaturated
         expr: rate(heirlock_shard_busy_seconds_total[5m]) > 0.8
         for: 10m

@@ -118,6 +118,8 @@ pub struct Progress {
     pub restating: bool,
     /// Rises as it restates more than ever before, and when it finishes.
     pub restated: u64,
+    /// The shard has yet to read some of what it has sent.
+    pub is_unread: bool,
 }
 
 /// What a shard has in its table.

@@ -60,7 +60,8 @@ impl Session {
         watch.restating = progress.restating;
         let patience = self.entry.lease.max(RESTATING_PATIENCE_MIN);
         let restated = watch.restated.as_mut().filter(|_| progress.restating);
-        if restated.is_some_and(|last| standstill(last, progress.restated, now) > patience) {
+        let stood_still = restated.map(|last| standstill(last, progress.restated, now));
+        if stood_still.is_some_and(|it| it > patience) && !progress.is_unread {
             return self.evict(Cause::RestatingStalled);
         }
         if !progress.owes_recall {
@@ -69,7 +70,9 @@ impl Session {
         }
         let last = watch.owing.get_or_insert((progress.releases, now));
         let unanswered = standstill(last, progress.releases, now);
-        if self.entry.recall_timeout.is_some_and(|timeout| unanswered > timeout) {
+        if self.entry.recall_timeout.is_some_and(|timeout| unanswered > timeout)
+            && !progress.is_unread
+        {
             self.evict(Cause::RecallUnanswered);
         }
     }
@@ -101,6 +104,7 @@ impl Roster {
                 total.releases += answer.releases;
                 total.restating |= answer.restating;
                 total.restated += answer.restated;
+                total.is_unread |= answer.is_unread;
             };
             survey.totals.entry(answer.session).and_modify(add).or_insert(answer);
         }

@@ -95,6 +95,8 @@ impl Shard {
             shard: self.config.index,
             locks: load.locks,
             locks_max: self.config.quota.locks,
+            bytes: self.locks.bytes(),
+            bytes_max: Some(self.config.quota.bytes),
             waiters: load.waiters,
             marks: load.marks,
             requests: activity.requests,

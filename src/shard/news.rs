@@ -44,7 +44,7 @@ impl Shard {
                 }
                 self.tokens.extend_to(limit);
             }
-            News::Survey(sessions) => self.report_progress(sessions),
+            News::Survey(sessions) => self.report_progress(sessions, out),
             News::Sync(number) => self.reports.sync_after(number, self.sweep.horizon()),
         }
     }

@@ -46,15 +46,9 @@ impl Quota {
 }
 
 impl Shard {
-    /// The memory of its locks, holds and requests.
-    #[inline]
-    pub(super) fn bytes(&self) -> usize {
-        self.locks.bytes()
-    }
-
     #[inline]
     fn has_memory(&self) -> bool {
-        self.bytes() < self.config.quota.bytes
+        self.locks.bytes() < self.config.quota.bytes
     }
 
     /// Without a bound on these, every session could share every lock.

@@ -7,6 +7,7 @@ use super::members::{Member, Slot, Standing};
 use super::sweep::Pass;
 use crate::model::SessionId;
 use crate::roster::mail::{FreezeReport, MarkSummary, Progress, Report};
+use crate::transport::Outbox;
 
 #[derive(Default)]
 pub struct Reports {
@@ -43,12 +44,12 @@ impl Shard {
         self.reports.ready.pop_front()
     }
 
-    pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>) {
-        let progress = sessions.into_iter().map(|it| self.progress(it)).collect();
+    pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>, out: &Outbox) {
+        let progress = sessions.into_iter().map(|it| self.progress(it, out)).collect();
         self.reports.push(Report::Surveyed(progress));
     }
 
-    fn progress(&mut self, session: SessionId) -> Progress {
+    fn progress(&mut self, session: SessionId, out: &Outbox) -> Progress {
         let slot = self.slot(session);
         let member = &mut self.members[slot];
         if !member.known {
@@ -61,11 +62,11 @@ impl Shard {
             releases: member.releases,
             restating: !member.known,
             restated: member.restated_most as u64 + u64::from(member.known),
+            is_unread: member.peer.is_some_and(|peer| out.is_behind(peer)),
         }
     }
 
-    /// The marks go first, so that the answer to a
-    /// `Sync` finds the roster up to date.
+    /// The marks go first, so that the answer to a `Sync` finds the roster up to date.
     #[inline]
     pub(super) fn report(&mut self) {
         if let Some(next) = self.tokens.poll_low() {

@@ -20,6 +20,7 @@ struct Pending {
     bytes: Vec<u8>,
     listed: bool,
     closing: bool,
+    behind: bool,
 }
 
 /// What an endpoint wants sent. It gathers for a whole turn, so each connection gets one send.
@@ -59,6 +60,19 @@ impl Outbox {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.touched.is_empty()
+    }
+
+    /// Whether the peer may have sent something that this thread has not got round to. Its silence
+    /// then says nothing about it.
+    pub fn is_behind(&self, peer: PeerId) -> bool {
+        self.peers[peer.0].behind
+    }
+
+    /// For transports. It must be up to date whenever the doorbell is reported. A peer that is not
+    /// read because it does not read has only itself to blame.
+    #[inline]
+    pub fn set_behind(&mut self, peer: PeerId, behind: bool) {
+        self.peers[peer.0].behind = behind;
     }
 
     /// For transports: starts afresh with this peer number.

@@ -162,6 +162,7 @@ impl Transport for Epoll {
             connection.queued = false;
             // It may have become writable, so `send` is to look at it either way.
             out.to(peer);
+            out.set_behind(peer, false);
             if !connection.readable
                 || out.is_closing(peer)
                 || connection.sending.is_backed_up(peer, out)
@@ -172,10 +173,17 @@ impl Transport for Epoll {
                 Ok((count @ 1.., _)) => {
                     connection.readable = count == READ_BYTES || connection.ending;
                     budget = budget.saturating_sub(count);
+                    out.set_behind(peer, connection.readable);
                     endpoint.handle_bytes(peer, &self.scratch[..count], out);
                 }
                 Err(Errno::AGAIN) => connection.readable = false,
                 Ok((0, _)) | Err(_) => self.lose(key, endpoint, out),
+            }
+        }
+        // The doorbell does not wait its turn.
+        for &key in self.ready.iter().filter(|_| self.rung) {
+            if self.connections.get(key).is_some_and(|connection| connection.readable) {
+                out.set_behind(Lane::Socket.peer(key), true);
             }
         }
         std::mem::take(&mut self.rung)
@@ -190,7 +198,9 @@ impl Transport for Epoll {
                 || connection.watch_room(key, self.poll.registry()).is_err();
             if failed || out.is_closing(peer) || connection.sending.is_overflowing(peer, out) {
                 self.lose(key, endpoint, out);
-            } else if connection.readable && !connection.sending.is_backed_up(peer, out) {
+            } else if connection.sending.is_backed_up(peer, out) {
+                out.set_behind(peer, false);
+            } else if connection.readable {
                 connection.enqueue(key, &mut self.ready);
             }
         }

@@ -152,6 +152,19 @@ fn more_senders_than_buffers_are_all_heard(mut rig: Rig<impl Transport>) {
     }
 }
 
+fn at_the_doorbell_each_sender_has_been_heard_or_is_known_to_be_behind(
+    mut rig: Rig<impl Transport>,
+) {
+    let mut clients: Vec<_> = (0..400).map(|_| rig.connect()).collect();
+    clients.iter_mut().for_each(|(client, _)| client.write_all(b"x").unwrap());
+    let behind = |rig: &Rig<_>| clients.iter().filter(|it| rig.out.is_behind(it.1)).count();
+    rig.doorbell.ring();
+    while !rig.turn(None) {}
+    assert!(rig.echo.received + behind(&rig) >= 400);
+    rig.turn_until(|echo| echo.received == 400);
+    assert_eq!(behind(&rig), 0);
+}
+
 macro_rules! on_each {
     ($($test:ident),*) => {
         on_each!(tcp_on_uring, tcp, Uring: $($test),*);
@@ -172,5 +185,6 @@ on_each!(
     an_end_that_comes_with_the_last_bytes_is_seen,
     it_stops_with_input_unread,
     a_peer_that_does_not_read_is_paused_and_loses_nothing,
-    more_senders_than_buffers_are_all_heard
+    more_senders_than_buffers_are_all_heard,
+    at_the_doorbell_each_sender_has_been_heard_or_is_known_to_be_behind
 );

@@ -126,6 +126,11 @@ pub struct ShardRow {
     pub locks: usize,
     /// Locks at which it refuses new ones.
     pub locks_max: usize,
+    /// The memory of locks, holds and requests, and how much of it makes it refuse more.
+    #[serde(default)]
+    pub bytes: usize,
+    #[serde(default)]
+    pub bytes_max: Option<usize>,
     /// Requests and claims that wait.
     pub waiters: usize,
     pub marks: usize,

@@ -16,7 +16,9 @@ use rustix::net::{SendFlags, Shutdown};
 use slab::Slab;
 
 use super::sending::Sending;
-use super::{Endpoint, Lane, Outbox, PeerId, TURN_BYTES, TURN_READS, TURN_SENDS, Transport};
+use super::{
+    Endpoint, Lane, Outbox, PeerId, READ_BYTES, TURN_BYTES, TURN_READS, TURN_SENDS, Transport,
+};
 use crate::doorbell::Doorbell;
 use buffers::Buffers;
 
@@ -120,7 +122,11 @@ impl Uring {
             connection.send_in_flight = true;
         }
         // A multishot receive would go on reading from a peer that never reads its replies.
-        let entry = match (connection.receive, connection.sending.is_backed_up(peer, out)) {
+        let is_backed_up = connection.sending.is_backed_up(peer, out);
+        if is_backed_up {
+            out.set_behind(peer, false);
+        }
+        let entry = match (connection.receive, is_backed_up) {
             (Receive::Off, false) => {
                 connection.receive = Receive::Armed;
                 opcode::RecvMulti::new(socket, buffers::GROUP).build().user_data(tag(key, RECEIVE))
@@ -162,6 +168,8 @@ impl Uring {
         }
         // Whatever has happened, `tend` decides what comes next.
         out.to(peer);
+        // Any other input that came before a ring of the doorbell also completes before it.
+        out.set_behind(peer, count == READ_BYTES || result == -libc::ENOBUFS);
         if let Some(buffer) = cqueue::buffer_select(flags) {
             let heard = count > 0 && !connection.dead && !out.is_closing(peer);
             let read = |bytes: &[u8]| _ = heard.then(|| endpoint.handle_bytes(peer, bytes, out));

@@ -9,7 +9,7 @@ use heirlock::internals::dispatch::{
 use heirlock::internals::model::Time;
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
-use heirlock::internals::shard::{Quota, RecoveryScope, ShardConfig};
+use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::{
     Hello, Message, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
@@ -24,6 +24,7 @@ pub struct Setup {
     pub shards: usize,
     pub scope: RecoveryScope,
     pub locks_max: usize,
+    pub bytes_max: usize,
     pub tokens_ahead: u64,
     pub full_period: bool,
 }
@@ -31,7 +32,14 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         let scope = RecoveryScope::Held;
-        Self { shards: 1, scope, locks_max: 1 << 20, tokens_ahead: 1 << 20, full_period: false }
+        Self {
+            shards: 1,
+            scope,
+            locks_max: 1 << 20,
+            bytes_max: usize::MAX,
+            tokens_ahead: 1 << 20,
+            full_period: false,
+        }
     }
 }
 
@@ -70,8 +78,8 @@ impl Rig {
     }
 
     fn start(setup: Setup, record: Record) -> Self {
-        let Setup { shards, scope, locks_max, tokens_ahead, full_period } = setup;
-        let quota = Quota { locks: locks_max, ..Quota::default() };
+        let Setup { shards, scope, locks_max, bytes_max, tokens_ahead, full_period } = setup;
+        let quota = Quota { locks: locks_max, bytes: bytes_max, ..Quota::default() };
         let recovery_period = Some(Duration::from_millis(300));
         let config = RosterConfig { shards, recovery_period, full_period, tokens_ahead, io: "" };
         let start = Start::new(config, record, 0).unwrap();
@@ -153,6 +161,15 @@ impl Rig {
 
     pub fn is_closed(&self, line: Line) -> bool {
         self.wires[line.0].is_closed
+    }
+
+    /// As a transport does when it has not got round to a connection's input.
+    pub fn set_behind(&mut self, line: Line, behind: bool) {
+        self.out.set_behind(line, behind);
+    }
+
+    pub fn shard(&self, index: usize) -> &Shard {
+        self.shards[index].shard()
     }
 
     pub fn hang_up(&mut self, line: Line) {

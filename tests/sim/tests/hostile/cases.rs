@@ -119,6 +119,36 @@ fn a_stalled_shard_does_not_use_up_a_recall_timeout() {
     assert_eq!(heartbeat_after(20, false), [ControlReply::NotRenewed]);
 }
 
+#[test]
+fn a_session_is_not_evicted_while_the_shard_has_yet_to_read_what_it_sent() {
+    for is_restating in [false, true] {
+        let mut rig = Rig::new(Setup::default());
+        let timeout = (!is_restating).then_some(std::time::Duration::from_millis(200));
+        let (holder, _) = rig.join(1, Backup::None, timeout);
+        if is_restating {
+            rig.crash();
+        }
+        let (waiter, _) = rig.join(2, Backup::None, None);
+        let [line, _] = [(holder, 1), (waiter, 2)].map(|(session, node)| {
+            let line = attach(&mut rig, session, node);
+            rig.send(line, ACQUIRE);
+            line
+        });
+        let control = rig.attach(Route::Control, holder, 1);
+        let mut heartbeat_after = |turns, behind| {
+            rig.set_behind(line, behind);
+            rig.turns(turns);
+            rig.send(control, ControlRequest::Heartbeat(1));
+            rig.read::<ControlReply>(control)
+        };
+        // Half a lease each time.
+        for _ in 0..4 {
+            assert_eq!(heartbeat_after(3000, true), [ControlReply::Renewed(1)]);
+        }
+        assert_eq!(heartbeat_after(3, false), [ControlReply::NotRenewed]);
+    }
+}
+
 /// Node 1 has failed holding the lock, with node 2 as its backup, and the server has restarted.
 fn blind_recovery(setup: Setup) -> (Rig, [SessionId; 3]) {
     let mut rig = Rig::new(setup);

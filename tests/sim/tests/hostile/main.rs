@@ -85,6 +85,7 @@ fn play(seed: u64) -> Vec<Grant> {
         shards: random.usize(1..=2),
         scope: if random.u8(..4) == 0 { RecoveryScope::Shard } else { RecoveryScope::Held },
         locks_max: random.usize(3..12),
+        bytes_max: if random.u8(..4) == 0 { random.usize(200..1500) } else { usize::MAX },
         tokens_ahead: random.u64(4..40),
         full_period: random.bool(),
     });

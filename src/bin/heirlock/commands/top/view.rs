@@ -170,7 +170,7 @@ fn shard(Shard { row, rates }: &Shard) -> (Tone, Vec<String>) {
     };
     let [locks, waiters] = [row.locks, row.waiters].map(|count| short(count as f64));
     (
-        alarm_if(row.locks >= row.locks_max),
+        alarm_if(row.locks >= row.locks_max || row.bytes_max.is_some_and(|it| row.bytes >= it)),
         vec![row.shard.to_string(), busy, grants, locks, waiters, queued, recalls, refusals],
     )
 }
