@@ -9,6 +9,7 @@ use crate::model::{LockId, Mode, NodeId, Refusal};
 /// Why a call failed, or why a session ended.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Error {
     /// A URL or a setting cannot be used.
     #[error("{0}")]
@@ -47,35 +48,20 @@ pub enum Error {
     BackupPending,
     /// A downgrade named a mode that the held one does not cover.
     #[error("{held} to {wanted} is no downgrade; acquire {wanted} instead")]
-    NotADowngrade {
-        /// The mode held.
-        held: Mode,
-        /// The mode named.
-        wanted: Mode,
-    },
+    NotADowngrade { held: Mode, wanted: Mode },
     /// An upgrade named a mode that is neither stronger nor weaker: PR and CW.
     #[error("{held} to {wanted} is no upgrade; downgrade to cr first")]
-    NotAnUpgrade {
-        /// The mode held.
-        held: Mode,
-        /// The mode named.
-        wanted: Mode,
-    },
+    NotAnUpgrade { held: Mode, wanted: Mode },
     /// Only a PW or EX guard can settle a lock or write its value block.
     #[error("this needs a pw or ex guard, not {0}; upgrade first")]
     NotAWriter(Mode),
     /// An upgrade took effect, but the lock is unrecovered or suspect.
     #[error("storage may lack a failed writer's data for lock {0}; repair it, then settle")]
     Unrecovered(LockId),
-    /// The flush hook keeps failing. The lock is still held, and the flush is still retried.
+    /// The flush hook keeps failing, last with `cause`. The lock is still held, and the retries go on.
     #[error("cannot flush lock {lock}, so it is still held: {cause}")]
     #[non_exhaustive]
-    FlushFailed {
-        /// The lock.
-        lock: LockId,
-        /// What the hook last said.
-        cause: Arc<str>,
-    },
+    FlushFailed { lock: LockId, cause: Arc<str> },
     /// The operating system refused something that the client cannot do without.
     #[error("{0}")]
     Io(Arc<io::Error>),

@@ -97,9 +97,8 @@ impl Release {
 /// A hold that a session believes in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[allow(missing_docs)]
 pub struct Held {
-    /// Its mode.
     pub mode: Mode,
-    /// Its token.
     pub token: Token,
 }

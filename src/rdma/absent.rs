@@ -1,6 +1,5 @@
 //! Stands in for the module in a build without the `rdma` feature, so that its users need no
 //! conditions. Nothing here can be made: asking for RDMA gives an error that names the remedy.
-#![allow(missing_docs)]
 
 use std::io;
 use std::net::SocketAddr;

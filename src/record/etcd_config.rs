@@ -22,13 +22,9 @@ pub struct EtcdConfig {
 impl EtcdConfig {
     /// `urls` are the members' client URLs, `http://` or `https://`, with commas between.
     pub fn new(urls: &str) -> Self {
+        let urls = urls.split(',').map(str::trim).filter(|url| !url.is_empty());
         Self {
-            urls: urls
-                .split(',')
-                .map(str::trim)
-                .filter(|url| !url.is_empty())
-                .map(Into::into)
-                .collect(),
+            urls: urls.map(Into::into).collect(),
             prefix: "/heirlock".into(),
             lease: ETCD_LEASE_DEFAULT,
             authority: None,

@@ -173,13 +173,10 @@ impl Id {
         address: SocketAddr,
         backlog: i32,
     ) -> io::Result<(Self, u16)> {
-        let id = Self::new(channel)?;
+        let (id, mut address) = (Self::new(channel)?, SocketAddrAny::from(address));
         // SAFETY: the address is only read, and only during the call.
         unsafe {
-            checked(rdma_bind_addr(
-                id.raw.as_ptr(),
-                SocketAddrAny::from(address).as_mut_ptr().cast(),
-            ))?;
+            checked(rdma_bind_addr(id.raw.as_ptr(), address.as_mut_ptr().cast()))?;
             checked(rdma_listen(id.raw.as_ptr(), backlog))?;
         }
         // SAFETY: the id is bound, and a port lies at the same place in both kinds of address.

@@ -2,7 +2,7 @@
 //!
 //! Each handle keeps alive what it depends on, so things are destroyed in the order that the
 //! libraries demand whatever order they are dropped in.
-#![allow(unsafe_code, missing_docs)]
+#![allow(unsafe_code)]
 
 mod cm;
 mod queue_pair;

@@ -97,14 +97,8 @@ impl QueuePair {
                 let inline = &mut queues.staged.inline;
                 let offset = inline.len();
                 parts.iter().for_each(|part| inline.extend_from_slice(part));
-                (
-                    ibv_sge {
-                        addr: offset as u64,
-                        length: (inline.len() - offset) as u32,
-                        lkey: 0,
-                    },
-                    true,
-                )
+                let length = (inline.len() - offset) as u32;
+                (ibv_sge { addr: offset as u64, length, lkey: 0 }, true)
             }
         };
         queues.staged.places.push(place);
@@ -141,11 +135,8 @@ impl QueuePair {
     /// Takes a send's completion, and hands back the buffers that it frees.
     pub fn complete(&mut self, count: u32, mut give_back: impl FnMut(Buffer)) {
         self.completed = count;
-        while self
-            .lent
-            .front()
-            .is_some_and(|&(lent_for, _)| count.wrapping_sub(lent_for) as i32 >= 0)
-        {
+        let is_done = |lent_for| count.wrapping_sub(lent_for) as i32 >= 0;
+        while self.lent.front().is_some_and(|&(lent_for, _)| is_done(lent_for)) {
             give_back(self.lent.pop_front().expect("just seen").1);
         }
     }
@@ -159,11 +150,8 @@ impl QueuePair {
             rdma_disconnect(self.id.raw.as_ptr());
             let mut wanted: ibv_qp_attr = zeroed();
             wanted.qp_state = ibv_qp_state::IBV_QPS_ERR;
-            checked(ibv_modify_qp(
-                self.id.raw.as_ref().qp,
-                &mut wanted,
-                ibv_qp_attr_mask::IBV_QP_STATE.0 as i32,
-            ))?;
+            let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
+            checked(ibv_modify_qp(self.id.raw.as_ref().qp, &mut wanted, mask))?;
         }
         self.post_chain(&mut [self.request(self.posted.wrapping_add(1), true)])
     }

@@ -1,11 +1,5 @@
 //! The record in etcd, and the key that says which server may write it (R5).
-//!
-//! | key under the prefix | value |
-//! |---|---|
-//! | `active` | The active server's epoch and URLs. It goes with that server's etcd lease. |
-//! | `serial` | Counts the active server's writes, so that a straggler cannot undo a later one. |
-//! | `allowance` | For how many milliseconds a deposed server may go on answering heartbeats. |
-//! | `record/00` to `record/63` | The record, in parts. |
+//! `docs/failover.md` lists the keys.
 
 mod leadership;
 mod members;
@@ -94,11 +88,8 @@ impl Etcd {
             let text = String::from_utf8_lossy(active.value());
             let (epoch, urls) = text.split_once(' ').unwrap_or_default();
             let (epoch, addresses) = (epoch.parse().unwrap_or(0), Address::split(urls));
-            ActiveServer {
-                epoch,
-                addresses,
-                revision: found.header().map_or(0, |it| it.revision()),
-            }
+            let revision = found.header().map_or(0, |it| it.revision());
+            ActiveServer { epoch, addresses, revision }
         }))
     }
 

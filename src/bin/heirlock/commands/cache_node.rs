@@ -1,5 +1,3 @@
-//! `heirlock cache-node`
-
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 

@@ -1,5 +1,3 @@
-//! `heirlock completions`
-
 use std::io::{self, Write};
 
 use clap::CommandFactory;

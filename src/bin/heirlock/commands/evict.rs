@@ -1,5 +1,3 @@
-//! `heirlock evict`
-
 use heirlock::NodeId;
 use heirlock::internals::wire::operator::{NodeRow, Query};
 

@@ -1,5 +1,3 @@
-//! `heirlock keygen`
-
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;

@@ -1,5 +1,3 @@
-//! `heirlock locks`
-
 use heirlock::internals::wire::operator::{
     HolderRow, LockRow, MarkRow, Query, RecoveryRow, Text, WaiterRow,
 };

@@ -1,5 +1,3 @@
-//! `heirlock marks`
-
 use heirlock::LockId;
 use heirlock::internals::wire::operator::{Query, Text};
 

@@ -1,5 +1,3 @@
-//! `heirlock nodes`
-
 use heirlock::internals::wire::operator::{NodeRow, Query};
 
 use super::options::Shared;

@@ -1,5 +1,3 @@
-//! `heirlock recovery`
-
 use heirlock::SessionId;
 use heirlock::internals::wire::operator::{Query, RecoveryRow, Text};
 

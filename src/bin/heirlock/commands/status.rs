@@ -1,5 +1,3 @@
-//! `heirlock status`
-
 use heirlock::internals::model::Address;
 use heirlock::internals::wire::operator::{Query, Status, Text, to_json};
 use serde::{Deserialize, Serialize};
@@ -58,12 +56,8 @@ fn row((address, found): &(Address, Found)) -> ServerRow {
         ),
         Found::Unreachable(error) => ("unreachable", 0, Some(format!("{error:#}"))),
     };
-    ServerRow {
-        url: Text(*address),
-        role: role.into(),
-        epoch: (epoch > 0).then_some(Text(epoch)),
-        trouble,
-    }
+    let epoch = (epoch > 0).then_some(Text(epoch));
+    ServerRow { url: Text(*address), role: role.into(), epoch, trouble }
 }
 
 fn describe(Report { active: status, servers }: Report) -> String {

@@ -1,5 +1,3 @@
-//! `heirlock store`
-
 use std::path::PathBuf;
 
 use heirlock::internals::auth::Scope;

@@ -65,12 +65,8 @@ impl Observer for Progress {
                 .with_base_time(started);
         }
         let mut writer = builder.begin_log_with(&mut lines, &mut serializer)?;
-        writer.write_histogram(
-            &interval.latencies.0,
-            interval.start,
-            interval.end - interval.start,
-            None,
-        )?;
+        let length = interval.end - interval.start;
+        writer.write_histogram(&interval.latencies.0, interval.start, length, None)?;
         log.write_all(&lines).context("cannot write the --hdr-log")
     }
 }

@@ -55,15 +55,15 @@ fn await_grant(
     give_up_at: Time,
 ) -> Result<Grant, Failure> {
     let nowait = args.nowait || args.timeout == Some(Duration::ZERO);
-    let request = Request::new(args.mode);
-    session.ask(args.lock.as_str().into(), if nowait { request.nowait() } else { request })?;
+    let (lock, request) = (args.lock.as_str().into(), Request::new(args.mode));
+    session.connection.acquire(lock, if nowait { request.nowait() } else { request })?;
     let (mut granted, mut is_answering) = (None, false);
     loop {
         session.wait(None, give_up_at)?;
         if let Some(signal) = signals.next_interruption().map_err(Error::from)? {
             return Err(Failure::Interrupted(signal));
         }
-        while let Some(event) = session.next_event() {
+        while let Some(event) = session.connection.next_event() {
             match event {
                 Event::Granted { grant, .. } => granted = Some(grant),
                 Event::Refused { reason: Refusal::WouldBlock, .. } => return Err(Failure::Busy),

@@ -21,19 +21,12 @@ pub enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    Stopped {
-        command: i32,
-        signal: i32,
-    },
+    /// A signal has stopped the command.
+    Stopped { command: i32, signal: i32 },
     /// It has been killed, or may not be, and is still there.
-    Lingering {
-        process: i32,
-    },
+    Lingering { process: i32 },
     /// The command ended by itself, and its tree is gone.
-    Finished {
-        status: u8,
-        signal: Option<i32>,
-    },
+    Finished { status: u8, signal: Option<i32> },
     /// The time ran out first, and the tree is gone.
     Expired,
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use heirlock::internals::model::Time;
-use heirlock::{Config, Connection, Error, Event, LockId, Release, Request};
+use heirlock::{Config, Connection, Error, Event, LockId, Release};
 
 use super::await_readable;
 use super::signals::Signals;
@@ -18,7 +18,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Session<'a> {
-    connection: Connection,
+    pub connection: Connection,
     kill_margin: Duration,
     signals: &'a Signals,
 }
@@ -27,14 +27,6 @@ impl<'a> Session<'a> {
     pub fn start(config: Config, lease: Duration, signals: &'a Signals) -> Result<Self, Error> {
         let connection = Connection::start(config)?;
         Ok(Self { connection, kill_margin: lease / KILL_MARGIN_DIVISOR, signals })
-    }
-
-    pub fn ask(&mut self, lock: LockId, request: Request) -> Result<(), Error> {
-        self.connection.acquire(lock, request)
-    }
-
-    pub fn next_event(&mut self) -> Option<Event> {
-        self.connection.next_event()
     }
 
     /// When the killing must begin, unless the lease is renewed.
@@ -82,7 +74,7 @@ impl<'a> Session<'a> {
         let mut give_up_at = Time::now() + patience;
         loop {
             self.wait(None, give_up_at)?;
-            while let Some(event) = self.next_event() {
+            while let Some(event) = self.connection.next_event() {
                 match event {
                     Event::Closed => return Ok(()),
                     Event::Lost(error) => return Err(error.into()),

@@ -49,11 +49,8 @@ pub fn supervise(
 ) -> anyhow::Result<Ending> {
     let kill_at = session.kill_at();
     let unrecovered = grant.unrecovered || grant.suspect;
-    guardian.channel.send(Order::Start {
-        token: grant.token.get(),
-        unrecovered,
-        kill_at: kill_at.0,
-    });
+    let token = grant.token.get();
+    guardian.channel.send(Order::Start { token, unrecovered, kill_at: kill_at.0 });
     let mut supervisor =
         Supervisor { guardian, signals, kill_at, asked_to_stop: None, saw_ctrl_c: false };
     let ending = supervisor.follow(session);
@@ -82,7 +79,7 @@ impl Supervisor<'_> {
                 return Ok(ending);
             }
             self.pass_signals()?;
-            while let Some(event) = session.next_event() {
+            while let Some(event) = session.connection.next_event() {
                 if let Event::Lost(_) = event {
                     return Ok(Ending::Killed(Cause::Lost));
                 }
@@ -172,7 +169,7 @@ impl Supervisor<'_> {
             self.guardian.wake();
             // While the session lives, it keeps the lock from others until the last one is gone.
             let _ = session.wait(None, Time::now() + pause);
-            while session.next_event().is_some() || self.signals.next()?.is_some() {}
+            while session.connection.next_event().is_some() || self.signals.next()?.is_some() {}
             pause = (pause + pause / 4).min(ROUND_MAX);
         }
     }

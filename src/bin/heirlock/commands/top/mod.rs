@@ -1,5 +1,3 @@
-//! `heirlock top`
-
 mod sample;
 mod terminal;
 mod view;

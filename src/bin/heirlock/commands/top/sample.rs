@@ -105,13 +105,7 @@ impl Connections {
         let mut recoveries: Vec<RecoveryRow> = self.control.rows(Query::Recoveries)?;
         recoveries.sort_by_key(|it| (it.state == "closed", !it.knowledge_lost));
         let status = self.control.rows(Query::Status)?.pop().context("an empty answer")?;
-        Ok(Sample {
-            server: Text(self.control.address),
-            status,
-            shards,
-            nodes,
-            contended,
-            recoveries,
-        })
+        let server = Text(self.control.address);
+        Ok(Sample { server, status, shards, nodes, contended, recoveries })
     }
 }

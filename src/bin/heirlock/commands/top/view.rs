@@ -8,6 +8,12 @@ use crate::commands::printer::milliseconds;
 /// A narrower screen has no room beside a whole lock id.
 const WHOLE_ID_WIDTH: usize = 72;
 
+const RECOVERY_HEADINGS: &[&str] = &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"];
+const SHARD_HEADINGS: &[&str] =
+    &["SHARD", "BUSY", "GRANTS/S", "LOCKS", "WAITERS", "QUEUED/S", "RECALLS/S", "REFUSED/S"];
+const CONTENTION_HEADINGS: &[&str] = &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"];
+const NODE_HEADINGS: &[&str] = &["NODE", "STATE", "LEASE", "BACKUP", "SESSION"];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tone {
     Plain,
@@ -43,31 +49,10 @@ pub fn lines(sample: &Sample, width: usize, height: usize) -> Vec<Line> {
     let mut lines: Vec<_> =
         summary(sample).iter().map(|(tone, text)| Line::new(*tone, text, width)).collect();
     let mut tables = vec![
-        Table::of(
-            &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"],
-            &sample.recoveries,
-            recovery,
-        ),
-        Table::of(
-            &[
-                "SHARD",
-                "BUSY",
-                "GRANTS/S",
-                "LOCKS",
-                "WAITERS",
-                "QUEUED/S",
-                "RECALLS/S",
-                "REFUSED/S",
-            ],
-            &sample.shards,
-            shard,
-        ),
-        Table::of(
-            &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"],
-            &sample.contended,
-            |row| contention(row, width),
-        ),
-        Table::of(&["NODE", "STATE", "LEASE", "BACKUP", "SESSION"], &sample.nodes, node),
+        Table::of(RECOVERY_HEADINGS, &sample.recoveries, recovery),
+        Table::of(SHARD_HEADINGS, &sample.shards, shard),
+        Table::of(CONTENTION_HEADINGS, &sample.contended, |row| contention(row, width)),
+        Table::of(NODE_HEADINGS, &sample.nodes, node),
     ];
     tables.retain(|table| !table.rows.is_empty());
     let mut room = height.saturating_sub(lines.len());
@@ -130,13 +115,9 @@ fn summary(Sample { server: Text(server), status, .. }: &Sample) -> Vec<(Tone, S
         "{} sessions, {locks} locks, {waiters} waiting, {} marked",
         status.sessions, status.marks
     );
-    [
-        (Tone::Plain, format!("{server}, on {}, epoch {}", status.io, status.epoch.0)),
-        (Tone::Plain, totals),
-    ]
-    .into_iter()
-    .chain(alarms.into_iter().flatten().map(|alarm| (Tone::Alarm, alarm)))
-    .collect()
+    let title = format!("{server}, on {}, epoch {}", status.io, status.epoch.0);
+    let alarms = alarms.into_iter().flatten().map(|alarm| (Tone::Alarm, alarm));
+    [(Tone::Plain, title), (Tone::Plain, totals)].into_iter().chain(alarms).collect()
 }
 
 fn recovery(row: &RecoveryRow) -> (Tone, Vec<String>) {
@@ -169,10 +150,10 @@ fn shard(Shard { row, rates }: &Shard) -> (Tone, Vec<String>) {
         None => ["-"; 5].map(Into::into),
     };
     let [locks, waiters] = [row.locks, row.waiters].map(|count| short(count as f64));
-    (
-        alarm_if(row.locks >= row.locks_max || row.bytes_max.is_some_and(|it| row.bytes >= it)),
-        vec![row.shard.to_string(), busy, grants, locks, waiters, queued, recalls, refusals],
-    )
+    let cells =
+        vec![row.shard.to_string(), busy, grants, locks, waiters, queued, recalls, refusals];
+    let is_full = row.locks >= row.locks_max || row.bytes_max.is_some_and(|it| row.bytes >= it);
+    (alarm_if(is_full), cells)
 }
 
 fn contention(

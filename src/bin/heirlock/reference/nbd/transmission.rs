@@ -51,11 +51,8 @@ pub async fn serve(
         }
         if request.command == CMD_DISCONNECT {
             // What was asked before is still to be answered.
-            return room
-                .acquire_many(IN_FLIGHT_BYTES_MAX as u32)
-                .await
-                .map(drop)
-                .map_err(io::Error::other);
+            let all_places = room.acquire_many(IN_FLIGHT_BYTES_MAX as u32).await;
+            return all_places.map(drop).map_err(io::Error::other);
         }
         let weight = length.clamp(REQUEST_WEIGHT_MIN, IN_FLIGHT_BYTES_MAX) as u32;
         let place = room.clone().acquire_many_owned(weight).await;

@@ -75,12 +75,8 @@ fn pieces(offset: u64, length: usize) -> impl Iterator<Item = (Stripe, Range<usi
 async fn finish_all<T>(
     work: impl Iterator<Item: Future<Output = Result<T, Failure>>>,
 ) -> Result<Vec<T>, Failure> {
-    stream::iter(work)
-        .buffered(STRIPES_IN_FLIGHT_MAX)
-        .collect::<Vec<_>>()
-        .await
-        .into_iter()
-        .collect()
+    let outcomes: Vec<_> = stream::iter(work).buffered(STRIPES_IN_FLIGHT_MAX).collect().await;
+    outcomes.into_iter().collect()
 }
 
 impl Node {

@@ -79,12 +79,8 @@ pub async fn run(
         () = &mut stop => return Ok(()),
     };
     let primaries = Primaries::new(settings.node, store.volume, settings.dirty_max());
-    let node = Rc::new(Node {
-        settings,
-        store,
-        primaries,
-        presence: watch::Sender::new(Presence::Joining),
-    });
+    let presence = watch::Sender::new(Presence::Joining);
+    let node = Rc::new(Node { settings, store, primaries, presence });
     tokio_uring::spawn(nbd::serve(nbd_listener, node.clone()));
     if let Some(listener) = mirror_listener {
         tokio_uring::spawn(node.clone().serve_primaries(listener));

@@ -86,11 +86,8 @@ impl Caller {
             {
                 match received {
                     Ok(answer) => {
-                        _ = caller
-                            .waiting
-                            .borrow_mut()
-                            .remove(&answer.number())
-                            .map(|it| it.send(answer))
+                        let waiter = caller.waiting.borrow_mut().remove(&answer.number());
+                        let _ = waiter.map(|it| it.send(answer));
                     }
                     Err(error) => return caller.break_off(&error.to_string()),
                 }
