@@ -1,6 +1,6 @@
 //! The floor: an echo server on a shard's event loop, which always spins.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -38,7 +38,7 @@ pub fn serve(place: &str) -> Result<()> {
                 if !address.is_unix() {
                     socket.set_tcp_nodelay(true)?;
                 }
-                transport.adopt(TcpStream::from(socket), &mut out)?;
+                transport.adopt(socket, &mut out)?;
             }
         }
         transport.send(&mut Echo, &mut out)?;
