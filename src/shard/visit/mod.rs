@@ -5,7 +5,7 @@ mod changes;
 use super::Shard;
 use super::blocks::Block;
 use super::lock::{Hold, Lock, Waiter};
-use super::locks::Move;
+use super::locks::{Entry, Move};
 use super::members::{Owner, Slot};
 use crate::model::{LockId, Mode};
 use crate::transport::Outbox;
@@ -50,9 +50,20 @@ impl Shard {
     }
 
     /// Keeps a lock that has moved to another block within reach of the news.
+    #[inline]
     pub(super) fn follow(&mut self, Move { from, position }: Move) {
         let to = Block::of(position);
-        self.sweep.follow(from, to);
+        if self.sweep.is_running() {
+            self.sweep.follow(from, to);
+        }
+        match self.locks.table[position] {
+            Entry::Sole(hold, None) => self.members[hold.owner.slot].blocks.insert(to),
+            _ => self.note_members(position),
+        }
+    }
+
+    fn note_members(&mut self, position: usize) {
+        let to = Block::of(position);
         self.locks.read(position, |lock| {
             let members = &mut self.members;
             lock.owners(&self.locks.pools).for_each(|it| members[it.slot].blocks.insert(to));
