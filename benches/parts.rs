@@ -33,7 +33,8 @@ fn table(bencher: Bencher<'_, '_>, held: u64) {
     let mut table = Table::new(1);
     (0..held).for_each(|number| _ = table.insert(number.into(), [0_u32; 5]));
     bencher.with_inputs(fresh_batch).bench_local_values(|locks| {
-        table.prefetch(locks.into_iter());
+        let buckets = locks.map(|lock| table.prefetch_bucket(lock));
+        buckets.into_iter().for_each(|bucket| _ = table.prefetch_entry(bucket));
         for lock in locks {
             assert!(table.find(lock).is_none());
             table.insert(lock, [0; 5]);

@@ -87,7 +87,8 @@ impl Shard {
         marked_only: bool,
         out: &mut Outbox,
     ) -> Option<u32> {
-        let mut cursor = cursor.map_or(usize::MAX, |cursor| cursor as usize).min(self.locks.len());
+        let mut cursor =
+            cursor.map_or(usize::MAX, |cursor| cursor as usize).min(self.locks.table.len());
         let end = cursor.saturating_sub(PAGE_ENTRIES);
         let mut described = 0;
         while cursor > end && described < PAGE_LOCKS {
@@ -95,6 +96,7 @@ impl Shard {
             match self.locks.table[cursor] {
                 Entry::Sole(hold, None) if marked_only && !self.members.is_void(hold.owner) => {}
                 Entry::Shared(_) if marked_only => {}
+                Entry::Vacant(_) => {}
                 _ => {
                     self.send_row(peer, self.locks.table.id_at(cursor), marked_only, out);
                     described += 1;

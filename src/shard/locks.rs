@@ -5,9 +5,12 @@ use super::lock::{FailedHold, Hold, Holders, Holds, Lock, Orphan, Pools, Sharers
 use super::members::Slot;
 use crate::model::LockId;
 use crate::table::{MappedVec, Table};
+use crate::wire::{Batch, Frame};
 
-/// Beyond this, what lies beside the table is seldom in the processor's cache.
+/// More than this is seldom in the processor's cache.
 const CACHED_BYTES: usize = 256 << 10;
+/// Locks that come and go within this number move no others.
+const VACANT_MAX: usize = if cfg!(debug_assertions) { 2 } else { 4096 };
 
 #[derive(Clone, Copy)]
 pub enum Entry {
@@ -19,9 +22,11 @@ pub enum Entry {
     Failed { from: Slot, marked: bool, orphan: Option<Orphan> },
     /// Anything else, by its index among the locks in their full form.
     Full(u32),
+    /// No lock, by its index among the vacant positions.
+    Vacant(u32),
 }
 
-const _: () = assert!(Table::<Entry>::ENTRY_BYTES == 40);
+const _: () = assert!(Table::<Entry>::ENTRY_BYTES == 48);
 
 struct TooComplex;
 
@@ -61,7 +66,7 @@ impl Entry {
             Self::Failed { from, marked, orphan } => {
                 lock.failed_holds = vec![FailedHold { marked, orphan, ..FailedHold::mark(from) }];
             }
-            Self::Full(_) => unreachable!("that is never packed"),
+            Self::Full(_) | Self::Vacant(_) => unreachable!("that is never packed"),
         }
     }
 }
@@ -70,6 +75,8 @@ pub struct Locks {
     pub table: Table<Entry>,
     pub pools: Pools,
     full: MappedVec<Lock>,
+    /// Positions for the next new locks.
+    vacant: Vec<u32>,
     /// The locks on which something waits.
     contended: Census,
 }
@@ -77,8 +84,8 @@ pub struct Locks {
 /// Where a lock that has been taken out goes back to.
 #[derive(Clone, Copy)]
 pub struct Place {
-    /// The table's length, if it is new.
     pub position: usize,
+    is_new: bool,
     index: Option<usize>,
     was_contended: bool,
 }
@@ -93,17 +100,23 @@ pub struct Move {
 impl Locks {
     pub fn new(seed: u64) -> Self {
         let (pools, full, contended) = Default::default();
-        Self { table: Table::new(seed), pools, full, contended }
+        Self {
+            table: Table::new(seed),
+            pools,
+            full,
+            vacant: Vec::with_capacity(VACANT_MAX),
+            contended,
+        }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.table.len()
+        self.table.len() - self.vacant.len()
     }
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.table.bytes() + self.bytes_beside_the_table()
+        self.len() * Table::<Entry>::ENTRY_BYTES + self.bytes_beside_the_table()
     }
 
     #[inline]
@@ -124,17 +137,26 @@ impl Locks {
         self.full.iter().take(count).filter(|lock| !lock.waiters.is_empty())
     }
 
-    /// Starts loading what this member's requests for these locks will read.
+    /// Starts loading what a member's requests will read, so that their cache misses overlap.
     #[inline]
-    pub fn prefetch(&self, slot: Slot, ids: impl Iterator<Item = LockId> + Clone) {
-        self.table.prefetch(ids.clone());
-        if self.bytes_beside_the_table() > CACHED_BYTES {
-            for position in ids.filter_map(|id| self.table.find(id)) {
-                match self.table[position] {
-                    Entry::Shared(sharers) => sharers.prefetch(&self.pools.holds, slot),
-                    Entry::Full(index) => self.full.prefetch(index as usize),
-                    _ => {}
-                }
+    pub fn prefetch(&self, slot: Slot, frames: &[Frame]) {
+        if self.bytes() <= CACHED_BYTES || frames.len() < 2 {
+            return;
+        }
+        // First each frame's bucket, then the first entry there.
+        let places = &mut [0; Batch::FRAMES_MAX][..frames.len()];
+        for (place, frame) in places.iter_mut().zip(frames) {
+            *place = self.table.prefetch_bucket(frame.lock());
+        }
+        places.iter_mut().for_each(|place| *place = self.table.prefetch_entry(*place));
+        if self.bytes_beside_the_table() <= CACHED_BYTES {
+            return;
+        }
+        for (&first, frame) in places.iter().zip(frames) {
+            match self.table.find_from(first, frame.lock()).map(|position| &self.table[position]) {
+                Some(Entry::Shared(sharers)) => sharers.prefetch(&self.pools.holds, slot),
+                Some(&Entry::Full(index)) => self.full.prefetch(index as usize),
+                _ => {}
             }
         }
     }
@@ -162,12 +184,17 @@ impl Locks {
             Some(entry) => entry.unpack(lock),
             None => {}
         }
-        let position = position.unwrap_or(self.len());
-        Place { position, index, was_contended: lock.is_contended() }
+        let free = self.vacant.last().map_or(self.table.len(), |&it| it as usize);
+        Place {
+            position: position.unwrap_or(free),
+            is_new: position.is_none(),
+            index,
+            was_contended: lock.is_contended(),
+        }
     }
 
     pub fn put_back(&mut self, lock: Lock, place: Place) -> Option<Move> {
-        let (Place { position, index, was_contended }, id) = (place, lock.id);
+        let (Place { position, is_new, index, was_contended }, id) = (place, lock.id);
         match (was_contended, lock.is_contended()) {
             (false, true) => self.contended.add(Block::of(position)),
             (true, false) => self.contended.remove(Block::of(position)),
@@ -188,20 +215,48 @@ impl Locks {
             }
         };
         let mut moved = None;
-        match (position < self.len(), entry) {
+        match (!is_new, entry) {
             (true, Some(entry)) => self.table[position] = entry,
             (true, None) => moved = self.remove(position),
-            (false, Some(entry)) => _ = self.table.insert(id, entry),
+            (false, Some(entry)) => _ = self.insert(id, entry),
             (false, None) => {}
         }
         self.fill_holes();
         moved
     }
 
+    /// Returns its position.
+    #[inline(always)]
+    pub fn insert(&mut self, id: LockId, entry: Entry) -> usize {
+        let Some(position) = self.vacant.pop() else { return self.table.insert(id, entry) };
+        self.table.reuse(position as usize, id, entry);
+        position as usize
+    }
+
     #[inline(always)]
     pub fn remove(&mut self, position: usize) -> Option<Move> {
+        if self.vacant.len() == VACANT_MAX {
+            return self.shrink(position);
+        }
+        self.table.vacate(position);
+        self.table[position] = Entry::Vacant(self.vacant.len() as u32);
+        self.vacant.push(position as u32);
+        None
+    }
+
+    /// Removes an entry and makes the table shorter.
+    #[inline(never)]
+    fn shrink(&mut self, position: usize) -> Option<Move> {
+        let last = self.table.len() - 1;
+        if let Entry::Vacant(index) = self.table[last] {
+            self.table.vacate(position);
+            self.table[position] = Entry::Vacant(index);
+            self.vacant[index as usize] = position as u32;
+            self.table.pop();
+            return None;
+        }
         self.table.remove(position);
-        let (from, to) = (Block::of(self.len()), Block::of(position));
+        let (from, to) = (Block::of(last), Block::of(position));
         if from == to {
             return None;
         }

@@ -34,7 +34,7 @@ impl Endpoint for Shard {
         let mut queries = 0;
         let outcome = deframer.feed(bytes, |mut batch| {
             if let Speaker::Session(owner) = speaker {
-                self.locks.prefetch(owner.slot, batch.frames.iter().map(Frame::lock));
+                self.locks.prefetch(owner.slot, batch.frames);
             }
             loop {
                 if let Speaker::Session(owner) = speaker {

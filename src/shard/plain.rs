@@ -51,7 +51,7 @@ impl Shard {
     fn add_plain_hold(&mut self, owner: Owner, lock: LockId, mode: Mode) -> Option<Token> {
         let hold = Hold::new(owner, mode, self.tokens.peek()?, self.clock.tenths());
         let position = match self.locks.table.find(lock) {
-            None => self.locks.table.insert(lock, Entry::Sole(hold, None)),
+            None => self.locks.insert(lock, Entry::Sole(hold, None)),
             Some(position) => self.share(position, hold).then_some(position)?,
         };
         self.members.count_hold(&hold, Change::Add(Block::of(position)));

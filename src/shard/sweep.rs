@@ -66,14 +66,14 @@ impl Shard {
     pub(super) fn sweep_slice(&mut self, out: &mut Outbox) {
         let mut cost = 0;
         while cost < SLICE_COST
-            && let Some(position) = self.sweep.urgent.next(self.locks.len())
+            && let Some(position) = self.sweep.urgent.next(self.locks.table.len())
         {
             cost +=
                 if self.locks.is_contended(position) { self.sweep_lock(position, out) } else { 1 };
         }
         cost = 0;
         while cost < SLICE_COST
-            && let Some(position) = self.sweep.present().next(self.locks.len())
+            && let Some(position) = self.sweep.present().next(self.locks.table.len())
         {
             cost += self.sweep_lock(position, out);
         }
@@ -89,6 +89,7 @@ impl Shard {
         match self.locks.table[position] {
             // Only its holder's end or reconnect is news to such a lock, inherited or not.
             Entry::Sole(hold, _) if !self.members.is_void(hold.owner) => return 1,
+            Entry::Vacant(_) => return 1,
             Entry::Shared(_) => {
                 let (outdated, steps) = self
                     .locks

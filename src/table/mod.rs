@@ -49,9 +49,9 @@ pub struct Table<V: Copy> {
 }
 
 impl<V: Copy> Table<V> {
-    /// The bytes that one entry takes, buckets aside.
+    /// The bytes that one entry takes, with its buckets.
     #[cfg(feature = "server")]
-    pub const ENTRY_BYTES: usize = size_of::<Entry<V>>();
+    pub const ENTRY_BYTES: usize = size_of::<Entry<V>>() + BUCKETS_PER_ENTRY_MIN * size_of::<u32>();
 
     /// An empty table. A secret `seed` keeps peers from choosing ids that collide.
     pub fn new(seed: u64) -> Self {
@@ -72,13 +72,18 @@ impl<V: Copy> Table<V> {
 
     #[inline(always)]
     pub fn find(&self, id: LockId) -> Option<usize> {
-        let mut position = self.buckets[self.bucket_of(id)];
+        self.find_from(self.buckets[self.bucket_of(id)] as usize, id)
+    }
+
+    /// Looks through a bucket, from this entry of it on.
+    #[inline(always)]
+    pub fn find_from(&self, mut position: usize, id: LockId) -> Option<usize> {
         // `NONE` is out of range, which ends the chain.
-        while let Some(entry) = self.entries.get(position as usize) {
+        while let Some(entry) = self.entries.get(position) {
             if entry.id == id {
-                return Some(position as usize);
+                return Some(position);
             }
-            position = entry.next;
+            position = entry.next as usize;
         }
         None
     }
@@ -96,13 +101,6 @@ impl<V: Copy> Table<V> {
         false
     }
 
-    /// The memory that the entries take, each with its buckets.
-    #[cfg(feature = "server")]
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.len() * (Self::ENTRY_BYTES + BUCKETS_PER_ENTRY_MIN * size_of::<u32>())
-    }
-
     #[inline]
     pub fn id_at(&self, position: usize) -> LockId {
         self.entries[position].id
@@ -113,9 +111,8 @@ impl<V: Copy> Table<V> {
     pub fn insert(&mut self, id: LockId, value: V) -> usize {
         let position = self.len();
         assert!(position < NONE as usize, "callers limit the number of locks");
-        let bucket = self.bucket_of(id);
-        let next = std::mem::replace(&mut self.buckets[bucket], position as u32);
-        self.entries.push(Entry { id, next, value });
+        let entry = self.link(position, id, value);
+        self.entries.push(entry);
         let sparse = BUCKETS_SPARSE_MAX.min(self.len() * BUCKETS_PER_ENTRY_SPARSE);
         while self.buckets.len() < sparse.max(self.len() * BUCKETS_PER_ENTRY_MIN) {
             self.split();
@@ -123,45 +120,71 @@ impl<V: Copy> Table<V> {
         position
     }
 
+    /// Forgets an entry's id but keeps its place, which spares moving another there. Nothing may be
+    /// removed while the last entry is vacant.
+    #[inline(always)]
+    pub fn vacate(&mut self, position: usize) {
+        *self.link_to(position) = self.entries[position].next;
+    }
+
+    /// Adds an id that is not in the table, at a position that was vacated.
+    #[cfg(feature = "server")]
+    #[inline(always)]
+    pub fn reuse(&mut self, position: usize, id: LockId, value: V) {
+        self.entries[position] = self.link(position, id, value);
+    }
+
+    #[inline(always)]
+    fn link(&mut self, position: usize, id: LockId, value: V) -> Entry<V> {
+        let bucket = self.bucket_of(id);
+        Entry { id, next: std::mem::replace(&mut self.buckets[bucket], position as u32), value }
+    }
+
     #[inline(always)]
     pub fn remove(&mut self, position: usize) {
-        *self.link_to(position) = self.entries[position].next;
+        self.vacate(position);
         let last = self.len() - 1;
         if position != last {
             *self.link_to(last) = position as u32;
             self.entries[position] = self.entries[last];
         }
+        self.pop();
+    }
+
+    /// Drops the last entry, which must be vacant.
+    #[inline(always)]
+    pub fn pop(&mut self) {
         self.entries.pop();
         if self.is_large() {
             // A later removal will move that entry, and rewrite its bucket.
-            self.buckets.prefetch(self.bucket_of(self.id_at(last - LOOKAHEAD)));
+            self.buckets.prefetch(self.bucket_of(self.id_at(self.len() - LOOKAHEAD)));
         }
         while self.buckets.len() > self.len() * BUCKETS_PER_ENTRY_MAX + BUCKETS_SLACK {
             self.merge();
         }
     }
 
-    /// Starts loading what [`find`](Self::find) will read for these ids, so that the cache
-    /// misses of a batch overlap.
+    /// Starts loading the bucket that [`find`](Self::find) will read. With that done for a whole
+    /// batch, and then [`prefetch_entry`](Self::prefetch_entry), its cache misses overlap.
     #[inline]
-    pub fn prefetch(&self, ids: impl Iterator<Item = LockId> + Clone) {
-        if !self.is_large() {
-            return;
-        }
-        ids.clone().for_each(|id| self.buckets.prefetch(self.bucket_of(id)));
-        ids.for_each(|id| self.prefetch_chain(self.bucket_of(id)));
+    pub fn prefetch_bucket(&self, id: LockId) -> usize {
+        let bucket = self.bucket_of(id);
+        self.buckets.prefetch(bucket);
+        bucket
+    }
+
+    /// Starts loading a bucket's first entry, and returns where that is.
+    #[inline]
+    pub fn prefetch_entry(&self, bucket: usize) -> usize {
+        let head = self.buckets[bucket];
+        self.entries.prefetch(std::hint::select_unpredictable(head == NONE, 0, head as usize));
+        head as usize
     }
 
     /// Whether it has outgrown the processor's cache.
     #[inline]
     fn is_large(&self) -> bool {
         self.buckets.len() > 2 * BUCKETS_SLACK
-    }
-
-    #[inline]
-    fn prefetch_chain(&self, bucket: usize) {
-        let head = self.buckets[bucket];
-        self.entries.prefetch(if head == NONE { 0 } else { head as usize });
     }
 
     #[inline]
@@ -208,7 +231,7 @@ impl<V: Copy> Table<V> {
         }
         self.buckets.push(NONE);
         let old = new & self.mask >> 1;
-        self.prefetch_chain(old + LOOKAHEAD);
+        self.prefetch_entry(old + LOOKAHEAD);
         let chain = std::mem::replace(&mut self.buckets[old], NONE);
         self.refile(chain);
     }
@@ -216,7 +239,7 @@ impl<V: Copy> Table<V> {
     #[inline(never)]
     fn merge(&mut self) {
         let chain = self.buckets.pop().expect("the slack keeps some buckets");
-        self.prefetch_chain(self.buckets.len() - LOOKAHEAD);
+        self.prefetch_entry(self.buckets.len() - LOOKAHEAD);
         self.mask = self.buckets.len().next_power_of_two() - 1;
         self.refile(chain);
     }

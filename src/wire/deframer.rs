@@ -64,7 +64,7 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// Enough for their cache misses to overlap.
-    const FRAMES_MAX: usize = 32;
+    pub const FRAMES_MAX: usize = 64;
 
     /// The batch that `bytes` start with, and what follows it.
     #[inline]

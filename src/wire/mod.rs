@@ -15,7 +15,7 @@ mod tests;
 
 pub use control::{ControlReply, ControlRequest, Verdict};
 #[cfg(feature = "server")]
-pub use deframer::{Deframer, first_frame_bytes};
+pub use deframer::{Batch, Deframer, first_frame_bytes};
 pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};
 pub use greeting::{Greeting, Heard};

@@ -136,13 +136,13 @@ impl<D: Dialect> Line<D> {
 }
 
 /// A session that holds locks, so that the table is large.
-pub struct Ballast<D> {
+pub struct Holder<D> {
     line: Line<D>,
     held: Vec<(u128, u64)>,
     started: Instant,
 }
 
-impl<D: Dialect> Ballast<D> {
+impl<D: Dialect> Holder<D> {
     const WINDOW: usize = 8192;
 
     pub fn open(address: &SockAddr) -> Result<Self> {

@@ -35,7 +35,7 @@ impl Sharers {
     }
 
     /// Adds a hold, unless its member has one here, and says whether it did.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn insert(&mut self, pool: &mut Pool<Hold>, hold: Hold) -> bool {
         assert!(hold.mode == self.mode && hold.mode.fits(hold.mode), "not so: holds fit (G1)");

@@ -45,7 +45,7 @@ impl SlotMap {
     pub fn prefetch<T: Keyed>(self, pool: &Pool<T>, slot: Slot) {
         let home = self.home(slot);
         pool.prefetch(self.run, home);
-        pool.prefetch(self.run, home + 2);
+        pool.prefetch(self.run, (home + 2) & (self.run.cells() - 1));
     }
 
     #[inline]
@@ -69,7 +69,7 @@ impl SlotMap {
     }
 
     /// Adds an item, unless its member has one here, and says whether it did.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn insert<T: Keyed>(&mut self, pool: &mut Pool<T>, item: T) -> bool {
         let room = match self.run.cells() {
@@ -124,7 +124,7 @@ impl SlotMap {
         path.find(|&cell| cells[cell].as_ref().is_none_or(|item| item.slot() == slot))
     }
 
-    #[inline]
+    #[inline(always)]
     fn place<T: Keyed>(&mut self, pool: &mut Pool<T>, item: T) -> bool {
         let cells = pool.cells_mut(self.run);
         let cell = &mut cells[self.cell_for(cells, item.slot()).expect("there is room")];

@@ -14,6 +14,9 @@ use crate::transport::READ_BYTES;
 pub const GROUP: u16 = 0;
 /// A power of two. Each goes back as soon as it is parsed, so few are needed.
 const BUFFERS: u16 = 256;
+/// The kernel takes them in turn, so with more than are needed each has left the cache by then.
+const LENT_MIN: usize = 16;
+const LENT_PER_CONNECTION: usize = 2;
 /// The kernel wants the ring on a page boundary, and pages are at most this large.
 const PAGE_BYTES: usize = 64 << 10;
 /// One page for the ring, then the buffers.
@@ -26,6 +29,9 @@ const LAYOUT: Layout =
 pub struct Buffers {
     memory: NonNull<u8>,
     tail: u16,
+    /// Those that the kernel does not have, and how many that should be.
+    spares: Vec<u16>,
+    spares_wanted: usize,
 }
 
 impl Buffers {
@@ -35,7 +41,8 @@ impl Buffers {
         // SAFETY: the layout is not empty.
         let memory =
             NonNull::new(unsafe { alloc::alloc(LAYOUT) }).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mut buffers = Self { memory, tail: 0 };
+        let mut buffers =
+            Self { memory, tail: 0, spares: (0..BUFFERS).collect(), spares_wanted: 0 };
         // SAFETY: the ring's page is ours and aligned, and the caller keeps it for long enough.
         unsafe {
             memory.write_bytes(0, BUFFERS as usize * size_of::<BufRingEntry>());
@@ -46,8 +53,19 @@ impl Buffers {
                 0,
             )?;
         }
-        (0..BUFFERS).for_each(|id| buffers.give_back(id));
+        buffers.provide_for(0);
         Ok(buffers)
+    }
+
+    /// Lends the kernel enough for this many connections.
+    pub fn provide_for(&mut self, connections: usize) {
+        let lent = LENT_MIN.max(connections * LENT_PER_CONNECTION);
+        self.spares_wanted = usize::from(BUFFERS).saturating_sub(lent);
+        while self.spares.len() > self.spares_wanted
+            && let Some(id) = self.spares.pop()
+        {
+            self.give_back(id);
+        }
     }
 
     /// Shows `read` what a completion has put in a buffer, and gives the buffer back.
@@ -57,7 +75,11 @@ impl Buffers {
     pub unsafe fn consume(&mut self, id: u16, count: usize, read: impl FnOnce(&[u8])) {
         // SAFETY: the kernel wrote `count` bytes there, and leaves them alone until `give_back`.
         read(unsafe { std::slice::from_raw_parts(self.buffer(id), count) });
-        self.give_back(id);
+        if self.spares.len() < self.spares_wanted {
+            self.spares.push(id);
+        } else {
+            self.give_back(id);
+        }
     }
 
     fn buffer(&self, id: u16) -> *mut u8 {

@@ -106,6 +106,7 @@ impl Uring {
         if connection.dead {
             if !connection.send_in_flight && connection.receive == Receive::Off {
                 self.connections.remove(key);
+                self.buffers.provide_for(self.connections.len());
                 out.reset(peer);
             }
             return Ok(());
@@ -213,6 +214,7 @@ impl Transport for Uring {
             dead: false,
         };
         let peer = Lane::Socket.peer(self.connections.insert(connection));
+        self.buffers.provide_for(self.connections.len());
         out.reset(peer);
         out.to(peer);
         Ok(peer)

@@ -36,7 +36,7 @@ impl<const SAFE: bool> Dialect for Redis<SAFE> {
             Step::Acquire(id, _) => (
                 b"*6\r\n$3\r\nSET\r\n$16\r\n",
                 id,
-                // An hour, so that a ballast stays. The owner is a small number, which Redis shares.
+                // An hour, so that a holder stays. The owner is a small number, which Redis shares.
                 b"\r\n$1\r\n7\r\n$2\r\nNX\r\n$2\r\nPX\r\n$7\r\n3600000\r\n",
             ),
             Step::Release(id, _) => {

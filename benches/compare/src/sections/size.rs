@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::Args;
 use crate::dialect::{Dialect, Heirlock, Redis};
-use crate::drive::{Ballast, Load};
+use crate::drive::{Holder, Load};
 use crate::rounds::{Samples, brief, heading, interleave, row};
 use crate::server::{Server, System};
 
@@ -13,30 +13,30 @@ const SIZES: [usize; 2] = [1_000_000, 10_000_000];
 const CHURNS: usize = 8;
 
 struct Laden<D> {
-    ballast: Ballast<D>,
+    holder: Holder<D>,
     server: Server,
     held: usize,
-    /// Resident bytes before the ballast was taken.
+    /// Resident bytes before the locks were taken.
     idle: f64,
 }
 
 impl<D: Dialect> Laden<D> {
     fn start(system: System, held: usize) -> Result<Self> {
         let server = Server::start(system)?;
-        let mut ballast = server.during(|| Ballast::open(&server.socket))?;
+        let mut holder = server.during(|| Holder::open(&server.socket))?;
         let idle = server.resident_bytes()?;
-        server.during(|| ballast.hold(held))?;
-        Ok(Self { ballast, server, held, idle })
+        server.during(|| holder.hold(held))?;
+        Ok(Self { holder, server, held, idle })
     }
 
     fn rate(&mut self, load: Load) -> Result<f64> {
-        self.ballast.renew()?;
+        self.holder.renew()?;
         Ok(self.server.measure(load)?.pairs_per_second)
     }
 
     /// Holds each number of locks in turn, and then gives the resident bytes for each at first.
     fn bytes_after(&mut self, counts: &[usize]) -> Result<f64> {
-        self.server.during(|| counts.iter().try_for_each(|&count| self.ballast.hold(count)))?;
+        self.server.during(|| counts.iter().try_for_each(|&count| self.holder.hold(count)))?;
         Ok((self.server.resident_bytes()? - self.idle) / self.held as f64)
     }
 }

@@ -10,7 +10,7 @@ use heirlock::{Backup, Config, Connection, Event, LockId, Mode, Release, Request
 use super::await_event;
 use crate::Args;
 use crate::dialect::Heirlock;
-use crate::drive::Ballast;
+use crate::drive::Holder;
 use crate::rounds::{heading, interleave, row};
 use crate::server::{Server, System};
 
@@ -18,7 +18,7 @@ type Ordeal = fn(&Server) -> Result<()>;
 
 const ORDEALS: [(&str, Ordeal); 4] = [
     ("growing to 10 M locks", |server| {
-        server.during(|| Ballast::<Heirlock>::open(&server.socket)?.hold(10_000_000))
+        server.during(|| Holder::<Heirlock>::open(&server.socket)?.hold(10_000_000))
     }),
     ("failing a session with 1 M", |server| {
         server.bench("--failover 1000000 --duration 1ms").map(drop)
@@ -49,8 +49,8 @@ fn longest_turn(ordeal: Ordeal) -> Result<f64> {
 }
 
 fn list(server: &Server, locks: usize) -> Result<()> {
-    let mut ballast = Ballast::<Heirlock>::open(&server.socket)?;
-    ballast.hold(locks)?;
+    let mut holder = Holder::<Heirlock>::open(&server.socket)?;
+    holder.hold(locks)?;
     let mut listing = server.command("locks").stdout(Stdio::piped()).spawn()?;
     let rows = BufReader::new(listing.stdout.take().expect("it is piped")).lines().count();
     ensure!(listing.wait()?.success() && rows == locks, "{rows} of {locks} locks were listed");
