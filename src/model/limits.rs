@@ -75,6 +75,11 @@ mod server {
     pub const FAILURES_PER_KEY_MAX: usize = 4096;
     /// Live sessions and remembered failures together, which bounds the record.
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
+    /// Marks in the record, in so many pages. Each page of a write adds up to 96 KiB to it, and
+    /// etcd takes 1.5 MiB.
+    pub const RECORDED_MARKS_MAX: usize = 1 << 20;
+    pub const MARK_PAGES_MAX: usize = 256;
+    pub const MARK_PAGES_PER_WRITE_MAX: usize = 6;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
     /// Waiting requests of one session, and its waiting claims on one shard.

@@ -124,6 +124,7 @@ impl Record {
             next_session: header.next_session.get(),
             sessions: sessions.iter().map(SessionEntry::try_from).collect::<Result<_, _>>()?,
             recoveries: recoveries.iter().map(RecoveryEntry::from).collect(),
+            marks: Vec::new(),
         })
     }
 }
@@ -154,6 +155,7 @@ impl TryFrom<&StoredSession> for SessionEntry {
             backup: Backup::from_word(stored.backup.get()).ok_or(Damage::Inconsistent)?,
             lease: duration(stored.lease_ms),
             recall_timeout: Some(duration(stored.recall_timeout_ms)).filter(|it| !it.is_zero()),
+            evicted: false,
         })
     }
 }
@@ -182,6 +184,7 @@ impl From<&StoredRecovery> for RecoveryEntry {
             done: has(DONE),
             lost: has(LOST),
             fragile: has(FRAGILE),
+            complete: false,
         }
     }
 }
@@ -198,6 +201,7 @@ pub(super) mod tests {
             backup: Backup::Node(2),
             lease: Duration::from_secs(3),
             recall_timeout: Some(Duration::from_millis(1500)),
+            evicted: false,
         };
         let plain = SessionEntry { backup: Backup::WriteThrough, recall_timeout: None, ..session };
         let recovery = |bits: u32| RecoveryEntry {
@@ -208,6 +212,7 @@ pub(super) mod tests {
             done: bits & 2 != 0,
             lost: bits & 4 != 0,
             fragile: bits & 8 != 0,
+            complete: false,
         };
         Record {
             cluster: 0x0123_4567_89ab_cdef_0011_2233_4455_6677,
@@ -216,6 +221,7 @@ pub(super) mod tests {
             next_session: 99,
             sessions: vec![session, SessionEntry { session: SessionId::new(20), node: 2, ..plain }],
             recoveries: [0, 1, 2, 4, 8].map(recovery).into(),
+            marks: Vec::new(),
         }
     }
 

@@ -10,9 +10,10 @@ pub use etcd_config::EtcdConfig;
 pub use file::{FileStore, OpenError};
 pub use format::Damage;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, NodeId, SessionId};
+use crate::model::{Backup, ClusterId, Epoch, LockId, NodeId, SessionId};
 
 /// The durable state of a cluster. Each write replaces all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,6 +29,25 @@ pub struct Record {
     pub sessions: Vec<SessionEntry>,
     /// The failures that are open, have marks, or await an operator's acknowledgement.
     pub recoveries: Vec<RecoveryEntry>,
+    /// The marks that neither a claim nor a restatement would bring back, in pages by number.
+    /// One write brings at most `MARK_PAGES_PER_WRITE_MAX` pages that the last durable one lacked.
+    pub marks: Vec<Arc<MarkPage>>,
+}
+
+/// Some marks. A page is written only when it changes, so marks cost a join nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MarkPage {
+    /// Names these contents for ever: the epoch that made them, and a count within it.
+    pub version: (Epoch, u64),
+    pub marks: Vec<Mark>,
+}
+
+/// One failure's mark on a lock. A page may still have marks of a failure that the record has
+/// forgotten; those mean nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark {
+    pub from: SessionId,
+    pub lock: LockId,
 }
 
 /// A live session.
@@ -42,6 +62,8 @@ pub struct SessionEntry {
     pub lease: Duration,
     /// How long it may leave a recall unanswered, in whole milliseconds.
     pub recall_timeout: Option<Duration>,
+    /// Its lease is renewed no more.
+    pub evicted: bool,
 }
 
 /// A failed session.
@@ -56,8 +78,10 @@ pub struct RecoveryEntry {
     pub done: bool,
     /// It has marks that nobody can name, and no operator has acknowledged that (R4).
     pub lost: bool,
-    /// It has marks that neither a claim nor a restatement would bring back after a restart.
+    /// It has marks that neither the record, a claim nor a restatement would bring back.
     pub fragile: bool,
+    /// The record has every mark that it has left, so a later server is not blind to it.
+    pub complete: bool,
 }
 
 pub trait RecordStore: Send {

@@ -164,6 +164,7 @@ impl Roster {
             next_session: self.sessions.next_id(),
             sessions: sessions.map(|session| session.entry).collect(),
             recoveries: self.recoveries.values().map(Recovery::entry).collect(),
+            marks: Vec::new(),
         }
     }
 

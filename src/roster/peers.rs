@@ -160,8 +160,16 @@ impl Roster {
                 return Ok(Speaker::Operator);
             }
             Role::Join { node, key, backup, lease, recall_timeout } => {
-                let session = SessionId::new(0);
-                self.join(SessionEntry { session, node, key, backup, lease, recall_timeout })?
+                let (session, evicted) = (SessionId::new(0), false);
+                self.join(SessionEntry {
+                    session,
+                    node,
+                    key,
+                    backup,
+                    lease,
+                    recall_timeout,
+                    evicted,
+                })?
             }
             // The client has been with a later server, so this one's word counts for nothing (R5).
             Role::Attach { cluster, epoch, .. }

@@ -79,7 +79,7 @@ impl Recovery {
         let open = self.open.is_some();
         // An unclaimed orphan is safe while a blind recovery would follow, or once vouched for.
         let fragile = self.marks.iter().any(|it| it.loose || it.unclaimed && !open && !done);
-        RecoveryEntry { session, node, backup, open, done, lost, fragile }
+        RecoveryEntry { session, node, backup, open, done, lost, fragile, complete: false }
     }
 
     pub fn state(&self) -> RecoveryState {
