@@ -73,6 +73,8 @@ mod server {
     pub const TEMPORARY_SESSIONS_MAX: usize = 3072;
     /// Remembered failures of one node, or of all temporary ones together.
     pub const FAILURES_PER_KEY_MAX: usize = 4096;
+    /// Closed failures of temporary nodes beyond which the oldest are merged.
+    pub const TEMPORARY_FAILURES_KEPT: usize = 1024;
     /// Live sessions and remembered failures together, which bounds the record.
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
     /// Marks in the record, in so many pages. Each page of a write adds up to 96 KiB to it, and
@@ -93,6 +95,8 @@ mod server {
     pub const HANDSHAKES_MAX: usize = 4096;
     /// Operators' connections to one server thread.
     pub const OPERATORS_MAX: usize = 64;
+    /// Clearings of marks on one shard that wait for the record.
+    pub const CLEARINGS_MAX: usize = 1024;
     /// Descriptors that connections must leave for the record, etcd and the metrics.
     pub const DESCRIPTORS_RESERVED: u64 = 64;
     /// RDMA connections of one server thread on one device: every session's, and operators'.

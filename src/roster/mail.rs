@@ -3,7 +3,10 @@
 //! Both queues are bounded by construction: the roster sends a few messages per change of its
 //! bounded record, and a shard only answers or reports a change.
 
+use std::sync::Arc;
+
 use crate::model::{Backup, ClusterId, Epoch, LockId, NodeId, SessionId};
+use crate::record::Mark;
 
 /// What every shard must know before it serves anyone in an epoch.
 #[derive(Clone, Debug, Default)]
@@ -16,6 +19,9 @@ pub struct Term {
     /// They may hold locks from an earlier server, so they restate before anything is granted.
     pub sessions: Vec<Joined>,
     pub recoveries: Vec<RecoveryState>,
+    /// The failures that have no marks but those in `marks`, so that no shard is blind to them.
+    pub complete: Vec<SessionId>,
+    pub marks: Arc<Vec<Mark>>,
 }
 
 /// From the roster to every shard. All but `Freeze`, `Survey` and `Sync` are sent only once durable.
@@ -33,6 +39,13 @@ pub enum News {
     Acknowledged(SessionId),
     /// This session's recovery is over and has no marks.
     Forget(SessionId),
+    /// One failure's marks are to become another's.
+    Merge {
+        from: SessionId,
+        into: SessionId,
+    },
+    /// The oldest `MarksCleared` of this shard that had no answer is durable.
+    Cleared(usize),
     /// Tokens below this one are reserved.
     Tokens(u64),
     /// Report how these sessions are getting on.
@@ -73,6 +86,8 @@ pub enum Report {
     Frozen(SessionId, FreezeReport),
     /// What is left of a failure's marks on this shard has changed.
     Marks(SessionId, MarkSummary),
+    /// Marks that the record needs, or no longer does.
+    MarkChanges(Vec<MarkChange>),
     /// An heir knows of marks from this failure that an earlier server took with it.
     Unsettled(SessionId),
     /// Every recorded session has restated here or has ended (R2).
@@ -81,8 +96,14 @@ pub enum Report {
     TokensLow(u64),
     Surveyed(Vec<Progress>),
     Synced(u64, Load),
-    /// An operator has cleared this lock's marks.
-    MarksCleared(LockId),
+    /// An operator has cleared this lock's marks, or has found none to clear.
+    MarksCleared(Option<LockId>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MarkChange {
+    pub mark: Mark,
+    pub is_recorded: bool,
 }
 
 /// What an ending session leaves on one shard.
@@ -99,10 +120,10 @@ pub struct FreezeReport {
 /// One failure's marks on one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MarkSummary {
-    /// Some are on orphans that nobody has claimed, which `done` would clear.
+    /// Some are on orphans that wait for the backup, and so are not in the record.
     pub unclaimed: bool,
-    /// Some are neither that nor under an inherited hold, so no restatement would bring them back.
-    pub loose: bool,
+    /// The recovery has closed, and all of them have been reported for the record.
+    pub recorded: bool,
     /// There are none, and there will be none again.
     pub finished: bool,
 }

@@ -10,6 +10,7 @@
 //!                  └─► recovery  a verdict
 //! a shard's report ┬─► ending    all have frozen it: record the end, and begin a recovery
 //!                  ├─► recovery  what marks are left; `revise` is the one way to change one
+//!                  ├─► marking   which marks the record needs; `marks` has them in pages
 //!                  ├─► watch     progress with recalls and restating, or else eviction
 //!                  └─► tokens, syncs
 //! time ─► clock ─────► leases (session), periods (recovery), a survey (watch)
@@ -21,6 +22,8 @@ mod ending;
 mod invariants;
 mod journal;
 pub mod mail;
+mod marking;
+mod marks;
 mod operate;
 mod peers;
 mod recovery;
@@ -41,6 +44,7 @@ use crate::transport::Outbox;
 use clock::Clock;
 use journal::{Effect, Journal};
 use mail::{News, Report};
+use marks::{RecordedMarks, Turn};
 use peers::{Peers, PendingReply};
 use recovery::Recovery;
 use sessions::Sessions;
@@ -72,6 +76,9 @@ pub struct Roster {
     tokens: Reservation,
     sessions: Sessions,
     recoveries: BTreeMap<SessionId, Recovery>,
+    marks: RecordedMarks,
+    /// Shards that wait to confirm an operator's clearing of marks.
+    clearings: VecDeque<(Turn, usize)>,
     shards_in_grace: usize,
 
     clock: Clock,
@@ -102,7 +109,8 @@ impl Roster {
                     self.send_reply(reply, out);
                 }
             }
-            Report::MarksCleared(lock) => tracing::warn!(%lock, "an operator cleared the marks"),
+            Report::MarkChanges(changes) => self.handle_mark_changes(shard, changes),
+            Report::MarksCleared(lock) => self.handle_marks_cleared(shard, lock),
         }
     }
 
@@ -114,8 +122,10 @@ impl Roster {
             self.expire_leases();
             self.start_periods();
             self.expire_periods();
+            self.merge_temporary_failures();
             self.start_survey();
         }
+        self.ask_to_write_marks();
         while let Some(effect) = self.journal.next_durable() {
             match effect {
                 Effect::Tell(news) => self.news.push_back(news),
@@ -143,7 +153,8 @@ impl Roster {
 
     /// A record to write. There is one write at a time, and it carries every change so far.
     pub fn poll_write(&mut self) -> Option<Record> {
-        let record = self.journal.start_write(self.clock.now()).then(|| self.record())?;
+        self.journal.start_write(self.clock.now()).then(|| self.take_mark_pages())?;
+        let record = self.record();
         self.check_record(&record);
         Some(record)
     }
@@ -152,6 +163,9 @@ impl Roster {
     pub fn handle_written(&mut self, outcome: Result<(), String>) {
         self.totals.writes += 1;
         self.totals.failed_writes += u64::from(outcome.is_err());
+        if outcome.is_ok() {
+            self.marks.confirm_write();
+        }
         self.journal.finish_write(outcome, self.clock.now());
     }
 
@@ -164,7 +178,7 @@ impl Roster {
             next_session: self.sessions.next_id(),
             sessions: sessions.map(|session| session.entry).collect(),
             recoveries: self.recoveries.values().map(Recovery::entry).collect(),
-            marks: Vec::new(),
+            marks: self.marks.taken_pages(),
         }
     }
 

@@ -33,7 +33,7 @@ impl Roster {
                 send_rows(self.recoveries.values().map(|recovery| recovery.row(serving)), out.to(peer));
                 Ok(())
             }
-            Query::Evict { node, fenced } => self.evict(peer, node, fenced, out),
+            Query::Evict { node, fenced } => self.evict(peer, node, fenced),
             Query::CloseRecovery { session: Text(session) } => self.order(peer, session, |it| {
                 it.close("an operator closed it");
                 Ok(())
@@ -71,13 +71,7 @@ impl Roster {
         }
     }
 
-    fn evict(
-        &mut self,
-        peer: PeerId,
-        node: NodeId,
-        fenced: bool,
-        out: &mut Outbox,
-    ) -> Result<(), String> {
+    fn evict(&mut self, peer: PeerId, node: NodeId, fenced: bool) -> Result<(), String> {
         let id = self.sessions.of_node(node).map(|it| it.entry.session);
         let session = id.map(|id| &mut self.sessions[id]);
         let Some(session) = session.filter(|it| !matches!(it.stage, Stage::Joining)) else {
@@ -91,7 +85,10 @@ impl Roster {
             session.evict_waiters.push(self.peers.owe(peer, Reply::Row(to_json(&row))));
             self.end(row.session.0, Cause::Fenced);
         } else {
-            send_rows([row].into_iter(), out.to(peer));
+            if !std::mem::replace(&mut session.entry.evicted, true) {
+                self.journal.change();
+            }
+            self.reply_once_durable(peer, Reply::Row(to_json(&row)));
         }
         Ok(())
     }

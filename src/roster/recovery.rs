@@ -3,6 +3,7 @@
 use super::Roster;
 use super::journal::{Effect, Notice};
 use super::mail::{FreezeReport, MarkSummary, News, RecoveryState};
+use super::marks::{RecordedMarks, Turn};
 use super::session::Stage;
 use crate::model::{NodeId, Refusal, SessionId, Time};
 use crate::record::{RecoveryEntry, SessionEntry};
@@ -32,7 +33,27 @@ pub struct Recovery {
     /// The failure is durable, so the backup may hear of it.
     announced: bool,
     /// By shard.
-    marks: Vec<MarkSummary>,
+    marks: Vec<ShardMarks>,
+    /// When the marks that have been reported will all be in the record.
+    unwritten: Option<Turn>,
+    /// The record had no room for one of them.
+    has_overflowed: bool,
+    /// The failure to which its marks are passing, and how many are passing theirs to this one.
+    pub merging_into: Option<SessionId>,
+    pub absorbing: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct ShardMarks {
+    summary: MarkSummary,
+    /// An heir is ending, and the shard has yet to report the marks that it leaves.
+    is_orphaned_again: bool,
+}
+
+impl From<MarkSummary> for ShardMarks {
+    fn from(summary: MarkSummary) -> Self {
+        Self { summary, is_orphaned_again: false }
+    }
 }
 
 impl Recovery {
@@ -40,8 +61,9 @@ impl Recovery {
     pub fn new(failed: SessionEntry, frozen: &[FreezeReport], period: Period) -> Self {
         let backup = failed.backup.node();
         let blind = frozen.iter().any(|it| it.unknown);
-        let summary =
-            |it: &FreezeReport| MarkSummary { unclaimed: it.dirty, ..MarkSummary::default() };
+        let summary = |it: &FreezeReport| {
+            ShardMarks::from(MarkSummary { unclaimed: it.dirty, ..MarkSummary::default() })
+        };
         Self {
             session: failed.session,
             node: failed.node,
@@ -53,13 +75,18 @@ impl Recovery {
             blind,
             announced: false,
             marks: frozen.iter().map(summary).collect(),
+            unwritten: None,
+            has_overflowed: false,
+            merging_into: None,
+            absorbing: 0,
         }
     }
 
     pub fn recorded(entry: RecoveryEntry, shards: usize) -> Self {
-        let RecoveryEntry { session, node, backup, open, done, lost, .. } = entry;
-        let (open, marks) =
-            (open.then_some(Period::After(0)), vec![MarkSummary::default(); shards]);
+        let RecoveryEntry { session, node, backup, open, done, lost, complete, .. } = entry;
+        let open = open.then_some(Period::After(0));
+        let marks =
+            vec![MarkSummary { recorded: complete, ..MarkSummary::default() }.into(); shards];
         Self {
             session,
             node,
@@ -68,9 +95,13 @@ impl Recovery {
             reprieve: None,
             done,
             lost,
-            blind: true,
+            blind: !complete,
             announced: true,
             marks,
+            unwritten: None,
+            has_overflowed: false,
+            merging_into: None,
+            absorbing: 0,
         }
     }
 
@@ -78,8 +109,13 @@ impl Recovery {
         let Self { session, node, backup, done, lost, .. } = *self;
         let open = self.open.is_some();
         // An unclaimed orphan is safe while a blind recovery would follow, or once vouched for.
-        let fragile = self.marks.iter().any(|it| it.loose || it.unclaimed && !open && !done);
-        RecoveryEntry { session, node, backup, open, done, lost, fragile, complete: false }
+        let is_unreported =
+            |it: &ShardMarks| it.is_orphaned_again || it.summary.unclaimed && !open && !done;
+        let fragile =
+            self.marks.iter().any(is_unreported) || self.unwritten.is_some() || self.has_overflowed;
+        let is_all_reported = self.marks.iter().all(|it| it.summary.recorded);
+        let complete = is_all_reported && !fragile && (done || !self.blind);
+        RecoveryEntry { session, node, backup, open, done, lost, fragile, complete }
     }
 
     pub fn state(&self) -> RecoveryState {
@@ -93,7 +129,26 @@ impl Recovery {
     }
 
     pub fn may_have_marks(&self) -> bool {
-        self.marks.iter().any(|summary| !summary.finished)
+        self.marks.iter().any(|it| !it.summary.finished) || self.absorbing > 0
+    }
+
+    /// Its marks on this shard have changed, and a new summary will follow.
+    pub fn doubt_summary(&mut self, shard: usize) {
+        let summary = &mut self.marks[shard].summary;
+        (summary.recorded, summary.finished) = (false, false);
+    }
+
+    /// One more of its marks will be written in this turn, or never.
+    pub fn await_write(&mut self, turn: Option<Turn>) {
+        self.unwritten = self.unwritten.max(turn);
+        if turn.is_none() && !std::mem::replace(&mut self.has_overflowed, true) {
+            let Self { node, session, .. } = *self;
+            tracing::error!(node, %session, "the record has no room for its marks; a restart would lose them");
+        }
+    }
+
+    pub fn note_pages_taken(&mut self, marks: &RecordedMarks) {
+        self.unwritten.take_if(|&mut turn| marks.has_taken(turn));
     }
 
     /// What a session of `node` is told each time that it connects (B1, R4).
@@ -118,13 +173,17 @@ impl Recovery {
         }
     }
 
+    fn finish_absorbing(&mut self) {
+        self.absorbing -= 1;
+    }
+
     pub fn lose_knowledge(&mut self) {
         self.lost = true;
     }
 
     /// Its heir is ending with unsettled holds on this shard.
     pub fn orphan_again(&mut self, shard: usize) {
-        self.marks[shard].loose = true;
+        self.marks[shard].is_orphaned_again = true;
     }
 
     pub fn grant_reprieve(&mut self, period: Period) {
@@ -195,9 +254,12 @@ impl Roster {
         }
         if !recovery.is_timed() && !recovery.lost && !recovery.may_have_marks() {
             tracing::info!(node = state.node, %session, "recovery finished; no mark is left");
-            self.recoveries.remove(&session);
+            let merged_into = self.recoveries.remove(&session).and_then(|it| it.merging_into);
             self.journal.change();
             self.journal.then(Effect::Tell(News::Forget(session)));
+            if let Some(into) = merged_into {
+                self.revise(into, Recovery::finish_absorbing);
+            }
         }
     }
 
@@ -234,7 +296,7 @@ impl Roster {
     }
 
     pub(super) fn handle_marks(&mut self, shard: usize, session: SessionId, summary: MarkSummary) {
-        self.revise(session, |recovery| recovery.marks[shard] = summary);
+        self.revise(session, |recovery| recovery.marks[shard] = summary.into());
     }
 
     pub(super) fn handle_grace_ended(&mut self) {

@@ -1,10 +1,13 @@
 //! From the last server's record to a new epoch.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::clock::Clock;
+use super::ending::Cause;
 use super::mail::Term;
+use super::marks::RecordedMarks;
 use super::recovery::Recovery;
 use super::session::{Session, Stage};
 use super::sessions::Sessions;
@@ -22,6 +25,7 @@ pub struct Exhausted;
 pub struct Start {
     config: RosterConfig,
     record: Record,
+    marks: RecordedMarks,
     first_token: u64,
     allowance: Duration,
 }
@@ -45,7 +49,9 @@ impl Start {
             // The marks went with the last server, and nobody will bring these back (R4).
             recovery.lost |= std::mem::take(&mut recovery.fragile);
         }
-        Ok(Self { config, record, first_token, allowance: Duration::ZERO })
+        let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
+        let marks = RecordedMarks::load(&record.marks, |mark| failures.contains(&mark.from));
+        Ok(Self { config, record, marks, first_token, allowance: Duration::ZERO })
     }
 
     /// Says that an earlier server may go on answering heartbeats for this long. A session that is
@@ -60,9 +66,10 @@ impl Start {
     }
 
     pub fn finish(self, now: Time) -> (Roster, Term) {
-        let Self { config, record, first_token, allowance } = self;
+        let Self { config, record, marks, first_token, allowance } = self;
         let Record { cluster, epoch, token_limit, next_session, .. } = record;
         let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
+        term.marks = Arc::new(marks.iter().collect());
         let mut roster = Roster {
             config,
             cluster,
@@ -70,6 +77,8 @@ impl Start {
             tokens: Reservation::new(first_token, token_limit),
             sessions: Sessions::new(next_session),
             recoveries: BTreeMap::new(),
+            marks,
+            clearings: VecDeque::new(),
             shards_in_grace: config.shards,
             clock: Clock::new(now),
             journal: Default::default(),
@@ -88,6 +97,7 @@ impl Start {
         for entry in record.sessions {
             let mut session = Session::new(entry, Stage::Live);
             session.watch.restating = true;
+            session.evicted = entry.evicted.then_some(Cause::Evicted);
             session.expires = Some(roster.clock.now() + entry.lease + allowance);
             term.sessions.push(session.joined());
             roster.sessions.insert(session);
@@ -98,6 +108,7 @@ impl Start {
                 recovery.log_lost();
             }
             term.recoveries.push(recovery.state());
+            term.complete.extend(entry.complete.then_some(entry.session));
             roster.recoveries.insert(entry.session, recovery);
         }
         (roster, term)

@@ -16,6 +16,7 @@ use crate::transport::{Dual, Epoll, Outbox, Transport};
 use crate::wire::Route;
 
 /// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.
+const MAIL_PER_TURN: usize = 64;
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
@@ -79,8 +80,11 @@ impl ControlThread {
     }
 
     fn finish_turn(&mut self) -> io::Result<()> {
-        for mail in self.inbox.receiver.try_iter() {
+        for (count, mail) in (1..).zip(self.inbox.receiver.try_iter().take(MAIL_PER_TURN)) {
             self.core.handle_mail(mail, Time::now(), &mut self.out);
+            if count == MAIL_PER_TURN {
+                self.inbox.doorbell.ring();
+            }
         }
         self.core.finish_turn(Time::now(), &mut self.out);
         let mut has_news = false;

@@ -8,8 +8,8 @@ use super::lock::Hold;
 use super::locks::Entry;
 use super::members::{Owner, Slot};
 use super::visit::Visit;
+use crate::model::limits::CLEARINGS_MAX;
 use crate::model::{LockId, SessionId, Time};
-use crate::roster::mail::Report;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{
     Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
@@ -23,7 +23,22 @@ const CONTENDED_LOCKS: usize = 16;
 /// Locks looked at for a queue that stands still.
 const QUEUES_SAMPLED: usize = 2048;
 
+/// An operator's clearing of marks, which is answered once it is durable.
+pub struct Clearing {
+    /// None if the operator has left.
+    pub peer: Option<PeerId>,
+    row: Option<LockRow>,
+}
+
 impl Shard {
+    pub(super) fn confirm_clearing(&mut self, out: &mut Outbox) {
+        let clearing = self.clearings.pop_front().expect("the roster answers only what was asked");
+        if let Some(peer) = clearing.peer {
+            clearing.row.inspect(|row| Answer::Row(&to_json(row)).encode(out.to(peer)));
+            Answer::End(None).encode(out.to(peer));
+        }
+    }
+
     #[cold]
     pub(super) fn handle_query(
         &mut self,
@@ -31,6 +46,9 @@ impl Shard {
         query: Query,
         out: &mut Outbox,
     ) -> Result<(), Fault> {
+        if self.clearings.iter().any(|clearing| clearing.peer == Some(peer)) {
+            return Err(Fault::OutOfOrder);
+        }
         let mut next_page = None;
         match query {
             Query::Locks { cursor, marked_only } => {
@@ -42,10 +60,17 @@ impl Shard {
             }
             Query::ClearMarks { lock: Text(lock) } => {
                 self.admit(lock)?;
-                if self.send_row(peer, lock, true, out) {
-                    self.visit(lock, out, |visit| visit.clear_marks());
-                    self.reports.push(Report::MarksCleared(lock));
+                if self.clearings.len() >= CLEARINGS_MAX {
+                    return Err(Fault::Limit);
                 }
+                let row = self.visit(lock, out, |visit| {
+                    let row = visit.describe();
+                    visit.clear_marks();
+                    Some(row).filter(|row| !row.marks.is_empty())
+                });
+                self.reports.note_clearing(row.as_ref().map(|_| lock));
+                self.clearings.push_back(Clearing { peer: Some(peer), row });
+                return Ok(());
             }
             Query::Shard => Answer::Row(&to_json(&self.row())).encode(out.to(peer)),
             Query::Contended => self.send_contended(peer, out),

@@ -44,8 +44,8 @@ impl Entry {
             (Holders::Many(sharers), []) => Self::Shared(sharers),
             (
                 Holders::Nobody,
-                &[FailedHold { from, marked, orphan, heir: None, reprieved: false }],
-            ) => Self::Failed { from, marked, orphan },
+                &[FailedHold { from, marked, orphan, heir: None, reprieved: false, recorded }],
+            ) => Self::Failed { from, marked, orphan, recorded },
             (Holders::Nobody, &[failed @ FailedHold { from, heir: Some(heir), .. }])
                 if failed == FailedHold::inherited(from, heir) =>
             {
@@ -63,8 +63,9 @@ impl Entry {
             Self::Sole(heir, Some(from)) => {
                 lock.failed_holds = vec![FailedHold::inherited(from, heir)];
             }
-            Self::Failed { from, marked, orphan } => {
-                lock.failed_holds = vec![FailedHold { marked, orphan, ..FailedHold::mark(from) }];
+            Self::Failed { from, marked, orphan, recorded } => {
+                lock.failed_holds =
+                    vec![FailedHold { marked, orphan, recorded, ..FailedHold::mark(from) }];
             }
             Self::Full(_) | Self::Vacant(_) => unreachable!("that is never packed"),
         }

@@ -60,6 +60,8 @@ pub struct Recovery {
     pub done: bool,
     pub lost: bool,
     pub forgotten: bool,
+    /// The failed member to which its marks are to pass.
+    pub merging_into: Option<Slot>,
     pub reported: Option<MarkSummary>,
 }
 
@@ -81,7 +83,7 @@ pub struct Counts {
     pub failed_holds: usize,
     pub marks: usize,
     pub unclaimed: usize,
-    pub loose: usize,
+    pub recorded: usize,
 }
 
 #[derive(Debug)]
@@ -319,7 +321,7 @@ impl Members {
     }
 
     pub fn count_failed_hold(&mut self, failed: &FailedHold, change: Change) {
-        let FailedHold { from, marked, orphan, heir, .. } = *failed;
+        let FailedHold { from, marked, orphan, heir, recorded, .. } = *failed;
         if let Some(heir) = heir {
             let counts = self.count_entry(heir.owner, change);
             change.apply(&mut counts.recalled, !heir.recalled.is_empty());
@@ -329,8 +331,8 @@ impl Members {
         let counts = self[from].counts_for(change);
         change.apply(&mut counts.failed_holds, true);
         change.apply(&mut counts.marks, marked);
-        change.apply(&mut counts.unclaimed, marked && unclaimed);
-        change.apply(&mut counts.loose, marked && !unclaimed && heir.is_none());
+        change.apply(&mut counts.unclaimed, marked && unclaimed && !recorded);
+        change.apply(&mut counts.recorded, recorded);
         self.changed.insert(from);
     }
 

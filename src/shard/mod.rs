@@ -11,6 +11,7 @@
 //!                 └─► visit ─► catch up ─► the rule ─► serve the queue ─► invariants
 //!                      ▲                   ├ grant    request, cancel, release (G)
 //!                      │                   ├ inherit  orphans, claims, marks (B)
+//!                      │                   ├ marks    which of them the record needs (R4)
 //! work ─┬─► sweep ─────┘                   └ restate  after a reconnect (S4, R2)
 //!       └─► reports ─► the roster
 //! the roster ─► news ─► members, barriers, tokens; and asks for a sweep
@@ -26,6 +27,7 @@ mod inspect;
 mod invariants;
 mod lock;
 mod locks;
+mod marks;
 mod members;
 mod news;
 mod peers;
@@ -37,7 +39,7 @@ mod sweep;
 mod tokens;
 mod visit;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use crate::model::{ClusterId, Epoch, Time};
 use crate::roster::mail::{Load, Term};
@@ -46,6 +48,7 @@ use activity::Activity;
 pub use activity::WAIT_BUCKETS;
 use barriers::Barriers;
 use clock::Clock;
+use inspect::Clearing;
 use locks::Locks;
 use members::{Members, Slot};
 use peers::Peer;
@@ -89,6 +92,7 @@ pub struct Shard {
     suspect: BTreeSet<Slot>,
     sweep: Sweep,
     reports: Reports,
+    clearings: VecDeque<Clearing>,
     clock: Clock,
     activity: Activity,
 }
@@ -107,6 +111,7 @@ impl Shard {
             suspect: BTreeSet::new(),
             sweep: Sweep::default(),
             reports: Reports::default(),
+            clearings: VecDeque::new(),
             clock: Clock::new(now),
             activity: Activity::new(),
         };

@@ -13,6 +13,11 @@ impl Shard {
             self.barriers.wait_for(self.members.insert(Member::live(recorded)));
         }
         term.recoveries.into_iter().for_each(|state| self.update_recovery(state));
+        for session in term.complete {
+            let slot = self.slot(session);
+            self.members[slot].known = true;
+        }
+        self.load_marks(&term.marks);
         if !self.barriers.is_grace() {
             self.end_grace();
         }
@@ -35,9 +40,17 @@ impl Shard {
             News::Forget(session) => {
                 let slot = self.slot(session);
                 self.set_lost(slot, false);
-                self.members[slot].recovery.forgotten = true;
+                let recovery = &mut self.members[slot].recovery;
+                (recovery.forgotten, recovery.merging_into) = (true, None);
                 self.members.changed.insert(slot);
             }
+            News::Merge { from, into } => {
+                let (from, into) = (self.slot(from), self.slot(into));
+                self.members[from].recovery.merging_into = Some(into);
+                self.members[from].exact_after = self.sweep_around(from);
+            }
+            News::Cleared(shard) if shard == self.config.index => self.confirm_clearing(out),
+            News::Cleared(_) => {}
             News::Tokens(limit) => {
                 if self.tokens.is_exhausted() {
                     self.wake_waiters();

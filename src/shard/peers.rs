@@ -68,6 +68,7 @@ impl Endpoint for Shard {
         if let Some(Peer { speaker: Speaker::Session(owner), .. }) = peer {
             self.members[owner.slot].peer = None;
         }
+        self.clearings.iter_mut().for_each(|it| _ = it.peer.take_if(|peer| *peer == id));
     }
 }
 

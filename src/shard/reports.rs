@@ -5,13 +5,16 @@ use std::collections::VecDeque;
 use super::Shard;
 use super::members::{Member, Slot, Standing};
 use super::sweep::Pass;
-use crate::model::SessionId;
-use crate::roster::mail::{FreezeReport, MarkSummary, Progress, Report};
+use crate::model::{LockId, SessionId};
+use crate::roster::mail::{FreezeReport, MarkChange, MarkSummary, Progress, Report};
 use crate::transport::Outbox;
 
 #[derive(Default)]
 pub struct Reports {
     ready: VecDeque<Report>,
+    mark_changes: Vec<MarkChange>,
+    /// Operators' clearings of marks that are not yet reported.
+    clearings: Vec<Option<LockId>>,
     /// Frozen sessions that are not yet reported.
     freezing: Vec<Slot>,
     syncs: VecDeque<(u64, Pass)>,
@@ -22,6 +25,19 @@ pub struct Reports {
 impl Reports {
     pub fn push(&mut self, report: Report) {
         self.ready.push_back(report);
+    }
+
+    pub fn note_mark(&mut self, change: MarkChange) {
+        self.mark_changes.push(change);
+    }
+
+    /// For marks that came from the record.
+    pub fn forget_mark_changes(&mut self) {
+        self.mark_changes.clear();
+    }
+
+    pub fn note_clearing(&mut self, lock: Option<LockId>) {
+        self.clearings.push(lock);
     }
 
     pub fn freeze(&mut self, slot: Slot) {
@@ -72,10 +88,19 @@ impl Shard {
         if let Some(next) = self.tokens.poll_low() {
             self.reports.push(Report::TokensLow(next));
         }
+        // These cannot wait for the sweep: the heir that left one may be about to close, and after
+        // a crash nobody would speak of it (R4).
+        if !self.reports.mark_changes.is_empty() {
+            let changes = std::mem::take(&mut self.reports.mark_changes);
+            self.reports.push(Report::MarkChanges(changes));
+        }
         if !self.members.changed.is_empty() {
             let mut changed = std::mem::take(&mut self.members.changed);
             changed.retain(|&slot| !self.report_on_ended(slot));
             self.members.changed = changed;
+        }
+        if !self.reports.clearings.is_empty() {
+            self.reports.ready.extend(self.reports.clearings.drain(..).map(Report::MarksCleared));
         }
         if !self.reports.freezing.is_empty() {
             let mut freezing = std::mem::take(&mut self.reports.freezing);
@@ -111,20 +136,18 @@ impl Shard {
         // Until the grace is over and its claims are judged, marks may still come in.
         let is_exact =
             is_swept && self.reports.grace_swept.is_some_and(|it| self.sweep.has_finished(it));
-        // A loose mark cannot wait for that: the heir that left it may be about to close, and
-        // after a crash nobody would speak of it (R4).
-        if !is_exact && counts.loose == 0 {
+        if !is_exact {
             return false;
         }
         let summary = MarkSummary {
             unclaimed: counts.unclaimed > 0,
-            loose: counts.loose > 0,
+            recorded: counts.recorded == counts.marks && !recovery.open,
             finished: counts.marks == 0 && !recovery.open && !recovery.reprieve,
         };
         if recovery.reported.replace(summary) != Some(summary) {
             self.reports.push(Report::Marks(session, summary));
         }
-        is_exact
+        true
     }
 
     /// Answers `Freeze`, unless holds that the session has given up are still counted.

@@ -71,8 +71,13 @@ impl Visit<'_> {
     ) -> Result<(), Fault> {
         let slot = self.shard.members.find(from);
         let index = match slot.and_then(|slot| self.lock().failed_hold_of(slot)) {
-            Some(index) => index,
-            None => self.rebuild_failed_hold(owner, from, said)?,
+            Some(index) if !self.lock().failed_holds[index].recorded => index,
+            // The record may still have a mark that was claimed just before the restart.
+            recorded => {
+                let rebuilt = self.rebuild_failed_hold(owner, from, said)?;
+                recorded.inspect(|&index| self.remove_failed_hold(index));
+                self.add_failed_hold(rebuilt)
+            }
         };
         let heir =
             self.lock().failed_holds[index].heir.filter(|heir| heir.owner.slot == owner.slot);
@@ -89,7 +94,7 @@ impl Visit<'_> {
         owner: Owner,
         from: SessionId,
         said: Restatement,
-    ) -> Result<usize, Fault> {
+    ) -> Result<FailedHold, Fault> {
         let heir = self.believe(owner, said)?;
         let members = &mut self.shard.members;
         let may_inherit = |failed: &Member| {
@@ -109,12 +114,7 @@ impl Visit<'_> {
         let marked = !said.settled && !members[from].recovery.forgotten;
         let orphan =
             (marked && said.mode.is_dirty()).then_some(Orphan { mode: said.mode, claimed: true });
-        Ok(self.add_failed_hold(FailedHold {
-            marked,
-            orphan,
-            heir: Some(heir),
-            ..FailedHold::mark(from)
-        }))
+        Ok(FailedHold { marked, orphan, heir: Some(heir), ..FailedHold::mark(from) })
     }
 
     /// A hold that this shard has no trace of can only be from an earlier server.

@@ -86,11 +86,13 @@ pub struct FailedHold {
     pub heir: Option<Hold>,
     /// Its heir has failed, so the recovery's reprieve covers it (B7).
     pub reprieved: bool,
+    /// The mark has been reported for the record (R4).
+    pub recorded: bool,
 }
 
 impl FailedHold {
     pub fn mark(from: Slot) -> Self {
-        Self { from, marked: true, orphan: None, heir: None, reprieved: false }
+        Self { from, marked: true, orphan: None, heir: None, reprieved: false, recorded: false }
     }
 
     /// As a claim leaves it.

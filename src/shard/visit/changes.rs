@@ -2,6 +2,8 @@
 
 use super::Visit;
 use crate::model::{Mode, Value};
+use crate::record::Mark;
+use crate::roster::mail::MarkChange;
 use crate::shard::Shard;
 use crate::shard::lock::{Claim, FailedHold, Hold, Waiter};
 use crate::shard::members::{Change, Slot};
@@ -115,6 +117,14 @@ impl Visit<'_> {
         change(&mut self.lock.failed_holds);
         new.inspect(|new| members.count_failed_hold(new, Change::Add(self.block)));
         members.marked += usize::from(self.lock.is_marked());
+
+        let [was_recorded, is_recorded] = [old, new].map(|it| it.is_some_and(|it| it.recorded));
+        if let Some(failed) = old.or(new).filter(|_| was_recorded != is_recorded) {
+            let failed = &mut members[failed.from];
+            failed.recovery.reported = None;
+            let mark = Mark { from: failed.session, lock: self.lock.id };
+            self.shard.reports.note_mark(MarkChange { mark, is_recorded });
+        }
     }
 
     pub fn set_value(&mut self, value: Option<Value>) {

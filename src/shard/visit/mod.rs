@@ -12,7 +12,7 @@ use crate::transport::Outbox;
 use crate::wire::{Message, ShardReply};
 
 /// A lock in its full form, with what the rules need around it. The rules are its methods, in
-/// `grant.rs`, `inherit.rs`, `quota.rs` and `restate.rs`. They can change the lock only through
+/// `grant.rs`, `inherit.rs`, `marks.rs`, `quota.rs` and `restate.rs`. They can change the lock only through
 /// those in `changes.rs`.
 pub struct Visit<'a> {
     pub shard: &'a mut Shard,
@@ -131,6 +131,10 @@ impl Visit<'_> {
         if !self.lock.waiters.is_empty() && !self.is_held_back() {
             self.grant_waiters();
             self.recall_blockers();
+        }
+        if !self.lock.failed_holds.is_empty() {
+            self.merge_marks();
+            self.record_marks();
         }
         if self.lock.value.is_some() && !self.lock.is_in_use() {
             self.set_value(None);
