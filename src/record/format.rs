@@ -1,43 +1,36 @@
-//! The record's bytes: a header, the entries, and a CRC-32 of both. `docs/architecture.md` has
-//! the layout. Every later release must be able to read it.
+//! The record's bytes. `docs/architecture.md` has the layout. Every later release must be able to
+//! read them, in format 1 as well.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use zerocopy::little_endian::{U32, U64, U128};
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Record, RecoveryEntry, SessionEntry};
+use super::envelope::{self, FORMAT, entries};
+use super::{Damage, MarkPage, PageName, Record, RecoveryEntry, SessionEntry};
+use crate::model::limits::{MARK_PAGES_MAX, RECORDED_MARKS_MAX};
 use crate::model::{Backup, SessionId};
 
 const MAGIC: [u8; 8] = *b"HEIRLREC";
-const VERSION: u32 = 1;
+
+const SESSIONS: u32 = 1;
+const RECOVERIES: u32 = 2;
+const EVICTED: u32 = 3;
+const PAGES: u32 = 4;
 
 const OPEN: u32 = 1 << 0;
 const DONE: u32 = 1 << 1;
 const LOST: u32 = 1 << 2;
 const FRAGILE: u32 = 1 << 3;
+const COMPLETE: u32 = 1 << 4;
+const FLAGS: u32 = OPEN | DONE | LOST | FRAGILE | COMPLETE;
 
-/// Why some bytes are not a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Damage {
-    #[error("it is not a Heirlock record")]
-    Foreign,
-    #[error("it is cut short or its checksum does not match")]
-    Checksum,
-    #[error("it has format version {0}, which needs a later release of Heirlock")]
-    Version(u32),
-    #[error("its contents do not add up")]
-    Inconsistent,
-}
-
+/// In every format, since the first release calls anything shorter damaged, whatever its version.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Header {
-    magic: [u8; 8],
-    version: U32,
-    sessions: U32,
-    cluster: U128,
+struct Counters {
     epoch: U64,
     token_limit: U64,
     next_session: U64,
@@ -63,69 +56,145 @@ struct StoredRecovery {
     flags: U32,
 }
 
+#[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct NamedPage {
+    epoch: U64,
+    count: U64,
+    marks: U32,
+}
+
+impl NamedPage {
+    fn name(&self) -> PageName {
+        PageName(self.epoch.get(), self.count.get())
+    }
+}
+
 impl Record {
+    /// Everything that a store keeps, end to end: the record, and then its pages.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let header = Header {
-            magic: MAGIC,
-            version: VERSION.into(),
-            sessions: (self.sessions.len() as u32).into(),
-            cluster: self.cluster.into(),
-            epoch: self.epoch.into(),
-            token_limit: self.token_limit.into(),
-            next_session: self.next_session.into(),
-        };
-        let mut bytes = header.as_bytes().to_vec();
-        for session in &self.sessions {
-            bytes.extend_from_slice(StoredSession::from(session).as_bytes());
+        let mut bytes = self.outline_bytes();
+        for page in self.stored_pages() {
+            bytes.append(&mut page.to_bytes(self.cluster));
         }
-        for recovery in &self.recoveries {
-            bytes.extend_from_slice(StoredRecovery::from(recovery).as_bytes());
-        }
-        bytes.extend_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
     /// Reads a record whole, or not at all.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
-        Self::part_from_bytes(bytes)?.checked()
+    pub fn from_bytes(mut bytes: &[u8]) -> Result<Self, Damage> {
+        let outline = Outline::from_bytes(envelope::take_first(&mut bytes))?;
+        let record =
+            outline.fill(|_| (!bytes.is_empty()).then(|| envelope::take_first(&mut bytes)))?;
+        if bytes.is_empty() { Ok(record) } else { Err(Damage::Inconsistent) }
     }
 
-    /// A server relies on an id naming one session for ever, and on a node having one at a time.
-    pub(super) fn checked(self) -> Result<Self, Damage> {
-        let (mut ids, mut nodes) = (BTreeSet::new(), BTreeSet::new());
+    /// The record with only the names of its pages.
+    pub(super) fn outline_bytes(&self) -> Vec<u8> {
+        let counters = Counters {
+            epoch: self.epoch.into(),
+            token_limit: self.token_limit.into(),
+            next_session: self.next_session.into(),
+        };
+        let sessions: Vec<_> = self.sessions.iter().map(StoredSession::from).collect();
+        let recoveries: Vec<_> = self.recoveries.iter().map(StoredRecovery::from).collect();
+        let evicted = self.sessions.iter().filter(|it| it.evicted);
+        let evicted: Vec<_> = evicted.map(|it| U64::new(it.session.get())).collect();
+        let pages: Vec<_> = self.marks.iter().map(|page| NamedPage::from(&**page)).collect();
+        let sections = [
+            (SESSIONS, sessions.as_bytes()),
+            (RECOVERIES, recoveries.as_bytes()),
+            (EVICTED, evicted.as_bytes()),
+            (PAGES, pages.as_bytes()),
+        ];
+        envelope::seal(MAGIC, self.cluster, counters.as_bytes(), &sections)
+    }
+
+    /// A server relies on an id naming one session for ever, on a node having one at a time, and
+    /// on a version naming one page for ever.
+    fn adds_up(&self) -> bool {
+        let (mut ids, mut nodes, mut names) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         let mut is_sound = |id: SessionId| id.get() < self.next_session && ids.insert(id);
-        let adds_up = self.sessions.iter().all(|it| is_sound(it.session) && nodes.insert(it.node))
-            && self.recoveries.iter().all(|it| is_sound(it.session));
-        if adds_up { Ok(self) } else { Err(Damage::Inconsistent) }
+        self.sessions.iter().all(|it| is_sound(it.session) && nodes.insert(it.node))
+            && self.recoveries.iter().all(|it| is_sound(it.session))
+            && self.stored_pages().all(|page| {
+                page.version.0 <= self.epoch
+                    && names.insert(page.name())
+                    && page.marks.iter().all(|it| it.from.get() < self.next_session)
+            })
+    }
+}
+
+/// A record, or one of its parts in etcd, whose pages have not been read. It need not add up.
+pub struct Outline {
+    /// Without its marks.
+    pub record: Record,
+    pub pages: Vec<NamedPage>,
+}
+
+impl Outline {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
+        let (head, rest) = envelope::open(MAGIC, bytes)?;
+        let (counters, rest) = Counters::ref_from_prefix(rest).map_err(|_| Damage::Checksum)?;
+        let [sessions, recoveries, evicted, pages] = if head.format == FORMAT {
+            envelope::sections(rest, [SESSIONS, RECOVERIES, EVICTED, PAGES])?
+        } else {
+            let length = (head.length.get() as usize).saturating_mul(size_of::<StoredSession>());
+            let (sessions, recoveries) =
+                rest.split_at_checked(length).ok_or(Damage::Inconsistent)?;
+            [sessions, recoveries, &[], &[]]
+        };
+        let mut evicted: BTreeSet<_> = entries::<U64>(evicted)?.iter().map(|it| it.get()).collect();
+        let session = |stored: &StoredSession| stored.entry(evicted.remove(&stored.session.get()));
+        let record = Record {
+            cluster: head.cluster.get(),
+            epoch: counters.epoch.get(),
+            token_limit: counters.token_limit.get(),
+            next_session: counters.next_session.get(),
+            sessions: entries(sessions)?.iter().map(session).collect::<Result<_, _>>()?,
+            recoveries: entries(recoveries)?
+                .iter()
+                .map(StoredRecovery::entry)
+                .collect::<Result<_, _>>()?,
+            marks: Vec::new(),
+        };
+        let pages = entries::<NamedPage>(pages)?;
+        let fits =
+            |page: &NamedPage| page.marks.get() as usize <= RECORDED_MARKS_MAX / MARK_PAGES_MAX;
+        if !evicted.is_empty() || pages.len() > MARK_PAGES_MAX || !pages.iter().all(fits) {
+            return Err(Damage::Inconsistent);
+        }
+        Ok(Self { record, pages: pages.into() })
     }
 
-    /// Reads what may be only some of a record, and so need not add up.
-    pub(super) fn part_from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
-        if !bytes.iter().zip(MAGIC).all(|(&found, expected)| found == expected) {
-            return Err(Damage::Foreign);
+    /// The pages that the store must have.
+    pub fn stored_pages(&self) -> impl Iterator<Item = PageName> {
+        self.pages.iter().filter(|page| page.marks != 0).map(NamedPage::name)
+    }
+
+    /// Makes the whole record. `find` is asked for each of the stored pages in turn.
+    pub fn fill<'a>(
+        self,
+        mut find: impl FnMut(PageName) -> Option<&'a [u8]>,
+    ) -> Result<Record, Damage> {
+        let Self { mut record, pages } = self;
+        for page in pages {
+            let name = page.name();
+            record.marks.push(Arc::new(match page.marks.get() as usize {
+                0 => MarkPage { version: (name.0, name.1), marks: Vec::new() },
+                count => {
+                    let bytes = find(name).ok_or(Damage::MissingPage(name))?;
+                    MarkPage::from_bytes(bytes, record.cluster, name, count)?
+                }
+            }));
         }
-        let (content, checksum) = bytes.split_last_chunk().ok_or(Damage::Checksum)?;
-        if crc32fast::hash(content) != u32::from_le_bytes(*checksum) {
-            return Err(Damage::Checksum);
-        }
-        let (header, rest) = Header::ref_from_prefix(content).map_err(|_| Damage::Checksum)?;
-        if header.version != VERSION {
-            return Err(Damage::Version(header.version.get()));
-        }
-        let count = header.sessions.get() as usize;
-        let (sessions, rest) = <[StoredSession]>::ref_from_prefix_with_elems(rest, count)
-            .map_err(|_| Damage::Inconsistent)?;
-        let recoveries =
-            <[StoredRecovery]>::ref_from_bytes(rest).map_err(|_| Damage::Inconsistent)?;
-        Ok(Self {
-            cluster: header.cluster.get(),
-            epoch: header.epoch.get(),
-            token_limit: header.token_limit.get(),
-            next_session: header.next_session.get(),
-            sessions: sessions.iter().map(SessionEntry::try_from).collect::<Result<_, _>>()?,
-            recoveries: recoveries.iter().map(RecoveryEntry::from).collect(),
-            marks: Vec::new(),
-        })
+        if record.adds_up() { Ok(record) } else { Err(Damage::Inconsistent) }
+    }
+}
+
+impl From<&MarkPage> for NamedPage {
+    fn from(page: &MarkPage) -> Self {
+        let (epoch, count) = page.version;
+        Self { epoch: epoch.into(), count: count.into(), marks: (page.marks.len() as u32).into() }
     }
 }
 
@@ -143,27 +212,30 @@ impl From<&SessionEntry> for StoredSession {
     }
 }
 
-impl TryFrom<&StoredSession> for SessionEntry {
-    type Error = Damage;
-
-    fn try_from(stored: &StoredSession) -> Result<Self, Damage> {
+impl StoredSession {
+    fn entry(&self, evicted: bool) -> Result<SessionEntry, Damage> {
         let duration = |milliseconds: U32| Duration::from_millis(milliseconds.get().into());
-        Ok(Self {
-            session: SessionId::new(stored.session.get()),
-            node: stored.node.get(),
-            key: stored.key.get(),
-            backup: Backup::from_word(stored.backup.get()).ok_or(Damage::Inconsistent)?,
-            lease: duration(stored.lease_ms),
-            recall_timeout: Some(duration(stored.recall_timeout_ms)).filter(|it| !it.is_zero()),
-            evicted: false,
+        Ok(SessionEntry {
+            session: SessionId::new(self.session.get()),
+            node: self.node.get(),
+            key: self.key.get(),
+            backup: Backup::from_word(self.backup.get()).ok_or(Damage::Inconsistent)?,
+            lease: duration(self.lease_ms),
+            recall_timeout: Some(duration(self.recall_timeout_ms)).filter(|it| !it.is_zero()),
+            evicted,
         })
     }
 }
 
 impl From<&RecoveryEntry> for StoredRecovery {
     fn from(entry: &RecoveryEntry) -> Self {
-        let bits =
-            [(entry.open, OPEN), (entry.done, DONE), (entry.lost, LOST), (entry.fragile, FRAGILE)];
+        let bits = [
+            (entry.open, OPEN),
+            (entry.done, DONE),
+            (entry.lost, LOST),
+            (entry.fragile, FRAGILE),
+            (entry.complete, COMPLETE),
+        ];
         Self {
             session: entry.session.get().into(),
             node: entry.node.into(),
@@ -173,25 +245,45 @@ impl From<&RecoveryEntry> for StoredRecovery {
     }
 }
 
-impl From<&StoredRecovery> for RecoveryEntry {
-    fn from(stored: &StoredRecovery) -> Self {
-        let has = |bit| stored.flags.get() & bit != 0;
-        Self {
-            session: SessionId::new(stored.session.get()),
-            node: stored.node.get(),
-            backup: Some(stored.backup.get()).filter(|&node| node != 0),
+impl StoredRecovery {
+    fn entry(&self) -> Result<RecoveryEntry, Damage> {
+        if self.flags.get() & !FLAGS != 0 {
+            return Err(Damage::Flags(self.flags.get()));
+        }
+        let has = |bit| self.flags.get() & bit != 0;
+        Ok(RecoveryEntry {
+            session: SessionId::new(self.session.get()),
+            node: self.node.get(),
+            backup: Some(self.backup.get()).filter(|&node| node != 0),
             open: has(OPEN),
             done: has(DONE),
             lost: has(LOST),
             fragile: has(FRAGILE),
-            complete: false,
-        }
+            complete: has(COMPLETE),
+        })
     }
 }
 
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
+    use crate::model::LockId;
+    use crate::record::Mark;
+
+    pub fn page(count: u64, marks: u64) -> Arc<MarkPage> {
+        let mark = |it| Mark { from: SessionId::new(16), lock: LockId::pair(count, it) };
+        Arc::new(MarkPage { version: (5, count), marks: (0..marks).map(mark).collect() })
+    }
+
+    /// Changes an envelope as a release that wrote it so would have.
+    fn resealed(bytes: &[u8], change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        let mut bytes = bytes[..bytes.len() - 4].to_vec();
+        change(&mut bytes);
+        let length = bytes.len() as u32 + 4;
+        bytes[12..16].copy_from_slice(&length.to_le_bytes());
+        bytes.extend_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
 
     pub fn sample() -> Record {
         let session = SessionEntry {
@@ -201,9 +293,14 @@ pub(super) mod tests {
             backup: Backup::Node(2),
             lease: Duration::from_secs(3),
             recall_timeout: Some(Duration::from_millis(1500)),
-            evicted: false,
+            evicted: true,
         };
-        let plain = SessionEntry { backup: Backup::WriteThrough, recall_timeout: None, ..session };
+        let plain = SessionEntry {
+            backup: Backup::WriteThrough,
+            recall_timeout: None,
+            evicted: false,
+            ..session
+        };
         let recovery = |bits: u32| RecoveryEntry {
             session: SessionId::new(bits.into()),
             node: 3,
@@ -212,7 +309,7 @@ pub(super) mod tests {
             done: bits & 2 != 0,
             lost: bits & 4 != 0,
             fragile: bits & 8 != 0,
-            complete: false,
+            complete: bits & 16 != 0,
         };
         Record {
             cluster: 0x0123_4567_89ab_cdef_0011_2233_4455_6677,
@@ -220,8 +317,8 @@ pub(super) mod tests {
             token_limit: 1 << 40,
             next_session: 99,
             sessions: vec![session, SessionEntry { session: SessionId::new(20), node: 2, ..plain }],
-            recoveries: [0, 1, 2, 4, 8].map(recovery).into(),
-            marks: Vec::new(),
+            recoveries: [0, 1, 2, 4, 8, 16].map(recovery).into(),
+            marks: vec![page(1, 3), Arc::default(), page(2, 0), page(3, 3)],
         }
     }
 
@@ -244,14 +341,19 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn entries_that_collide_now_or_with_a_later_join_are_refused() {
-        let changes: [fn(&mut Record); 6] = [
+    fn entries_that_collide_now_or_later_or_exceed_a_limit_are_refused() {
+        let changes: [fn(&mut Record); 11] = [
             |it| it.next_session = it.sessions[1].session.get(),
             |it| it.recoveries[0].session = SessionId::new(it.next_session),
             |it| it.sessions[0].session = it.sessions[1].session,
             |it| it.recoveries[0].session = it.recoveries[1].session,
             |it| it.recoveries[0].session = it.sessions[0].session,
             |it| it.sessions[0].node = it.sessions[1].node,
+            |it| it.marks[1] = it.marks[0].clone(),
+            |it| it.epoch -= 1,
+            |it| Arc::make_mut(&mut it.marks[0]).marks[0].from = SessionId::new(it.next_session),
+            |it| it.marks.resize(MARK_PAGES_MAX + 1, Arc::default()),
+            |it| it.marks[0] = page(1, (RECORDED_MARKS_MAX / MARK_PAGES_MAX) as u64 + 1),
         ];
         for change in changes {
             let mut record = sample();
@@ -261,11 +363,37 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_later_format_is_told_from_damage() {
-        let mut bytes = sample().to_bytes();
-        bytes.truncate(bytes.len() - 4);
-        bytes[8] = 2;
-        bytes.extend_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
-        assert_eq!(Record::from_bytes(&bytes), Err(Damage::Version(2)));
+    fn what_a_later_release_adds_is_told_from_damage() {
+        let record = Record { marks: vec![page(1, 3)], ..sample() };
+        let (outline, page) = (record.outline_bytes(), record.marks[0].to_bytes(record.cluster));
+        let read = |outline: &[u8], page: &[u8]| Record::from_bytes(&[outline, page].concat());
+        let section = |it: &mut Vec<u8>| it.extend([9, 0, 0, 0, 1, 0, 0, 0, 42]);
+        assert_eq!(read(&resealed(&outline, section), &page), Err(Damage::Section(9)));
+        assert_eq!(read(&outline, &resealed(&page, section)), Err(Damage::Section(9)));
+        assert_eq!(read(&resealed(&outline, |it| it[8] = 3), &[]), Err(Damage::Version(3)));
+        assert_eq!(read(&outline, &resealed(&page, |it| it[8] = 3)), Err(Damage::Version(3)));
+        let first_flags = 56 + 8 + 2 * size_of::<StoredSession>() + 8 + 16;
+        let flagged = resealed(&outline, |it| it[first_flags] = 32);
+        assert_eq!(read(&flagged, &page), Err(Damage::Flags(32)));
+    }
+
+    #[test]
+    fn a_repeated_section_and_the_eviction_of_no_session_are_refused() {
+        let eviction =
+            |it: &mut Vec<u8>| it.extend([3, 0, 0, 0, 8, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0]);
+        for record in [sample(), Record::default()] {
+            let bytes = resealed(&record.outline_bytes(), eviction);
+            assert_eq!(Outline::from_bytes(&bytes).err(), Some(Damage::Inconsistent));
+        }
+    }
+
+    #[test]
+    fn only_the_page_that_is_named_will_do() {
+        let record = Record { marks: vec![page(1, 3)], ..sample() };
+        let own = record.cluster;
+        for (page, cluster) in [(page(2, 3), own), (page(1, 2), own), (page(1, 3), own + 1)] {
+            let bytes = [record.outline_bytes(), page.to_bytes(cluster)].concat();
+            assert_eq!(Record::from_bytes(&bytes), Err(Damage::WrongPage(PageName(5, 1))));
+        }
     }
 }

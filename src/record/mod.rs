@@ -1,14 +1,18 @@
 //! What a server must remember across a restart (R1). Locks are not part of it.
 
+mod damage;
+mod envelope;
 #[cfg(feature = "etcd")]
 pub mod etcd;
 mod etcd_config;
 mod file;
 mod format;
+mod page;
 
+pub use damage::Damage;
 pub use etcd_config::EtcdConfig;
 pub use file::{FileStore, OpenError};
-pub use format::Damage;
+pub use page::PageName;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -18,7 +18,6 @@ use crate::record::etcd::{ActiveServer, Etcd, EtcdError, EtcdWriter, Leadership,
 use crate::roster::{RosterConfig, Start};
 use crate::wire::Redirect;
 
-const RENEWALS_PER_LEASE: u32 = 4;
 /// After a member has not answered, before the next is tried.
 const RETRY_DELAY: Duration = Duration::from_millis(25);
 /// After an error that only an operator can mend.
@@ -160,6 +159,7 @@ impl Candidate {
         writer.write(start.record()).await?;
         self.control.send([ToControl::Elected(Box::new(start), ends.get())]);
         self.start_error = None;
+        sweep(&mut writer).await;
         while let Some(order) = self.orders.recv().await {
             match order {
                 ToWriter::Write(record) if record.epoch == epoch => {
@@ -168,6 +168,7 @@ impl Candidate {
                         written => written.map_err(|error| error.to_string()),
                     };
                     self.control.send([ToControl::Written(written)]);
+                    sweep(&mut writer).await;
                 }
                 ToWriter::Resign(ended) if ended == epoch => return Ok(RAN_OUT),
                 // From an earlier term.
@@ -184,13 +185,20 @@ impl Candidate {
     }
 }
 
+/// Follows the news of a write, so as not to delay it. After an error the next write tries again.
+async fn sweep(writer: &mut EtcdWriter) {
+    if let Err(error) = writer.sweep().await {
+        tracing::warn!(%error, "cannot remove old pages of marks");
+    }
+}
+
 /// Renews the leadership for as long as it can, and says why it cannot.
 async fn keep_renewing(
     mut leadership: Leadership,
     ends: &Cell<Time>,
     control: &Mailbox<ToControl>,
 ) -> String {
-    let (mut pause, mut last_error) = (leadership.lease / RENEWALS_PER_LEASE, String::new());
+    let (mut pause, mut last_error) = (leadership.renewal_period(), String::new());
     loop {
         let renewal = async {
             sleep(pause).await;
@@ -200,7 +208,7 @@ async fn keep_renewing(
             Ok(Ok(())) => {
                 ends.set(leadership.ends());
                 control.send([ToControl::Renewed(leadership.ends())]);
-                (pause, last_error) = (leadership.lease / RENEWALS_PER_LEASE, String::new());
+                (pause, last_error) = (leadership.renewal_period(), String::new());
             }
             Ok(Err(deposed @ EtcdError::Deposed)) => return deposed.to_string(),
             Ok(Err(error)) => (pause, last_error) = (RETRY_DELAY, format!("; {error}")),

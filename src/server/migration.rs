@@ -16,8 +16,7 @@ pub fn move_to_etcd(state_dir: &Path, config: &EtcdConfig) -> Result<(), StartEr
     for offered in [None, Some(&record)] {
         let found = runtime.block_on(etcd.store_if_empty(offered)).map_err(Cause::Etcd)?;
         // An older copy of this cluster's record is no more use than another cluster's.
-        if found.is_some_and(|found| found.cluster != record.cluster || found.epoch < record.epoch)
-        {
+        if found.is_some_and(|(cluster, epoch)| cluster != record.cluster || epoch < record.epoch) {
             return Err(Cause::Occupied(config.prefix.clone()).into());
         }
         store.retire()?;

@@ -9,6 +9,11 @@ use super::{EtcdError, KeyNames, parts};
 use crate::model::limits::DRIFT_MARGIN_DIVISOR;
 use crate::model::{Address, Time};
 use crate::record::Record;
+use crate::record::page::Inventory;
+
+const RENEWALS_PER_LEASE: u32 = 4;
+/// etcd's limit of 128 operations counts those of a transaction and of its largest inner one.
+const DELETES_PER_INNER_TXN: usize = 64;
 
 /// What the winner of an election gets.
 pub struct Won {
@@ -40,6 +45,10 @@ impl Leadership {
         self.verified_at + (self.lease - self.lease / DRIFT_MARGIN_DIVISOR)
     }
 
+    pub fn renewal_period(&self) -> Duration {
+        self.lease / RENEWALS_PER_LEASE
+    }
+
     /// Keeping the lease alive would prove nothing by itself: a member that has lost its quorum
     /// still does that, and the key can be deleted under a live lease. The read needs a quorum.
     pub async fn renew(&mut self) -> Result<(), EtcdError> {
@@ -68,6 +77,7 @@ pub struct EtcdWriter {
     serial: u64,
     /// The parts that etcd has, or none if that is in doubt.
     stored: Vec<Vec<u8>>,
+    pages: Inventory,
 }
 
 impl EtcdWriter {
@@ -75,9 +85,10 @@ impl EtcdWriter {
         leadership: Leadership,
         addresses: Vec<Address>,
         allowance: Duration,
+        pages: Inventory,
     ) -> Self {
         let predecessors_end = Time::now() + allowance;
-        Self { leadership, addresses, predecessors_end, serial: 0, stored: Vec::new() }
+        Self { leadership, addresses, predecessors_end, serial: 0, stored: Vec::new(), pages }
     }
 
     /// Replaces the record in one transaction. After an error it may still land, but never on top
@@ -100,6 +111,8 @@ impl EtcdWriter {
         puts.extend(
             changed.map(|(index, part)| TxnOp::put(keys.part(index), part.as_slice(), None)),
         );
+        let pages = self.pages.begin(record);
+        puts.extend(pages.iter().map(|page| keys.put_page(page, record.cluster)));
         let guards = [
             Compare::create_revision(keys.active.as_str(), CompareOp::Equal, *created),
             Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
@@ -109,6 +122,26 @@ impl EtcdWriter {
             return Err(EtcdError::Deposed);
         }
         self.stored = parts;
+        self.pages.confirm(record);
+        Ok(())
+    }
+
+    /// Removes the pages that the record does not name. That is no part of a write, since a write
+    /// which fails and lands could then take a page that the next one counts on.
+    pub async fn sweep(&mut self) -> Result<(), EtcdError> {
+        let Some(kept) = self.pages.sweep_around() else { return Ok(()) };
+        let Leadership { members, keys, created, .. } = &mut self.leadership;
+        let guards = [
+            Compare::create_revision(keys.active.as_str(), CompareOp::Equal, *created),
+            Compare::value(keys.serial.as_str(), CompareOp::Equal, serial_text(self.serial)),
+        ];
+        let deletes = keys.delete_pages_around(kept);
+        let inner = deletes.chunks(DELETES_PER_INNER_TXN).map(|it| Txn::new().and_then(it));
+        let sweep = Txn::new().when(guards).and_then(Vec::from_iter(inner.map(TxnOp::txn)));
+        if !members.call(async |client| client.txn(sweep).await).await?.succeeded() {
+            return Err(EtcdError::Deposed);
+        }
+        self.pages.swept();
         Ok(())
     }
 }

@@ -5,20 +5,27 @@ mod leadership;
 mod members;
 mod parts;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use etcd_client::{
-    Compare, CompareOp, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse, WatchOptions,
+    Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse,
+    WatchOptions,
 };
 
-use super::{EtcdConfig, Record};
-use crate::model::{Address, Epoch, Time};
+use super::format::Outline;
+use super::page::Inventory;
+use super::{EtcdConfig, MarkPage, PageName, Record};
+use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
+use crate::model::{Address, ClusterId, Epoch, Time};
 pub use leadership::{EtcdWriter, Leadership, Won};
 pub use members::EtcdError;
 use members::Members;
 
 /// A standby asks again this often, in case its watch has silently died.
 const WATCH_TIME: Duration = Duration::from_millis(500);
+/// 1.5 MiB, well within the 4 MiB that gRPC allows an answer.
+const PAGES_PER_READ: usize = 16;
 
 #[derive(Clone)]
 struct KeyNames {
@@ -35,6 +42,27 @@ impl KeyNames {
 
     fn get_parts(&self) -> TxnOp {
         TxnOp::get(self.part(0), Some(GetOptions::new().with_range(self.part(parts::COUNT))))
+    }
+
+    /// Not among the parts, which the first release must be able to fetch to learn their format.
+    fn page(&self, name: PageName) -> String {
+        format!("{}/marks/{name}", self.prefix)
+    }
+
+    fn put_page(&self, page: &MarkPage, cluster: ClusterId) -> TxnOp {
+        TxnOp::put(self.page(page.name()), page.to_bytes(cluster), None)
+    }
+
+    /// Deletes the ranges between the pages to keep, so it need not know what is in them.
+    fn delete_pages_around(&self, kept: &BTreeSet<PageName>) -> Vec<TxnOp> {
+        let after = |name| self.page(name) + "\0";
+        let starts =
+            [self.page(PageName(0, 0))].into_iter().chain(kept.iter().map(|&it| after(it)));
+        let ends =
+            kept.iter().map(|&it| self.page(it)).chain([after(PageName(u64::MAX, u64::MAX))]);
+        let delete =
+            |(start, end)| TxnOp::delete(start, Some(DeleteOptions::new().with_range(end)));
+        starts.zip(ends).filter(|(start, end)| start < end).map(delete).collect()
     }
 
     fn put_active(&self, epoch: Epoch, addresses: &[Address], lease: i64) -> TxnOp {
@@ -106,7 +134,7 @@ impl Etcd {
         tokio::time::timeout(WATCH_TIME, change).await.unwrap_or(Ok(()))
     }
 
-    /// Takes the `active` key unless another server has it, and reads the record in the same step.
+    /// Takes the `active` key unless another server has it, and reads the record as of that step.
     pub async fn campaign(&mut self, addresses: &[Address]) -> Result<Option<Won>, EtcdError> {
         let (since, seconds) = (Time::now(), self.lease_wanted.as_secs_f64().ceil() as i64);
         let lease =
@@ -131,7 +159,7 @@ impl Etcd {
                 found.value_str()?.parse().map_err(|_| super::Damage::Inconsistent)?,
             ),
         };
-        let leadership = Leadership {
+        let mut leadership = Leadership {
             members: self.members.clone(),
             keys: self.keys.clone(),
             created: header.revision(),
@@ -140,8 +168,40 @@ impl Etcd {
             lease: Duration::from_secs(lease.ttl() as u64),
             verified_at: since,
         };
-        let writer = EtcdWriter::new(leadership.clone(), addresses.into(), allowance);
-        Ok(Some(Won { record: join_parts(found.kvs())?, allowance, leadership, writer }))
+        let record = match join_parts(found.kvs())? {
+            None => None,
+            Some(outline) => match self.read_pages(outline, &mut leadership).await {
+                Err(EtcdError::Deposed) => return Ok(None),
+                record => Some(record?),
+            },
+        };
+        let pages = Inventory::new(record.as_ref());
+        let writer = EtcdWriter::new(leadership.clone(), addresses.into(), allowance, pages);
+        Ok(Some(Won { record, allowance, leadership, writer }))
+    }
+
+    /// Reads at the revision of the election. It may take longer than a lease, so it renews.
+    async fn read_pages(
+        &mut self,
+        outline: Outline,
+        leadership: &mut Leadership,
+    ) -> Result<Record, EtcdError> {
+        let (names, mut pages) = (Vec::from_iter(outline.stored_pages()), BTreeMap::new());
+        let options = GetOptions::new().with_revision(leadership.created);
+        for names in names.chunks(PAGES_PER_READ) {
+            let get = |&name| TxnOp::get(self.keys.page(name), Some(options.clone()));
+            let read = Txn::new().and_then(Vec::from_iter(names.iter().map(get)));
+            let found = self.members.call(async |client| client.txn(read).await).await?;
+            for (&name, found) in names.iter().zip(found.op_responses()) {
+                if let TxnOpResponse::Get(mut found) = found {
+                    pages.extend(found.take_kvs().pop().map(|page| (name, page)));
+                }
+            }
+            if Time::now() - leadership.verified_at >= leadership.renewal_period() {
+                leadership.renew().await?;
+            }
+        }
+        Ok(outline.fill(|name| pages.get(&name).map(KeyValue::value))?)
     }
 
     /// Gives up the `active` key, if this server may have it. Stop serving first.
@@ -155,27 +215,40 @@ impl Etcd {
     }
 
     /// Stores `record`, unless there is one or a server is active. With none, it only looks.
-    /// Returns the record that was there, which for an active server may be an empty one.
+    /// Returns whose record was there, which for an active server may be zeros.
     pub async fn store_if_empty(
         &mut self,
         record: Option<&Record>,
-    ) -> Result<Option<Record>, EtcdError> {
+    ) -> Result<Option<(ClusterId, Epoch)>, EtcdError> {
+        let Some(record) = record else { return self.put_if_empty(Vec::new()).await };
+        // The pages go first, and mean nothing until the parts name them.
+        for pages in Vec::from_iter(record.stored_pages()).chunks(MARK_PAGES_PER_WRITE_MAX) {
+            let puts = pages.iter().map(|page| self.keys.put_page(page, record.cluster)).collect();
+            if let Some(found) = self.put_if_empty(puts).await? {
+                return Ok(Some(found));
+            }
+        }
+        let parts = parts::split(record).into_iter().enumerate();
+        let puts = parts.map(|(index, part)| TxnOp::put(self.keys.part(index), part, None));
+        self.put_if_empty(puts.collect()).await
+    }
+
+    async fn put_if_empty(
+        &mut self,
+        puts: Vec<TxnOp>,
+    ) -> Result<Option<(ClusterId, Epoch)>, EtcdError> {
         let is_empty = Compare::create_revision(self.keys.part(0), CompareOp::Equal, 0);
-        let parts = record.into_iter().flat_map(parts::split).enumerate();
-        let puts: Vec<_> =
-            parts.map(|(index, part)| TxnOp::put(self.keys.part(index), part, None)).collect();
         let found = Txn::new()
             .when([self.keys.is_vacant(), is_empty])
             .and_then(puts)
             .or_else([self.keys.get_parts()]);
         let found = self.members.call_any(async |client| client.txn(found.clone()).await).await?;
-        match &found.op_responses()[..] {
-            [TxnOpResponse::Get(found)] => Ok(Some(join_parts(found.kvs())?.unwrap_or_default())),
-            _ => Ok(None),
-        }
+        let [TxnOpResponse::Get(found)] = &found.op_responses()[..] else { return Ok(None) };
+        let found = join_parts(found.kvs())?.map(|it| it.record).unwrap_or_default();
+        Ok(Some((found.cluster, found.epoch)))
     }
 }
 
-fn join_parts(found: &[KeyValue]) -> Result<Option<Record>, EtcdError> {
+fn join_parts(found: &[KeyValue]) -> Result<Option<Outline>, EtcdError> {
     Ok((!found.is_empty()).then(|| parts::join(found.iter().map(KeyValue::value))).transpose()?)
 }

@@ -1,36 +1,43 @@
 //! The record in parts, each in the file's format. etcd keeps every version of a key until it is
 //! compacted, so a join should rewrite a few kilobytes and not all of it.
 
+use crate::record::format::Outline;
 use crate::record::{Damage, Record};
 
 /// With the keys that go with them, within etcd's 128 operations to a transaction.
 pub const COUNT: usize = 64;
 
-/// The first has the counters, and the others share the entries by session id.
+/// The first has the counters, and the others share the entries by session id. The second also
+/// names the pages of marks, since every join rewrites the first.
 pub fn split(record: &Record) -> Vec<Vec<u8>> {
     let Record { cluster, epoch, token_limit, next_session, .. } = *record;
     let mut parts = vec![Record { cluster, ..Record::default() }; COUNT];
     parts[0] = Record { cluster, epoch, token_limit, next_session, ..Record::default() };
+    parts[1].marks.clone_from(&record.marks);
     let place =
         |session: crate::model::SessionId| 1 + (session.get() % (COUNT as u64 - 1)) as usize;
     record.sessions.iter().for_each(|&it| parts[place(it.session)].sessions.push(it));
     record.recoveries.iter().for_each(|&it| parts[place(it.session)].recoveries.push(it));
-    parts.iter().map(Record::to_bytes).collect()
+    parts.iter().map(Record::outline_bytes).collect()
 }
 
-pub fn join<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Result<Record, Damage> {
-    let parts = parts.map(Record::part_from_bytes).collect::<Result<Vec<_>, _>>()?;
-    if parts.len() != COUNT || parts.iter().any(|part| part.cluster != parts[0].cluster) {
+pub fn join<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Result<Outline, Damage> {
+    let mut parts = parts.map(Outline::from_bytes).collect::<Result<Vec<_>, _>>()?;
+    if parts.len() != COUNT
+        || parts.iter().any(|part| part.record.cluster != parts[0].record.cluster)
+        || parts.iter().enumerate().any(|(index, part)| index != 1 && !part.pages.is_empty())
+    {
         return Err(Damage::Inconsistent);
     }
-    let mut record = parts[0].clone();
-    for part in &parts[1..] {
-        record.sessions.extend(&part.sessions);
-        record.recoveries.extend(&part.recoveries);
+    let Outline { mut record, mut pages } = parts.remove(0);
+    for part in parts {
+        record.sessions.extend(part.record.sessions);
+        record.recoveries.extend(part.record.recoveries);
+        pages.extend(part.pages);
     }
     record.sessions.sort_by_key(|it| it.session);
     record.recoveries.sort_by_key(|it| it.session);
-    record.checked()
+    Ok(Outline { record, pages })
 }
 
 #[cfg(test)]
@@ -41,8 +48,12 @@ mod tests {
     #[test]
     fn the_parts_make_the_whole_and_none_may_be_missing() {
         let parts = split(&sample());
-        assert_eq!(join(parts.iter().map(Vec::as_slice)), Ok(sample()));
-        assert_eq!(join(parts[1..].iter().map(Vec::as_slice)), Err(Damage::Inconsistent));
+        let pages: Vec<_> =
+            sample().stored_pages().map(|it| it.to_bytes(sample().cluster)).collect();
+        let mut pages = pages.iter().map(Vec::as_slice);
+        let outline = join(parts.iter().map(Vec::as_slice)).unwrap();
+        assert_eq!(outline.fill(|_| pages.next()), Ok(sample()));
+        assert_eq!(join(parts[1..].iter().map(Vec::as_slice)).err(), Some(Damage::Inconsistent));
     }
 
     #[test]

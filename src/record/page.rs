@@ -1,0 +1,137 @@
+//! A page of marks as a store keeps it: apart from the record, under a name, and never changed.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use zerocopy::little_endian::{U64, U128};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::envelope::{self, FORMAT};
+use super::{Damage, Mark, MarkPage, Record};
+use crate::model::{ClusterId, Epoch, LockId, SessionId};
+
+const MAGIC: [u8; 8] = *b"HEIRLMRK";
+const MARKS: u32 = 1;
+
+/// A page's version. As text it is fixed in width, so that etcd's keys sort as these do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PageName(pub Epoch, pub u64);
+
+impl PageName {
+    /// Accepts only what `Display` writes.
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let (epoch, count) = text.split_once('-')?;
+        Some(Self(epoch.parse().ok()?, count.parse().ok()?)).filter(|it| it.to_string() == text)
+    }
+}
+
+impl fmt::Display for PageName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:020}-{:020}", self.0, self.1)
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct StoredMark {
+    from: U64,
+    lock: U128,
+}
+
+impl MarkPage {
+    pub(super) fn name(&self) -> PageName {
+        PageName(self.version.0, self.version.1)
+    }
+
+    pub(super) fn to_bytes(&self, cluster: ClusterId) -> Vec<u8> {
+        let stored =
+            |it: &Mark| StoredMark { from: it.from.get().into(), lock: it.lock.get().into() };
+        let marks: Vec<_> = self.marks.iter().map(stored).collect();
+        let version = [self.version.0, self.version.1].map(U64::new);
+        envelope::seal(MAGIC, cluster, version.as_bytes(), &[(MARKS, marks.as_bytes())])
+    }
+
+    /// Reads the page that a record of `cluster` names, and says has `count` marks.
+    pub(super) fn from_bytes(
+        bytes: &[u8],
+        cluster: ClusterId,
+        name: PageName,
+        count: usize,
+    ) -> Result<Self, Damage> {
+        match Self::parse(bytes) {
+            Ok((owner, page))
+                if (owner, page.name(), page.marks.len()) == (cluster, name, count) =>
+            {
+                Ok(page)
+            }
+            Ok(_) => Err(Damage::WrongPage(name)),
+            Err(later @ (Damage::Version(_) | Damage::Section(_))) => Err(later),
+            Err(_) => Err(Damage::DamagedPage(name)),
+        }
+    }
+
+    fn parse(bytes: &[u8]) -> Result<(ClusterId, Self), Damage> {
+        let (head, rest) = envelope::open(MAGIC, bytes)?;
+        let (Ok(([epoch, count], rest)), FORMAT) =
+            (<[U64; 2]>::read_from_prefix(rest), head.format.get())
+        else {
+            return Err(Damage::Inconsistent);
+        };
+        let [marks] = envelope::sections(rest, [MARKS])?;
+        let mark = |it: &StoredMark| Mark {
+            from: SessionId::new(it.from.get()),
+            lock: LockId::new(it.lock.get()),
+        };
+        let marks = envelope::entries(marks)?.iter().map(mark).collect();
+        Ok((head.cluster.get(), Self { version: (epoch.get(), count.get()), marks }))
+    }
+}
+
+impl Record {
+    /// The pages that take room in a store.
+    pub(super) fn stored_pages(&self) -> impl Iterator<Item = &MarkPage> {
+        self.marks.iter().map(|page| &**page).filter(|page| !page.marks.is_empty())
+    }
+}
+
+/// Which pages a store has. A write only adds pages, and a sweep follows a confirmed write, so
+/// those of the last confirmed write are there whatever became of the later ones.
+pub struct Inventory {
+    confirmed: BTreeSet<PageName>,
+    is_writing: bool,
+    /// There may be other pages.
+    needs_sweep: bool,
+}
+
+impl Inventory {
+    /// For a store in which `found` was read.
+    pub fn new(found: Option<&Record>) -> Self {
+        let confirmed = found.map(names).unwrap_or_default();
+        Self { confirmed, is_writing: false, needs_sweep: true }
+    }
+
+    /// Begins a write, and returns the pages that it must add.
+    pub fn begin<'a>(&mut self, record: &'a Record) -> Vec<&'a MarkPage> {
+        self.needs_sweep |= std::mem::replace(&mut self.is_writing, true);
+        record.stored_pages().filter(|page| !self.confirmed.contains(&page.name())).collect()
+    }
+
+    pub fn confirm(&mut self, record: &Record) {
+        let earlier = std::mem::replace(&mut self.confirmed, names(record));
+        self.needs_sweep |= !earlier.is_subset(&self.confirmed);
+        self.is_writing = false;
+    }
+
+    /// The pages to keep, if there may be others and it is safe to remove them.
+    pub fn sweep_around(&self) -> Option<&BTreeSet<PageName>> {
+        (self.needs_sweep && !self.is_writing).then_some(&self.confirmed)
+    }
+
+    pub fn swept(&mut self) {
+        self.needs_sweep = false;
+    }
+}
+
+fn names(record: &Record) -> BTreeSet<PageName> {
+    record.stored_pages().map(MarkPage::name).collect()
+}
