@@ -2,5 +2,6 @@
 
 mod failover;
 mod migration;
+mod pages;
 mod record;
 mod security;

@@ -10,17 +10,16 @@ use heirlock::{Backup, SessionId};
 use heirlock_harness::{Etcd, Listeners, Server};
 use rustix::process::Signal;
 
-fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
+pub fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
     etcd::Etcd::new(&EtcdConfig::new(&etcd.url).lease(Duration::from_secs(lease_seconds))).unwrap()
 }
 
-async fn elect(candidate: &mut etcd::Etcd) -> Won {
+pub async fn elect(candidate: &mut etcd::Etcd) -> Won {
     candidate.campaign(&[]).await.unwrap().expect("nobody else is active")
 }
 
-#[tokio::test]
-async fn the_largest_record_fits_etcds_default_limits() {
-    let etcd = Etcd::start();
+/// It has no marks.
+pub fn largest_record() -> Record {
     let ids = (1..=RECORD_ENTRIES_MAX as u32).map(|node| (node, SessionId::new(node.into())));
     let (lease, backup) = (Duration::from_secs(3), Backup::Node(1));
     let session = |(node, session)| SessionEntry {
@@ -30,6 +29,7 @@ async fn the_largest_record_fits_etcds_default_limits() {
         backup,
         lease,
         recall_timeout: None,
+        evicted: true,
     };
     let recovery = |(node, session)| RecoveryEntry {
         session,
@@ -39,13 +39,17 @@ async fn the_largest_record_fits_etcds_default_limits() {
         done: false,
         lost: true,
         fragile: false,
+        complete: true,
     };
     let sessions = ids.clone().take(SESSIONS_MAX).map(session).collect();
     let recoveries = ids.skip(SESSIONS_MAX).map(recovery).collect();
     let (token_limit, next_session) = (0, RECORD_ENTRIES_MAX as u64 + 1);
-    let mut record =
-        Record { cluster: 1, epoch: 2, token_limit, next_session, sessions, recoveries };
+    Record { cluster: 1, epoch: 2, token_limit, next_session, sessions, recoveries, marks: vec![] }
+}
 
+#[tokio::test]
+async fn the_largest_record_fits_etcds_default_limits() {
+    let (etcd, mut record) = (Etcd::start(), largest_record());
     let mut first = candidate(&etcd, 600);
     let mut won = elect(&mut first).await;
     won.writer.write(&record).await.unwrap();

@@ -2,17 +2,24 @@
 //! it changes a format. **No file in those directories may ever change.**
 //!
 //! The counters in `v1/record` are far ahead of any clock, so a server that starts on it gives
-//! the same epoch, session ids and tokens every time.
+//! the same epoch, session ids and tokens every time. `v2` has the same entries, and marks.
 
 use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
 
+use heirlock::internals::record::{FileStore, Mark, MarkPage, Record};
 use heirlock::internals::wire::{Opcode, split_frame};
+use heirlock::{LockId, SessionId};
+#[cfg(feature = "etcd")]
+use heirlock_harness::{Etcd, Process, etcd::etcdctl};
 use heirlock_harness::{Raw, Server, assert_fits};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use zerocopy::IntoBytes;
 
 const FLAGS: &str = "--shards 1 --recovery-period unlimited";
+const V2_STATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/v2/state");
 
 fn start_on(record: &[u8]) -> Server {
     let mut server = Server::start(FLAGS);
@@ -39,23 +46,64 @@ fn assert_has_all_of_v1(server: &Server) {
     assert_eq!(server.shell("").session, id(4));
 }
 
-#[test]
-fn a_version_1_file_opens_whole() {
-    assert_has_all_of_v1(&start_on(include_bytes!("v1/record")));
+fn all_of_v2() -> Record {
+    let mut record = Record::from_bytes(include_bytes!("v1/record")).unwrap();
+    let base = 1 << 62;
+    let mark = |count, lock| Mark { from: SessionId::new(base + count), lock };
+    let page = |version, marks| Arc::new(MarkPage { version, marks });
+    record.sessions[1].evicted = true;
+    record.recoveries[0].complete = true;
+    record.marks = vec![
+        page((base, 7), vec![mark(2, LockId::new(42)), mark(2, LockId::pair(7, 9))]),
+        page((base + 1, 1), vec![]),
+        page((base + 1, 2), vec![mark(3, LockId::new(42))]),
+    ];
+    record
 }
 
 #[cfg(feature = "etcd")]
-#[test]
-fn version_1_keys_in_etcd_open_whole() {
-    use heirlock_harness::{Etcd, Process, etcd::etcdctl};
-
+fn etcd_with(keys: &str) -> Etcd {
     let etcd = Etcd::start();
-    for (key, value) in include_str!("v1/etcd").lines().map(|line| line.split_once(' ').unwrap()) {
+    for (key, value) in keys.lines().map(|line| line.split_once(' ').unwrap()) {
         let mut put = Process::spawn(etcdctl(&etcd.url, "put").arg(key));
         put.write(hex::decode(value).unwrap());
         put.finish().succeeds();
     }
-    assert_has_all_of_v1(&etcd.server(FLAGS));
+    etcd
+}
+
+#[test]
+fn a_version_1_file_opens_whole_and_becomes_version_2() {
+    let server = start_on(include_bytes!("v1/record"));
+    let written = std::fs::read(server.state_dir.path().join("record")).unwrap();
+    assert!(written.starts_with(b"HEIRLREC\x02\0\0\0"));
+    assert_has_all_of_v1(&server);
+}
+
+#[cfg(feature = "etcd")]
+#[test]
+fn version_1_keys_in_etcd_open_whole_and_become_version_2() {
+    let etcd = etcd_with(include_str!("v1/etcd"));
+    let server = etcd.server(FLAGS);
+    assert_has_all_of_v1(&server);
+    let parts = etcd.control("get --write-out fields --prefix /heirlock/record/").lines;
+    assert_eq!(parts.iter().filter(|line| line.contains(r"HEIRLREC\x02\x00")).count(), 64);
+}
+
+#[test]
+fn a_version_2_directory_opens_whole() {
+    assert_eq!(FileStore::peek(Path::new(V2_STATE)).unwrap(), Some(all_of_v2()));
+}
+
+#[cfg(feature = "etcd")]
+#[tokio::test]
+async fn version_2_keys_in_etcd_open_whole() {
+    use heirlock::internals::record::{EtcdConfig, etcd};
+
+    let etcd = etcd_with(include_str!("v2/etcd"));
+    let config = EtcdConfig::new(&etcd.url).lease(std::time::Duration::from_secs(600));
+    let won = etcd::Etcd::new(&config).unwrap().campaign(&[]).await.unwrap().unwrap();
+    assert_eq!(won.record, Some(all_of_v2()));
 }
 
 #[test]

@@ -10,13 +10,27 @@ use heirlock_sim::rig::{Rig, Setup};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = Record::from_bytes(input);
-    // No mutation would get past the checksum by itself.
-    let sealed = [input, &crc32fast::hash(input).to_le_bytes()].concat();
-    if let Ok(record) = Record::from_bytes(&sealed) {
+    if let Ok(record) = Record::from_bytes(&seal(input)) {
         assert_reads_back(&record);
         serve(record);
     }
 });
+
+/// Gives the record and each of its pages a length and a checksum, which no mutation would get past.
+fn seal(mut input: &[u8]) -> Vec<u8> {
+    let mut sealed = Vec::new();
+    while !input.is_empty() {
+        let next_page = (1..input.len()).find(|&at| input[at..].starts_with(b"HEIRLMRK"));
+        let (piece, rest) = input.split_at(next_page.unwrap_or(input.len()));
+        let (mut piece, length) = (piece.to_vec(), piece.len() as u32 + 4);
+        if let Some([2, 0, 0, 0, field @ ..]) = piece.get_mut(8..16) {
+            field.copy_from_slice(&length.to_le_bytes());
+        }
+        sealed.extend([&piece[..], &crc32fast::hash(&piece).to_le_bytes()].concat());
+        input = rest;
+    }
+    sealed
+}
 
 fn assert_reads_back(record: &Record) {
     assert_eq!(Record::from_bytes(&record.to_bytes()).as_ref(), Ok(record));

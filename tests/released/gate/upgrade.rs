@@ -1,7 +1,7 @@
 //! Today's server takes over the release's record, under the release's clients.
 
 use heirlock_harness::{
-    Binary, Etcd, Listeners, Process, Server, Shell, assert_fits, eventually, fits, token,
+    Binary, Etcd, Listeners, Process, Server, Shell, assert_fits, eventually, fits, own_host, token,
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -50,6 +50,21 @@ fn migrating_the_released_file_to_etcd_loses_no_lock() {
     Process::run(today().command(&migrate).arg(server.state_dir.path())).succeeds();
     restart_as_today(&mut server, &keys, &etcd.flags());
     cluster.check(&server);
+}
+
+#[test]
+fn the_release_says_that_todays_record_needs_a_later_one_and_leaves_it() {
+    let (etcd, keys) = (Etcd::start(), Keys::none());
+    for flags in [String::new(), etcd.flags()] {
+        let mut server = start(&today(), &keys, &flags);
+        let before = await_status(&server, &keys, json!({"servers": [{"role": "active"}]}));
+        server.process.end_with(Signal::TERM).succeeds();
+        let serve = format!("serve --listen {}:0 {flags} --state-dir", own_host());
+        Process::run(released().command(&serve).arg(server.state_dir.path()))
+            .fails(1, "needs a later release");
+        restart_as_today(&mut server, &keys, &flags);
+        await_status(&server, &keys, json!({"cluster": before["cluster"]}));
+    }
 }
 
 fn cases() -> [(Signal, Keys); 4] {
