@@ -54,8 +54,12 @@ fn a_user_with_rights_to_the_prefix_alone_can_serve() {
     fs::write(&file, "sésame\r\n").unwrap();
     attempt(&format!("{login} --etcd-prefix /other")).fails(1, "permission denied");
 
+    let litter = crate::pages::key(1);
+    etcd.control(&format!("--user root:root put {litter} litter")).succeeds();
     let [mut first, second] = [(); 2].map(|()| etcd.server(&login));
     let mut holder = second.shell("");
+    // The join's write has followed the first sweep.
+    assert!(etcd.control(&format!("--user root:root get {litter}")).lines.is_empty());
     let grant = holder.acquire("disk", "ex");
     first.process.end_with(rustix::process::Signal::TERM).succeeds();
     second.await_roles(&["active"]);
