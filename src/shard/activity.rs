@@ -29,6 +29,7 @@ pub struct Activity {
     limit_refusals: u64,
     waits: [u64; WAIT_BUCKETS.len() + 1],
     waited: Duration,
+    quiet_until: Time,
     /// Each slot keeps the lock that most of its recent waits were for, by majority vote.
     hot: Box<[Heat]>,
 }
@@ -71,6 +72,14 @@ impl Activity {
         self.waited = self.waited.saturating_add(wait);
     }
 
+    /// Says so in the log, at most once a minute.
+    pub fn note_shortage(&mut self, now: Time) {
+        if now >= self.quiet_until {
+            self.quiet_until = now + Duration::from_secs(60);
+            tracing::warn!("a shard is short of memory, and refuses locks; see --max-memory");
+        }
+    }
+
     pub fn note_refusal(&mut self, refusal: Refusal) {
         self.refusals += 1;
         self.limit_refusals += u64::from(refusal == Refusal::Limit);
@@ -95,7 +104,7 @@ impl Shard {
             shard: self.config.index,
             locks: load.locks,
             locks_max: self.config.quota.locks,
-            bytes: self.locks.bytes(),
+            bytes: self.locks.bytes_promised(),
             bytes_max: Some(self.config.quota.bytes),
             waiters: load.waiters,
             marks: load.marks,

@@ -30,16 +30,18 @@ impl Visit<'_> {
             self.refuse(owner, None, Refusal::Limit);
         } else if (is_next || mode == Mode::Null) && !held_back && !self.shard.tokens.is_exhausted()
         {
-            self.grant(waiter);
-        } else if ask.nowait {
-            self.refuse(owner, None, Refusal::WouldBlock);
-            if !held_back {
-                self.recall_for(mode, Some(owner.slot));
+            match held.is_some() || self.has_memory_for_a_hold() {
+                true => self.grant(waiter),
+                false => self.refuse_for_memory(waiter),
             }
+        } else if ask.nowait {
+            self.turn_away(waiter, Refusal::WouldBlock);
         } else if self.would_deadlock(behind, mode) {
             self.refuse(owner, None, Refusal::Deadlock);
         } else if !self.has_room_to_wait(owner.slot) {
             self.refuse(owner, None, Refusal::Limit);
+        } else if !self.has_memory_to_wait() {
+            self.refuse_for_memory(waiter);
         } else {
             self.add_waiter(waiter, behind);
             let id = self.lock().id;
@@ -49,6 +51,19 @@ impl Visit<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Its blockers are recalled all the same, so a retry can get a lock that was only cached (G5).
+    fn turn_away(&mut self, waiter: Waiter, refusal: Refusal) {
+        self.refuse(waiter.owner, None, refusal);
+        if !self.is_held_back() {
+            self.recall_for(waiter.mode, Some(waiter.owner.slot));
+        }
+    }
+
+    fn refuse_for_memory(&mut self, waiter: Waiter) {
+        self.shard.activity.note_shortage(self.shard.clock.now());
+        self.turn_away(waiter, Refusal::Limit);
     }
 
     /// An upgrade goes ahead of those who wait for its old mode to go (G3).

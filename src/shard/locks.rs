@@ -1,8 +1,9 @@
 //! How locks are kept: in the table's entry while they are simple, beside it otherwise.
 
 use super::blocks::{Block, Blocks, Census};
-use super::lock::{FailedHold, Hold, Holders, Holds, Lock, Orphan, Pools, Sharers};
+use super::lock::{FailedHold, Hold, Holders, Holds, Lock, Pools, Sharers};
 use super::members::Slot;
+use super::remnants::{RemnantId, Remnants};
 use crate::model::LockId;
 use crate::table::{MappedVec, Table};
 use crate::wire::{Batch, Frame};
@@ -14,12 +15,12 @@ const VACANT_MAX: usize = if cfg!(debug_assertions) { 2 } else { 4096 };
 
 #[derive(Clone, Copy)]
 pub enum Entry {
-    /// One hold and nothing else. With a failed member, it is an heir's that has not settled.
-    Sole(Hold, Option<Slot>),
+    /// One hold, and perhaps what one failure has left, of which it may be the heir's.
+    Sole(Hold, Option<RemnantId>),
     /// Holds in one mode and nothing else.
     Shared(Sharers),
-    /// One failure's mark, and its orphan if that can be claimed.
-    Failed { from: Slot, marked: bool, orphan: Option<Orphan> },
+    /// What one failure has left, and nothing else.
+    Failed(RemnantId),
     /// Anything else, by its index among the locks in their full form.
     Full(u32),
     /// No lock, by its index among the vacant positions.
@@ -31,41 +32,42 @@ const _: () = assert!(Table::<Entry>::ENTRY_BYTES == 48);
 struct TooComplex;
 
 impl Entry {
-    /// The entry that says all of a lock, if there is one. So the locks of a failed session cost
-    /// no more than they did while it lived.
+    /// The entry that says all of a lock, if there is one.
     #[inline]
-    fn pack(lock: &Lock) -> Result<Option<Self>, TooComplex> {
+    fn pack(lock: &Lock, remnants: &mut Remnants) -> Result<Option<Self>, TooComplex> {
         if lock.is_contended() || lock.value.is_some() {
             return Err(TooComplex);
         }
+        let mut id_of = |failed| remnants.id_of(failed).ok_or(TooComplex);
         Ok(Some(match (lock.holds.in_one_mode().ok_or(TooComplex)?, &lock.failed_holds[..]) {
             (Holders::Nobody, []) => return Ok(None),
             (Holders::One(hold), []) => Self::Sole(hold, None),
             (Holders::Many(sharers), []) => Self::Shared(sharers),
-            (
-                Holders::Nobody,
-                &[FailedHold { from, marked, orphan, heir: None, reprieved: false }],
-            ) => Self::Failed { from, marked, orphan },
-            (Holders::Nobody, &[failed @ FailedHold { from, heir: Some(heir), .. }])
-                if failed == FailedHold::inherited(from, heir) =>
-            {
-                Self::Sole(heir, Some(from))
+            (Holders::Nobody, [failed @ FailedHold { heir: None, .. }]) => {
+                Self::Failed(id_of(failed)?)
+            }
+            (Holders::Nobody, [failed @ FailedHold { heir: Some(hold), .. }]) => {
+                Self::Sole(*hold, Some(id_of(failed)?))
+            }
+            (Holders::One(hold), [failed @ FailedHold { heir: None, .. }]) => {
+                Self::Sole(hold, Some(id_of(failed)?))
             }
             _ => return Err(TooComplex),
         }))
     }
 
     #[inline]
-    fn unpack(self, lock: &mut Lock) {
+    fn unpack(self, lock: &mut Lock, remnants: &Remnants) {
         match self {
-            Self::Sole(hold, None) => lock.holds = Holds::of(hold.mode, Holders::One(hold)),
+            Self::Sole(hold, remnant) => {
+                let remnant = remnant.map(|id| remnants[id]);
+                if !remnant.is_some_and(|it| it.has_heir) {
+                    lock.holds = Holds::of(hold.mode, Holders::One(hold));
+                }
+                remnant.inspect(|it| lock.failed_holds = vec![it.failed_hold(Some(hold))]);
+            }
             Self::Shared(sharers) => lock.holds = Holds::of(sharers.mode, Holders::Many(sharers)),
-            Self::Sole(heir, Some(from)) => {
-                lock.failed_holds = vec![FailedHold::inherited(from, heir)];
-            }
-            Self::Failed { from, marked, orphan } => {
-                lock.failed_holds = vec![FailedHold { marked, orphan, ..FailedHold::mark(from) }];
-            }
+            Self::Failed(id) => lock.failed_holds = vec![remnants[id].failed_hold(None)],
             Self::Full(_) | Self::Vacant(_) => unreachable!("that is never packed"),
         }
     }
@@ -74,6 +76,7 @@ impl Entry {
 pub struct Locks {
     pub table: Table<Entry>,
     pub pools: Pools,
+    pub remnants: Remnants,
     full: MappedVec<Lock>,
     /// Positions for the next new locks.
     vacant: Vec<u32>,
@@ -99,7 +102,7 @@ pub struct Move {
 
 impl Locks {
     pub fn new(seed: u64) -> Self {
-        let (pools, full, contended) = Default::default();
+        let (pools, remnants, full, contended) = Default::default();
         Self {
             table: Table::new(seed),
             pools,
@@ -117,6 +120,13 @@ impl Locks {
     #[inline]
     pub fn bytes(&self) -> usize {
         self.len() * Table::<Entry>::ENTRY_BYTES + self.bytes_beside_the_table()
+    }
+
+    /// That, and what shared locks would add if their holders downgraded to different modes.
+    #[inline]
+    pub fn bytes_promised(&self) -> usize {
+        let holds = &self.pools.holds;
+        self.bytes() + holds.runs() * size_of::<Lock>() + holds.bytes() / 2
     }
 
     #[inline]
@@ -167,7 +177,7 @@ impl Locks {
             Entry::Full(index) => read(&self.full[index as usize]),
             entry => {
                 let mut lock = Lock::new(self.table.id_at(position));
-                entry.unpack(&mut lock);
+                entry.unpack(&mut lock, &self.remnants);
                 read(&lock)
             }
         }
@@ -181,7 +191,7 @@ impl Locks {
             Some(Entry::Full(at)) => {
                 std::mem::swap(lock, &mut self.full[*index.insert(at as usize)])
             }
-            Some(entry) => entry.unpack(lock),
+            Some(entry) => entry.unpack(lock, &self.remnants),
             None => {}
         }
         let free = self.vacant.last().map_or(self.table.len(), |&it| it as usize);
@@ -200,7 +210,7 @@ impl Locks {
             (true, false) => self.contended.remove(Block::of(position)),
             _ => {}
         }
-        let entry = match (Entry::pack(&lock), index) {
+        let entry = match (Entry::pack(&lock, &mut self.remnants), index) {
             (Ok(entry), index) => {
                 index.into_iter().for_each(|index| self.remove_full(index));
                 entry

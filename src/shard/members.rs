@@ -14,7 +14,7 @@ use crate::roster::mail::{Joined, MarkSummary};
 use crate::transport::PeerId;
 
 /// A member's place. It is reused only when nothing in the table refers to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot(NonZeroU16);
 
 impl Slot {

@@ -31,6 +31,7 @@ mod news;
 mod peers;
 mod plain;
 mod quota;
+mod remnants;
 mod reports;
 mod restate;
 mod sweep;
@@ -144,6 +145,11 @@ impl Shard {
 
     pub fn load(&self) -> Load {
         Load { locks: self.locks.len(), waiters: self.members.waiting, marks: self.members.marked }
+    }
+
+    /// The memory that its locks take now. The quota counts what they may come to take.
+    pub fn bytes_in_use(&self) -> usize {
+        self.locks.bytes()
     }
 
     /// Sessions that the shard still knows, living or not.

@@ -4,8 +4,12 @@ use super::Shard;
 use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::limits::{
-    LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT, WAITING_PER_SESSION_MAX,
+    GRACE_WAITING_DIVISOR, LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT,
+    WAITING_PER_SESSION_MAX,
 };
+
+/// About what a request takes that is the only one to wait on its lock.
+const WAITER_BYTES: usize = 300;
 
 /// The counts beyond which a new request is refused. What a session restates after a restart it
 /// already holds, so that is never refused.
@@ -48,7 +52,7 @@ impl Quota {
 impl Shard {
     #[inline]
     fn has_memory(&self) -> bool {
-        self.locks.bytes() < self.config.quota.bytes
+        self.locks.bytes_promised() < self.config.quota.bytes
     }
 
     /// Without a bound on these, every session could share every lock.
@@ -72,9 +76,21 @@ impl Visit<'_> {
     pub fn has_room_for(&self, slot: Slot) -> bool {
         let Shard { members, config, .. } = &*self.shard;
         members[slot].counts.entries < config.quota.locks_per_session
-            && self.shard.has_memory()
-            && self.fits_the_table()
+            && (!self.is_new() || self.shard.locks.len() < config.quota.locks)
             && (self.lock().holds.is_empty() || members.sharing < self.shard.sharing_max())
+    }
+
+    /// The first hold on a marked lock takes none, so a full shard can still be repaired.
+    pub fn has_memory_for_a_hold(&self) -> bool {
+        self.shard.has_memory() || !self.is_new() && !self.lock().is_in_use()
+    }
+
+    /// In the grace, the memory is for the holds that are yet to be restated.
+    pub fn has_memory_to_wait(&self) -> bool {
+        let Shard { members, config, barriers, .. } = &*self.shard;
+        let waiting_bytes = members.waiting * WAITER_BYTES;
+        self.shard.has_memory()
+            && (!barriers.is_grace() || waiting_bytes < config.quota.bytes / GRACE_WAITING_DIVISOR)
     }
 
     pub fn fits_the_table(&self) -> bool {
@@ -94,9 +110,7 @@ impl Visit<'_> {
 
     pub fn has_room_to_wait(&self, slot: Slot) -> bool {
         let (members, quota) = (&self.shard.members, &self.shard.config.quota);
-        members.waiting < quota.waiting
-            && members[slot].counts.waiting < quota.waiting_per_session
-            && self.shard.has_memory()
+        members.waiting < quota.waiting && members[slot].counts.waiting < quota.waiting_per_session
     }
 
     /// A lock's first value takes memory, and a downgrade cannot be refused (G7).

@@ -105,6 +105,9 @@ impl Shard {
         if standing == Standing::Gone || recovery.forgotten {
             if is_swept && counts.entries + counts.failed_holds == 0 {
                 self.members.remove(slot);
+                if standing == Standing::Failed {
+                    self.locks.remnants.forget(slot);
+                }
             }
             return is_swept;
         }

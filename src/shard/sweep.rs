@@ -87,8 +87,14 @@ impl Shard {
     #[inline]
     fn sweep_lock(&mut self, position: usize, out: &mut Outbox) -> usize {
         match self.locks.table[position] {
-            // Only its holder's end or reconnect is news to such a lock, inherited or not.
-            Entry::Sole(hold, _) if !self.members.is_void(hold.owner) => return 1,
+            // Only its holder's end or reconnect is news to such a lock.
+            Entry::Sole(hold, remnant)
+                if !self.members.is_void(hold.owner)
+                    && remnant
+                        .is_none_or(|id| self.locks.remnants[id].is_unsettled_inheritance()) =>
+            {
+                return 1;
+            }
             Entry::Vacant(_) => return 1,
             Entry::Shared(_) => {
                 let (outdated, steps) = self

@@ -104,6 +104,12 @@ impl Outbox {
         Some(peer)
     }
 
+    /// For transports: how large a connection's empty buffer may stay. The more connections there
+    /// are, the smaller, so that one burst on each does not leave the server short of memory.
+    pub fn bytes_kept(&self) -> usize {
+        ((2 << 20) / self.peers.len()).max(256)
+    }
+
     /// For transports: the bytes not yet taken.
     pub fn unsent(&mut self, peer: PeerId) -> &mut Vec<u8> {
         &mut self.peers[peer.0].bytes

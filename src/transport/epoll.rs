@@ -85,7 +85,7 @@ impl Connection {
                 break;
             }
             match send(&self.stream, bytes, SendFlags::NOSIGNAL) {
-                Ok(count) => self.sending.advance(count),
+                Ok(count) => self.sending.advance(count, out),
                 Err(Errno::AGAIN) => self.writable = false,
                 Err(error) => return Err(error.into()),
             }

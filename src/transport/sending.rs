@@ -13,17 +13,19 @@ pub struct Sending {
 impl Sending {
     /// What to send next. Once the last batch is out, it trades buffers with the outbox.
     pub fn next(&mut self, peer: PeerId, out: &mut Outbox) -> &[u8] {
-        if self.sent == self.bytes.len() {
-            self.bytes.clear();
-            self.bytes.shrink_to(2 * OUTPUT_BYTES_PAUSE);
-            self.sent = 0;
+        if self.bytes.is_empty() {
             std::mem::swap(&mut self.bytes, out.unsent(peer));
         }
         &self.bytes[self.sent..]
     }
 
-    pub fn advance(&mut self, count: usize) {
+    pub fn advance(&mut self, count: usize, out: &Outbox) {
         self.sent += count;
+        if self.sent == self.bytes.len() {
+            self.bytes.clear();
+            self.bytes.shrink_to(out.bytes_kept());
+            self.sent = 0;
+        }
     }
 
     /// Whether to stop reading from the peer until it has read more itself.

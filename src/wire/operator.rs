@@ -126,7 +126,7 @@ pub struct ShardRow {
     pub locks: usize,
     /// Locks at which it refuses new ones.
     pub locks_max: usize,
-    /// The memory of locks, holds and requests, and how much of it makes it refuse more.
+    /// The memory that its locks take or may come to, and how much makes it refuse more.
     #[serde(default)]
     pub bytes: usize,
     #[serde(default)]

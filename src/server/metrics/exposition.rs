@@ -32,7 +32,7 @@ const ROSTER: &[Metric<Stats>] = &[
 const SHARD: &[Metric<ShardRow>] = &[
     ("locks", "Locks with a holder, a waiter or a mark.", |it| it.locks as f64),
     ("locks_limit", "Locks at which a new one is refused.", |it| it.locks_max as f64),
-    ("memory_bytes", "Memory of locks, holds and requests.", |it| it.bytes as f64),
+    ("memory_bytes", "Memory that locks take, or may come to.", |it| it.bytes as f64),
     ("memory_limit_bytes", "Memory at which more are refused.", |it| it.bytes_max.unwrap_or(0) as f64),
     ("waiters", "Requests and claims that wait.", |it| it.waiters as f64),
     ("marks", "Locks for which storage may lack a failed writer's data.", |it| it.marks as f64),

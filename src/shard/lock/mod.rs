@@ -68,7 +68,7 @@ pub struct Claim {
 }
 
 /// A failed session's hold, for as long as its backup may take it over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Orphan {
     pub mode: Mode,
     /// It has had an heir, so `done` does not speak for it (B4).
@@ -91,15 +91,6 @@ pub struct FailedHold {
 impl FailedHold {
     pub fn mark(from: Slot) -> Self {
         Self { from, marked: true, orphan: None, heir: None, reprieved: false }
-    }
-
-    /// As a claim leaves it.
-    pub fn inherited(from: Slot, heir: Hold) -> Self {
-        Self {
-            orphan: Some(Orphan { mode: heir.mode, claimed: true }),
-            heir: Some(heir),
-            ..Self::mark(from)
-        }
     }
 }
 

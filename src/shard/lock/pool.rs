@@ -45,17 +45,23 @@ pub struct Pool<T> {
     by_order: [Runs<T>; ORDER_MAX as usize + 1],
     /// Runs freed by the present request, in rising order.
     holes: Vec<Run>,
+    runs: usize,
     bytes: usize,
 }
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {
         let runs = |_| Runs { cells: MappedVec::default(), locks: MappedVec::default() };
-        Self { by_order: std::array::from_fn(runs), holes: Vec::new(), bytes: 0 }
+        Self { by_order: std::array::from_fn(runs), holes: Vec::new(), runs: 0, bytes: 0 }
     }
 }
 
 impl<T: Copy> Pool<T> {
+    #[inline]
+    pub fn runs(&self) -> usize {
+        self.runs
+    }
+
     #[inline]
     pub fn bytes(&self) -> usize {
         self.bytes
@@ -88,6 +94,7 @@ impl<T: Copy> Pool<T> {
         let run = Run { order, index };
         runs.locks.push(lock);
         (0..run.cells()).for_each(|_| runs.cells.push(None));
+        self.runs += 1;
         self.bytes += Self::bytes_of(run);
         run
     }
@@ -113,6 +120,7 @@ impl<T: Copy> Pool<T> {
                 runs.cells.copy_within(from.start().., to.start());
             }
             (0..to.cells()).for_each(|_| _ = runs.cells.pop());
+            self.runs -= 1;
             self.bytes -= Self::bytes_of(to);
             if from != to {
                 return Some(Moved { lock, from, to });

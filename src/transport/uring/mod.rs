@@ -155,7 +155,7 @@ impl Uring {
         let count = result.max(0) as usize;
         if completion.user_data() & 3 == SEND {
             connection.send_in_flight = false;
-            connection.sending.advance(count);
+            connection.sending.advance(count, out);
             if result < 0 {
                 connection.kill(peer, endpoint, out);
             }

@@ -17,7 +17,11 @@ struct Node {
 }
 
 fn join(rig: &mut Rig, node: NodeId) -> Node {
-    let (session, control) = rig.join(node, Backup::None, None);
+    join_with(rig, node, Backup::None)
+}
+
+fn join_with(rig: &mut Rig, node: NodeId, backup: Backup) -> Node {
+    let (session, control) = rig.join(node, backup, None);
     let line = rig.attach(Route::Shard(0), session, node.into());
     rig.ask(line, ShardRequest::Restated);
     Node { session, control, line }
@@ -39,7 +43,7 @@ fn release(Grant { lock, token, .. }: Grant) -> Lowering<'static> {
 }
 
 fn bytes(rig: &Rig) -> usize {
-    rig.shard(0).row().bytes
+    rig.shard(0).bytes_in_use()
 }
 
 #[test]
@@ -107,6 +111,7 @@ fn short_of_memory_it_refuses_whatever_needs_more_and_keeps_what_is_held() {
         let refusal = ShardReply::Refused(LockId::from(lock), None, Refusal::Limit);
         assert_eq!(acquire(&mut rig, other, lock, mode), [refusal]);
     }
+    assert_eq!(rig.read::<ShardReply>(holder.line), [ShardReply::Recall(0.into(), None, EX)]);
     let downgrade = Lowering { keep: Some(PR), value: Some(&[1; 32]), ..release(written) };
     rig.send(holder.line, ShardRequest::Lower(downgrade));
     holds.push(take(&mut rig, holder, 99, PR));
@@ -127,4 +132,81 @@ fn short_of_memory_it_refuses_whatever_needs_more_and_keeps_what_is_held() {
         rig.send(holder.line, ShardRequest::Lower(release(grant)));
     }
     take(&mut rig, other, 100, EX);
+}
+
+const LIMIT: usize = 200 * 48;
+
+/// Takes locks from 0 up until one is refused.
+fn fill(rig: &mut Rig, nodes: &[Node], mode: Mode) -> Vec<(Node, Grant)> {
+    let asks = (0..).flat_map(|lock| nodes.iter().map(move |&node| (node, lock)));
+    let grant = |(node, lock)| match acquire(rig, node, lock, mode)[..] {
+        [ShardReply::Granted(grant)] => Some((node, grant)),
+        _ => None,
+    };
+    asks.map_while(grant).collect()
+}
+
+#[test]
+fn downgrades_on_a_full_shard_stay_within_its_memory() {
+    for holders in [2, 3, 8, 12] {
+        let mut rig = Rig::new(Setup { bytes_max: LIMIT, ..Setup::default() });
+        let nodes = Vec::from_iter((1..=holders).map(|node| join(&mut rig, node)));
+        let modes = [PR, Mode::ConcurrentRead, Mode::Null].into_iter().cycle();
+        for ((node, grant), keep) in fill(&mut rig, &nodes, PR).into_iter().zip(modes) {
+            rig.send(
+                node.line,
+                ShardRequest::Lower(Lowering { keep: Some(keep), ..release(grant) }),
+            );
+        }
+        assert!(bytes(&rig) <= LIMIT + 300, "{} bytes with {holders} holders", bytes(&rig));
+    }
+}
+
+#[test]
+fn a_recovery_on_a_full_shard_takes_no_more_memory() {
+    let mut rig = Rig::new(Setup { bytes_max: LIMIT, ..Setup::default() });
+    let writer = join_with(&mut rig, 1, Backup::Node(2));
+    let heir = join(&mut rig, 2);
+    let holds = fill(&mut rig, &[writer], EX);
+    rig.send(writer.control, ControlRequest::Abandon);
+    rig.turns(5);
+    for (number, (_, Grant { lock, .. })) in holds.into_iter().enumerate() {
+        let claim =
+            ShardRequest::Claim { lock, from: writer.session, mode: EX, tell_queued: false };
+        let [ShardReply::Granted(grant)] = rig.ask(heir.line, claim)[..] else { panic!() };
+        let (keep, settled) = ([EX, PR][number % 2], number % 4 == 1);
+        rig.send(
+            heir.line,
+            ShardRequest::Lower(Lowering { keep: Some(keep), settled, ..release(grant) }),
+        );
+    }
+    assert_eq!(bytes(&rig), LIMIT);
+    rig.send(heir.control, ControlRequest::Abandon);
+    for _ in 0..100 {
+        rig.turn();
+        assert!(bytes(&rig) <= LIMIT);
+    }
+}
+
+#[test]
+fn a_shard_that_is_full_of_marks_can_be_repaired() {
+    let mut rig = Rig::new(Setup { bytes_max: LIMIT, ..Setup::default() });
+    let [writer, repairer] = [1, 2].map(|node| join(&mut rig, node));
+    fill(&mut rig, &[writer], EX);
+    rig.send(writer.control, ControlRequest::Abandon);
+    rig.turns(10);
+    let grant = take(&mut rig, repairer, 0, EX);
+    assert_eq!((grant.unrecovered, bytes(&rig)), (true, LIMIT));
+    rig.send(repairer.line, ShardRequest::Lower(Lowering { settled: true, ..release(grant) }));
+    take(&mut rig, repairer, 1000, EX);
+}
+
+#[test]
+fn requests_in_the_grace_leave_the_memory_to_the_holds_that_are_yet_to_come_back() {
+    let mut rig = Rig::new(Setup { bytes_max: LIMIT, ..Setup::default() });
+    let [_absent, early] = [1, 2].map(|node| join(&mut rig, node));
+    rig.crash();
+    let early = Node { line: rig.attach(Route::Shard(0), early.session, 2), ..early };
+    let refusals = (0..100).flat_map(|lock| acquire(&mut rig, early, lock, EX)).count();
+    assert!(refusals < 100 && bytes(&rig) < LIMIT / 6, "{refusals}, {} bytes", bytes(&rig));
 }
