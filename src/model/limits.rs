@@ -84,6 +84,8 @@ mod server {
     pub const MARK_PAGES_PER_WRITE_MAX: usize = 6;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
+    /// In the grace, waiting requests may take this fraction of the memory for locks.
+    pub const GRACE_WAITING_DIVISOR: usize = 8;
     /// Waiting requests of one session, and its waiting claims on one shard.
     pub const WAITING_PER_SESSION_MAX: usize = 1 << 22;
     /// Answers that one session waits for on its control connections.
