@@ -54,7 +54,8 @@ impl Config {
         Self { backup, ..self }
     }
 
-    /// How long the session outlives its last heartbeat: 50 ms to 60 s.
+    /// How long the session outlives its last heartbeat: 50 ms to 60 s, or to the server's
+    /// `--max-lease` if that is lower.
     pub fn lease(self, lease: Duration) -> Self {
         Self { lease, ..self }
     }

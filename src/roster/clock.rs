@@ -8,17 +8,24 @@ const TICK: Duration = Duration::from_millis(10);
 /// Whatever takes longer than this has stalled: a turn, a write, or a shard's answer.
 const STALL: Duration = Duration::from_millis(20);
 
-/// Two clocks that never run faster than the real one, so a stall only makes a wait longer.
+/// Clocks that never run faster than the real one, so a stall only makes a wait longer.
 pub struct Clock {
     real: Time,
     running: Time,
     serving: Time,
+    /// Since the last tick, for how long the shards have kept up.
+    answering: Duration,
     next_tick: Time,
 }
 
 impl Clock {
     pub fn new(now: Time) -> Self {
-        Self { real: now, running: Time(0), serving: Time(0), next_tick: now }
+        let answering = Duration::ZERO;
+        Self { real: now, running: Time(0), serving: Time(0), answering, next_tick: now }
+    }
+
+    pub fn real(&self) -> Time {
+        self.real
     }
 
     /// For how long heartbeats have been read. Leases count this.
@@ -27,7 +34,7 @@ impl Clock {
     }
 
     /// For how long the disk and the shards have kept up as well, so that a node could join,
-    /// restate, claim and release. Recovery periods and the patience for those count this.
+    /// restate, claim and release. The patience for those counts this.
     pub fn serving(&self) -> Time {
         self.serving
     }
@@ -37,19 +44,21 @@ impl Clock {
         self.next_tick
     }
 
-    /// Says whether a tick is due. `awaiting_since` is when, by [`now`](Self::now), the disk or
-    /// the shards were asked for something that they have not yet done.
-    pub fn advance(&mut self, now: Time, awaiting_since: Time) -> bool {
+    /// If a tick is due, says for how long the shards have kept up since the last. The other times
+    /// are when, by [`now`](Self::now), they and the disk were asked for what they have yet to do.
+    pub fn advance(&mut self, now: Time, shards_asked: Time, disk_asked: Time) -> Option<Duration> {
         let step = (now - self.real).min(STALL);
         self.real = now;
         self.running = self.running + step;
-        if self.running - awaiting_since <= STALL {
-            self.serving = self.serving + step;
+        if self.running - shards_asked <= STALL {
+            self.answering += step;
+            if self.running - disk_asked <= STALL {
+                self.serving = self.serving + step;
+            }
         }
-        let due = now >= self.next_tick;
-        if due {
+        (now >= self.next_tick).then(|| {
             self.next_tick = now + TICK;
-        }
-        due
+            std::mem::take(&mut self.answering)
+        })
     }
 }

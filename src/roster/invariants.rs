@@ -51,7 +51,7 @@ impl Roster {
             holds,
             "not so: {invariant}\n{:?}\n{:?}",
             Vec::from_iter(self.sessions.iter().map(|it| it.row(self.clock.now()))),
-            Vec::from_iter(self.recoveries.values().map(|it| it.row(self.clock.serving()))),
+            Vec::from_iter(self.recoveries.values().map(Recovery::row)),
         );
     }
 }

@@ -79,7 +79,8 @@ pub enum Report {
     GraceEnded,
     /// The shard's next token is this one, and it will soon need more.
     TokensLow(u64),
-    Surveyed(Vec<Progress>),
+    /// And whether a session has been heard since the last survey.
+    Surveyed(Vec<Progress>, bool),
     Synced(u64, Load),
     /// An operator has cleared this lock's marks.
     MarksCleared(LockId),

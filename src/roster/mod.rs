@@ -12,7 +12,7 @@
 //!                  ├─► recovery  what marks are left; `revise` is the one way to change one
 //!                  ├─► watch     progress with recalls and restating, or else eviction
 //!                  └─► tokens, syncs
-//! time ─► clock ─────► leases (session), periods (recovery), a survey (watch)
+//! time ─► clock ─────► leases (session), periods, a survey (watch)
 //! written ─► journal ► effects: news, welcomes, farewells, notices, and replies by way of syncs
 //! ```
 
@@ -23,6 +23,7 @@ mod journal;
 pub mod mail;
 mod operate;
 mod peers;
+mod periods;
 mod recovery;
 mod session;
 mod sessions;
@@ -42,6 +43,7 @@ use clock::Clock;
 use journal::{Effect, Journal};
 use mail::{News, Report};
 use peers::{Peers, PendingReply};
+use periods::Hearing;
 use recovery::Recovery;
 use sessions::Sessions;
 pub use start::{Exhausted, Start};
@@ -59,6 +61,8 @@ pub struct RosterConfig {
     pub recovery_period: Option<Duration>,
     /// A backup's verdict does not end the period early.
     pub full_period: bool,
+    /// The longest lease that a join may ask for.
+    pub max_lease: Duration,
     /// The fewest tokens to reserve ahead of need.
     pub tokens_ahead: u64,
     /// What drives the shards' sockets, for `status`.
@@ -70,11 +74,14 @@ pub struct Roster {
     cluster: ClusterId,
     epoch: Epoch,
     tokens: Reservation,
+    /// The version of the record that has the latest reservation.
+    tokens_version: u64,
     sessions: Sessions,
     recoveries: BTreeMap<SessionId, Recovery>,
     shards_in_grace: usize,
 
     clock: Clock,
+    hearing: Hearing,
     journal: Journal,
     peers: Peers,
     survey: Option<Survey>,
@@ -95,7 +102,7 @@ impl Roster {
             Report::Unsettled(session) => self.revise(session, Recovery::lose_knowledge),
             Report::GraceEnded => self.handle_grace_ended(),
             Report::TokensLow(next) => self.reserve_tokens(next),
-            Report::Surveyed(progress) => self.handle_surveyed(progress),
+            Report::Surveyed(progress, heard) => self.handle_surveyed(progress, heard),
             Report::Synced(number, load) => {
                 self.syncs.note_answer(shard, number, load);
                 while let Some(reply) = self.syncs.next_finished() {
@@ -110,10 +117,10 @@ impl Roster {
     /// after the turn's input.
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
         let surveyed_at = self.survey.as_ref().map_or(Time::NEVER, |survey| survey.asked);
-        if self.clock.advance(now, surveyed_at.min(self.journal.awaiting_since())) {
+        self.hearing.finish_turn(now);
+        if let Some(elapsed) = self.clock.advance(now, surveyed_at, self.journal.awaiting_since()) {
+            self.run_periods(elapsed);
             self.expire_leases();
-            self.start_periods();
-            self.expire_periods();
             self.start_survey();
         }
         while let Some(effect) = self.journal.next_durable() {
@@ -170,7 +177,7 @@ impl Roster {
 
     fn reserve_tokens(&mut self, next: u64) {
         if self.tokens.extend_beyond(next, self.config.tokens_ahead) {
-            self.journal.change();
+            self.tokens_version = self.journal.change();
             self.journal.then(Effect::Tell(News::Tokens(self.tokens.limit())));
         }
     }

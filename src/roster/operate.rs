@@ -17,7 +17,7 @@ impl Roster {
         query: Query,
         out: &mut Outbox,
     ) -> Result<(), Fault> {
-        let (now, serving) = (self.clock.now(), self.clock.serving());
+        let now = self.clock.now();
         let outcome = match query {
             Query::Status => {
                 // It does not wait for the record, which may be the very thing that is stuck.
@@ -30,7 +30,7 @@ impl Roster {
                 Ok(())
             }
             Query::Recoveries => {
-                send_rows(self.recoveries.values().map(|recovery| recovery.row(serving)), out.to(peer));
+                send_rows(self.recoveries.values().map(Recovery::row), out.to(peer));
                 Ok(())
             }
             Query::Evict { node, fenced } => self.evict(peer, node, fenced, out),
@@ -103,10 +103,9 @@ impl Roster {
         session: SessionId,
         change: impl FnOnce(&mut Recovery) -> Result<(), String>,
     ) -> Result<(), String> {
-        let now = self.clock.serving();
         let mut row =
             Err(format!("session {session} has no recovery; see `heirlock recovery list`"));
-        self.revise(session, |recovery| row = change(recovery).map(|()| recovery.row(now)));
+        self.revise(session, |recovery| row = change(recovery).map(|()| recovery.row()));
         self.reply_once_durable(peer, Reply::Row(to_json(&row?)));
         Ok(())
     }
@@ -140,14 +139,14 @@ impl Session {
 }
 
 impl Recovery {
-    pub(super) fn row(&self, now: Time) -> RecoveryRow {
+    pub(super) fn row(&self) -> RecoveryRow {
         let state = match (self.open, self.reprieve) {
             (Some(_), _) => "open",
             (None, Some(_)) => "reprieve",
             (None, None) => "closed",
         };
         let left_ms = match self.open.or(self.reprieve) {
-            Some(Period::Until(end)) if end != Time::NEVER => Some((end - now).as_millis() as u64),
+            Some(Period::Left(left)) => Some(left.as_millis() as u64),
             _ => None,
         };
         RecoveryRow {

@@ -208,7 +208,10 @@ impl Roster {
         out: &mut Outbox,
     ) -> Result<(), Fault> {
         let session = &mut self.sessions[id];
-        let node = session.entry.node;
+        let SessionEntry { node, lease, .. } = session.entry;
+        if session.is_live() {
+            self.hearing.note_word();
+        }
         match request {
             _ if matches!(session.stage, Stage::Joining) => return Err(Fault::OutOfOrder),
             ControlRequest::Heartbeat(stamp) => session.heartbeat(stamp).encode(out.to(peer)),
@@ -229,7 +232,10 @@ impl Roster {
                     ControlReply::Concluded(failed, verdict, self.conclude(node, failed, verdict));
                 self.reply_once_durable(peer, Reply::Control(reply));
             }
-            ControlRequest::Close => self.end(id, Cause::Closed),
+            ControlRequest::Close => {
+                self.note_parting(lease);
+                self.end(id, Cause::Closed);
+            }
             ControlRequest::Abandon => self.end(id, Cause::Abandoned),
         }
         Ok(())

@@ -1,10 +1,12 @@
 //! A failure, from its recovery period until its last mark is gone (B4, B5, B7, R3, R4).
 
+use std::time::Duration;
+
 use super::Roster;
 use super::journal::{Effect, Notice};
 use super::mail::{FreezeReport, MarkSummary, News, RecoveryState};
 use super::session::Stage;
-use crate::model::{NodeId, Refusal, SessionId, Time};
+use crate::model::{NodeId, Refusal, SessionId};
 use crate::record::{RecoveryEntry, SessionEntry};
 use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message, Verdict};
@@ -13,9 +15,13 @@ use crate::wire::{ControlReply, Message, Verdict};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Period {
     /// It starts once the backup can claim: when this version of the record is durable, and the
-    /// last shard's grace has ended (R3).
+    /// last shard's grace has ended (R3). An unlimited one stays so.
     After(u64),
-    Until(Time),
+    Left(Duration),
+}
+
+impl Period {
+    pub const OVER: Option<Self> = Some(Self::Left(Duration::ZERO));
 }
 
 pub struct Recovery {
@@ -109,6 +115,15 @@ impl Recovery {
     pub fn close(&mut self, reason: &str) {
         self.reprieve = None;
         self.close_period(reason);
+    }
+
+    pub fn end_spent_periods(&mut self) {
+        if self.reprieve == Period::OVER {
+            self.reprieve = None;
+        }
+        if self.open == Period::OVER {
+            self.close_period("the period ended");
+        }
     }
 
     fn close_period(&mut self, reason: &str) {
@@ -241,31 +256,6 @@ impl Roster {
         self.shards_in_grace -= 1;
         if self.shards_in_grace == 0 && self.sessions.iter().any(|it| it.watch.restating) {
             tracing::info!("grace over: every recorded session is back or has failed");
-        }
-    }
-
-    pub(super) fn start_periods(&mut self) {
-        let end = self.config.recovery_period.map_or(Time::NEVER, |it| self.clock.serving() + it);
-        let recoveries = self.recoveries.values_mut().filter(|_| self.shards_in_grace == 0);
-        for period in recoveries.flat_map(|it| it.open.iter_mut().chain(&mut it.reprieve)) {
-            if matches!(*period, Period::After(version) if self.journal.is_durable(version)) {
-                *period = Period::Until(end);
-            }
-        }
-    }
-
-    pub(super) fn expire_periods(&mut self) {
-        let now = self.clock.serving();
-        let is_over =
-            |period: Option<Period>| matches!(period, Some(Period::Until(end)) if end <= now);
-        let due = self.recoveries.values().filter(|it| is_over(it.open) || is_over(it.reprieve));
-        for session in due.map(|it| it.session).collect::<Vec<_>>() {
-            self.revise(session, |recovery| {
-                recovery.reprieve = recovery.reprieve.filter(|&it| !is_over(Some(it)));
-                if is_over(recovery.open) {
-                    recovery.close_period("the period ended");
-                }
-            });
         }
     }
 

@@ -10,8 +10,7 @@ use super::peers::PendingReply;
 use super::watch::Watch;
 use crate::auth::Scope;
 use crate::model::limits::{
-    FAILURES_PER_KEY_MAX, LEASE_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX,
-    TEMPORARY_SESSIONS_MAX,
+    FAILURES_PER_KEY_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX, TEMPORARY_SESSIONS_MAX,
 };
 use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES, Time};
 use crate::record::SessionEntry;
@@ -106,14 +105,14 @@ impl Roster {
     /// Finds the session that an earlier try with this key started, or starts one. The id in
     /// `terms` is ignored, and node zero asks for a temporary node.
     pub(super) fn join(&mut self, mut terms: SessionEntry) -> Result<SessionId, Rejection> {
-        if !(LEASE_MIN..=LEASE_MAX).contains(&terms.lease) {
-            return Err(Fault::BadLease.into());
-        }
         // The key can be overheard, so it leads only to a node that the sender may be.
         let is_same = |node| node == terms.node || terms.node == 0 && node >= TEMPORARY_NODES;
         let is_retry = |it: &&Session| it.entry.key == terms.key && is_same(it.entry.node);
         if let Some(session) = self.sessions.iter().find(is_retry) {
             return Ok(session.entry.session);
+        }
+        if !(LEASE_MIN..=self.config.max_lease).contains(&terms.lease) {
+            return Err(Rejection { fault: Fault::BadLease, patience: self.config.max_lease });
         }
         if let Some(rival) = self.sessions.of_node(terms.node) {
             let may_live = rival.is_live() && rival.evicted.is_none() && !rival.watch.is_absent();

@@ -37,7 +37,10 @@ impl Watch {
 /// The answers so far, summed over the shards.
 pub struct Survey {
     pub asked: Time,
+    /// The same on the real clock.
+    really_asked: Time,
     awaited: usize,
+    heard: bool,
     totals: BTreeMap<SessionId, Progress>,
 }
 
@@ -85,18 +88,22 @@ impl Roster {
         }
         let watched = self.sessions.iter().filter(|session| session.is_watched());
         let watched: Vec<_> = watched.map(|session| session.entry.session).collect();
-        // While a period runs, even an empty survey shows whether the shards keep up.
+        // While a period runs, even an empty survey shows whether the shards keep up and hear anyone.
         if !watched.is_empty() || self.recoveries.values().any(Recovery::is_timed) {
             self.survey = Some(Survey {
                 asked: self.clock.now(),
+                really_asked: self.clock.real(),
                 awaited: self.config.shards,
+                heard: false,
                 totals: BTreeMap::new(),
             });
             self.news.push_back(News::Survey(watched));
+        } else {
+            self.hearing.skip_survey();
         }
     }
 
-    pub(super) fn handle_surveyed(&mut self, answers: Vec<Progress>) {
+    pub(super) fn handle_surveyed(&mut self, answers: Vec<Progress>, heard: bool) {
         let survey = self.survey.as_mut().expect("shards answer only what was asked");
         for answer in answers {
             let add = |total: &mut Progress| {
@@ -108,8 +115,10 @@ impl Roster {
             };
             survey.totals.entry(answer.session).and_modify(add).or_insert(answer);
         }
+        survey.heard |= heard;
         survey.awaited -= 1;
         let Some(survey) = self.survey.take_if(|survey| survey.awaited == 0) else { return };
+        self.hearing.note_survey(survey.heard, survey.really_asked);
         let now = self.clock.serving();
         for (id, total) in survey.totals {
             if let Some(session) = self.sessions.get_mut(id).filter(|it| it.is_watched()) {

@@ -11,8 +11,8 @@ use crate::client::resolve_servers;
 use crate::doorbell::Doorbell;
 use crate::model::Address;
 use crate::model::limits::{
-    ADVERTISED_MAX, LOCKS_MAX, LOCKS_PER_SESSION_MAX, MEMORY_BYTES_MIN, RECOVERY_PERIOD_DEFAULT,
-    SHARDS_MAX, WAITING_PER_SESSION_MAX,
+    ADVERTISED_MAX, LEASE_MAX, LEASE_MIN, LOCKS_MAX, LOCKS_PER_SESSION_MAX, MEMORY_BYTES_MIN,
+    RECOVERY_PERIOD_DEFAULT, SHARDS_MAX, WAITING_PER_SESSION_MAX,
 };
 use crate::record::EtcdConfig;
 use crate::shard::Quota;
@@ -73,6 +73,7 @@ pub struct ServerConfig {
     pub(super) recovery_period: Option<Duration>,
     pub(super) recovery_scope: RecoveryScope,
     pub(super) full_period: bool,
+    pub(super) max_lease: Duration,
     pub(super) quota: Quota,
     pub(super) max_memory: Option<usize>,
 }
@@ -103,6 +104,7 @@ impl ServerConfig {
             recovery_period: Some(RECOVERY_PERIOD_DEFAULT),
             recovery_scope: RecoveryScope::Held,
             full_period: false,
+            max_lease: LEASE_MAX,
             quota: Quota::default(),
             max_memory: None,
         }
@@ -196,6 +198,12 @@ impl ServerConfig {
         Self { full_period, ..self }
     }
 
+    /// The longest lease that a session may join with: 50 ms to 60 s, which is the default. A
+    /// session that is already in the record keeps its lease.
+    pub fn max_lease(self, max_lease: Duration) -> Self {
+        Self { max_lease, ..self }
+    }
+
     /// How many locks may exist, 50 million by default. Each shard gets an equal part.
     pub fn max_locks(self, locks: usize) -> Self {
         Self { quota: Quota { locks, ..self.quota }, ..self }
@@ -280,6 +288,12 @@ impl ServerConfig {
             if !(1..=most).contains(&count) {
                 return bad(format!("{flag} cannot be {count}; use 1 to {most}"));
             }
+        }
+        if !(LEASE_MIN..=LEASE_MAX).contains(&self.max_lease) {
+            let lease = self.max_lease;
+            return bad(format!(
+                "--max-lease cannot be {lease:?}; use {LEASE_MIN:?} to {LEASE_MAX:?}"
+            ));
         }
         if let Some(bytes) = self.max_memory.filter(|&bytes| bytes < MEMORY_BYTES_MIN) {
             let least = MEMORY_BYTES_MIN >> 20;

@@ -115,6 +115,7 @@ impl Server {
             shards: cores.len(),
             recovery_period: config.recovery_period,
             full_period: config.full_period,
+            max_lease: config.max_lease,
             tokens_ahead: TOKENS_AHEAD_MIN,
             io: io.name(),
         };

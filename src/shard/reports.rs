@@ -17,6 +17,8 @@ pub struct Reports {
     syncs: VecDeque<(u64, Pass)>,
     /// Once the grace is over, the pass that serves what queued during it.
     grace_swept: Option<Pass>,
+    /// Requests, and their outcomes, at the last survey.
+    surveyed: (u64, u64),
 }
 
 impl Reports {
@@ -46,7 +48,11 @@ impl Shard {
 
     pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>, out: &Outbox) {
         let progress = sessions.into_iter().map(|it| self.progress(it, out)).collect();
-        self.reports.push(Report::Surveyed(progress));
+        // An operator's questions count as requests too, and the server grants of its own accord.
+        let row = self.row();
+        let now = (row.requests, row.grants + row.queued + row.refusals);
+        let before = std::mem::replace(&mut self.reports.surveyed, now);
+        self.reports.push(Report::Surveyed(progress, now.0 != before.0 && now.1 != before.1));
     }
 
     fn progress(&mut self, session: SessionId, out: &Outbox) -> Progress {

@@ -24,7 +24,7 @@ pub enum Fault {
     Version,
     #[error("a frame is not allowed in this state")]
     OutOfOrder,
-    #[error("the lease is outside 50ms to 60s")]
+    #[error("the lease is below 50ms or above the server's --max-lease")]
     BadLease,
     #[error("the node has a live session")]
     NodeInUse,
@@ -45,7 +45,8 @@ pub enum Fault {
 pub struct Rejection {
     pub fault: Fault,
     /// For `NodeInUse`, how long the other session could last if it is dead. Zero if it shows
-    /// no sign of life, so that only the server's own delays keep it.
+    /// no sign of life, so that only the server's own delays keep it. For `BadLease`, the longest
+    /// lease allowed, if the server says.
     pub patience: Duration,
 }
 

@@ -105,3 +105,20 @@ fn a_shell_whose_server_has_vanished_gives_up_closing() {
     shell.send("acquire disk ex").send("release disk");
     shell.process.finish().fails(1, "cannot close the session");
 }
+
+#[test]
+fn a_lease_above_the_servers_longest_is_refused_by_every_command() {
+    let server = Server::start("--max-lease 30s");
+    let remedy = "a lease of 31s is above the server's --max-lease; use 30s or less";
+    for words in ["shell --lease 31s", "run disk --lease 31s -- true", "bench --lease 31s"] {
+        server.run(words).fails(2, remedy);
+    }
+    server.run("run disk --lease 30s -- true").succeeds();
+    server.run("bench --lease 30s --duration 1ms --held 10").succeeds();
+    for lease in ["49ms", "61s"] {
+        let words = format!("serve --listen 127.0.0.1:0 --max-lease {lease} --state-dir");
+        let mut serve = server.command(&words);
+        heirlock_harness::Process::run(serve.arg(server.state_dir.path()))
+            .fails(2, "use 50ms to 60s");
+    }
+}

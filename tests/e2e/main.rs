@@ -10,6 +10,7 @@ mod demo;
 mod keys;
 mod leases;
 mod manual;
+mod marks;
 mod operator;
 mod restart;
 mod restart_under_load;

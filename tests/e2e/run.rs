@@ -15,6 +15,8 @@ use serde_json::json;
 
 use crate::server_and_shells;
 
+const FLAGS: &str = "echo $HEIRLOCK_UNRECOVERED $HEIRLOCK_SUSPECT";
+
 /// `run` on the lock `disk`, up to the `--`.
 fn run_with_lease(server: &Server, lease: Duration, flags: &str) -> Command {
     server.command(&format!("run disk --lease {}ms {flags} --", lease.as_millis()))
@@ -172,6 +174,23 @@ fn an_unrecovered_lock_is_warned_of_until_a_command_settles_it() {
 #[test]
 fn a_suspect_lock_is_warned_of() {
     let (server, _) = crate::restart::with_knowledge_lost();
-    let outcome = run_script(&server, "", "echo $HEIRLOCK_UNRECOVERED").fails(0, "is suspect");
-    assert_eq!(outcome.lines, ["1"]);
+    let outcome = run_script(&server, "", FLAGS).fails(0, "is suspect");
+    assert_eq!(outcome.lines, ["1 1"]);
+    server.run("recovery acknowledge --all").succeeds();
+    assert_eq!(run_script(&server, "", FLAGS).succeeds().lines, ["0 0"]);
+}
+
+/// The grant does not say `suspect`. For the first `run` it is set off by the loss itself.
+#[test]
+fn lost_knowledge_of_a_writer_with_no_backup_is_warned_of() {
+    let (mut server, [mut writer]) = server_and_shells();
+    writer.acquire("disk", "ex");
+    writer.kill();
+    server.process.end_with(Signal::KILL);
+    server.restart("");
+    let mut waiting = Process::spawn(&mut script(&server, "", FLAGS));
+    server.await_status(json!({"waiters": 1}));
+    server.run(&format!("evict {} --fenced", writer.node)).succeeds();
+    assert_eq!(waiting.finish().fails(0, "is suspect").lines, ["0 1"]);
+    assert_eq!(run_script(&server, "", FLAGS).fails(0, "is suspect").lines, ["0 1"]);
 }

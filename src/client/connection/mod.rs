@@ -104,6 +104,14 @@ impl Connection {
         self.machine.valid_until() - Time::now()
     }
 
+    /// Sends a heartbeat. The test that this returns passes once every notice that the server
+    /// has sent by now has arrived. For `heirlock run`; not part of the API.
+    #[doc(hidden)]
+    pub fn catch_up(&mut self) -> impl Fn(&Self) -> bool + use<> {
+        let renewed_until = self.machine.renew_early(Time::now());
+        move |connection| connection.machine.valid_until() >= renewed_until
+    }
+
     /// The ordinary hold on a lock.
     pub fn held(&self, lock: LockId) -> Option<Held> {
         self.machine.held(lock, None)

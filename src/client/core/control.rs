@@ -27,6 +27,13 @@ impl Machine {
         Ok(())
     }
 
+    /// Sends a heartbeat ahead of its time, and says until when its answer makes the lease valid.
+    pub fn renew_early(&mut self, now: Time) -> Time {
+        self.advance(now);
+        self.routes[Route::Control].probe(self.now);
+        self.lease.end_from(self.now)
+    }
+
     pub(super) fn send_verdicts(&mut self) {
         let control = &mut self.routes[Route::Control];
         if control.is_up() {

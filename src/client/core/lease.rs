@@ -33,8 +33,11 @@ impl Lease {
     /// The lease counts from when the heartbeat was sent, so it ends here before it does at the
     /// server, which counts from when it arrived.
     pub fn renew(&mut self, sent_at: Time) {
-        let trusted = self.length - self.length / DRIFT_MARGIN_DIVISOR;
-        self.valid_until = self.valid_until.max(sent_at + trusted);
+        self.valid_until = self.valid_until.max(self.end_from(sent_at));
+    }
+
+    pub fn end_from(&self, sent_at: Time) -> Time {
+        sent_at + (self.length - self.length / DRIFT_MARGIN_DIVISOR)
     }
 
     pub fn forfeit(&mut self) {

@@ -44,6 +44,12 @@ impl Machine {
                 self.end(if closed { Event::Closed } else { Event::Lost(Error::Lost) });
             }
             Fault::Limit if joining => self.end(Event::Lost(Error::Refused(Refusal::Limit))),
+            Fault::BadLease if joining && !patience.is_zero() => {
+                let lease = self.lease.length();
+                self.end(Event::Lost(Error::Config(format!(
+                    "a lease of {lease:?} is above the server's --max-lease; use {patience:?} or less"
+                ))));
+            }
             Fault::NodeInUse if joining => {
                 self.joining.handle_node_in_use(patience, self.now);
                 self.disconnect(route);

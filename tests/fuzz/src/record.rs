@@ -2,6 +2,7 @@
 #![no_main]
 
 use heirlock::Backup;
+use heirlock::internals::model::limits::LEASE_MAX;
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::wire::operator::{Query, Text};
@@ -25,7 +26,14 @@ fn assert_reads_back(record: &Record) {
 fn serve(record: Record) {
     let setup = Setup { shards: 2, ..Setup::default() };
     let Setup { shards, full_period, tokens_ahead, .. } = setup;
-    let config = RosterConfig { shards, recovery_period: None, full_period, tokens_ahead, io: "" };
+    let config = RosterConfig {
+        shards,
+        recovery_period: None,
+        full_period,
+        max_lease: LEASE_MAX,
+        tokens_ahead,
+        io: "",
+    };
     if Start::new(config, record.clone(), 0).is_err() {
         return;
     }

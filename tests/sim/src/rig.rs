@@ -7,6 +7,7 @@ use heirlock::internals::dispatch::{
     ControlCore, FromControl, ShardCore, ToControl, ToShard, ToWriter,
 };
 use heirlock::internals::model::Time;
+use heirlock::internals::model::limits::LEASE_MAX;
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
@@ -81,7 +82,14 @@ impl Rig {
         let Setup { shards, scope, locks_max, bytes_max, tokens_ahead, full_period } = setup;
         let quota = Quota { locks: locks_max, bytes: bytes_max, ..Quota::default() };
         let recovery_period = Some(Duration::from_millis(300));
-        let config = RosterConfig { shards, recovery_period, full_period, tokens_ahead, io: "" };
+        let config = RosterConfig {
+            shards,
+            recovery_period,
+            full_period,
+            max_lease: LEASE_MAX,
+            tokens_ahead,
+            io: "",
+        };
         let start = Start::new(config, record, 0).unwrap();
         let shard = |index| {
             let config = ShardConfig { index, shards, scope, quota, seed: 0 };

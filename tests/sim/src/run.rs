@@ -86,7 +86,7 @@ impl Cluster {
             self.run_for(self.scenario.lease / 2)?;
             // Only a period that would otherwise never end is closed by hand.
             let crate::world::Setup { period, full_period, .. } = self.scenario.setup;
-            let is_endless = period.is_none() && (full_period || self.phase == Phase::Leaving);
+            let is_endless = period.is_none() && full_period || self.phase == Phase::Leaving;
             self.operate(is_endless && half_leases % 4 == 3);
         }
         Invariant::Liveness.broken(format!("it never came about that {goal}"))

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use heirlock::internals::auth::{Denial, KeyRing, Nonces, Scope, with_reload};
 use heirlock::internals::client::{connect_unix, resolve_servers};
-use heirlock::internals::model::limits::SERVERS_LEARNED_MAX;
+use heirlock::internals::model::limits::{OPERATORS_MAX, SERVERS_LEARNED_MAX};
 use heirlock::internals::model::{Address, Epoch};
 use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::wire::operator::{Answer, Query};
@@ -24,6 +24,8 @@ use super::options::Shared;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Some answers wait for the server's disk.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Leaves room for other operators.
+const ORDERS_AT_ONCE_MAX: usize = OPERATORS_MAX / 2;
 
 trait Stream: Read + Write {
     fn set_timeout(&mut self, timeout: Duration) -> io::Result<()>;
@@ -51,6 +53,7 @@ impl Stream for BlockingStream {
 
 pub struct Operator {
     pub address: Address,
+    route: Route,
     keys: Option<Keys>,
     stream: Box<dyn Stream>,
     input: Vec<u8>,
@@ -58,6 +61,8 @@ pub struct Operator {
     taken: usize,
     shards: usize,
     pub epoch: Epoch,
+    /// Further connections to the same thread.
+    helpers: Vec<Self>,
 }
 
 /// What a server turned out to be.
@@ -115,22 +120,51 @@ impl Operator {
 
     /// Connects to each shard of the same server in turn.
     pub fn shards(&self) -> impl Iterator<Item = anyhow::Result<Self>> {
-        (0..self.shards).map(|shard| self.open(shard))
+        (0..self.shards).map(|shard| self.open(Route::Shard(shard)))
     }
 
     pub fn shard_of(&self, lock: LockId) -> anyhow::Result<Self> {
-        self.open(lock.shard(self.shards))
+        self.open(Route::Shard(lock.shard(self.shards)))
     }
 
     /// Passes each row of the answer to `row`, and returns the cursor if there is another page.
     pub fn ask(
         &mut self,
         query: Query,
-        mut row: impl FnMut(&[u8]) -> anyhow::Result<()>,
+        row: impl FnMut(&[u8]) -> anyhow::Result<()>,
     ) -> anyhow::Result<Option<u32>> {
+        self.put(query)?;
+        self.read_answer(row)
+    }
+
+    /// Gives many orders, and passes each row of their answers to `row`. A connection takes one at
+    /// a time, so they go over several, which lets them share the server's writes.
+    pub fn order_all(
+        &mut self,
+        orders: &[Query],
+        mut row: impl FnMut(&[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        while self.helpers.len() < orders.len().min(ORDERS_AT_ONCE_MAX) {
+            self.helpers.push(self.open(self.route)?);
+        }
+        for round in orders.chunks(ORDERS_AT_ONCE_MAX) {
+            let helpers = &mut self.helpers[..round.len()];
+            helpers.iter_mut().zip(round).try_for_each(|(it, &order)| it.put(order))?;
+            helpers.iter_mut().try_for_each(|it| it.read_answer(&mut row).map(drop))?;
+        }
+        Ok(())
+    }
+
+    fn put(&mut self, query: Query) -> anyhow::Result<()> {
         let mut bytes = Vec::new();
         query.encode(&mut bytes);
-        self.send(&bytes)?;
+        self.send(&bytes)
+    }
+
+    fn read_answer(
+        &mut self,
+        mut row: impl FnMut(&[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Option<u32>> {
         loop {
             let (frame, body) = self.next_frame().context("the server did not answer")?;
             match Answer::decode(frame, body)? {
@@ -153,8 +187,8 @@ impl Operator {
         Ok(self)
     }
 
-    fn open(&self, shard: usize) -> anyhow::Result<Self> {
-        match Self::greet(self.address, Route::Shard(shard), self.keys.clone())? {
+    fn open(&self, route: Route) -> anyhow::Result<Self> {
+        match Self::greet(self.address, route, self.keys.clone())? {
             Found::Active(operator) => Ok(operator),
             _ => bail!("{} is no longer the active server; try again", self.address),
         }
@@ -174,12 +208,14 @@ impl Operator {
         let mut greeting = Greeting::open(hello, ring, &mut Nonces::Random, &mut output);
         let mut operator = Self {
             address,
+            route,
             keys: keys.clone(),
             stream,
             input: Vec::new(),
             taken: 0,
             shards: 0,
             epoch: 0,
+            helpers: Vec::new(),
         };
         let welcome = loop {
             operator.send(&std::mem::take(&mut output))?;

@@ -38,6 +38,18 @@ impl Printer {
         Ok(writeln!(self.out, "{}", describe(serde_json::from_slice(json)?))?)
     }
 
+    /// The same for the answer to one of many orders. A reader that has gone is an error here,
+    /// since the rest are then not given.
+    pub fn receipt<T: DeserializeOwned>(
+        &mut self,
+        json: &[u8],
+        heading: &str,
+        describe: impl FnOnce(T) -> String,
+    ) -> anyhow::Result<()> {
+        let printed = self.row(json, heading, describe);
+        printed.map_err(|error| anyhow::anyhow!("stopped part of the way: cannot print: {error}"))
+    }
+
     /// Says `if_empty` to people if there was no row.
     pub fn finish(mut self, if_empty: &str) -> anyhow::Result<()> {
         if self.rows == 0 && !self.json {

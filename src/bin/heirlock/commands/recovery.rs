@@ -1,8 +1,9 @@
 use heirlock::SessionId;
 use heirlock::internals::wire::operator::{Query, RecoveryRow, Text};
 
+use super::operator::Operator;
 use super::options::Shared;
-use super::printer::{milliseconds, print_answer};
+use super::printer::{Printer, milliseconds, print_answer};
 
 const HEADING: &str = "SESSION              NODE        BACKUP      STATE     LEFT    NOTES";
 
@@ -16,9 +17,15 @@ pub enum Action {
         session: SessionId,
     },
     /// Acknowledge lost knowledge, so that grants no longer say `suspect`
+    #[command(group = clap::ArgGroup::new("which").required(true))]
     Acknowledge {
         /// The failed session
-        session: SessionId,
+        #[arg(group = "which")]
+        session: Option<SessionId>,
+
+        /// Every failure of which knowledge is lost
+        #[arg(long, group = "which")]
+        all: bool,
     },
 }
 
@@ -26,9 +33,22 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
     let query = match action {
         Action::List => Query::Recoveries,
         Action::Close { session } => Query::CloseRecovery { session: Text(session) },
-        Action::Acknowledge { session } => Query::Acknowledge { session: Text(session) },
+        Action::Acknowledge { session: Some(session), .. } => {
+            Query::Acknowledge { session: Text(session) }
+        }
+        Action::Acknowledge { session: None, .. } => return acknowledge_all(shared),
     };
     print_answer(shared, query, [HEADING, "no recoveries"], describe)
+}
+
+fn acknowledge_all(shared: &Shared) -> anyhow::Result<()> {
+    let mut printer = Printer::new(shared);
+    let mut control = Operator::connect(shared)?;
+    let recoveries: Vec<RecoveryRow> = control.rows(Query::Recoveries)?;
+    let lost = recoveries.iter().filter(|it| it.knowledge_lost);
+    let orders = Vec::from_iter(lost.map(|it| Query::Acknowledge { session: it.session }));
+    control.order_all(&orders, |json| printer.receipt(json, HEADING, describe))?;
+    printer.finish("no knowledge is lost")
 }
 
 fn describe(row: RecoveryRow) -> String {

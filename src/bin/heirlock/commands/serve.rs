@@ -67,6 +67,11 @@ pub struct Args {
     #[arg(long, env = "HEIRLOCK_FULL_PERIOD", value_parser = BoolishValueParser::new())]
     full_period: bool,
 
+    /// The longest lease that a session may join with: 50ms to 60s [default: 60s]
+    #[arg(long, env = "HEIRLOCK_MAX_LEASE", value_name = "DURATION")]
+    #[arg(value_parser = options::duration)]
+    max_lease: Option<Duration>,
+
     /// How many locks may exist; each shard gets an equal part [default: 50000000]
     #[arg(long, env = "HEIRLOCK_MAX_LOCKS", value_name = "N")]
     max_locks: Option<usize>,
@@ -155,6 +160,7 @@ impl Args {
         config = set(config, self.cores.map(|it| it.0), ServerConfig::cores);
         config = set(config, self.spin, ServerConfig::spin);
         config = set(config, self.recovery_period.map(|it| it.0), ServerConfig::recovery_period);
+        config = set(config, self.max_lease, ServerConfig::max_lease);
         config = set(config, self.max_locks, ServerConfig::max_locks);
         let memory = self.max_memory.map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
         config = set(config, memory, ServerConfig::max_memory);

@@ -23,7 +23,13 @@ pub struct HeldLocks {
 impl HeldLocks {
     /// Takes `count` locks, or fewer unless it `goes_on`, which is told how many so far.
     pub fn take(config: &Config, count: u64, mut goes_on: impl FnMut(u64) -> bool) -> Result<Self> {
-        let mut sessions = Sessions::join(&config.clone().lease(LEASE), usize::from(count > 0))?;
+        let join = |config| Sessions::join(config, usize::from(count > 0));
+        let quiet = config.clone().lease(LEASE);
+        let mut sessions = match join(&quiet) {
+            // The server's `--max-lease` is lower.
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Config(_))) => join(config)?,
+            joined => joined?,
+        };
         let prefix = fastrand::u64(..);
         let mut held = 0;
         for connection in sessions.iter_mut() {

@@ -4,12 +4,14 @@
 mod backup_first;
 mod data;
 mod exclusion;
+mod periods;
 
 use std::fmt;
 
 pub use backup_first::BackupFirst;
 pub use data::{Acknowledged, Version};
 pub use exclusion::{Beliefs, Tokens};
+pub use periods::Periods;
 
 /// What must always be so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +22,8 @@ pub enum Invariant {
     Tokens,
     /// No ordinary request is granted ahead of the backup while a recovery is open.
     BackupFirst,
+    /// No recovery period runs out while no server hears from anyone.
+    Periods,
     /// No acknowledged write is lost without a word, and none at all in a gentle run.
     Data,
     /// Once faults stop every request is answered, and once everyone closes nothing is left.

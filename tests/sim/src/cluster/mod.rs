@@ -16,7 +16,9 @@ use std::time::Duration;
 use heirlock::internals::client::core::Machine;
 use heirlock::{Event, NodeId, SessionId, Token};
 
-use crate::checks::{Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Tokens, Version};
+use crate::checks::{
+    Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Periods, Tokens, Version,
+};
 use crate::faults::FaultStep;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
 use crate::tally::{Path, Tally};
@@ -119,6 +121,7 @@ pub struct Cluster {
 
     tokens: Tokens,
     backup_first: BackupFirst,
+    periods: Periods,
     acknowledged: Acknowledged,
 }
 
@@ -138,6 +141,7 @@ impl Cluster {
             last_call: 0,
             heirs: BTreeMap::new(),
             tokens: Tokens::default(),
+            periods: Periods::default(),
             backup_first: BackupFirst::default(),
             acknowledged: Acknowledged::default(),
         };

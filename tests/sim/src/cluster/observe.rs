@@ -91,6 +91,10 @@ impl Cluster {
         // Without a backup nothing was promised, and the report is all that there is (R4).
         let reported = record.recoveries.iter().filter(|it| it.lost && it.backup.is_none());
         reported.for_each(|recovery| self.acknowledged.excuse_session(recovery.session));
+        if let Some(period) = self.scenario.setup.period {
+            let silent_from = self.world.last_heard + self.scenario.lease / 3;
+            self.periods.check(record, period, self.world.now, silent_from)?;
+        }
         for (session, grant) in self.world.grants_sent.drain(..) {
             self.backup_first.check(session, &grant, record, self.world.now)?;
             if record
@@ -116,6 +120,7 @@ impl Cluster {
 
     pub(super) fn observe_verdict(&mut self, failed: SessionId) {
         self.backup_first.end_reprieves(Some(failed));
+        self.periods.note_decision(failed);
     }
 
     pub fn crash_server(&mut self, silent: bool) {
@@ -133,7 +138,7 @@ impl Cluster {
     }
 
     pub fn close_recovery(&mut self, failed: SessionId) {
-        self.backup_first.end_reprieves(Some(failed));
+        self.observe_verdict(failed);
         self.world.order(Route::Control, Query::CloseRecovery { session: Text(failed) });
     }
 

@@ -16,6 +16,7 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
+use heirlock::internals::model::limits::LEASE_MAX;
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::record::Record;
 use heirlock::server::RecoveryScope;
@@ -39,6 +40,7 @@ pub struct Setup {
     pub period: Option<Duration>,
     pub scope: RecoveryScope,
     pub full_period: bool,
+    pub max_lease: Duration,
     /// The fewest tokens that it reserves.
     pub tokens_ahead: u64,
     /// Its wall clock at virtual time zero, in nanoseconds since 1970.
@@ -64,6 +66,7 @@ impl Default for Setup {
             period: Some(Duration::from_secs(8)),
             scope: RecoveryScope::Held,
             full_period: false,
+            max_lease: LEASE_MAX,
             tokens_ahead: 1 << 26,
             wall_nanos: 1_800_000_000_000_000_000,
             latency: Duration::from_micros(50),
@@ -105,6 +108,8 @@ pub struct World<Alarm> {
     pub disk: Disk,
     /// Each grant as it leaves a shard, for the user to drain.
     pub grants_sent: Vec<(SessionId, Grant)>,
+    /// When a server last read bytes from a client.
+    pub last_heard: Time,
 
     agenda: BinaryHeap<Reverse<(Time, u64, usize)>>,
     steps: Slab<Step<Alarm>>,
@@ -127,6 +132,7 @@ impl<Alarm> World<Alarm> {
             trace,
             disk: Disk { record, failing: false, stalled_until: Time(0) },
             grants_sent: Vec::new(),
+            last_heard: Time(0),
             agenda: BinaryHeap::new(),
             steps: Slab::new(),
             scheduled: 0,

@@ -143,7 +143,11 @@ impl<Alarm> World<Alarm> {
         if arrival > self.now || pipe.held || self.clients[client.0].cut[host][way as usize] {
             return None;
         }
-        pipe.segments.pop_front().map(|(_, segment)| segment)
+        let (_, segment) = pipe.segments.pop_front()?;
+        if let (Way::Up, Segment::Bytes(_)) = (way, &segment) {
+            self.last_heard = self.now;
+        }
+        Some(segment)
     }
 
     fn push(&mut self, link: LinkId, way: Way, segment: Segment) {

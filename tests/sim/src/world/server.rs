@@ -156,8 +156,14 @@ impl<Alarm> World<Alarm> {
         self.note(format_args!("server {host} is elected"));
         let super::Setup { period, full_period, tokens_ahead, .. } = self.setup;
         let shards = self.server(host).shards.len();
-        let config =
-            RosterConfig { shards, recovery_period: period, full_period, tokens_ahead, io: "sim" };
+        let config = RosterConfig {
+            shards,
+            recovery_period: period,
+            full_period,
+            max_lease: self.setup.max_lease,
+            tokens_ahead,
+            io: "sim",
+        };
         let record = Record::from_bytes(&self.disk.record.to_bytes()).expect("a whole record");
         let start =
             Start::new(config, record, self.setup.wall_nanos + self.now.0).expect("room to count");

@@ -2,6 +2,7 @@
 
 mod backup_first;
 mod granting;
+mod periods;
 mod reconnect;
 mod restart;
 mod sessions;

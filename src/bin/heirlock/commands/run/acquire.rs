@@ -24,17 +24,23 @@ pub enum Failure {
     Client(#[from] Error),
 }
 
+pub struct Acquired {
+    pub grant: Grant,
+    /// Knowledge is lost. The grant says so only of a failure that had a backup (R4).
+    pub suspect: bool,
+}
+
 pub fn acquire<'a>(
     config: &Config,
     args: &Args,
     signals: &'a Signals,
-) -> Result<(Session<'a>, Grant), Failure> {
+) -> Result<(Session<'a>, Acquired), Failure> {
     let timeout = args.timeout.filter(|timeout| !timeout.is_zero());
     let give_up_at = timeout.map_or(Time::NEVER, |timeout| Time::now() + timeout);
     loop {
         let mut session = Session::start(config.clone(), args.lease, signals)?;
         let failure = match await_grant(&mut session, args, signals, give_up_at) {
-            Ok(grant) => return Ok((session, grant)),
+            Ok(acquired) => return Ok((session, acquired)),
             Err(failure) => failure,
         };
         session.withdraw();
@@ -53,11 +59,11 @@ fn await_grant(
     args: &Args,
     signals: &Signals,
     give_up_at: Time,
-) -> Result<Grant, Failure> {
+) -> Result<Acquired, Failure> {
     let nowait = args.nowait || args.timeout == Some(Duration::ZERO);
     let (lock, request) = (args.lock.as_str().into(), Request::new(args.mode));
     session.connection.acquire(lock, if nowait { request.nowait() } else { request })?;
-    let (mut granted, mut is_answering) = (None, false);
+    let (mut granted, mut is_answering, mut suspect) = (None, false, false);
     loop {
         session.wait(None, give_up_at)?;
         if let Some(signal) = signals.next_interruption().map_err(Error::from)? {
@@ -65,7 +71,11 @@ fn await_grant(
         }
         while let Some(event) = session.connection.next_event() {
             match event {
-                Event::Granted { grant, .. } => granted = Some(grant),
+                // The notice comes over another connection, so the grant may have overtaken it.
+                Event::Granted { grant, .. } => {
+                    granted = Some((grant, session.connection.catch_up()))
+                }
+                Event::KnowledgeLost { .. } => suspect = true,
                 Event::Refused { reason: Refusal::WouldBlock, .. } => return Err(Failure::Busy),
                 Event::Refused { reason, .. } => return Err(Error::Refused(reason).into()),
                 Event::Lost(error) => return Err(error.into()),
@@ -77,8 +87,11 @@ fn await_grant(
         }
         // With the lease nearly over, the command would be killed as it starts.
         // `kill_at` is then the present, so it must read the clock first.
-        if let Some(grant) = granted.filter(|_| session.kill_at() > Time::now()) {
-            return Ok(grant);
+        if let Some((grant, has_caught_up)) = &granted
+            && has_caught_up(&session.connection)
+            && session.kill_at() > Time::now()
+        {
+            return Ok(Acquired { grant: *grant, suspect: suspect || grant.suspect });
         }
         if Time::now() >= give_up_at {
             return Err(if is_answering { Failure::Timeout } else { Failure::Silence });

@@ -14,7 +14,7 @@ const MESSAGE_BYTES_MAX: usize = 256;
 /// Times are nanoseconds on the clock that runs through suspend, so a delay cannot extend them.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    Start { token: u64, unrecovered: bool, kill_at: u64 },
+    Start { token: u64, unrecovered: bool, suspect: bool, kill_at: u64 },
     Renew { kill_at: u64 },
     Pass { signal: i32, from_terminal: bool },
 }

@@ -24,10 +24,11 @@ impl Gate {
     }
 }
 
-pub fn command(words: &[OsString], token: u64, unrecovered: bool) -> Command {
+pub fn command(words: &[OsString], token: u64, unrecovered: bool, suspect: bool) -> Command {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env("HEIRLOCK_TOKEN", token.to_string());
     command.env("HEIRLOCK_UNRECOVERED", if unrecovered { "1" } else { "0" });
+    command.env("HEIRLOCK_SUSPECT", if suspect { "1" } else { "0" });
     command
 }
 

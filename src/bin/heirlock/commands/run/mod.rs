@@ -24,13 +24,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint;
-use heirlock::{Error, Grant, Mode};
+use heirlock::{Error, Mode};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::Signal;
 
 use super::options::{Shared, duration};
-use acquire::Failure;
+use acquire::{Acquired, Failure};
 use guardian::Guardian;
 use signals::Signals;
 use supervise::Ending;
@@ -39,7 +39,8 @@ use supervise::Ending;
 const NOT_GOT: u8 = 75;
 
 const HELP: &str = "\
-The command gets HEIRLOCK_TOKEN, the fencing token, and HEIRLOCK_UNRECOVERED, 0 or 1.
+The command gets HEIRLOCK_TOKEN, the fencing token, and HEIRLOCK_UNRECOVERED and
+HEIRLOCK_SUSPECT, each 0 or 1.
 It is killed, with all of its descendants, before the lease can run out.
 The exit status is the command's, 128 + N if signal N ended it, 126 if it cannot
 be run, 127 if it is not found, or 75 if the lock was not got.";
@@ -86,7 +87,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
     let guardian = Guardian::start(&args.command, signals.inherited_mask())
         .context("cannot start the process that guards the command")?;
 
-    let (mut session, grant) = match acquire::acquire(&config, &args, &signals) {
+    let (mut session, acquired) = match acquire::acquire(&config, &args, &signals) {
         Ok(held) => held,
         Err(Failure::Client(error @ Error::Config(_))) => return Err(error.into()),
         Err(Failure::Interrupted(signal)) => {
@@ -99,11 +100,11 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
             return Ok(NOT_GOT.into());
         }
     };
-    warn_of_marks(&args, &grant);
+    warn_of_marks(&args, &acquired);
 
-    match supervise::supervise(&mut session, guardian, &signals, &grant)? {
+    match supervise::supervise(&mut session, guardian, &signals, &acquired)? {
         Ending::Finished { status, by_ctrl_c } => {
-            let settled = (args.settle && status == 0).then_some(grant.lock);
+            let settled = (args.settle && status == 0).then_some(acquired.grant.lock);
             if let Err(error) = session.release(settled) {
                 say(format_args!(
                     "the command has ended, but the release of lock {:?} is unconfirmed: {error}; \
@@ -125,7 +126,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn warn_of_marks(Args { lock, settle, .. }: &Args, grant: &Grant) {
+fn warn_of_marks(Args { lock, settle, .. }: &Args, Acquired { grant, suspect }: &Acquired) {
     if grant.unrecovered {
         let remedy = match settle {
             true => "the mark is cleared if the command succeeds",
@@ -136,7 +137,7 @@ fn warn_of_marks(Args { lock, settle, .. }: &Args, grant: &Grant) {
              incomplete; {remedy}"
         ));
     }
-    if grant.suspect {
+    if *suspect {
         say(format_args!(
             "warning: lock {lock:?} is suspect: the server has lost track of a failed writer's \
              locks; see `heirlock recovery list`"

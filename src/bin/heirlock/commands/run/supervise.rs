@@ -4,12 +4,13 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use heirlock::Event;
 use heirlock::internals::model::Time;
-use heirlock::{Event, Grant};
 use nix::sys::signal::Signal::{self, SIGCHLD, SIGCONT, SIGINT, SIGKILL};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
+use super::acquire::Acquired;
 use super::channel::{Incoming, Order, Report};
 use super::guardian::Guardian;
 use super::say;
@@ -45,12 +46,12 @@ pub fn supervise(
     session: &mut Session,
     guardian: Guardian,
     signals: &Signals,
-    grant: &Grant,
+    &Acquired { grant, suspect }: &Acquired,
 ) -> anyhow::Result<Ending> {
     let kill_at = session.kill_at();
     let unrecovered = grant.unrecovered || grant.suspect;
     let token = grant.token.get();
-    guardian.channel.send(Order::Start { token, unrecovered, kill_at: kill_at.0 });
+    guardian.channel.send(Order::Start { token, unrecovered, suspect, kill_at: kill_at.0 });
     let mut supervisor =
         Supervisor { guardian, signals, kill_at, asked_to_stop: None, saw_ctrl_c: false };
     let ending = supervisor.follow(session);
