@@ -13,7 +13,7 @@
 //!                  ├─► marking   which marks the record needs; `marks` has them in pages
 //!                  ├─► watch     progress with recalls and restating, or else eviction
 //!                  └─► tokens, syncs
-//! time ─► clock ─────► leases (session), periods (recovery), a survey (watch)
+//! time ─► clock ─────► leases (session), periods, a survey (watch)
 //! written ─► journal ► effects: news, welcomes, farewells, notices, and replies by way of syncs
 //! ```
 
@@ -26,6 +26,7 @@ mod marking;
 mod marks;
 mod operate;
 mod peers;
+mod periods;
 mod recovery;
 mod session;
 mod sessions;
@@ -46,6 +47,7 @@ use journal::{Effect, Journal};
 use mail::{News, Report};
 use marks::{RecordedMarks, Turn};
 use peers::{Peers, PendingReply};
+use periods::Hearing;
 use recovery::Recovery;
 use sessions::Sessions;
 pub use start::{Exhausted, Start};
@@ -63,6 +65,8 @@ pub struct RosterConfig {
     pub recovery_period: Option<Duration>,
     /// A backup's verdict does not end the period early.
     pub full_period: bool,
+    /// The longest lease that a join may ask for.
+    pub max_lease: Duration,
     /// The fewest tokens to reserve ahead of need.
     pub tokens_ahead: u64,
     /// What drives the shards' sockets, for `status`.
@@ -74,6 +78,8 @@ pub struct Roster {
     cluster: ClusterId,
     epoch: Epoch,
     tokens: Reservation,
+    /// The version of the record that has the latest reservation.
+    tokens_version: u64,
     sessions: Sessions,
     recoveries: BTreeMap<SessionId, Recovery>,
     marks: RecordedMarks,
@@ -82,6 +88,7 @@ pub struct Roster {
     shards_in_grace: usize,
 
     clock: Clock,
+    hearing: Hearing,
     journal: Journal,
     peers: Peers,
     survey: Option<Survey>,
@@ -102,7 +109,7 @@ impl Roster {
             Report::Unsettled(session) => self.revise(session, Recovery::lose_knowledge),
             Report::GraceEnded => self.handle_grace_ended(),
             Report::TokensLow(next) => self.reserve_tokens(next),
-            Report::Surveyed(progress) => self.handle_surveyed(progress),
+            Report::Surveyed(progress, heard) => self.handle_surveyed(progress, heard),
             Report::Synced(number, load) => {
                 self.syncs.note_answer(shard, number, load);
                 while let Some(reply) = self.syncs.next_finished() {
@@ -118,10 +125,10 @@ impl Roster {
     /// after the turn's input.
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
         let surveyed_at = self.survey.as_ref().map_or(Time::NEVER, |survey| survey.asked);
-        if self.clock.advance(now, surveyed_at.min(self.journal.awaiting_since())) {
+        self.hearing.finish_turn(now);
+        if let Some(elapsed) = self.clock.advance(now, surveyed_at, self.journal.awaiting_since()) {
+            self.run_periods(elapsed);
             self.expire_leases();
-            self.start_periods();
-            self.expire_periods();
             self.merge_temporary_failures();
             self.start_survey();
         }
@@ -184,7 +191,7 @@ impl Roster {
 
     fn reserve_tokens(&mut self, next: u64) {
         if self.tokens.extend_beyond(next, self.config.tokens_ahead) {
-            self.journal.change();
+            self.tokens_version = self.journal.change();
             self.journal.then(Effect::Tell(News::Tokens(self.tokens.limit())));
         }
     }

@@ -18,6 +18,7 @@ pub struct Remnant {
     marked: bool,
     orphan: Option<Orphan>,
     reprieved: bool,
+    recorded: bool,
     pub has_heir: bool,
 }
 
@@ -29,8 +30,8 @@ impl Remnant {
 
     /// `hold` is the lock's one hold, if it has any.
     pub fn failed_hold(self, hold: Option<Hold>) -> FailedHold {
-        let Self { from, marked, orphan, reprieved, has_heir } = self;
-        FailedHold { from, marked, orphan, heir: hold.filter(|_| has_heir), reprieved }
+        let Self { from, marked, orphan, reprieved, recorded, has_heir } = self;
+        FailedHold { from, marked, orphan, heir: hold.filter(|_| has_heir), reprieved, recorded }
     }
 }
 
@@ -46,8 +47,8 @@ pub struct Remnants {
 impl Remnants {
     /// None if the ids are used up.
     pub fn id_of(&mut self, failed: &FailedHold) -> Option<RemnantId> {
-        let FailedHold { from, marked, orphan, heir, reprieved } = *failed;
-        let remnant = Remnant { from, marked, orphan, reprieved, has_heir: heir.is_some() };
+        let FailedHold { from, marked, orphan, heir, reprieved, recorded } = *failed;
+        let remnant = Remnant { from, marked, orphan, reprieved, recorded, has_heir: heir.is_some() };
         if let Some(&id) = self.ids.get(&remnant) {
             return Some(id);
         }
