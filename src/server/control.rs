@@ -15,8 +15,9 @@ use crate::rdma::Fabric;
 use crate::transport::{Dual, Epoll, Outbox, Transport};
 use crate::wire::Route;
 
-/// Connections accepted in one turn, so that a storm of them does not hold up heartbeats.
+/// Reports taken in one turn, so that a million marks do not hold up heartbeats.
 const MAIL_PER_TURN: usize = 64;
+/// Connections accepted in one turn, so that a storm of them does not either.
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 

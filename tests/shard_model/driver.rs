@@ -1,10 +1,11 @@
 //! Does each step to a real shard and to the model, and compares what they say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use heirlock::internals::model::Time;
+use heirlock::internals::record::Mark;
 use heirlock::internals::roster::mail::{
-    FreezeReport, Joined, Load, MarkSummary, News, RecoveryState, Report, Term,
+    FreezeReport, Joined, Load, MarkChange, MarkSummary, News, RecoveryState, Report, Term,
 };
 use heirlock::internals::shard::{RecoveryScope, Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
@@ -29,6 +30,8 @@ pub struct Driver {
     /// What it last reported of each recovery.
     pub marks: BTreeMap<SessionId, MarkSummary>,
     pub steps: Vec<String>,
+    /// What it has reported for the record.
+    recorded: BTreeSet<Mark>,
     shard: Shard,
     out: Outbox,
     /// The session whose locks only fill the table.
@@ -54,6 +57,7 @@ impl Driver {
             frozen: BTreeMap::new(),
             marks: BTreeMap::new(),
             steps: Vec::new(),
+            recorded: BTreeSet::new(),
             shard: Shard::new(config, term, Time(0)),
             out: Outbox::default(),
             padder: None,
@@ -165,7 +169,9 @@ impl Driver {
         self.steps.push(format!("clear the marks of {lock}"));
         self.model.clear_marks(lock);
         self.send(OPERATOR, Query::ClearMarks { lock: Text(lock) });
-        self.out.unsent(OPERATOR).clear();
+        assert!(self.out.unsent(OPERATOR).is_empty(), "the answer waits for the record");
+        self.shard.handle_news(News::Cleared(0), &mut self.out);
+        assert!(!std::mem::take(self.out.unsent(OPERATOR)).is_empty());
         self.compare();
     }
 
@@ -283,8 +289,20 @@ impl Driver {
                     self.frozen.insert(session, frozen);
                 }
                 Report::Marks(session, summary) => _ = self.marks.insert(session, summary),
+                Report::MarkChanges(changes) => {
+                    for MarkChange { mark, is_recorded } in changes {
+                        let is_change = match is_recorded {
+                            true => self.recorded.insert(mark),
+                            false => self.recorded.remove(&mark),
+                        };
+                        assert!(is_change, "{mark:?} is reported twice");
+                    }
+                }
                 _ => {}
             }
+        }
+        if !self.is_behind {
+            assert_eq!(self.recorded, self.model.marks_to_record());
         }
         for (&id, session) in self.model.world.sessions.iter().filter(|_| !self.is_behind) {
             match session.life {

@@ -3,8 +3,9 @@
 //! News changes every lock at once, and every question is answered by a search. The one freedom
 //! left to the shard is *when* a lock's queue runs after news, so that is the caller's to say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use heirlock::internals::record::Mark;
 use heirlock::internals::roster::mail::{FreezeReport, Load, MarkSummary, RecoveryState};
 use heirlock::internals::shard::RecoveryScope;
 use heirlock::internals::wire::{Lowering, ShardRequest};
@@ -157,15 +158,30 @@ impl Model {
         &self,
         RecoveryState { session, open, reprieve, .. }: RecoveryState,
     ) -> MarkSummary {
-        let mut summary = MarkSummary { finished: !open && !reprieve, ..MarkSummary::default() };
+        let mut summary =
+            MarkSummary { unclaimed: false, recorded: !open, finished: !open && !reprieve };
         for lock in self.locks.values() {
             if let Some(failed) = lock.failed_holds.get(&session).filter(|failed| failed.marked) {
                 summary.finished = false;
-                summary.unclaimed |= failed.is_unclaimed();
-                summary.loose |= !failed.is_unclaimed() && lock.heir_of(session).is_none();
+                summary.unclaimed |= open && failed.is_unclaimed();
+                summary.recorded &= lock.heir_of(session).is_none();
             }
         }
         summary
+    }
+
+    /// The marks that neither a claim nor a restatement would bring back after a restart (R4).
+    pub fn marks_to_record(&self) -> BTreeSet<Mark> {
+        let mut marks = BTreeSet::new();
+        for (&id, lock) in &self.locks {
+            for (&from, failed) in lock.failed_holds.iter().filter(|(_, failed)| failed.marked) {
+                let is_open = self.world.recovery(from).is_some_and(|it| it.open);
+                if lock.heir_of(from).is_none() && !(is_open && failed.is_unclaimed()) {
+                    marks.insert(Mark { from, lock: id });
+                }
+            }
+        }
+        marks
     }
 
     pub fn load(&self) -> Load {
