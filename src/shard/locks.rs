@@ -106,6 +106,7 @@ impl Locks {
         Self {
             table: Table::new(seed),
             pools,
+            remnants,
             full,
             vacant: Vec::with_capacity(VACANT_MAX),
             contended,

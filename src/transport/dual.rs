@@ -105,7 +105,7 @@ impl<T: Transport> Transport for Dual<T> {
             while {
                 let paused = sending.is_backed_up(peer, out);
                 let count = fabric.write(key, sending.next(peer, out), paused);
-                sending.advance(count);
+                sending.advance(count, out);
                 count > 0
             } {}
         }
