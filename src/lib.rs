@@ -29,6 +29,9 @@ mod dispatch;
 mod record;
 #[cfg(feature = "server")]
 #[allow(missing_docs)]
+mod replica;
+#[cfg(feature = "server")]
+#[allow(missing_docs)]
 mod roster;
 #[cfg(feature = "server")]
 pub mod server;
@@ -56,7 +59,9 @@ pub mod internals {
     }
     expose!(doorbell);
     #[cfg(feature = "server")]
-    expose!(auth, client, dispatch, model, rdma, record, roster, shard, table, transport, wire);
+    expose!(auth, client, dispatch, model, rdma, record, replica, roster, shard);
+    #[cfg(feature = "server")]
+    expose!(table, transport, wire);
 }
 
 /// The README's program compiles, and is the text of the example.

@@ -4,13 +4,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
 
+use super::following::Following;
 use super::handshakes::HandshakeStats;
 use super::{Admitted, FromControl, Handover, Handshakes, ToControl, ToShard, ToWriter};
-use crate::model::{Origin, Time};
+use crate::model::{Address, Origin, Time};
 use crate::roster::mail::Term;
-use crate::roster::{Roster, Stats};
+use crate::roster::{Parting, Roster, Stats};
 use crate::transport::{Endpoint, Outbox, PeerId};
-use crate::wire::{Fault, Message, Redirect, Rejection, Route};
+use crate::wire::{Fault, Hello, Message, Redirect, Rejection, Route};
 
 enum Duty {
     /// Until this time, unless its lease in etcd is renewed first.
@@ -32,7 +33,13 @@ pub struct ControlStats {
 pub struct ControlCore {
     shards: usize,
     handshakes: Handshakes,
+    /// Where its clients are to go.
+    addresses: Vec<Address>,
     duty: Duty,
+    following: Option<Following>,
+    /// Why it last could not follow, so that the log says it once.
+    trouble: Option<String>,
+    is_stopping: bool,
     /// Connections whose `Hello` names a shard, with what they have sent.
     leaving: BTreeMap<PeerId, (usize, Vec<u8>)>,
     output: VecDeque<FromControl>,
@@ -40,9 +47,10 @@ pub struct ControlCore {
 
 impl ControlCore {
     /// It stands by until it is elected.
-    pub fn new(shards: usize, handshakes: Handshakes) -> Self {
-        let (redirect, leaving, output) = Default::default();
-        Self { shards, handshakes, duty: Duty::Standby(redirect), leaving, output }
+    pub fn new(shards: usize, addresses: Vec<Address>, handshakes: Handshakes) -> Self {
+        let (redirect, following, trouble, is_stopping, leaving, output) = Default::default();
+        let duty = Duty::Standby(redirect);
+        Self { shards, handshakes, addresses, duty, following, trouble, is_stopping, leaving, output }
     }
 
     pub fn is_active(&self) -> bool {
@@ -51,6 +59,14 @@ impl ControlCore {
 
     pub fn connect(&mut self, peer: PeerId, from: Option<Origin>, now: Time, out: &mut Outbox) {
         self.handshakes.start(peer, from, now, out);
+    }
+
+    /// Takes a connection that has been dialed.
+    pub fn follow(&mut self, peer: PeerId, hello: Hello, out: &mut Outbox) {
+        match &mut self.following {
+            Some(following) => following.handle_dialed(peer, hello, &mut self.handshakes, out),
+            None => out.close(peer),
+        }
     }
 
     /// What to tell a connection that there is no descriptor for.
@@ -72,13 +88,31 @@ impl ControlCore {
             // From a term that is over.
             (ToControl::Report(..) | ToControl::Written(_) | ToControl::Renewed(_), _) => {}
             (ToControl::Elected(..), Duty::Active(..)) => unreachable!("terms do not overlap"),
+            (ToControl::Elected(..), _) if self.is_stopping => {}
             (ToControl::Elected(start, ends), Duty::Standby(_)) => {
+                self.stop_following(out);
                 let (roster, term) = start.finish(now);
                 tracing::info!(epoch = term.epoch, "this is the active server");
                 self.duty = Duty::Active(Box::new(roster), ends);
                 self.output.push_back(FromControl::ToEveryShard(ToShard::Term(term)));
             }
-            (ToControl::StandBy(redirect), _) => self.stand_by(redirect, out),
+            (ToControl::StandBy(redirect), _) => {
+                self.stand_by(redirect.clone(), out);
+                self.start_following(&redirect, out);
+            }
+            (ToControl::Replicas(life, replicas), _) => {
+                if let Some(following) = &mut self.following {
+                    following.handle_replicas(life, replicas, &mut self.output);
+                }
+            }
+            (ToControl::Stop, duty) => {
+                self.is_stopping = true;
+                match duty {
+                    Duty::Active(roster, _) => roster.start_parting(now),
+                    Duty::Standby(_) => self.output.push_back(FromControl::Stopped(None)),
+                }
+                self.stop_following(out);
+            }
             (ToControl::Examine(reply), _) => _ = reply.send(self.stats()),
         }
     }
@@ -92,8 +126,19 @@ impl ControlCore {
             self.stand_by(Redirect { epoch: roster.epoch(), ..Redirect::default() }, out);
         }
         self.handshakes.handle_time(now, out);
+        if let Some(following) = &mut self.following {
+            following.handle_time(now, &mut self.output);
+            let trouble = following.trouble.take();
+            if let Some(cause) = trouble.filter(|it| self.trouble.as_ref() != Some(it)) {
+                tracing::warn!(cause, "cannot follow the active server, so it can pass no table here");
+                self.trouble = Some(cause);
+            }
+        }
         let Duty::Active(roster, _) = &mut self.duty else { return };
         roster.handle_time(now, out);
+        if let Some(parting) = roster.parting() {
+            return self.part(parting, out);
+        }
         self.output.extend(roster.poll_write().map(ToWriter::Write).map(FromControl::ToWriter));
         let news = std::iter::from_fn(|| roster.poll_news());
         self.output.extend(news.map(ToShard::News).map(FromControl::ToEveryShard));
@@ -110,7 +155,7 @@ impl ControlCore {
     pub fn deadline(&self) -> Time {
         self.handshakes.deadline().min(match &self.duty {
             Duty::Active(roster, ends) => roster.deadline().min(*ends),
-            Duty::Standby(_) => Time::NEVER,
+            Duty::Standby(_) => self.following.as_ref().map_or(Time::NEVER, Following::deadline),
         })
     }
 
@@ -118,11 +163,47 @@ impl ControlCore {
     fn stand_by(&mut self, redirect: Redirect, out: &mut Outbox) {
         if let Duty::Active(roster, _) = std::mem::replace(&mut self.duty, Duty::Standby(redirect))
         {
-            out.abort_all();
-            self.handshakes.clear();
-            self.leaving.clear();
+            self.hang_up_on_all(out);
             self.output.push_back(FromControl::ToWriter(ToWriter::Resign(roster.epoch())));
             self.output.push_back(FromControl::ToEveryShard(ToShard::Term(Term::default())));
+            self.output.extend(self.is_stopping.then_some(FromControl::Stopped(None)));
+        }
+    }
+
+    /// Ends the term for good. The shards keep their locks, and the record's writer its leadership,
+    /// so that no epoch begins before the table is saved.
+    fn part(&mut self, parting: Parting, out: &mut Outbox) {
+        let Duty::Active(roster, _) = &self.duty else { unreachable!("only a term has a table") };
+        let (cluster, epoch) = (roster.cluster(), roster.epoch());
+        self.duty = Duty::Standby(Redirect { epoch, ..Redirect::default() });
+        self.hang_up_on_all(out);
+        let name = (parting == Parting::Unattended).then_some((cluster, epoch));
+        self.output.push_back(FromControl::Stopped(name));
+    }
+
+    fn hang_up_on_all(&mut self, out: &mut Outbox) {
+        out.abort_all();
+        self.handshakes.clear();
+        self.leaving.clear();
+    }
+
+    /// While no server is known to be active, one that is in step stays so: it may yet take over.
+    fn start_following(&mut self, Redirect { epoch, active, .. }: &Redirect, out: &mut Outbox) {
+        let is_due = self.following.as_ref().is_none_or(|it| it.is_over() || it.epoch() < *epoch);
+        if let Some(&Address::Tcp(active)) = active.iter().find(|it| matches!(it, Address::Tcp(_)))
+            && *epoch > 0
+            && is_due
+            && !self.is_stopping
+        {
+            self.stop_following(out);
+            let (life, output) = (self.handshakes.draw(), &mut self.output);
+            self.following = Some(Following::start(life, *epoch, active, self.shards, output));
+        }
+    }
+
+    fn stop_following(&mut self, out: &mut Outbox) {
+        if let Some(following) = self.following.take() {
+            following.drop_links(&mut self.output, out);
         }
     }
 
@@ -159,6 +240,8 @@ impl Endpoint for ControlCore {
             }
         } else if let Some((_, received)) = self.leaving.get_mut(&peer) {
             received.extend_from_slice(bytes);
+        } else if let Some(following) = self.following.as_mut().filter(|it| it.is_on(peer)) {
+            following.hear(bytes, &self.addresses, &mut self.output, out);
         } else if let Duty::Active(roster, _) = &mut self.duty {
             roster.handle_bytes(peer, bytes, out);
         } else {
@@ -167,7 +250,9 @@ impl Endpoint for ControlCore {
     }
 
     fn handle_closed(&mut self, peer: PeerId) {
-        if !self.handshakes.handle_closed(peer)
+        if let Some(following) = self.following.as_mut().filter(|it| it.is_on(peer)) {
+            following.handle_closed();
+        } else if !self.handshakes.handle_closed(peer)
             && self.leaving.remove(&peer).is_none()
             && let Duty::Active(roster, _) = &mut self.duty
         {

@@ -8,7 +8,7 @@ use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
 use crate::model::{Origin, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{
-    Credential, Fault, Hello, Message, Opcode, Rejection, first_frame_bytes, split_frame,
+    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, first_frame_bytes, split_frame,
 };
 
 /// A stranger must not be able to fill the log.
@@ -69,6 +69,16 @@ impl Handshakes {
     #[inline]
     pub fn has(&self, peer: PeerId) -> bool {
         !self.open.is_empty() && self.open.contains_key(&peer)
+    }
+
+    /// Opens a handshake with another server, which has the same keys.
+    pub fn greet(&mut self, hello: Hello, output: &mut Vec<u8>) -> Greeting {
+        Greeting::open(hello, self.keys.clone(), &mut self.nonces, output)
+    }
+
+    /// A number that nobody can guess.
+    pub fn draw(&mut self) -> u64 {
+        u64::from_le_bytes(*self.nonces.draw().first_chunk().expect("a nonce is longer"))
     }
 
     pub fn stats(&self) -> HandshakeStats {

@@ -1,14 +1,16 @@
 //! What a server's threads send each other. Each thread has one queue, which keeps its order.
 
-use std::sync::mpsc;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
 
 use super::{ControlStats, ShardStats};
-use crate::model::{Epoch, Time};
+use crate::model::{ClusterId, Epoch, Life, Time};
 use crate::record::Record;
+use crate::replica::{PassedTable, Replica};
 use crate::roster::Start;
 use crate::roster::mail::{News, Report, Term};
 use crate::transport::PeerId;
-use crate::wire::Redirect;
+use crate::wire::{Hello, Redirect, Route};
 
 pub enum ToControl {
     /// From the shard with this index.
@@ -18,6 +20,10 @@ pub enum ToControl {
     Renewed(Time),
     StandBy(Redirect),
     Written(Result<(), String>),
+    /// One thread's answer to `StopFollowing`, by the active server's shard.
+    Replicas(Life, Vec<(usize, Replica)>),
+    /// Pass the table on, and then say `Stopped` (R6).
+    Stop,
     Examine(mpsc::Sender<ControlStats>),
 }
 
@@ -26,6 +32,8 @@ pub enum ToShard {
     /// Forget everything, and serve this term. A standby's shards have an empty one.
     Term(Term),
     News(News),
+    /// Acknowledge nothing more to the active server.
+    StopFollowing(Life),
     Examine(mpsc::Sender<ShardStats>),
 }
 
@@ -33,6 +41,8 @@ pub enum ToWriter {
     Write(Record),
     /// The control thread no longer serves this epoch.
     Resign(Epoch),
+    /// Become the active server with this table, if the record still names this standby (R7).
+    TakeOver(Life, Arc<PassedTable>),
 }
 
 /// A connection that has been let in, on its way to a shard.
@@ -47,4 +57,10 @@ pub enum FromControl {
     ToEveryShard(ToShard),
     /// Move this connection to the shard with this index.
     HandOver(PeerId, usize, Handover),
+    /// Start connecting to the active server, and have this thread say the hello there. If that
+    /// fails, nothing need be said.
+    Dial(SocketAddr, Route, Hello),
+    /// It serves no more. The shards' locks are to be saved under this name, unless they have gone
+    /// to a standby or there are none.
+    Stopped(Option<(ClusterId, Epoch)>),
 }

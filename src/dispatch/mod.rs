@@ -5,13 +5,17 @@
 //!                  ToWriter              ToShard, Handover
 //! record writer ◄──────────► ControlCore ─────────────────► ShardCore, one to a shard
 //!                 ToControl  ├ Handshakes ◄──────────────── ├ Handshakes, for RDMA
-//!                            └ Roster         ToControl     └ Shard
+//!                            ├ Roster         ToControl     ├ Shard
+//!                            └ Following, on a standby      └ Replicas, on a standby
 //! ```
 
 mod control;
+mod following;
 mod handshakes;
 mod mail;
+mod replicas;
 mod shard;
+mod uplink;
 
 pub use control::{ControlCore, ControlStats};
 pub use handshakes::{Admitted, Handshakes, WARNING_INTERVAL};

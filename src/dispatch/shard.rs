@@ -1,14 +1,18 @@
 //! A shard thread's core: one term's shard, behind the handshakes of the connections that cannot
 //! be moved between threads, and so come here before they have said a word.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::handshakes::HandshakeStats;
+use super::replicas::Replicas;
 use super::{Handover, Handshakes, ToControl, ToShard};
 use crate::model::Time;
+use crate::replica::saved::Piece;
 use crate::roster::mail::Term;
 use crate::shard::{Shard, ShardConfig};
 use crate::transport::{Endpoint, Outbox, PeerId};
+use crate::wire::Hello;
 use crate::wire::operator::ShardRow;
 
 pub struct ShardStats {
@@ -23,12 +27,17 @@ pub struct ShardCore {
     config: ShardConfig,
     handshakes: Handshakes,
     shard: Shard,
+    replicas: Replicas,
+    /// For control, beside the shard's reports.
+    answers: VecDeque<ToControl>,
 }
 
 impl ShardCore {
     /// It serves nobody until it is sent a term.
     pub fn new(config: ShardConfig, handshakes: Handshakes, now: Time) -> Self {
-        Self { config, handshakes, shard: Shard::new(config, Term::default(), now) }
+        let (replicas, answers) = Default::default();
+        let shard = Shard::new(config, Term::default(), now);
+        Self { config, handshakes, shard, replicas, answers }
     }
 
     #[inline]
@@ -45,6 +54,23 @@ impl ShardCore {
         self.handshakes.start(peer, None, self.shard.time(), out);
     }
 
+    /// Takes a connection that has been dialed.
+    pub fn follow(&mut self, peer: PeerId, hello: Hello, out: &mut Outbox) {
+        self.replicas.follow(peer, hello, &mut self.handshakes, out);
+    }
+
+    /// Ends the term, and hands out its locks (R6).
+    pub fn save(&mut self, keep: impl FnMut(Piece), out: &mut Outbox) {
+        self.shard.save(keep);
+        self.handle_mail(ToShard::Term(Term::default()), out);
+    }
+
+    /// While it rises, spinning pays.
+    #[inline]
+    pub fn requests(&self) -> u64 {
+        self.shard.requests() + self.replicas.reads
+    }
+
     pub fn take_over(&mut self, peer: PeerId, handover: Handover, out: &mut Outbox) {
         out.to(peer).extend(handover.unsent);
         self.shard.handle_bytes(peer, &handover.received, out);
@@ -53,11 +79,15 @@ impl ShardCore {
     pub fn handle_mail(&mut self, mail: ToShard, out: &mut Outbox) {
         match mail {
             ToShard::Term(term) => {
+                self.replicas.stop(out);
                 out.abort_all();
                 self.handshakes.clear();
                 self.shard = Shard::new(self.config, term, self.shard.time());
             }
             ToShard::News(news) => self.shard.handle_news(news, out),
+            ToShard::StopFollowing(life) => {
+                self.answers.push_back(ToControl::Replicas(life, self.replicas.stop(out)));
+            }
             ToShard::Examine(reply) => {
                 let (row, handshakes) = (self.shard.row(), self.handshakes.stats());
                 let _ = reply.send(ShardStats { row, handshakes });
@@ -74,13 +104,13 @@ impl ShardCore {
 
     #[inline]
     pub fn poll(&mut self) -> Option<ToControl> {
-        let report = self.shard.poll_report()?;
+        let Some(report) = self.shard.poll_report() else { return self.answers.pop_front() };
         Some(ToControl::Report(self.shard.epoch(), self.config.index, report))
     }
 
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.handshakes.deadline()
+        self.handshakes.deadline().min(self.shard.deadline())
     }
 
     /// Counts time that the driver has spent on requests.
@@ -93,6 +123,9 @@ impl ShardCore {
 impl Endpoint for ShardCore {
     #[inline]
     fn handle_bytes(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) {
+        if self.replicas.handle_bytes(peer, bytes, out) {
+            return;
+        }
         if !self.handshakes.has(peer) {
             self.shard.handle_bytes(peer, bytes, out);
         } else if let Some(admitted) = self.handshakes.hear(peer, bytes, out) {
@@ -101,7 +134,7 @@ impl Endpoint for ShardCore {
     }
 
     fn handle_closed(&mut self, peer: PeerId) {
-        if !self.handshakes.handle_closed(peer) {
+        if !self.handshakes.handle_closed(peer) && !self.replicas.handle_closed(peer) {
             self.shard.handle_closed(peer);
         }
     }

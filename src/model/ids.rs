@@ -16,6 +16,9 @@ pub type ClusterId = u128;
 /// Rises at every start of a server.
 pub type Epoch = u64;
 
+/// A random number for one spell in which a standby follows the active server without a break.
+pub type Life = u64;
+
 macro_rules! decimal_id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*

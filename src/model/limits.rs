@@ -60,6 +60,16 @@ mod server {
     /// Long enough for etcd to elect a leader of its own meanwhile, at its default timings.
     pub const ETCD_LEASE_DEFAULT: Duration = Duration::from_secs(5);
     pub const ADVERTISED_MAX: usize = 16;
+    /// Standbys that are linked to the active server.
+    pub const STANDBYS_MAX: usize = 16;
+    /// How long the active server waits for a standby's word. A standby waits twice as long.
+    pub const STANDBY_PATIENCE: Duration = Duration::from_millis(200);
+    /// Changes of one shard that its standby has not acknowledged, at which background work waits.
+    pub const STREAM_BYTES_PAUSE: u64 = 256 << 10;
+    /// The same, at which the standby is given up.
+    pub const STREAM_BYTES_MAX: u64 = 64 << 20;
+    /// How long a server that is stopping waits for a standby to catch up and take over.
+    pub const HAND_OVER_TIME_MAX: Duration = Duration::from_secs(10);
     /// Locks in one server, unless it is told otherwise.
     pub const LOCKS_DEFAULT: usize = 50_000_000;
     /// The most locks that a server can be told to allow.

@@ -155,7 +155,7 @@ impl Outline {
                 .iter()
                 .map(StoredRecovery::entry)
                 .collect::<Result<_, _>>()?,
-            marks: Vec::new(),
+            ..Record::default()
         };
         let pages = entries::<NamedPage>(pages)?;
         let fits =
@@ -319,6 +319,7 @@ pub(super) mod tests {
             sessions: vec![session, SessionEntry { session: SessionId::new(20), node: 2, ..plain }],
             recoveries: [0, 1, 2, 4, 8, 16].map(recovery).into(),
             marks: vec![page(1, 3), Arc::default(), page(2, 0), page(3, 3)],
+            standby: None,
         }
     }
 

@@ -17,7 +17,7 @@ pub use page::PageName;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, LockId, NodeId, SessionId};
+use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId};
 
 /// The durable state of a cluster. Each write replaces all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,6 +36,9 @@ pub struct Record {
     /// The marks that neither a claim nor a restatement would bring back, in pages by number.
     /// One write brings at most `MARK_PAGES_PER_WRITE_MAX` pages that the last durable one lacked.
     pub marks: Vec<Arc<MarkPage>>,
+    /// The standby that may take over with its table (R7). etcd has it in a key of its own, which
+    /// guards the takeover, so it is never read back.
+    pub standby: Option<Life>,
 }
 
 /// Some marks. A page is written only when it changes, so marks cost a join nothing.

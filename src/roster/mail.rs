@@ -4,9 +4,11 @@
 //! bounded record, and a shard only answers or reports a change.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, LockId, NodeId, SessionId};
+use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId};
 use crate::record::Mark;
+use crate::replica::PassedTable;
 
 /// What every shard must know before it serves anyone in an epoch.
 #[derive(Clone, Debug, Default)]
@@ -19,12 +21,15 @@ pub struct Term {
     /// They may hold locks from an earlier server, so they restate before anything is granted.
     pub sessions: Vec<Joined>,
     pub recoveries: Vec<RecoveryState>,
-    /// The failures that have no marks but those in `marks`, so that no shard is blind to them.
-    pub complete: Vec<SessionId>,
+    /// The sessions that have nothing but what `table` has, and the failures that have left nothing
+    /// but that or `marks`. No shard waits for those, or is blind to them.
+    pub known: Vec<SessionId>,
     pub marks: Arc<Vec<Mark>>,
+    /// The locks of the epoch before (R6, R7).
+    pub table: Option<Arc<PassedTable>>,
 }
 
-/// From the roster to every shard. All but `Freeze`, `Survey` and `Sync` are sent only once durable.
+/// From the roster to every shard. All but `Freeze`, `Replicate`, `Survey` and `Sync` are sent only once durable.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum News {
     Joined(Joined),
@@ -48,6 +53,10 @@ pub enum News {
     Cleared(usize),
     /// Tokens below this one are reserved.
     Tokens(u64),
+    /// Stream your changes to this standby, and give it up if it is silent for this long (R7).
+    Replicate(Life, Duration),
+    /// That standby is not in the record, and never will be.
+    GrantAlone,
     /// Report how these sessions are getting on.
     Survey(Vec<SessionId>),
     /// Answer with this number once everything before has taken full effect.
@@ -99,6 +108,9 @@ pub enum Report {
     Synced(u64, Load),
     /// An operator has cleared this lock's marks, or has found none to clear.
     MarksCleared(Option<LockId>),
+    /// This standby has all of the shard's locks, and from now on grants wait for it.
+    StandbyCaughtUp(Life),
+    StandbyLost(Life),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

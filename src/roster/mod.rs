@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! bytes ─► peers ──┬─► session   join, resume, heartbeat, change of backup
+//!                  ├─► standbys  which one is in step, and a planned stop
 //!                  ├─► operate   an operator's questions and orders
 //!                  ├─► ending    close, abandon: News::Freeze
 //!                  └─► recovery  a verdict
@@ -30,6 +31,7 @@ mod periods;
 mod recovery;
 mod session;
 mod sessions;
+mod standbys;
 mod start;
 mod stats;
 mod syncs;
@@ -50,6 +52,8 @@ use peers::{Peers, PendingReply};
 use periods::Hearing;
 use recovery::Recovery;
 use sessions::Sessions;
+pub use standbys::Parting;
+use standbys::Standbys;
 pub use start::{Exhausted, Start};
 pub use stats::Stats;
 use stats::Totals;
@@ -69,6 +73,10 @@ pub struct RosterConfig {
     pub max_lease: Duration,
     /// The fewest tokens to reserve ahead of need.
     pub tokens_ahead: u64,
+    /// Keep a standby in step at all times, and not only at a planned stop.
+    pub replicate: bool,
+    /// How long a standby may be silent.
+    pub standby_patience: Duration,
     /// What drives the shards' sockets, for `status`.
     pub io: &'static str,
 }
@@ -86,6 +94,9 @@ pub struct Roster {
     /// Shards that wait to confirm an operator's clearing of marks.
     clearings: VecDeque<(Turn, usize)>,
     shards_in_grace: usize,
+    /// The shards have had to wait for some session.
+    has_had_grace: bool,
+    standbys: Standbys,
 
     clock: Clock,
     hearing: Hearing,
@@ -98,6 +109,10 @@ pub struct Roster {
 }
 
 impl Roster {
+    pub fn cluster(&self) -> ClusterId {
+        self.cluster
+    }
+
     pub fn epoch(&self) -> Epoch {
         self.epoch
     }
@@ -118,6 +133,8 @@ impl Roster {
             }
             Report::MarkChanges(changes) => self.handle_mark_changes(shard, changes),
             Report::MarksCleared(lock) => self.handle_marks_cleared(shard, lock),
+            Report::StandbyCaughtUp(life) => self.handle_standby_caught_up(life),
+            Report::StandbyLost(life) => self.remove_standby(life, "a shard has lost it"),
         }
     }
 
@@ -142,6 +159,7 @@ impl Roster {
                 Effect::Reply(owed) => self.reply_once_synced(owed),
             }
         }
+        self.tend_standbys(out);
         if cfg!(debug_assertions) {
             self.check_everything();
         }
@@ -150,6 +168,7 @@ impl Roster {
     pub fn deadline(&self) -> Time {
         let idle = self.sessions.len() == 0
             && self.journal.is_written()
+            && self.standbys.is_idle()
             && !self.recoveries.values().any(Recovery::is_timed);
         if idle { Time::NEVER } else { self.clock.next_tick() }
     }
@@ -186,6 +205,7 @@ impl Roster {
             sessions: sessions.map(|session| session.entry).collect(),
             recoveries: self.recoveries.values().map(Recovery::entry).collect(),
             marks: self.marks.taken_pages(),
+            standby: self.standbys.named(),
         }
     }
 

@@ -64,10 +64,12 @@ impl Roster {
             open_recoveries: self.recoveries.values().filter(|it| it.open.is_some()).count(),
             knowledge_lost: self.recoveries.values().filter(|it| it.lost).count(),
             io: self.config.io.into(),
-            grace: self.shards_in_grace > 0,
+            grace: self.has_had_grace && self.shards_in_grace > 0,
             cluster: format!("{:032x}", self.cluster),
             epoch: Text(self.epoch),
             record_error: self.journal.error.clone(),
+            replicate: self.config.replicate,
+            standbys: self.standby_rows(),
         }
     }
 

@@ -11,6 +11,7 @@ use crate::model::{NodeId, SessionId};
 use crate::record::SessionEntry;
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::{Answer, Query, to_json};
+use crate::wire::standby::StandbyWord;
 use crate::wire::{
     ControlReply, ControlRequest, Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route,
     Welcome,
@@ -21,6 +22,7 @@ enum Speaker {
     Stranger,
     Session(SessionId),
     Operator,
+    Standby,
 }
 
 struct Peer {
@@ -116,8 +118,10 @@ impl Endpoint for Roster {
 
     /// A broken connection alone is never a failure (S2).
     fn handle_closed(&mut self, id: PeerId) {
-        if let Some(Peer { speaker: Speaker::Session(session), .. }) = self.peers.open.remove(&id) {
-            self.sessions[session].peer = None;
+        match self.peers.open.remove(&id).map(|peer| peer.speaker) {
+            Some(Speaker::Session(session)) => self.sessions[session].peer = None,
+            Some(Speaker::Standby) => self.standbys.unlink(id),
+            _ => {}
         }
     }
 }
@@ -140,6 +144,9 @@ impl Roster {
             }
             Speaker::Operator if owed > 0 => return Err(Fault::OutOfOrder.into()),
             Speaker::Operator => self.handle_query(id, Query::decode(frame, body)?, out)?,
+            Speaker::Standby => {
+                self.standbys.hear(id, StandbyWord::decode(frame, body)?, self.clock.now())?;
+            }
         }
         Ok(())
     }
@@ -158,6 +165,14 @@ impl Roster {
             Role::Operator => {
                 self.welcome_for(SessionId::new(0), 0).encode(out.to(peer));
                 return Ok(Speaker::Operator);
+            }
+            Role::Standby { epoch, .. } if epoch != self.epoch => {
+                return Err(Fault::WrongEpoch.into());
+            }
+            Role::Standby { life, .. } => {
+                self.standbys.link(peer, life, self.clock.now())?;
+                self.welcome_for(SessionId::new(0), 0).encode(out.to(peer));
+                return Ok(Speaker::Standby);
             }
             Role::Join { node, key, backup, lease, recall_timeout } => {
                 let (session, evicted) = (SessionId::new(0), false);

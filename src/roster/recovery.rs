@@ -10,6 +10,7 @@ use super::session::Stage;
 use crate::model::{NodeId, Refusal, SessionId};
 use crate::record::{RecoveryEntry, SessionEntry};
 use crate::transport::Outbox;
+use crate::wire::change::Caveats;
 use crate::wire::{ControlReply, Message, Verdict};
 
 /// A span in which the backup goes first.
@@ -108,6 +109,18 @@ impl Recovery {
             has_overflowed: false,
             merging_into: None,
             absorbing: 0,
+        }
+    }
+
+    /// One whose orphans and marks have come with a table (R6). Until the shards have reported,
+    /// the record says of it what it said before.
+    pub fn handed_over(entry: RecoveryEntry, shards: usize, caveats: Caveats) -> Self {
+        let summary = MarkSummary { unclaimed: entry.open, recorded: entry.complete, finished: false };
+        Self {
+            reprieve: caveats.contains(Caveats::REPRIEVE).then_some(Period::After(0)),
+            blind: caveats.contains(Caveats::UNKNOWN) && !entry.complete,
+            marks: vec![ShardMarks { summary, is_orphaned_again: entry.fragile }; shards],
+            ..Self::recorded(entry, shards)
         }
     }
 
@@ -316,7 +329,7 @@ impl Roster {
 
     pub(super) fn handle_grace_ended(&mut self) {
         self.shards_in_grace -= 1;
-        if self.shards_in_grace == 0 && self.sessions.iter().any(|it| it.watch.restating) {
+        if self.shards_in_grace == 0 && self.has_had_grace {
             tracing::info!("grace over: every recorded session is back or has failed");
         }
     }

@@ -16,6 +16,8 @@ use super::tokens::{Reservation, TOKEN_END};
 use super::{Roster, RosterConfig};
 use crate::model::Time;
 use crate::record::Record;
+use crate::replica::PassedTable;
+use crate::wire::change::Caveats;
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the cluster's tokens, session ids or epochs are used up; check the system clock")]
@@ -28,16 +30,26 @@ pub struct Start {
     marks: RecordedMarks,
     first_token: u64,
     allowance: Duration,
+    table: Option<Arc<PassedTable>>,
 }
 
 impl Start {
     /// Raises every counter above the record's, and above `wall_nanos`, the time since 1970, in
-    /// case the record was lost or restored (G6).
+    /// case the record was lost or restored (G6). A table serves only the epoch that follows its
+    /// own, and so only once (R6).
     pub fn new(
         config: RosterConfig,
         mut record: Record,
+        table: Option<Arc<PassedTable>>,
         wall_nanos: u64,
     ) -> Result<Self, Exhausted> {
+        let table = table.filter(|table| {
+            let is_latest = (table.cluster, table.epoch) == (record.cluster, record.epoch);
+            if !is_latest {
+                tracing::warn!(table.epoch, record.epoch, "the table is stale, and is not used");
+            }
+            is_latest
+        });
         let first_token = record.token_limit.max(wall_nanos + 1);
         if first_token >= TOKEN_END {
             return Err(Exhausted);
@@ -45,13 +57,18 @@ impl Start {
         record.token_limit = (first_token + config.tokens_ahead).min(TOKEN_END);
         record.epoch = record.epoch.max(wall_nanos).checked_add(1).ok_or(Exhausted)?;
         record.next_session = record.next_session.max(wall_nanos + 1);
+        record.standby = None;
+        let caveats = table.as_ref().map(|table| table.caveats());
         for recovery in &mut record.recoveries {
-            // The marks went with the last server, and nobody will bring these back (R4).
-            recovery.lost |= std::mem::take(&mut recovery.fragile);
+            recovery.lost |= match &caveats {
+                Some(all) => all.get(&recovery.session).is_some_and(|it| it.contains(Caveats::LOST)),
+                // The marks went with the last server, and nobody will bring these back (R4).
+                None => std::mem::take(&mut recovery.fragile),
+            };
         }
         let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
         let marks = RecordedMarks::load(&record.marks, |mark| failures.contains(&mark.from));
-        Ok(Self { config, record, marks, first_token, allowance: Duration::ZERO })
+        Ok(Self { config, record, marks, first_token, allowance: Duration::ZERO, table })
     }
 
     /// Says that an earlier server may go on answering heartbeats for this long. A session that is
@@ -66,10 +83,16 @@ impl Start {
     }
 
     pub fn finish(self, now: Time) -> (Roster, Term) {
-        let Self { config, record, marks, first_token, allowance } = self;
+        let Self { config, record, marks, first_token, allowance, table } = self;
         let Record { cluster, epoch, token_limit, next_session, .. } = record;
         let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
         term.marks = Arc::new(marks.iter().collect());
+        // A session that the table does not mention had joined too late to be granted anything.
+        let caveats = table.as_ref().map(|table| table.caveats());
+        let caveats_of = |id| Some(caveats.as_ref()?.get(&id).copied().unwrap_or_default());
+        let is_known = |&id: &_| caveats_of(id).is_some_and(|it| !it.contains(Caveats::UNKNOWN));
+        term.known = record.sessions.iter().map(|it| it.session).filter(is_known).collect();
+        let awaited = record.sessions.len() - term.known.len();
         let mut roster = Roster {
             config,
             cluster,
@@ -81,6 +104,8 @@ impl Start {
             marks,
             clearings: VecDeque::new(),
             shards_in_grace: config.shards,
+            has_had_grace: awaited > 0,
+            standbys: Default::default(),
             clock: Clock::new(now),
             hearing: Default::default(),
             journal: Default::default(),
@@ -90,7 +115,8 @@ impl Start {
             news: VecDeque::new(),
             totals: Default::default(),
         };
-        if let sessions @ 1.. = record.sessions.len() {
+        term.table = table.inspect(|it| tracing::info!(it.epoch, "taking over the table"));
+        if let sessions @ 1.. = awaited {
             tracing::info!(
                 sessions,
                 "grace: granting nothing until the recorded sessions are back"
@@ -105,12 +131,15 @@ impl Start {
             roster.sessions.insert(session);
         }
         for entry in record.recoveries {
-            let recovery = Recovery::recorded(entry, config.shards);
+            let recovery = match caveats_of(entry.session) {
+                Some(caveats) => Recovery::handed_over(entry, config.shards, caveats),
+                None => Recovery::recorded(entry, config.shards),
+            };
             if entry.lost {
                 recovery.log_lost();
             }
             term.recoveries.push(recovery.state());
-            term.complete.extend(entry.complete.then_some(entry.session));
+            term.known.extend((!recovery.blind).then_some(entry.session));
             roster.recoveries.insert(entry.session, recovery);
         }
         (roster, term)

@@ -60,7 +60,8 @@ impl Session {
 
     fn judge(&mut self, progress: Progress, now: Time) {
         let watch = &mut self.watch;
-        watch.restating = progress.restating;
+        // A table that was handed over speaks for its locks, but not for its being alive.
+        watch.restating = progress.restating || watch.is_absent();
         let patience = self.entry.lease.max(RESTATING_PATIENCE_MIN);
         let restated = watch.restated.as_mut().filter(|_| progress.restating);
         let stood_still = restated.map(|last| standstill(last, progress.restated, now));

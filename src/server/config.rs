@@ -66,6 +66,7 @@ pub struct ServerConfig {
     pub(super) state_dir: Option<PathBuf>,
     pub(super) etcd: Option<EtcdConfig>,
     advertise: Option<String>,
+    pub(super) replicate: bool,
     shards: Option<usize>,
     cores: Option<Vec<usize>>,
     pub(super) spin: Duration,
@@ -97,6 +98,7 @@ impl ServerConfig {
             state_dir: None,
             etcd: None,
             advertise: None,
+            replicate: false,
             shards: None,
             cores: None,
             spin: Duration::from_micros(200),
@@ -160,6 +162,12 @@ impl ServerConfig {
     /// its TCP and RDMA addresses. Names are resolved once, at the start.
     pub fn advertise(self, urls: impl Into<String>) -> Self {
         Self { advertise: Some(urls.into()), ..self }
+    }
+
+    /// Keeps one standby's copy of the locks in step, so that it can take over from a server that
+    /// has died with no grace. Each grant then waits for the standby. It takes [`etcd`](Self::etcd).
+    pub fn replicate(self, replicate: bool) -> Self {
+        Self { replicate, ..self }
     }
 
     /// How many shards to run. By default one for each core named, or else for half of the
@@ -260,6 +268,10 @@ impl ServerConfig {
                 "standbys need to know where to send clients; name 1 to {ADVERTISED_MAX} of this server's addresses with --advertise"
             )));
         }
+        if self.replicate && !addresses.iter().any(|it| matches!(it, Address::Tcp(_))) {
+            let remedy = "--replicate goes over TCP; add a tcp:// URL to --advertise";
+            return Err(Cause::Config(remedy.into()));
+        }
         Ok(addresses)
     }
 
@@ -302,6 +314,9 @@ impl ServerConfig {
         self.keys.iter().try_for_each(|keys| Scope::Cluster.check(keys)).map_err(Cause::Config)?;
         self.rdma_listen.iter().try_for_each(|it| self.check_guarded("--rdma-listen", it))?;
         self.etcd.iter().try_for_each(EtcdConfig::check).map_err(Cause::Config)?;
+        if self.replicate && self.etcd.is_none() {
+            return bad("--replicate needs standbys; name their etcd with --etcd".into());
+        }
         if cores.is_empty() {
             return bad("there is no core to run on; name some with --cores".into());
         }

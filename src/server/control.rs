@@ -1,6 +1,8 @@
 //! The control thread: it accepts connections, and gives its core sockets and mail.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use rustix::net::{SendFlags, send};
@@ -9,11 +11,11 @@ use super::listeners::{Listeners, takes_a_reserved_descriptor};
 use super::record_writer::RecordWriter;
 use super::shard_thread::Delivery;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::dispatch::{ControlCore, FromControl, Handshakes, ToControl, WARNING_INTERVAL};
-use crate::model::Time;
+use crate::dispatch::{ControlCore, FromControl, ToControl, WARNING_INTERVAL};
+use crate::model::{ClusterId, Epoch, Time};
 use crate::rdma::Fabric;
 use crate::transport::{Dual, Epoll, Outbox, Transport};
-use crate::wire::Route;
+use crate::wire::{Hello, Route};
 
 /// Reports taken in one turn, so that a million marks do not hold up heartbeats.
 const MAIL_PER_TURN: usize = 64;
@@ -32,6 +34,7 @@ pub struct ControlThread {
     inbox: Inbox<ToControl>,
     shards: Vec<Mailbox<Delivery>>,
     writer: Box<dyn RecordWriter>,
+    stopped: mpsc::Sender<Option<(ClusterId, Epoch)>>,
 }
 
 impl ControlThread {
@@ -41,12 +44,13 @@ impl ControlThread {
         inbox: Inbox<ToControl>,
         shards: Vec<Mailbox<Delivery>>,
         writer: Box<dyn RecordWriter>,
-        handshakes: Handshakes,
+        core: ControlCore,
+        stopped: mpsc::Sender<Option<(ClusterId, Epoch)>>,
     ) -> io::Result<Self> {
         let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
         listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
         Ok(Self {
-            core: ControlCore::new(shards.len(), handshakes),
+            core,
             transport,
             out: Outbox::default(),
             listeners,
@@ -55,6 +59,7 @@ impl ControlThread {
             inbox,
             shards,
             writer,
+            stopped,
         })
     }
 
@@ -96,6 +101,12 @@ impl ControlThread {
                     self.shards.iter().for_each(|it| it.queue(Delivery::Mail(mail.clone())));
                     has_news = true;
                 }
+                FromControl::Dial(active, thread, hello) => {
+                    if let Err(error) = self.dial(active, thread, hello) {
+                        tracing::debug!(%error, %active, "cannot connect to the active server");
+                    }
+                }
+                FromControl::Stopped(name) => _ = self.stopped.send(name),
                 FromControl::HandOver(peer, shard, handover) => {
                     match self.transport.sockets.hand_over(peer)? {
                         Some(stream) => {
@@ -112,6 +123,20 @@ impl ControlThread {
         }
         self.shards.iter().filter(|_| has_news).for_each(|shard| shard.doorbell.ring());
         self.transport.send(&mut self.core, &mut self.out)
+    }
+
+    /// The hello goes out once the connection is made, as any output does when there is room.
+    fn dial(&mut self, active: SocketAddr, thread: Route, hello: Hello) -> io::Result<()> {
+        let stream = mio::net::TcpStream::connect(active)?;
+        stream.set_nodelay(true)?;
+        match thread {
+            Route::Shard(shard) => self.shards[shard].send([Delivery::Uplink(stream.into(), hello)]),
+            Route::Control => {
+                let peer = self.transport.adopt(stream, &mut self.out)?;
+                self.core.follow(peer, hello, &mut self.out);
+            }
+        }
+        Ok(())
     }
 
     fn accept(&mut self) {

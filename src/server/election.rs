@@ -1,7 +1,7 @@
 //! The thread that keeps the record in etcd. It follows the active server, or leads for a term (R5).
 
 use std::cell::Cell;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -12,9 +12,12 @@ use super::error::{Cause, StartError};
 use super::record_writer::{RecordWriter, next_epoch};
 use super::threads::{Mailbox, Threads};
 use crate::dispatch::{ToControl, ToWriter};
-use crate::model::{Address, Time};
+use crate::model::limits::STANDBY_PATIENCE;
+use crate::model::{Address, Life, Time};
 use crate::record::EtcdConfig;
-use crate::record::etcd::{ActiveServer, Etcd, EtcdError, EtcdWriter, Leadership, Won};
+use crate::record::etcd::{Etcd, EtcdError, EtcdWriter, Leadership, Won};
+use crate::replica::PassedTable;
+use crate::replica::saved::Unusable;
 use crate::roster::{RosterConfig, Start};
 use crate::wire::Redirect;
 
@@ -22,27 +25,40 @@ use crate::wire::Redirect;
 const RETRY_DELAY: Duration = Duration::from_millis(25);
 /// After an error that only an operator can mend.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+/// Long enough for a standby that is in step to notice the silence, and take over.
+const PRECEDENCE: Duration = STANDBY_PATIENCE.saturating_mul(3);
 const RAN_OUT: &str = "its etcd lease has run out, by its own count";
+
+type Orders = UnboundedReceiver<ToWriter>;
+
+/// What a server brings to the election.
+pub struct Entrant {
+    pub roster: RosterConfig,
+    pub addresses: Vec<Address>,
+    /// What it found in its state directory (R6).
+    pub saved: Option<Arc<PassedTable>>,
+    /// It takes over with no larger table.
+    pub table_bytes_max: usize,
+}
 
 /// Returns once the server knows its role, or has found no member that answers.
 pub fn spawn(
     config: &EtcdConfig,
-    roster: RosterConfig,
-    addresses: Vec<Address>,
+    entrant: Entrant,
     control: Mailbox<ToControl>,
     threads: &mut Threads,
 ) -> Result<Box<dyn RecordWriter>, StartError> {
     let etcd = Etcd::new(config).map_err(Cause::Etcd)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ((sender, orders), (start_error, started)) = (unbounded_channel(), mpsc::channel());
+    let ((sender, mut orders), (start_error, started)) = (unbounded_channel(), mpsc::channel());
     let (_stop, stopped) = oneshot::channel();
     let (start_error, redirect) = (Some(start_error), Redirect::default());
     let mut candidate =
-        Candidate { etcd, roster, addresses, control, orders, start_error, redirect };
+        Candidate { etcd, entrant, control, replica: None, start_error, redirect };
     threads.spawn("record", None, move |_| {
         runtime.block_on(async {
             tokio::select! {
-                () = candidate.run() => {}
+                () = candidate.run(&mut orders) => {}
                 _ = stopped => {}
             }
             // So that a standby takes over now, and not when the lease runs out.
@@ -72,10 +88,10 @@ impl RecordWriter for Handle {
 
 struct Candidate {
     etcd: Etcd,
-    roster: RosterConfig,
-    addresses: Vec<Address>,
+    entrant: Entrant,
     control: Mailbox<ToControl>,
-    orders: UnboundedReceiver<ToWriter>,
+    /// The table of the server that it has followed, until etcd has said whether it is in step (R7).
+    replica: Option<(Life, Arc<PassedTable>)>,
     /// For an error that stops the server from starting. Dropped once it has started.
     start_error: Option<mpsc::Sender<Cause>>,
     /// What clients are told while it stands by.
@@ -83,10 +99,10 @@ struct Candidate {
 }
 
 impl Candidate {
-    async fn run(&mut self) {
+    async fn run(&mut self, orders: &mut Orders) {
         let (mut failures, mut was_transient) = (0, true);
         loop {
-            let Err(cause) = self.follow_or_lead().await else {
+            let Err(cause) = self.follow_or_lead(orders).await else {
                 (failures, was_transient) = (0, true);
                 continue;
             };
@@ -110,35 +126,55 @@ impl Candidate {
         }
     }
 
-    async fn follow_or_lead(&mut self) -> Result<(), Cause> {
+    async fn follow_or_lead(&mut self, orders: &mut Orders) -> Result<(), Cause> {
         self.etcd.resign().await?;
-        if let Some(active) = self.etcd.active().await? {
-            self.follow(&active).await?;
-        } else if let Some(won) = self.etcd.campaign(&self.addresses).await? {
-            self.lead(won).await?;
+        if self.replica.is_none() {
+            tokio::select! {
+                biased;
+                replica = next_replica(orders) => self.replica = Some(replica),
+                is_vacant = self.follow() => if !is_vacant? { return Ok(()) },
+            }
+        }
+        let life = self.replica.as_ref().map(|(life, _)| *life);
+        match self.etcd.campaign(&self.entrant.addresses, life).await? {
+            Some(won) => self.lead(won, orders).await?,
+            None => self.replica = None,
         }
         Ok(())
     }
 
-    /// Sends clients to the active server, until it may have changed.
-    async fn follow(&mut self, active: &ActiveServer) -> Result<(), EtcdError> {
+    /// Sends clients to the active server, until it may have changed. Says whether there is none.
+    async fn follow(&mut self) -> Result<bool, EtcdError> {
+        let Some(active) = self.etcd.active().await? else {
+            // One that is in step needs no grace, so it goes first.
+            if self.etcd.names_a_standby().await? {
+                sleep(PRECEDENCE).await;
+            }
+            return Ok(true);
+        };
         let epoch = active.epoch;
+        self.entrant.saved.take_if(|table| table.epoch < epoch);
         let redirect = Redirect { epoch, active: active.addresses.clone(), is_cut_off: false };
         if redirect != self.redirect && epoch > 0 {
             tracing::info!(active = Address::join(&redirect.active), epoch, "standing by");
         }
         self.stand_by(redirect);
-        self.etcd.await_change(active).await
+        self.etcd.await_change(&active).await.map(|()| false)
     }
 
     /// Serves a whole term.
-    async fn lead(&mut self, won: Won) -> Result<(), Cause> {
-        let start = next_epoch(self.roster, won.record)?.succeeding(won.allowance);
+    async fn lead(&mut self, won: Won, orders: &mut Orders) -> Result<(), Cause> {
+        let Entrant { roster, ref saved, table_bytes_max, .. } = self.entrant;
+        let mut table = self.replica.as_ref().map(|(_, table)| table).or(saved.as_ref()).cloned();
+        if table.take_if(|table| table.bytes() > table_bytes_max).is_some() {
+            tracing::warn!(error = %Unusable::TooLarge, "cannot use the table");
+        }
+        let start = next_epoch(roster, won.record, table)?.succeeding(won.allowance);
         let (epoch, control) = (start.record().epoch, self.control.clone());
         let ends = Cell::new(won.leadership.ends());
         let cause = tokio::select! {
             cause = keep_renewing(won.leadership, &ends, &control) => cause,
-            written = self.write_records(start, won.writer, &ends) => match written {
+            written = self.write_records(start, won.writer, &ends, orders) => match written {
                 Err(deposed @ EtcdError::Deposed) => deposed.to_string(),
                 written => written?.into(),
             },
@@ -154,13 +190,15 @@ impl Candidate {
         start: Start,
         mut writer: EtcdWriter,
         ends: &Cell<Time>,
+        orders: &mut Orders,
     ) -> Result<&'static str, EtcdError> {
         let epoch = start.record().epoch;
         writer.write(start.record()).await?;
+        (self.replica, self.entrant.saved) = (None, None);
         self.control.send([ToControl::Elected(Box::new(start), ends.get())]);
         self.start_error = None;
         sweep(&mut writer).await;
-        while let Some(order) = self.orders.recv().await {
+        while let Some(order) = orders.recv().await {
             match order {
                 ToWriter::Write(record) if record.epoch == epoch => {
                     let written = match writer.write(&record).await {
@@ -182,6 +220,17 @@ impl Candidate {
         self.redirect = redirect.clone();
         self.control.send([ToControl::StandBy(redirect)]);
         self.start_error = None;
+    }
+}
+
+/// Passes over the orders of a term that is over.
+async fn next_replica(orders: &mut Orders) -> (Life, Arc<PassedTable>) {
+    loop {
+        match orders.recv().await {
+            Some(ToWriter::TakeOver(life, table)) => return (life, table),
+            Some(_) => {}
+            None => std::future::pending().await,
+        }
     }
 }
 

@@ -25,11 +25,13 @@ mod migration;
 mod record_writer;
 mod shard_thread;
 mod stopwatch;
+mod table_file;
 mod threads;
 mod unix_listener;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
+use std::sync::{Mutex, mpsc};
 
 pub use crate::record::EtcdConfig;
 pub use crate::shard::RecoveryScope;
@@ -39,9 +41,9 @@ pub use error::StartError;
 pub use memory::share_one_arena_if_capped;
 
 use crate::auth::{KeyRing, Nonces};
-use crate::dispatch::Handshakes;
-use crate::model::limits::TOKENS_AHEAD_MIN;
-use crate::model::{Address, SocketPath};
+use crate::dispatch::{ControlCore, Handshakes, ToControl};
+use crate::model::limits::{STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
+use crate::model::{Address, ClusterId, Epoch, SocketPath};
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
 use crate::shard::{Quota, ShardConfig};
@@ -50,12 +52,13 @@ use error::Cause;
 use listeners::{Listeners, bind_tcp};
 use metrics::Monitor;
 use record_writer::Local;
-use shard_thread::ShardThread;
+use shard_thread::{Delivery, ShardThread};
+use table_file::TableFile;
 use threads::{Mailbox, Threads};
 
 /// A running server. Dropping it stops it, much as a crash would: its sessions stay in the
 /// record, and resume with their locks when a server starts on the same state directory.
-/// With etcd, a standby takes over at once.
+/// With etcd, a standby takes over at once. [`stop`](Self::stop) spares the successor its grace.
 ///
 /// A server that finds one of its own invariants broken aborts the process, because a restart is
 /// safe and a wrong grant is not.
@@ -65,7 +68,23 @@ pub struct Server {
     rdma_address: Option<SocketAddr>,
     unix_path: Option<SocketPath>,
     metrics_address: Option<SocketAddr>,
+    parting: Parting,
     _threads: Threads,
+}
+
+/// What a planned stop needs.
+struct Parting {
+    control: Mailbox<ToControl>,
+    shards: Vec<Mailbox<Delivery>>,
+    /// In a mutex only so that a `Server` can be shared.
+    stopped: Mutex<mpsc::Receiver<Option<(ClusterId, Epoch)>>>,
+    file: Option<TableFile>,
+}
+
+impl std::fmt::Debug for Parting {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.file.fmt(formatter)
+    }
 }
 
 impl Server {
@@ -89,6 +108,11 @@ impl Server {
         let handshakes = || Handshakes::new(config.keys.as_ref().map(KeyRing::of), Nonces::Random);
         let control_fabric = listeners.next_fabric(&config)?;
         let quota = Quota { bytes: memory::for_locks(&config, cores.len()), ..config.quota };
+
+        let file = config.state_dir.as_deref().map(TableFile::within);
+        // A table and the shards that load it are both in memory for a moment.
+        let (seed, table_bytes_max) = (random()?, quota.bytes / 2);
+        let table = file.as_ref().and_then(|file| file.read(seed, table_bytes_max));
 
         let mut threads = Threads::default();
         let (control, control_inbox) = Mailbox::new()?;
@@ -117,24 +141,29 @@ impl Server {
             full_period: config.full_period,
             max_lease: config.max_lease,
             tokens_ahead: TOKENS_AHEAD_MIN,
+            replicate: config.replicate,
+            standby_patience: STANDBY_PATIENCE,
             io: io.name(),
         };
         let monitor = Monitor { control: control.clone(), shards: shards.clone() };
         let listening = [Address::Tcp(address)].into_iter().chain(rdma_address.map(Address::Rdma));
+        let advertised = config.etcd.as_ref().map(|_| config.advertised(listening.collect()));
+        let addresses = advertised.transpose()?.unwrap_or_default();
+        let core = ControlCore::new(shards.len(), addresses.clone(), handshakes());
         let writer = match (local, &config.etcd) {
-            (Some(local), _) => local.spawn(roster, control, &mut threads)?,
+            (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
             #[cfg(feature = "etcd")]
-            (None, Some(etcd)) => election::spawn(
-                etcd,
-                roster,
-                config.advertised(listening.collect())?,
-                control,
-                &mut threads,
-            )?,
+            (None, Some(etcd)) => {
+                let entrant = election::Entrant { roster, addresses, saved: table, table_bytes_max };
+                election::spawn(etcd, entrant, control.clone(), &mut threads)?
+            }
             _ => unreachable!("the record is somewhere"),
         };
-        ControlThread::new(listeners, control_fabric, control_inbox, shards, writer, handshakes())?
+        let (on_stop, stopped) = mpsc::channel();
+        ControlThread::new(listeners, control_fabric, control_inbox, shards.clone(), writer, core, on_stop)?
             .spawn(&mut threads)?;
+        file.iter().for_each(TableFile::remove);
+        let parting = Parting { control, shards, stopped: stopped.into(), file };
         if let Some(listener) = metrics {
             monitor.spawn(listener, &mut threads)?;
         }
@@ -145,7 +174,16 @@ impl Server {
             keys = config.keys.is_some(),
             "started"
         );
-        Ok(Self { address, rdma_address, unix_path, metrics_address, _threads: threads })
+        Ok(Self { address, rdma_address, unix_path, metrics_address, parting, _threads: threads })
+    }
+
+    /// Stops, and passes its locks on: to a standby if there is one, or else through the state
+    /// directory. Its successor then grants at once. It waits up to 10 s for a standby.
+    pub fn stop(self) {
+        let Parting { control, shards, stopped, file } = &self.parting;
+        control.send([ToControl::Stop]);
+        let name = stopped.lock().expect("nothing else takes it").recv().expect("a panic aborts");
+        name.zip(file.as_ref()).inspect(|&(name, file)| file.save(name, shards));
     }
 
     /// The address that it listens on.

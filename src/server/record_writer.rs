@@ -2,7 +2,7 @@
 //! for a file; `election.rs` has the one for etcd.
 
 use std::io;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::error::{Cause, StartError};
@@ -11,6 +11,7 @@ use super::{ServerConfig, random};
 use crate::dispatch::{ToControl, ToWriter};
 use crate::model::Time;
 use crate::record::{FileStore, Record, RecordStore, Volatile};
+use crate::replica::PassedTable;
 use crate::roster::{RosterConfig, Start};
 
 /// Dropping it stops the thread.
@@ -38,11 +39,12 @@ impl Local {
     pub fn spawn(
         self,
         roster: RosterConfig,
+        table: Option<Arc<PassedTable>>,
         control: Mailbox<ToControl>,
         threads: &mut Threads,
     ) -> Result<Box<dyn RecordWriter>, StartError> {
         let Self(mut store, record) = self;
-        let start = next_epoch(roster, record)?;
+        let start = next_epoch(roster, record, table)?;
         store.write(start.record()).map_err(Cause::Write)?;
         control.send([ToControl::Elected(Box::new(start), Time::NEVER)]);
         let (sender, orders) = mpsc::channel();
@@ -58,9 +60,9 @@ impl Local {
 }
 
 /// With no record, it starts a new cluster.
-pub fn next_epoch(config: RosterConfig, record: Option<Record>) -> Result<Start, Cause> {
+pub fn next_epoch(config: RosterConfig, record: Option<Record>, table: Option<Arc<PassedTable>>) -> Result<Start, Cause> {
     let [high, low] = [random(), random()].map(|it| it.map(u128::from).map_err(Cause::System));
     let record = record.unwrap_or(Record { cluster: high? << 64 | low?, ..Record::default() });
     let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    Ok(Start::new(config, record, wall.as_nanos() as u64)?)
+    Ok(Start::new(config, record, table, wall.as_nanos() as u64)?)
 }

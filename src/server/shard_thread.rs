@@ -12,8 +12,10 @@ use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::dispatch::{Handover, Handshakes, ShardCore, ToControl, ToShard};
 use crate::model::Time;
 use crate::rdma::{Fabric, Incoming};
+use crate::replica::saved::Piece;
 use crate::shard::ShardConfig;
 use crate::transport::{Dual, Epoll, Outbox, Transport, Uring};
+use crate::wire::Hello;
 
 const DELIVERIES_PER_TURN: usize = 64;
 
@@ -23,6 +25,10 @@ pub enum Delivery {
     Socket(OwnedFd, Handover),
     /// A connection that has yet to say a word. It cannot be moved, so it comes here at once.
     Rdma(Incoming),
+    /// One that is being made to the active server, and what to say there.
+    Uplink(OwnedFd, Hello),
+    /// End the term, and send all of its locks.
+    Save(mpsc::SyncSender<Piece>),
 }
 
 pub struct ShardThread {
@@ -96,7 +102,7 @@ impl ShardThread {
                 now = Time::now();
             }
             core.start_turn(now);
-            let requests = core.shard().requests();
+            let requests = core.requests();
             has_mail |= transport.receive(&mut core, &mut out);
             if has_mail {
                 if stop.is_due() {
@@ -109,7 +115,7 @@ impl ShardThread {
             has_work |= !out.is_empty();
             control.send(std::iter::from_fn(|| core.poll()));
             // Probes and news do not count, or an idle cluster would keep the core spinning.
-            if core.shard().requests() > requests {
+            if core.requests() > requests {
                 let end = Time::now();
                 core.note_busy(end - now);
                 spin_until = end + spin;
@@ -141,6 +147,12 @@ fn deliver(
                 }
                 break;
             }
+            Ok(Delivery::Uplink(stream, hello)) => {
+                if let Ok(peer) = transport.adopt(stream, out) {
+                    core.follow(peer, hello, out);
+                }
+            }
+            Ok(Delivery::Save(pieces)) => core.save(|piece| _ = pieces.send(piece), out),
             Err(_) => return false,
         }
     }

@@ -2,8 +2,10 @@
 
 use super::Shard;
 use super::lock::FailedHold;
+use super::members::Slot;
 use super::visit::Visit;
 use crate::record::Mark;
+use crate::roster::mail::MarkChange;
 use crate::transport::Outbox;
 
 impl Shard {
@@ -19,9 +21,33 @@ impl Shard {
             }
         }
     }
+
+    /// A table that was handed over is ahead of the record. So the record loses the marks that the
+    /// table lacks, and gains the others from the sweep.
+    pub(super) fn match_marks(&mut self, marks: &[Mark]) {
+        let mut gone = Vec::new();
+        for &mark in marks {
+            if self.owns(mark.lock) {
+                let from = self.slot(mark.from);
+                gone.extend((!self.edit(mark.lock, |it| it.take_as_recorded(from))).then_some(mark));
+                self.reports.forget_mark_changes();
+            }
+        }
+        gone.into_iter().for_each(|mark| self.reports.note_mark(MarkChange { mark, is_recorded: false }));
+    }
 }
 
 impl Visit<'_> {
+    /// Says whether the lock has such a mark.
+    fn take_as_recorded(&mut self, from: Slot) -> bool {
+        self.lock().failed_hold_of(from).is_some_and(|index| {
+            self.edit_failed_hold(index, |it| {
+                it.recorded = it.marked && it.heir.is_none();
+                it.recorded
+            })
+        })
+    }
+
     /// The record needs the marks that nothing else would bring back after a restart: an heir
     /// restates its holds, and an orphan is safe while a blind recovery would follow.
     pub fn record_marks(&mut self) {

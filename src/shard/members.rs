@@ -28,9 +28,20 @@ impl Slot {
         self.0.get()
     }
 
+    fn at(index: usize) -> Self {
+        u16::try_from(index + 1).ok().and_then(Self::numbered).expect("the record is bounded")
+    }
+
     #[inline]
     fn index(self) -> usize {
         usize::from(self.0.get()) - 1
+    }
+}
+
+impl From<Slot> for NonZeroU16 {
+    #[inline]
+    fn from(slot: Slot) -> Self {
+        slot.0
     }
 }
 
@@ -149,6 +160,12 @@ impl Member {
         Self { key, backup: backup.node(), ..Self::new(session, node, Standing::Live) }
     }
 
+    /// A failure that the record has forgotten, and whose heir still holds a lock.
+    pub fn forgotten(session: SessionId) -> Self {
+        let recovery = Recovery { forgotten: true, ..Recovery::default() };
+        Self { recovery, ..Self::new(session, 0, Standing::Failed) }
+    }
+
     pub fn has_ended(&self) -> bool {
         matches!(self.standing, Standing::Gone | Standing::Failed)
     }
@@ -213,8 +230,7 @@ impl Members {
 
     pub fn insert(&mut self, member: Member) -> Slot {
         let session = member.session;
-        let slot = u16::try_from(self.slots.insert(member) + 1).ok().and_then(Slot::numbered);
-        let slot = slot.expect("the record is bounded");
+        let slot = Slot::at(self.slots.insert(member));
         self.by_session.insert(session, slot);
         slot
     }
@@ -240,6 +256,10 @@ impl Members {
 
     pub fn len(&self) -> usize {
         self.slots.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Slot, &Member)> {
+        self.slots.iter().map(|(index, member)| (Slot::at(index), member))
     }
 
     /// Whether an entry has not been restated on its member's current connection.

@@ -15,12 +15,15 @@
 //! work ─┬─► sweep ─────┘                   └ restate  after a reconnect (S4, R2)
 //!       └─► reports ─► the roster
 //! the roster ─► news ─► members, barriers, tokens; and asks for a sweep
+//! each change ─► stream ─► a standby, which first gets all there is from `describe`
+//! a standby's or a saved table ─► succeed
 //! ```
 
 mod activity;
 mod barriers;
 mod blocks;
 mod clock;
+mod describe;
 mod grant;
 mod inherit;
 mod inspect;
@@ -36,6 +39,8 @@ mod quota;
 mod remnants;
 mod reports;
 mod restate;
+mod stream;
+mod succeed;
 mod sweep;
 mod tokens;
 mod visit;
@@ -55,6 +60,7 @@ use members::{Members, Slot};
 use peers::Peer;
 pub use quota::Quota;
 use reports::Reports;
+use stream::Stream;
 use sweep::Sweep;
 use tokens::Tokens;
 
@@ -94,6 +100,7 @@ pub struct Shard {
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
+    stream: Option<Box<Stream>>,
     clock: Clock,
     activity: Activity,
 }
@@ -113,6 +120,7 @@ impl Shard {
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),
+            stream: None,
             clock: Clock::new(now),
             activity: Activity::new(),
         };
@@ -136,11 +144,22 @@ impl Shard {
     /// Does one slice of background work and says whether there is more.
     #[inline]
     pub fn work(&mut self, out: &mut Outbox) -> bool {
-        if self.sweep.is_running() {
+        if self.may_sweep() {
             self.sweep_slice(out);
         }
         self.report();
-        self.sweep.is_running()
+        self.stream.is_some() && self.send_changes(out) || self.may_sweep()
+    }
+
+    #[inline]
+    fn may_sweep(&self) -> bool {
+        self.sweep.is_running() && !self.stream.as_ref().is_some_and(|it| it.is_congested())
+    }
+
+    /// When it next has work, if nothing else happens.
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.stream.as_ref().map_or(Time::NEVER, |stream| stream.deadline())
     }
 
     /// Lock requests so far, probes not counted. While it rises, spinning pays.

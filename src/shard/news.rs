@@ -1,6 +1,7 @@
 //! What the roster's news changes in a shard: a member at once, and its locks by the sweep.
 
 use super::members::{Member, Slot, Standing};
+use super::stream::Stream;
 use super::sweep::Pass;
 use super::{RecoveryScope, Shard};
 use crate::model::SessionId;
@@ -13,11 +14,19 @@ impl Shard {
             self.barriers.wait_for(self.members.insert(Member::live(recorded)));
         }
         term.recoveries.into_iter().for_each(|state| self.update_recovery(state));
-        for session in term.complete {
+        for session in term.known {
             let slot = self.slot(session);
             self.members[slot].known = true;
+            self.barriers.stop_waiting_for(slot);
+            self.bar_for(slot);
         }
-        self.load_marks(&term.marks);
+        if let Some(table) = &term.table {
+            self.load_table(table);
+            self.match_marks(&term.marks);
+            self.apply_the_record();
+        } else {
+            self.load_marks(&term.marks);
+        }
         if !self.barriers.is_grace() {
             self.end_grace();
         }
@@ -26,7 +35,8 @@ impl Shard {
     pub fn handle_news(&mut self, news: News, out: &mut Outbox) {
         match news {
             News::Joined(joined) => {
-                self.members.insert(Member { known: true, ..Member::live(joined) });
+                let slot = self.members.insert(Member { known: true, ..Member::live(joined) });
+                self.stream_member(slot);
             }
             News::BackupChanged(session, backup) => {
                 let slot = self.slot(session);
@@ -57,6 +67,11 @@ impl Shard {
                 }
                 self.tokens.extend_to(limit);
             }
+            News::Replicate(life, patience) => {
+                let stream = Box::new(Stream::new(life, patience, self.clock.now()));
+                assert!(self.stream.replace(stream).is_none(), "there is one standby at a time");
+            }
+            News::GrantAlone => self.grant_alone(out),
             News::Survey(sessions) => self.report_progress(sessions, out),
             News::Sync(number) => self.reports.sync_after(number, self.sweep.horizon()),
         }
@@ -87,6 +102,7 @@ impl Shard {
         }
         for from in std::mem::take(&mut self.members[slot].inherited_from) {
             self.members[from].has_frozen_heir = false;
+            self.stream_member(from);
             self.members.recount(from, self.sweep.horizon());
         }
         self.members.recount(slot, self.sweep.horizon());
@@ -109,16 +125,23 @@ impl Shard {
         if member.counts.failed_holds > 0 {
             self.members[slot].exact_after = self.sweep_around(slot);
         }
-        if open && (!self.members[slot].known || self.config.scope == RecoveryScope::Shard) {
-            self.barriers.raise(slot);
-        } else if self.barriers.lift(slot) {
-            self.wake_waiters();
-        }
+        self.bar_for(slot);
         // An heir may have told this shard first, so only the operator's word takes it back.
         if lost {
             self.set_lost(slot, true);
         }
         self.members.changed.insert(slot);
+        self.stream_member(slot);
+    }
+
+    /// Holds back the whole shard, or stops doing so, as this member's recovery calls for (B2, R3).
+    fn bar_for(&mut self, slot: Slot) {
+        let Member { recovery, known, .. } = self.members[slot];
+        if recovery.open && (!known || self.config.scope == RecoveryScope::Shard) {
+            self.barriers.raise(slot);
+        } else if self.barriers.lift(slot) {
+            self.wake_waiters();
+        }
     }
 
     fn set_lost(&mut self, slot: Slot, lost: bool) {
@@ -129,6 +152,7 @@ impl Shard {
         } else {
             self.suspect.remove(&slot);
         }
+        self.stream_member(slot);
     }
 
     /// An heir says that it left marks of `from` behind. That is news only to a new server (R4).
@@ -155,7 +179,7 @@ impl Shard {
     }
 
     /// Looks again at whatever waits, now that something that held it back is gone.
-    fn wake_waiters(&mut self) {
+    pub(super) fn wake_waiters(&mut self) {
         if self.members.waiting > 0 {
             let contended = self.locks.contended_blocks();
             self.sweep.request(contended, contended);

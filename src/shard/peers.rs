@@ -6,6 +6,7 @@ use crate::model::limits::OPERATORS_MAX;
 use crate::model::{LockId, SessionId, Token};
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::Query;
+use crate::wire::standby::StandbyWord;
 use crate::wire::{
     Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest,
     Welcome,
@@ -21,6 +22,7 @@ enum Speaker {
     Stranger,
     Session(Owner),
     Operator,
+    Standby,
 }
 
 impl Endpoint for Shard {
@@ -50,23 +52,26 @@ impl Endpoint for Shard {
                         queries += 1;
                         self.handle_query(id, query, out)
                     }),
+                    Speaker::Standby => self.hear_standby(frame, body),
                 };
                 Rejection::tolerate_unknown(outcome, || out.to(id))?;
             }
         });
         self.peers[id.0] = Some(Peer { deframer, speaker });
         if let Err(fault) = outcome {
+            out.take_back(id);
             Rejection::from(fault).encode(out.to(id));
-            out.close(id);
-            self.handle_closed(id);
+            self.hang_up(id, out);
         }
     }
 
     /// A broken connection alone is never a failure (S2): the session's entries all stay.
     fn handle_closed(&mut self, id: PeerId) {
         let peer = self.peers.get_mut(id.0).and_then(Option::take);
-        if let Some(Peer { speaker: Speaker::Session(owner), .. }) = peer {
-            self.members[owner.slot].peer = None;
+        match peer.map(|peer| peer.speaker) {
+            Some(Speaker::Session(owner)) => self.members[owner.slot].peer = None,
+            Some(Speaker::Standby) => self.stream.iter_mut().for_each(|stream| stream.lose()),
+            _ => {}
         }
         self.clearings.iter_mut().for_each(|it| _ = it.peer.take_if(|peer| *peer == id));
     }
@@ -148,6 +153,8 @@ impl Shard {
             Role::Join { .. } => return Err(Fault::Misrouted),
             Role::Operator if self.operators() >= OPERATORS_MAX => return Err(Fault::Limit),
             Role::Operator => Speaker::Operator,
+            Role::Standby { epoch: theirs, .. } if theirs != epoch => return Err(Fault::WrongEpoch),
+            Role::Standby { life, .. } => self.link_standby(life, peer).map(|()| Speaker::Standby)?,
             Role::Attach {
                 session,
                 node,
@@ -170,7 +177,18 @@ impl Shard {
             }
         };
         welcome.encode(out.to(peer));
+        let is_withholding = self.stream.as_ref().is_some_and(|stream| stream.is_withholding());
+        if is_withholding && matches!(speaker, Speaker::Session(_)) {
+            out.withhold(peer);
+        }
         Ok(speaker)
+    }
+
+    fn hear_standby(&mut self, frame: &Frame, body: &[u8]) -> Result<(), Fault> {
+        match (StandbyWord::decode(frame, body)?, &mut self.stream) {
+            (StandbyWord::Applied(bytes), Some(stream)) => stream.handle_applied(bytes, self.clock.now()),
+            _ => Err(Fault::OutOfOrder),
+        }
     }
 
     fn operators(&self) -> usize {
@@ -204,9 +222,13 @@ impl Shard {
 
     pub(super) fn detach(&mut self, slot: Slot, out: &mut Outbox) {
         if let Some(peer) = self.members[slot].peer {
-            out.close(peer);
-            self.handle_closed(peer);
+            self.hang_up(peer, out);
         }
+    }
+
+    pub(super) fn hang_up(&mut self, peer: PeerId, out: &mut Outbox) {
+        out.close(peer);
+        self.handle_closed(peer);
     }
 
     fn finish_restating(&mut self, slot: Slot) -> Result<(), Fault> {
@@ -214,7 +236,9 @@ impl Shard {
         if std::mem::replace(&mut member.restated, true) {
             return Err(Fault::OutOfOrder);
         }
-        member.known = true;
+        if !std::mem::replace(&mut member.known, true) {
+            self.stream_member(slot);
+        }
         if self.members.note_news(slot) {
             self.sweep_around(slot);
         }

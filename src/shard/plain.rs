@@ -10,6 +10,7 @@ use super::lock::{Hold, Sharers};
 use super::locks::Entry;
 use super::members::{Change, Owner};
 use crate::model::{Grant, LockId, Mode, Token};
+use crate::wire::change::Change as Told;
 use crate::wire::{Frame, Message, PlainRequest, ShardReply};
 
 impl Shard {
@@ -55,6 +56,7 @@ impl Shard {
             Some(position) => self.share(position, hold).then_some(position)?,
         };
         self.members.count_hold(&hold, Change::Add(Block::of(position)));
+        self.stream_change(Told::Hold(lock, hold.into()));
         Some(self.tokens.take())
     }
 
@@ -105,6 +107,7 @@ impl Shard {
         };
         self.members.count_hold(&hold, Change::Remove);
         self.members[owner.slot].releases += 1;
+        self.stream_change(Told::NoHold(lock, owner.slot.into()));
         true
     }
 

@@ -29,6 +29,15 @@ impl Reports {
         self.ready.push_back(report);
     }
 
+    pub fn take(&mut self) -> impl Iterator<Item = Report> {
+        self.ready.drain(..)
+    }
+
+    /// Those that were taken go before any that have come since.
+    pub fn put_back(&mut self, taken: impl DoubleEndedIterator<Item = Report>) {
+        taken.rev().for_each(|report| self.ready.push_front(report));
+    }
+
     pub fn note_mark(&mut self, change: MarkChange) {
         self.mark_changes.push(change);
     }
@@ -59,7 +68,10 @@ impl Reports {
 impl Shard {
     #[inline]
     pub fn poll_report(&mut self) -> Option<Report> {
-        self.reports.ready.pop_front()
+        match &mut self.stream {
+            Some(stream) => stream.poll_report(),
+            None => self.reports.ready.pop_front(),
+        }
     }
 
     pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>, out: &Outbox) {
@@ -174,6 +186,7 @@ impl Shard {
             let failed = &mut self.members[from];
             (failed.has_frozen_heir, failed.recovery.reported) = (true, None);
             inherited_from.push(failed.session);
+            self.stream_member(from);
         }
         self.members[slot].inherited_from = failures;
         self.reports.push(Report::Frozen(session, FreezeReport { dirty, unknown, inherited_from }));

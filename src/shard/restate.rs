@@ -104,14 +104,11 @@ impl Visit<'_> {
         let from = match members.find(from) {
             Some(slot) if may_inherit(&members[slot]) => slot,
             // Its marks were all cleared, so the record has forgotten it. The hold still stands.
-            None if members.has_room() => {
-                let mut forgotten = Member::new(from, 0, Standing::Failed);
-                forgotten.recovery.forgotten = true;
-                members.insert(forgotten)
-            }
+            None if members.has_room() => members.insert(Member::forgotten(from)),
             _ => return Err(Fault::BadRestatement),
         };
         let marked = !said.settled && !members[from].recovery.forgotten;
+        self.shard.stream_member(from);
         let orphan =
             (marked && said.mode.is_dirty()).then_some(Orphan { mode: said.mode, claimed: true });
         Ok(FailedHold { marked, orphan, heir: Some(heir), ..FailedHold::mark(from) })

@@ -28,6 +28,8 @@ pub struct MappedVec<T> {
 
 // SAFETY: it owns its elements, as a `Vec` does.
 unsafe impl<T: Send> Send for MappedVec<T> {}
+// SAFETY: a shared reference changes nothing.
+unsafe impl<T: Sync> Sync for MappedVec<T> {}
 
 impl<T> Default for MappedVec<T> {
     fn default() -> Self {

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::withheld::Withheld;
+
 /// One connection of one thread. The number is reused once the connection is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PeerId(pub usize);
@@ -21,6 +23,7 @@ struct Pending {
     listed: bool,
     closing: bool,
     behind: bool,
+    withheld: Option<Box<Withheld>>,
 }
 
 /// What an endpoint wants sent. It gathers for a whole turn, so each connection gets one send.
@@ -28,6 +31,8 @@ struct Pending {
 pub struct Outbox {
     peers: Vec<Pending>,
     touched: VecDeque<PeerId>,
+    /// Those that may have withheld output.
+    waiting: Vec<PeerId>,
 }
 
 impl Outbox {
@@ -35,15 +40,54 @@ impl Outbox {
     #[inline]
     pub fn to(&mut self, peer: PeerId) -> &mut Vec<u8> {
         let pending = &mut self.peers[peer.0];
-        if !pending.listed {
-            pending.listed = true;
+        if !std::mem::replace(&mut pending.listed, true) {
             self.touched.push_back(peer);
         }
-        &mut pending.bytes
+        let Some(withheld) = &mut pending.withheld else { return &mut pending.bytes };
+        if !std::mem::replace(&mut withheld.listed, true) {
+            self.waiting.push(peer);
+        }
+        &mut withheld.bytes
     }
 
-    /// Ends a connection after one last try at sending. The endpoint hears no more of it.
+    /// From now on, a peer's output waits for [`release`](Self::release).
+    pub fn withhold(&mut self, peer: PeerId) {
+        self.peers[peer.0].withheld.get_or_insert_default();
+    }
+
+    /// Makes what has been withheld since the last call wait until the mark `needed` is reached,
+    /// and lets go what need wait no longer. Marks never fall.
+    pub fn release(&mut self, needed: u64, reached: u64) {
+        self.waiting.retain(|&peer| {
+            let Pending { bytes, listed, withheld: Some(withheld), .. } = &mut self.peers[peer.0]
+            else {
+                return false;
+            };
+            let unsent = bytes.len();
+            withheld.release(needed, reached, bytes);
+            if bytes.len() > unsent && !std::mem::replace(listed, true) {
+                self.touched.push_back(peer);
+            }
+            withheld.listed = !withheld.bytes.is_empty();
+            withheld.listed
+        });
+    }
+
+    /// Lets everything go, now and from now on.
+    pub fn stop_withholding(&mut self) {
+        self.release(0, u64::MAX);
+        self.peers.iter_mut().for_each(|pending| pending.withheld = None);
+    }
+
+    /// Drops a peer's withheld output, so that a last word can go at once.
+    pub fn take_back(&mut self, peer: PeerId) {
+        self.peers[peer.0].withheld = None;
+    }
+
+    /// Ends a connection after one last try at sending, but for what is withheld. The endpoint
+    /// hears no more of it.
     pub fn close(&mut self, peer: PeerId) {
+        self.take_back(peer);
         self.to(peer);
         self.peers[peer.0].closing = true;
     }
@@ -51,7 +95,7 @@ impl Outbox {
     /// Ends every connection, and takes back what has not been handed to the transport.
     pub fn abort_all(&mut self) {
         for peer in (0..self.peers.len()).map(PeerId) {
-            self.to(peer).clear();
+            self.unsent(peer).clear();
             self.close(peer);
         }
     }
@@ -113,6 +157,11 @@ impl Outbox {
     /// For transports: the bytes not yet taken.
     pub fn unsent(&mut self, peer: PeerId) -> &mut Vec<u8> {
         &mut self.peers[peer.0].bytes
+    }
+
+    /// For transports: how many bytes are not yet theirs to take.
+    pub fn withheld(&self, peer: PeerId) -> usize {
+        self.peers[peer.0].withheld.as_ref().map_or(0, |withheld| withheld.bytes.len())
     }
 
     /// For transports: whether the endpoint has closed this connection.

@@ -5,6 +5,7 @@ mod endpoint;
 mod epoll;
 mod sending;
 mod uring;
+mod withheld;
 
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};

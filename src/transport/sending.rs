@@ -39,6 +39,6 @@ impl Sending {
     }
 
     pub fn backlog(&self, peer: PeerId, out: &mut Outbox) -> usize {
-        self.bytes.len() - self.sent + out.unsent(peer).len()
+        self.bytes.len() - self.sent + out.unsent(peer).len() + out.withheld(peer)
     }
 }

@@ -54,6 +54,23 @@ pub enum Opcode {
     Query = 0x50,
     Row = 0x51,
     End = 0x52,
+
+    Offer = 0x60,
+    Beat = 0x61,
+    Follow = 0x62,
+    Yield = 0x63,
+    Changes = 0x64,
+    Applied = 0x65,
+
+    Member = 0x70,
+    Hold = 0x71,
+    NoHold = 0x72,
+    Waiter = 0x73,
+    NoWaiter = 0x74,
+    NoWaiters = 0x75,
+    Remnant = 0x76,
+    NoRemnant = 0x77,
+    Value = 0x78,
 }
 
 bitflags::bitflags! {

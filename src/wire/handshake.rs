@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use super::{Fault, Frame, Message, Opcode};
 use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
-use crate::model::{Address, Backup, ClusterId, Epoch, NodeId, SessionId, Token};
+use crate::model::{Address, Backup, ClusterId, Epoch, Life, NodeId, SessionId, Token};
 
 const VERSION: u16 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
@@ -61,6 +61,11 @@ pub enum Role {
         seen: Token,
     },
     Operator,
+    /// Follow the server that is active in this epoch (R7).
+    Standby {
+        life: Life,
+        epoch: Epoch,
+    },
 }
 
 impl Role {
@@ -70,6 +75,7 @@ impl Role {
             Self::Join { node, .. } => Scope::Node(node),
             Self::Attach { node, .. } => Scope::of_member(node),
             Self::Operator => Scope::Operator,
+            Self::Standby { .. } => Scope::Cluster,
         }
     }
 }
@@ -100,6 +106,7 @@ struct HelloBody {
 const JOIN: u8 = 0;
 const ATTACH: u8 = 1;
 const OPERATOR: u8 = 2;
+const STANDBY: u8 = 3;
 
 fn check_opening(frame: &Frame, opcode: Opcode) -> Result<(), Fault> {
     let expected = frame.opcode() == Ok(opcode) && frame.word == MAGIC;
@@ -135,6 +142,9 @@ impl Message<'_> for Hello {
                 body.seen = seen.get().into();
             }
             Role::Operator => frame.mode = OPERATOR,
+            Role::Standby { life, epoch } => {
+                (frame.mode, body.key, body.epoch) = (STANDBY, life.into(), epoch.into());
+            }
         }
         frame.write_with(body.as_bytes(), output);
     }
@@ -164,6 +174,7 @@ impl Message<'_> for Hello {
                 seen: Token::new(body.seen.get()),
             },
             OPERATOR => Role::Operator,
+            STANDBY => Role::Standby { life: body.key.get(), epoch: body.epoch.get() },
             _ => return Err(Fault::Malformed),
         };
         Ok(Self { route: Route::numbered(frame.detail.get().into()), role })

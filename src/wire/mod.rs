@@ -1,5 +1,7 @@
 //! The protocol: frames, and the typed messages that they carry. `docs/protocol.md` specifies it.
 
+#[cfg(feature = "server")]
+pub mod change;
 mod control;
 #[cfg(feature = "server")]
 mod deframer;
@@ -10,6 +12,8 @@ mod handshake;
 mod locking;
 #[cfg(feature = "server")]
 pub mod operator;
+#[cfg(feature = "server")]
+pub mod standby;
 #[cfg(all(test, feature = "server"))]
 mod tests;
 

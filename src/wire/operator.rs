@@ -4,7 +4,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Fault, Frame, Message, Opcode};
-use crate::model::{LockId, Mode, NodeId, SessionId, Token};
+use crate::model::{Address, LockId, Mode, NodeId, SessionId, Token};
 
 /// A value that JSON carries as the text that it prints as: 64 bits do not fit a JSON number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +117,29 @@ pub struct Status {
     pub epoch: Text<u64>,
     /// Why the record cannot be written, while it cannot.
     pub record_error: Option<String>,
+    /// Whether it is meant to have a standby in step.
+    #[serde(default)]
+    pub replicate: bool,
+    #[serde(default)]
+    pub standbys: Vec<StandbyRow>,
+}
+
+impl Status {
+    pub fn has_standby_in_step(&self) -> bool {
+        self.standbys.iter().any(|standby| standby.state == StandbyRow::IN_STEP)
+    }
+}
+
+/// A standby that is linked to the active server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StandbyRow {
+    pub urls: Vec<Text<Address>>,
+    /// `cold`, `catching-up` or `in-step`.
+    pub state: String,
+}
+
+impl StandbyRow {
+    pub const IN_STEP: &str = "in-step";
 }
 
 /// A shard's load, and its counts since the epoch began.

@@ -30,8 +30,9 @@ pub struct Won {
 pub struct Leadership {
     pub(super) members: Members,
     pub(super) keys: KeyNames,
-    /// The revision that made the key, which no other term has.
-    pub(super) created: i64,
+    /// The revision at which it took the key.
+    pub(super) elected: i64,
+    /// No other term has this one.
     pub(super) lease_id: i64,
     /// As etcd granted it.
     pub lease: Duration,
@@ -54,7 +55,7 @@ impl Leadership {
     pub async fn renew(&mut self) -> Result<(), EtcdError> {
         let (asked_at, key, lease) = (Time::now(), self.keys.active.as_str(), self.lease_id);
         let found = self.members.call(async |client| client.get(key, None).await).await?;
-        if found.kvs().first().is_none_or(|active| active.create_revision() != self.created) {
+        if found.kvs().first().is_none_or(|active| active.lease() != lease) {
             return Err(EtcdError::Deposed);
         }
         self.members.call(async |client| client.lease_keep_alive(lease).await).await?;
@@ -94,7 +95,7 @@ impl EtcdWriter {
     /// Replaces the record in one transaction. After an error it may still land, but never on top
     /// of a later write.
     pub async fn write(&mut self, record: &Record) -> Result<(), EtcdError> {
-        let Leadership { members, keys, created, lease_id, lease, .. } = &mut self.leadership;
+        let Leadership { members, keys, lease_id, lease, .. } = &mut self.leadership;
         self.serial += 1;
         let (serial, stored, parts) =
             (serial_text(self.serial), std::mem::take(&mut self.stored), parts::split(record));
@@ -106,6 +107,10 @@ impl EtcdWriter {
         if stored.is_empty() {
             puts.push(keys.put_active(record.epoch, &self.addresses, *lease_id));
         }
+        puts.push(match record.standby {
+            Some(life) => TxnOp::put(keys.standby.as_str(), life.to_string(), None),
+            None => TxnOp::delete(keys.standby.as_str(), None),
+        });
         let changed =
             parts.iter().enumerate().filter(|&(index, part)| stored.get(index) != Some(part));
         puts.extend(
@@ -114,7 +119,7 @@ impl EtcdWriter {
         let pages = self.pages.begin(record);
         puts.extend(pages.iter().map(|page| keys.put_page(page, record.cluster)));
         let guards = [
-            Compare::create_revision(keys.active.as_str(), CompareOp::Equal, *created),
+            Compare::lease(keys.active.as_str(), CompareOp::Equal, *lease_id),
             Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
         ];
         let write = Txn::new().when(guards).and_then(puts);
@@ -130,9 +135,9 @@ impl EtcdWriter {
     /// which fails and lands could then take a page that the next one counts on.
     pub async fn sweep(&mut self) -> Result<(), EtcdError> {
         let Some(kept) = self.pages.sweep_around() else { return Ok(()) };
-        let Leadership { members, keys, created, .. } = &mut self.leadership;
+        let Leadership { members, keys, lease_id, .. } = &mut self.leadership;
         let guards = [
-            Compare::create_revision(keys.active.as_str(), CompareOp::Equal, *created),
+            Compare::lease(keys.active.as_str(), CompareOp::Equal, *lease_id),
             Compare::value(keys.serial.as_str(), CompareOp::Equal, serial_text(self.serial)),
         ];
         let deletes = keys.delete_pages_around(kept);

@@ -17,7 +17,7 @@ use super::format::Outline;
 use super::page::Inventory;
 use super::{EtcdConfig, MarkPage, PageName, Record};
 use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
-use crate::model::{Address, ClusterId, Epoch, Time};
+use crate::model::{Address, ClusterId, Epoch, Life, Time};
 pub use leadership::{EtcdWriter, Leadership, Won};
 pub use members::EtcdError;
 use members::Members;
@@ -32,6 +32,7 @@ struct KeyNames {
     active: String,
     serial: String,
     allowance: String,
+    standby: String,
     prefix: String,
 }
 
@@ -98,9 +99,9 @@ impl Etcd {
     /// It reads the files that `config` names, and does not connect yet.
     pub fn new(config: &EtcdConfig) -> Result<Self, EtcdError> {
         let prefix = config.prefix.trim_end_matches('/').to_string();
-        let [active, serial, allowance] =
-            ["active", "serial", "allowance"].map(|it| format!("{prefix}/{it}"));
-        let keys = KeyNames { active, serial, allowance, prefix };
+        let [active, serial, allowance, standby] =
+            ["active", "serial", "allowance", "standby"].map(|it| format!("{prefix}/{it}"));
+        let keys = KeyNames { active, serial, allowance, standby, prefix };
         Ok(Self { members: Members::new(config)?, keys, lease_wanted: config.lease, lease: None })
     }
 
@@ -134,14 +135,23 @@ impl Etcd {
         tokio::time::timeout(WATCH_TIME, change).await.unwrap_or(Ok(()))
     }
 
-    /// Takes the `active` key unless another server has it, and reads the record as of that step.
-    pub async fn campaign(&mut self, addresses: &[Address]) -> Result<Option<Won>, EtcdError> {
+    pub async fn names_a_standby(&mut self) -> Result<bool, EtcdError> {
+        let key = self.keys.standby.as_str();
+        Ok(self.members.call(async |client| client.get(key, None).await).await?.count() > 0)
+    }
+
+    /// Takes the `active` key, and reads the record as of that step. A standby that is in step
+    /// takes it from anyone, while the record names its `life` (R7). Others must find it vacant.
+    pub async fn campaign(&mut self, addresses: &[Address], life: Option<Life>) -> Result<Option<Won>, EtcdError> {
         let (since, seconds) = (Time::now(), self.lease_wanted.as_secs_f64().ceil() as i64);
         let lease =
             self.members.call(async |client| client.lease_grant(seconds, None).await).await?;
         self.lease = Some(lease.id());
         let KeyNames { serial, allowance, .. } = self.keys.clone();
-        let take = Txn::new().when([self.keys.is_vacant()]).and_then([
+        let guard = life.map_or(self.keys.is_vacant(), |life| {
+            Compare::value(self.keys.standby.as_str(), CompareOp::Equal, life.to_string())
+        });
+        let take = Txn::new().when([guard]).and_then([
             self.keys.put_active(0, addresses, lease.id()),
             TxnOp::put(serial, leadership::serial_text(0), None),
             TxnOp::get(allowance, None),
@@ -162,7 +172,7 @@ impl Etcd {
         let mut leadership = Leadership {
             members: self.members.clone(),
             keys: self.keys.clone(),
-            created: header.revision(),
+            elected: header.revision(),
             lease_id: lease.id(),
             // etcd may grant a longer one than was asked for.
             lease: Duration::from_secs(lease.ttl() as u64),
@@ -187,7 +197,7 @@ impl Etcd {
         leadership: &mut Leadership,
     ) -> Result<Record, EtcdError> {
         let (names, mut pages) = (Vec::from_iter(outline.stored_pages()), BTreeMap::new());
-        let options = GetOptions::new().with_revision(leadership.created);
+        let options = GetOptions::new().with_revision(leadership.elected);
         for names in names.chunks(PAGES_PER_READ) {
             let get = |&name| TxnOp::get(self.keys.page(name), Some(options.clone()));
             let read = Txn::new().and_then(Vec::from_iter(names.iter().map(get)));

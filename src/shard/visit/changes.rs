@@ -1,4 +1,5 @@
-//! Every change that a visit can make to its lock. Each keeps the members' counts right.
+//! Every change that a visit can make to its lock. Each keeps the members' counts right, and
+//! tells the standby.
 
 use super::Visit;
 use crate::model::{Mode, Value};
@@ -7,6 +8,7 @@ use crate::roster::mail::MarkChange;
 use crate::shard::Shard;
 use crate::shard::lock::{Claim, FailedHold, Hold, Waiter};
 use crate::shard::members::{Change, Slot};
+use crate::wire::change::Change as Told;
 use crate::wire::{Message, ShardReply};
 
 impl Visit<'_> {
@@ -16,6 +18,7 @@ impl Visit<'_> {
         members.sharing += usize::from(!self.lock.holds.is_empty());
         members.count_hold(&hold, Change::Add(self.block));
         self.lock.holds.insert(&mut locks.pools.holds, hold, || locks.table.hash(self.lock.id));
+        self.shard.stream_change(Told::Hold(self.lock.id, hold.into()));
         self.steps += 1;
     }
 
@@ -24,6 +27,7 @@ impl Visit<'_> {
         self.lock.holds.remove(&mut locks.pools.holds, hold);
         members.count_hold(&hold, Change::Remove);
         members.sharing -= usize::from(!self.lock.holds.is_empty());
+        self.shard.stream_change(Told::NoHold(self.lock.id, hold.owner.slot.into()));
         self.steps += 1;
     }
 
@@ -54,6 +58,7 @@ impl Visit<'_> {
         members.count_waiting(waiter.owner, Change::Add(self.block));
         let hash = || locks.table.hash(self.lock.id);
         self.lock.waiters.insert(&mut locks.pools.waiters, waiter, behind, hash);
+        self.shard.stream_change(Told::Waiter(self.lock.id, waiter.into(), behind.map(Slot::into)));
     }
 
     /// Takes a member's request out, if it has one, and says whose was behind it.
@@ -61,6 +66,7 @@ impl Visit<'_> {
         let Shard { members, locks, .. } = self.shard;
         let (waiter, behind) = self.lock.waiters.remove(&mut locks.pools.waiters, slot)?;
         members.count_waiting(waiter.owner, Change::Remove);
+        self.shard.stream_change(Told::NoWaiter(self.lock.id, slot.into()));
         self.steps += 1;
         Some((waiter, behind))
     }
@@ -125,9 +131,14 @@ impl Visit<'_> {
             let mark = Mark { from: failed.session, lock: self.lock.id };
             self.shard.reports.note_mark(MarkChange { mark, is_recorded });
         }
+        let gone = old.map(|old| Told::NoRemnant(self.lock.id, old.from.into()));
+        let told = new.map(|new| Told::Remnant(self.lock.id, new.into())).or(gone);
+        self.shard.stream_change(told.expect("something has changed"));
     }
 
     pub fn set_value(&mut self, value: Option<Value>) {
-        self.lock.value = value;
+        if std::mem::replace(&mut self.lock.value, value) != value {
+            self.shard.stream_change(Told::Value(self.lock.id, value.as_ref()));
+        }
     }
 }

@@ -31,17 +31,35 @@ impl Shard {
         out: &mut Outbox,
         act: impl FnOnce(&mut Visit<'_>) -> R,
     ) -> R {
+        self.open(id, out, |visit| {
+            // All news starts a sweep, so without one every lock is up to date.
+            if visit.shard.sweep.is_running() {
+                visit.catch_up();
+                visit.serve();
+            }
+            let result = act(visit);
+            visit.serve();
+            result
+        })
+    }
+
+    /// Changes a lock and applies no rule, for a shard that has yet to serve anyone.
+    pub(super) fn edit<R>(&mut self, id: LockId, act: impl FnOnce(&mut Visit<'_>) -> R) -> R {
+        self.open(id, &mut Outbox::default(), act)
+    }
+
+    #[inline(always)]
+    fn open<R>(
+        &mut self,
+        id: LockId,
+        out: &mut Outbox,
+        act: impl FnOnce(&mut Visit<'_>) -> R,
+    ) -> R {
         let mut lock = Lock::new(id);
         let place = self.locks.take(&mut lock);
         let block = Block::of(place.position);
         let mut visit = Visit { shard: self, lock: &mut lock, block, out, steps: 0 };
-        // All news starts a sweep, so without one every lock is up to date.
-        if visit.shard.sweep.is_running() {
-            visit.catch_up();
-            visit.serve();
-        }
         let result = act(&mut visit);
-        visit.serve();
         visit.check();
         if let Some(moved) = self.locks.put_back(lock, place) {
             self.follow(moved);

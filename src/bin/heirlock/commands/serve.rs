@@ -102,6 +102,11 @@ pub struct Args {
     /// Where standbys are to send this server's clients [default: where it listens]
     #[arg(long, env = "HEIRLOCK_ADVERTISE", value_name = "URL[,URL…]", requires = "etcd")]
     advertise: Option<String>,
+
+    /// Keep a standby's copy of the locks in step, so that it takes over from a dead server with
+    /// no grace. Each grant waits for the standby
+    #[arg(long, env = "HEIRLOCK_REPLICATE", value_parser = BoolishValueParser::new())]
+    replicate: bool,
 }
 
 #[derive(Clone)]
@@ -123,7 +128,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     notify_systemd(NotifyState::Ready);
     pollster::block_on(stop);
     notify_systemd(NotifyState::Stopping);
-    drop(server);
+    server.stop();
     tracing::info!("stopped");
     Ok(())
 }
@@ -140,6 +145,7 @@ impl Args {
         let mut config = ServerConfig::new()
             .listen(self.listen.strip_prefix("tcp://").unwrap_or(&self.listen))
             .insecure(self.insecure)
+            .replicate(self.replicate)
             .io(self.io)
             .recovery_scope(self.recovery_scope)
             .full_period(self.full_period);

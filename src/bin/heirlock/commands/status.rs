@@ -1,5 +1,5 @@
 use heirlock::internals::model::Address;
-use heirlock::internals::wire::operator::{Query, Status, Text, to_json};
+use heirlock::internals::wire::operator::{Query, StandbyRow, Status, Text, to_json};
 use serde::{Deserialize, Serialize};
 
 use super::operator::{Found, none_active, visit_servers};
@@ -77,6 +77,13 @@ fn describe(Report { active: status, servers }: Report) -> String {
         line.extend(epoch.map(|Text(epoch)| format!(", epoch {epoch}")));
         line.extend(trouble.map(|trouble| format!(" ({trouble})")));
         lines.push(line);
+    }
+    for StandbyRow { urls, state } in &status.standbys {
+        let urls = Address::join(&Vec::from_iter(urls.iter().map(|&Text(url)| url)));
+        lines.push(format!("standby          {urls}  {state}"));
+    }
+    if status.replicate && !status.has_standby_in_step() {
+        lines.push("\nNo standby is in step: a takeover now would have a grace.".into());
     }
     if status.grace {
         lines.push("\nIn grace: nothing is granted until the recorded sessions are back.".into());

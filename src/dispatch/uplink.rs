@@ -1,0 +1,54 @@
+//! A standby's connection to one of the active server's threads, as far as the welcome.
+
+use crate::transport::PeerId;
+use crate::wire::{Fault, Greeting, Heard, Message, Redirect, Rejection, Welcome, split_frame};
+
+pub struct Uplink {
+    pub peer: PeerId,
+    /// None from the welcome on.
+    greeting: Option<Greeting>,
+    /// From the welcome on, it is for the owner to take.
+    pub unread: Vec<u8>,
+}
+
+impl Uplink {
+    pub fn new(peer: PeerId, greeting: Greeting) -> Self {
+        Self { peer, greeting: Some(greeting), unread: Vec::new() }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.greeting.is_none()
+    }
+
+    /// Gives the welcome, if that was among the bytes. The error says why there will be none.
+    pub fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<Option<Welcome>, String> {
+        self.unread.extend_from_slice(bytes);
+        while let Some(greeting) = &mut self.greeting {
+            let mut rest = &self.unread[..];
+            let Some((frame, body)) = split_frame(&mut rest) else { break };
+            let welcome = match greeting.hear(frame, body, output).map_err(|it| it.to_string())? {
+                Heard::Step => None,
+                Heard::Unproven(fault) => return Err(explain(fault)),
+                Heard::Answer if Redirect::decode(frame, body).is_ok() => {
+                    return Err("it is not active".into());
+                }
+                Heard::Answer => Some(Welcome::decode(frame, body).map_err(|fault| {
+                    explain(Rejection::decode(frame, body).map_or(fault, |it| it.fault))
+                })?),
+            };
+            self.unread.drain(..self.unread.len() - rest.len());
+            if welcome.is_some() {
+                self.greeting = None;
+                return Ok(welcome);
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn explain(fault: Fault) -> String {
+    match fault {
+        Fault::Malformed => "it is of a release that hands no table over".into(),
+        _ => fault.to_string(),
+    }
+}

@@ -1,0 +1,213 @@
+//! The standbys, and which of them is in step (R7).
+//!
+//! ```text
+//! linked ─► catching up ─► named ─► yielded to, at a planned stop
+//!                └───────────┴─► leaving, until the record is known not to name it
+//! ```
+
+use std::collections::BTreeMap;
+
+use super::Roster;
+use super::journal::Effect;
+use super::mail::News;
+use crate::model::limits::{HAND_OVER_TIME_MAX, STANDBYS_MAX};
+use crate::model::{Address, Life, Time};
+use crate::transport::{Outbox, PeerId};
+use crate::wire::operator::{StandbyRow, Text};
+use crate::wire::standby::{ActiveWord, StandbyWord};
+use crate::wire::{Fault, Message};
+
+const BEATS_PER_PATIENCE: u32 = 4;
+/// Each standby that is lost holds up grants, so the next is not tried at once.
+const REST_PATIENCES: u32 = 5;
+
+struct Linked {
+    life: Life,
+    /// None until it has said.
+    addresses: Option<Vec<Address>>,
+    heard: Time,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// With so many shards to go.
+    CatchingUp(usize),
+    /// From this version of the record on.
+    Named(u64),
+    Yielded,
+    /// Not named from this version on.
+    Leaving(u64),
+}
+
+/// Its times are on the clock of the leases.
+#[derive(Default)]
+pub struct Standbys {
+    linked: BTreeMap<PeerId, Linked>,
+    chosen: Option<(Life, Stage)>,
+    next_beat: Time,
+    rests_until: Time,
+    /// Until when a server that is stopping waits for a standby, on the real clock.
+    stops_at: Option<Time>,
+}
+
+/// How a server that is stopping passes its table on (R6).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// A standby has it.
+    Yielded,
+    /// It is still to be saved.
+    Unattended,
+}
+
+impl Standbys {
+    /// The one that the record is to name.
+    pub fn named(&self) -> Option<Life> {
+        self.chosen.filter(|it| matches!(it.1, Stage::Named(_) | Stage::Yielded)).map(|it| it.0)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.linked.is_empty() && self.chosen.is_none()
+    }
+
+    pub fn link(&mut self, peer: PeerId, life: Life, now: Time) -> Result<(), Fault> {
+        let is_taken = self.peer_of(life).is_some() || self.chosen.is_some_and(|it| it.0 == life);
+        if is_taken || self.linked.len() >= STANDBYS_MAX {
+            return Err(Fault::Limit);
+        }
+        self.linked.insert(peer, Linked { life, addresses: None, heard: now });
+        Ok(())
+    }
+
+    pub fn hear(&mut self, peer: PeerId, word: StandbyWord, now: Time) -> Result<(), Fault> {
+        let linked = self.linked.get_mut(&peer).expect("it was linked with its hello");
+        match word {
+            StandbyWord::Offer(addresses) => linked.addresses = Some(addresses),
+            StandbyWord::Beat => {}
+            StandbyWord::Applied(_) => return Err(Fault::Misrouted),
+        }
+        linked.heard = now;
+        Ok(())
+    }
+
+    pub fn unlink(&mut self, peer: PeerId) {
+        self.linked.remove(&peer);
+    }
+
+    fn peer_of(&self, life: Life) -> Option<PeerId> {
+        self.linked.iter().find(|(_, it)| it.life == life).map(|(&peer, _)| peer)
+    }
+}
+
+impl Roster {
+    /// Starts a planned stop. It goes on serving until there is a [`parting`](Self::parting).
+    pub fn start_parting(&mut self, now: Time) {
+        self.standbys.stops_at.get_or_insert(now + HAND_OVER_TIME_MAX);
+    }
+
+    pub fn parting(&self) -> Option<Parting> {
+        let Standbys { linked, chosen, stops_at, .. } = &self.standbys;
+        let is_late = self.clock.real() >= (*stops_at)?;
+        match *chosen {
+            // It hangs up once it is active.
+            Some((life, Stage::Yielded)) => {
+                (is_late || self.standbys.peer_of(life).is_none()).then_some(Parting::Yielded)
+            }
+            _ => (is_late || linked.is_empty()).then_some(Parting::Unattended),
+        }
+    }
+
+    pub(super) fn handle_standby_caught_up(&mut self, life: Life) {
+        if let Some((chosen, stage)) = &mut self.standbys.chosen
+            && let Stage::CatchingUp(shards) = *stage
+            && *chosen == life
+        {
+            *stage = match shards {
+                1 => Stage::Named(self.journal.change()),
+                _ => Stage::CatchingUp(shards - 1),
+            };
+        }
+    }
+
+    /// Even a write that has failed may name it, so the shards wait for one that does not.
+    pub(super) fn remove_standby(&mut self, life: Life, cause: &str) {
+        if let Some((chosen, stage @ (Stage::CatchingUp(_) | Stage::Named(_)))) =
+            &mut self.standbys.chosen
+            && *chosen == life
+        {
+            tracing::warn!(cause, "giving up the standby");
+            *stage = Stage::Leaving(self.journal.change());
+            self.journal.then(Effect::Tell(News::GrantAlone));
+        }
+    }
+
+    /// Call it after the journal's effects, so that the shards hear of one standby at a time.
+    pub(super) fn tend_standbys(&mut self, out: &mut Outbox) {
+        let (now, patience) = (self.clock.now(), self.config.standby_patience);
+        let is_silent = |_: &PeerId, it: &mut Linked| now - it.heard > patience;
+        for (peer, _) in self.standbys.linked.extract_if(.., is_silent) {
+            self.peers.close(peer, out);
+        }
+        if let Some((life, stage)) = self.standbys.chosen {
+            self.advance_standby(life, stage, out);
+        }
+        let standbys = &mut self.standbys;
+        let is_wanted =
+            standbys.stops_at.is_some() || self.config.replicate && now >= standbys.rests_until;
+        if standbys.chosen.is_none()
+            && let Some((&peer, linked)) = standbys.linked.iter().find(|it| it.1.addresses.is_some())
+            && is_wanted
+        {
+            tracing::info!(standby = linked.urls(), "a standby is catching up");
+            standbys.chosen = Some((linked.life, Stage::CatchingUp(self.config.shards)));
+            self.news.push_back(News::Replicate(linked.life, patience));
+            ActiveWord::Follow.encode(out.to(peer));
+        }
+        if now >= standbys.next_beat {
+            standbys.next_beat = now + patience / BEATS_PER_PATIENCE;
+            standbys.linked.keys().for_each(|&it| ActiveWord::Beat(patience).encode(out.to(it)));
+        }
+    }
+
+    fn advance_standby(&mut self, life: Life, stage: Stage, out: &mut Outbox) {
+        let (peer, is_stopping) = (self.standbys.peer_of(life), self.standbys.stops_at.is_some());
+        match (stage, peer) {
+            // Its link has stayed up until now, so that it has had no cause to take over.
+            (Stage::Leaving(version), _) if self.journal.is_durable(version) => {
+                if let Some(peer) = peer {
+                    self.standbys.unlink(peer);
+                    self.peers.close(peer, out);
+                }
+                let rest = REST_PATIENCES * self.config.standby_patience;
+                (self.standbys.chosen, self.standbys.rests_until) = (None, self.clock.now() + rest);
+            }
+            (_, None) => self.remove_standby(life, "it is silent, or has hung up"),
+            (Stage::Named(version), Some(peer)) if is_stopping && self.journal.is_durable(version) => {
+                tracing::info!(standby = self.standbys.linked[&peer].urls(), "handing over");
+                self.standbys.chosen = Some((life, Stage::Yielded));
+                ActiveWord::Yield.encode(out.to(peer));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn standby_rows(&self) -> Vec<StandbyRow> {
+        let row = |linked: &Linked| {
+            let stage = self.standbys.chosen.filter(|it| it.0 == linked.life).map(|it| it.1);
+            let state = match stage {
+                Some(Stage::Named(version)) if self.journal.is_durable(version) => StandbyRow::IN_STEP,
+                Some(Stage::Yielded) => StandbyRow::IN_STEP,
+                Some(Stage::CatchingUp(_) | Stage::Named(_)) => "catching-up",
+                Some(Stage::Leaving(_)) | None => "cold",
+            };
+            let urls = linked.addresses.as_ref()?.iter().copied().map(Text).collect();
+            Some(StandbyRow { urls, state: state.into() })
+        };
+        self.standbys.linked.values().filter_map(row).collect()
+    }
+}
+
+impl Linked {
+    fn urls(&self) -> String {
+        Address::join(self.addresses.as_deref().unwrap_or_default())
+    }
+}

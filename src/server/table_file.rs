@@ -1,0 +1,57 @@
+//! The table that a planned stop leaves in the state directory (R6).
+//!
+//! It is never synced. One that a crash has damaged costs a grace, which a crash costs anyway.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+
+use super::shard_thread::Delivery;
+use super::threads::Mailbox;
+use crate::model::{ClusterId, Epoch};
+use crate::replica::PassedTable;
+use crate::replica::saved::{self, Unusable};
+
+#[derive(Debug)]
+pub struct TableFile(PathBuf);
+
+impl TableFile {
+    pub fn within(state_dir: &Path) -> Self {
+        Self(state_dir.join("table"))
+    }
+
+    /// Ends the shards' term, and writes what they had.
+    pub fn save(&self, name: (ClusterId, Epoch), shards: &[Mailbox<Delivery>]) {
+        let write = || -> io::Result<()> {
+            self.0.parent().map(fs::create_dir_all).transpose()?;
+            let file = BufWriter::new(File::create(&self.0)?);
+            let (sender, pieces) = mpsc::sync_channel(shards.len());
+            shards.iter().for_each(|shard| shard.send([Delivery::Save(sender.clone())]));
+            drop(sender);
+            saved::write(name, shards.len(), pieces, file)
+        };
+        match write() {
+            Ok(()) => tracing::info!(path = ?self.0, "saved the table"),
+            Err(error) => {
+                tracing::error!(path = ?self.0, %error, "cannot save the table; the next start has a grace");
+                self.remove();
+            }
+        }
+    }
+
+    pub fn read(&self, seed: u64, bytes_max: usize) -> Option<Arc<PassedTable>> {
+        let file = match File::open(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return None,
+            file => file.map_err(Unusable::from),
+        };
+        let table = file.and_then(|file| saved::read(file, seed, bytes_max));
+        let complain = |error: &_| tracing::warn!(path = ?self.0, %error, "cannot use the saved table");
+        table.inspect_err(complain).ok().map(Arc::new)
+    }
+
+    /// It would do no harm if it stayed, being of an epoch that is over.
+    pub fn remove(&self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}

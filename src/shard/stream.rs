@@ -1,0 +1,181 @@
+//! The stream of a shard's changes to its standby (R7).
+//!
+//! Once the standby has caught up, nothing leaves the shard, for a session or for the roster, until
+//! the standby has the changes that came before. So whatever anyone has been told, and whatever
+//! the record says, follows from the standby's table.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::Shard;
+use crate::model::limits::{STREAM_BYTES_MAX, STREAM_BYTES_PAUSE};
+use crate::model::{Life, Time};
+use crate::roster::mail::Report;
+use crate::transport::{Outbox, PeerId};
+use crate::wire::change::Change;
+use crate::wire::standby::Changes;
+use crate::wire::{Fault, Frame, Message};
+
+/// Entries described in one turn.
+const CATCH_UP_SLICE: usize = 1024;
+/// Connecting to every shard takes longer than answering one.
+const CONNECTING_PATIENCES: u32 = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Link {
+    Awaited,
+    Up(PeerId),
+    Lost,
+}
+
+pub struct Stream {
+    life: Life,
+    patience: Duration,
+    link: Link,
+    /// The entries below this position have yet to be described. None from when they all have been.
+    undescribed: Option<usize>,
+    /// Of this turn.
+    changes: Vec<u8>,
+    /// Bytes, since the welcome.
+    sent: u64,
+    applied: u64,
+    /// When the standby counts as silent.
+    overdue_at: Time,
+    /// Each with the `applied` that it waits for.
+    reports: VecDeque<(u64, Report)>,
+}
+
+impl Stream {
+    pub fn new(life: Life, patience: Duration, now: Time) -> Self {
+        Self {
+            life,
+            patience,
+            link: Link::Awaited,
+            undescribed: Some(usize::MAX),
+            changes: Vec::new(),
+            sent: 0,
+            applied: 0,
+            overdue_at: now + CONNECTING_PATIENCES * patience,
+            reports: VecDeque::new(),
+        }
+    }
+
+    pub fn is_withholding(&self) -> bool {
+        self.undescribed.is_none()
+    }
+
+    /// Whether work that can wait should.
+    pub fn is_congested(&self) -> bool {
+        self.sent - self.applied > STREAM_BYTES_PAUSE
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.overdue_at
+    }
+
+    pub fn poll_report(&mut self) -> Option<Report> {
+        self.reports.pop_front_if(|(needed, _)| *needed <= self.applied).map(|(_, report)| report)
+    }
+
+    pub fn handle_applied(&mut self, applied: u64, now: Time) -> Result<(), Fault> {
+        if !(self.applied + 1..=self.sent).contains(&applied) {
+            return Err(Fault::OutOfOrder);
+        }
+        self.applied = applied;
+        self.overdue_at = if applied < self.sent { now + self.patience } else { Time::NEVER };
+        Ok(())
+    }
+
+    /// What is withheld stays so, until the roster has removed the standby from the record.
+    pub fn lose(&mut self) {
+        if std::mem::replace(&mut self.link, Link::Lost) != Link::Lost {
+            self.overdue_at = Time::NEVER;
+            self.reports.push_front((0, Report::StandbyLost(self.life)));
+        }
+    }
+
+    fn peer(&self) -> Option<PeerId> {
+        if let Link::Up(peer) = self.link { Some(peer) } else { None }
+    }
+
+    fn send(&mut self, now: Time, out: &mut Outbox) {
+        if self.peer().is_some() || self.is_withholding() {
+            self.sent += (Frame::BYTES + self.changes.len()) as u64;
+        }
+        if let Some(peer) = self.peer() {
+            Changes { frames: &self.changes, is_whole: self.is_withholding() }.encode(out.to(peer));
+            self.overdue_at = self.overdue_at.min(now + self.patience);
+        }
+        self.changes.clear();
+        self.changes.shrink_to(STREAM_BYTES_PAUSE as usize);
+    }
+}
+
+impl Shard {
+    #[inline(always)]
+    pub(super) fn stream_change(&mut self, change: Change) {
+        if let Some(stream) = &mut self.stream {
+            change.encode(&mut stream.changes);
+        }
+    }
+
+    /// Takes the connection of the standby that the roster has chosen, once.
+    pub(super) fn link_standby(&mut self, life: Life, peer: PeerId) -> Result<(), Fault> {
+        let is_awaited = |it: &mut Box<Stream>| it.life == life && it.link == Link::Awaited;
+        let mut stream = self.stream.take_if(is_awaited).ok_or(Fault::OutOfOrder)?;
+        (stream.link, stream.overdue_at) = (Link::Up(peer), Time::NEVER);
+        stream.changes.clear();
+        self.describe_members(&mut stream.changes);
+        self.stream = Some(stream);
+        Ok(())
+    }
+
+    /// The record names the standby no more.
+    pub(super) fn grant_alone(&mut self, out: &mut Outbox) {
+        self.unlink_standby(out);
+        let stream = self.stream.take().expect("the roster ends only what it has begun");
+        self.reports.put_back(stream.reports.into_iter().map(|(_, report)| report));
+        out.stop_withholding();
+    }
+
+    fn unlink_standby(&mut self, out: &mut Outbox) {
+        let Some(stream) = &mut self.stream else { return };
+        let peer = stream.peer();
+        stream.lose();
+        peer.inspect(|&peer| self.hang_up(peer, out));
+    }
+
+    /// Ends a turn, and says whether the next has more to describe.
+    #[inline(never)]
+    pub(super) fn send_changes(&mut self, out: &mut Outbox) -> bool {
+        let (now, mut stream) = (self.clock.now(), self.stream.take().expect("the caller checked"));
+        let was_withholding = stream.is_withholding();
+        let has_more = self.catch_up_standby(&mut stream, out);
+        if !stream.changes.is_empty() || stream.is_withholding() != was_withholding {
+            stream.send(now, out);
+        }
+        let needed = if stream.is_withholding() { stream.sent } else { 0 };
+        stream.reports.extend(self.reports.take().map(|report| (needed, report)));
+        out.release(needed, stream.applied);
+        let is_unread = stream.peer().is_some_and(|peer| out.is_behind(peer));
+        let is_given_up = now >= stream.overdue_at && !is_unread
+            || stream.sent - stream.applied > STREAM_BYTES_MAX;
+        self.stream = Some(stream);
+        if is_given_up {
+            self.unlink_standby(out);
+        }
+        has_more
+    }
+
+    fn catch_up_standby(&mut self, stream: &mut Stream, out: &mut Outbox) -> bool {
+        let is_ready = stream.peer().is_some() && !stream.is_congested();
+        let Some(end) = stream.undescribed.filter(|_| is_ready) else { return false };
+        let rest = self.describe_locks(end, CATCH_UP_SLICE, &mut stream.changes);
+        stream.undescribed = Some(rest).filter(|&rest| rest > 0);
+        if stream.is_withholding() {
+            self.members.iter().filter_map(|(_, it)| it.peer).for_each(|peer| out.withhold(peer));
+            self.reports.push(Report::StandbyCaughtUp(stream.life));
+        }
+        !stream.is_withholding()
+    }
+}
