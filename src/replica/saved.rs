@@ -1,7 +1,7 @@
 //! The bytes of a table that a stopping server leaves for the next (R6). `docs/architecture.md` has
 //! the layout. Later releases must read them, since an upgrade goes this way.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 
 use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -50,7 +50,13 @@ pub enum Unusable {
     #[error("it takes more than half of the memory for locks")]
     TooLarge,
     #[error(transparent)]
-    Io(#[from] io::Error),
+    Io(io::Error),
+}
+
+impl From<io::Error> for Unusable {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == ErrorKind::UnexpectedEof { Self::Damaged } else { Self::Io(error) }
+    }
 }
 
 pub fn write(
@@ -78,7 +84,7 @@ pub fn write(
 
 /// Reads a table whole, or not at all. `seed` keys its replicas.
 pub fn read(mut input: impl Read, seed: u64, bytes_max: usize) -> Result<PassedTable, Unusable> {
-    let header = Header::read_from_io(&mut input)?;
+    let header = read_one::<Header>(&mut input)?;
     let shards = header.shards.get() as usize;
     if header.magic == MAGIC && header.format != FORMAT {
         return Err(Unusable::Format(header.format.get()));
@@ -94,11 +100,11 @@ pub fn read(mut input: impl Read, seed: u64, bytes_max: usize) -> Result<PassedT
     let (mut checksum, mut frames) = (crc32fast::Hasher::new(), Vec::new());
     checksum.update(header.as_bytes());
     while !table.shards.iter().all(Replica::is_whole) {
-        let piece = PieceHeader::read_from_io(&mut input)?;
+        let piece = read_one::<PieceHeader>(&mut input)?;
         frames.resize(u64::from(piece.length.get()).min(STREAM_BYTES_MAX) as usize, 0);
         input.read_exact(&mut frames)?;
         [piece.as_bytes(), &frames].into_iter().for_each(|bytes| checksum.update(bytes));
-        let is_sound = U32::read_from_io(&mut input)? == checksum.clone().finalize();
+        let is_sound = read_one::<U32>(&mut input)? == checksum.clone().finalize();
         let replica = table.shards.get_mut(piece.shard.get() as usize).filter(|_| is_sound);
         let changes = Changes { frames: &frames, is_whole: piece.is_last != 0 };
         replica.and_then(|it| it.apply(changes).ok()).ok_or(Unusable::Damaged)?;
@@ -107,4 +113,9 @@ pub fn read(mut input: impl Read, seed: u64, bytes_max: usize) -> Result<PassedT
         }
     }
     Ok(table)
+}
+
+fn read_one<T: FromBytes + IntoBytes>(input: &mut impl Read) -> io::Result<T> {
+    let mut one = T::new_zeroed();
+    input.read_exact(one.as_mut_bytes()).map(|()| one)
 }

@@ -20,7 +20,7 @@ impl Withheld {
             self.runs.push_back((needed, self.bytes.len() - self.marked));
         }
         let due = std::iter::from_fn(|| self.runs.pop_front_if(|(mark, _)| *mark <= reached));
-        let count = due.map(|(_, count)| count).sum();
+        let count: usize = due.map(|(_, count)| count).sum();
         if count == self.bytes.len() && output.is_empty() {
             std::mem::swap(&mut self.bytes, output);
         } else {
