@@ -165,6 +165,16 @@ fn at_the_doorbell_each_sender_has_been_heard_or_is_known_to_be_behind(
     assert_eq!(behind(&rig), 0);
 }
 
+fn a_peer_that_falls_silent_after_a_full_read_is_not_behind(mut rig: Rig<impl Transport>) {
+    let (mut client, peer) = rig.connect();
+    client.write_all(&[0; READ_BYTES]).unwrap();
+    rig.turn_until(|echo| echo.received == READ_BYTES);
+    rig.turn(Some(Duration::ZERO));
+    rig.doorbell.ring();
+    while !rig.turn(None) {}
+    assert!(!rig.out.is_behind(peer));
+}
+
 macro_rules! on_each {
     ($($test:ident),*) => {
         on_each!(tcp_on_uring, tcp, Uring: $($test),*);
@@ -186,5 +196,6 @@ on_each!(
     it_stops_with_input_unread,
     a_peer_that_does_not_read_is_paused_and_loses_nothing,
     more_senders_than_buffers_are_all_heard,
-    at_the_doorbell_each_sender_has_been_heard_or_is_known_to_be_behind
+    at_the_doorbell_each_sender_has_been_heard_or_is_known_to_be_behind,
+    a_peer_that_falls_silent_after_a_full_read_is_not_behind
 );

@@ -62,6 +62,8 @@ pub struct Uring {
     _doorbell: Doorbell,
     /// Descriptors that count as the doorbell and whose poll has ended.
     unwatched: Vec<RawFd>,
+    /// The outbox may have some connection down as behind.
+    is_any_behind: bool,
 }
 
 impl Uring {
@@ -76,7 +78,9 @@ impl Uring {
         // SAFETY: `drop` waits for every receive to complete.
         let buffers = unsafe { Buffers::register(&ring)? };
         let (connections, unwatched) = (Slab::new(), Vec::new());
-        let mut uring = Self { ring, buffers, connections, _doorbell: doorbell.clone(), unwatched };
+        let _doorbell = doorbell.clone();
+        let mut uring =
+            Self { ring, buffers, connections, _doorbell, unwatched, is_any_behind: false };
         uring.ring_on(doorbell.as_raw_fd())?;
         Ok(uring)
     }
@@ -170,7 +174,9 @@ impl Uring {
         // Whatever has happened, `tend` decides what comes next.
         out.to(peer);
         // Any other input that came before a ring of the doorbell also completes before it.
-        out.set_behind(peer, count == READ_BYTES || result == -libc::ENOBUFS);
+        let is_behind = count == READ_BYTES || result == -libc::ENOBUFS;
+        out.set_behind(peer, is_behind);
+        self.is_any_behind |= is_behind;
         if let Some(buffer) = cqueue::buffer_select(flags) {
             let heard = count > 0 && !connection.dead && !out.is_closing(peer);
             let read = |bytes: &[u8]| _ = heard.then(|| endpoint.handle_bytes(peer, bytes, out));
@@ -185,6 +191,29 @@ impl Uring {
             }
         }
         count
+    }
+
+    /// Whether entering the kernel would submit or complete anything.
+    #[inline]
+    fn has_kernel_work(&mut self) -> bool {
+        let queue = self.ring.submission();
+        queue.taskrun() || queue.cq_overflow() || !queue.is_empty()
+    }
+
+    /// No completion says that a full read was the last. But when the ring has nothing more to do,
+    /// every socket with an armed receive is empty.
+    fn note_caught_up(&mut self, out: &mut Outbox) {
+        if self.has_kernel_work() || !self.ring.completion().is_empty() {
+            return;
+        }
+        self.is_any_behind = false;
+        for (key, connection) in &self.connections {
+            let peer = Lane::Socket.peer(key);
+            match connection.receive {
+                Receive::Armed => out.set_behind(peer, false),
+                _ => self.is_any_behind |= out.is_behind(peer),
+            }
+        }
     }
 }
 
@@ -234,11 +263,9 @@ impl Transport for Uring {
         }
         match timeout {
             Some(Duration::ZERO) => {
-                let queue = self.ring.submission();
-                if !(queue.taskrun() || queue.cq_overflow() || !queue.is_empty()) {
+                if !self.has_kernel_work() {
                     return Ok(false);
                 }
-                drop(queue);
                 entered(self.ring.submit())?;
             }
             Some(timeout) => {
@@ -272,6 +299,9 @@ impl Transport for Uring {
                     reads += usize::from(count > 0);
                 }
             }
+        }
+        if rung && self.is_any_behind {
+            self.note_caught_up(out);
         }
         rung
     }
