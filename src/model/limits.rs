@@ -77,8 +77,9 @@ mod server {
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
-    /// In the grace, waiting requests may take this fraction of the memory for locks.
-    pub const GRACE_WAITING_DIVISOR: usize = 8;
+    /// In the grace, waiting requests may take this fraction of the memory for locks. Waiting claims
+    /// may take as much again, in the grace or on a full shard.
+    pub const WAITING_DIVISOR: usize = 8;
     /// Waiting requests of one session, and its waiting claims on one shard.
     pub const WAITING_PER_SESSION_MAX: usize = 1 << 22;
     /// Answers that one session waits for on its control connections.

@@ -129,12 +129,17 @@ impl Visit<'_> {
             return Ok(());
         }
         let members = &self.shard.members;
-        // A real orphan is in the table already, unless the recovery is blind. No other quota
-        // applies: a refused claim is lost data.
+        // A real orphan is in the table already, unless the recovery is blind. The quotas of
+        // requests do not apply: a claim that is refused and not repeated is lost data.
         let is_blind = members.find(from).is_some_and(|from| !members[from].known);
         if members[owner.slot].counts.waiting >= WAITING_PER_SESSION_MAX
             || !is_blind && !self.fits_the_table()
         {
+            self.refuse(owner, Some(from), Refusal::Limit);
+            return Ok(());
+        }
+        if !self.has_memory_for_a_waiting_claim() {
+            self.shard.activity.note_shortage(self.shard.clock.now());
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
         }

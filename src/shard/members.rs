@@ -196,6 +196,8 @@ pub struct Members {
     outdated: Vec<Slot>,
     /// Waiting requests and claims of all members.
     pub waiting: usize,
+    /// The claims among those.
+    pub claiming: usize,
     /// Holds beyond the first of each lock.
     pub sharing: usize,
     /// Marked locks.

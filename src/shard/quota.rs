@@ -4,11 +4,11 @@ use super::Shard;
 use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::limits::{
-    GRACE_WAITING_DIVISOR, LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT,
+    LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT, WAITING_DIVISOR,
     WAITING_PER_SESSION_MAX,
 };
 
-/// About what a request takes that is the only one to wait on its lock.
+/// About what a request or claim takes that is the only one to wait on its lock.
 const WAITER_BYTES: usize = 300;
 
 /// The counts beyond which a new request is refused. What a session restates after a restart it
@@ -76,7 +76,7 @@ impl Visit<'_> {
     pub fn has_room_for(&self, slot: Slot) -> bool {
         let Shard { members, config, .. } = &*self.shard;
         members[slot].counts.entries < config.quota.locks_per_session
-            && (!self.is_new() || self.shard.locks.len() < config.quota.locks)
+            && self.fits_the_table()
             && (self.lock().holds.is_empty() || members.sharing < self.shard.sharing_max())
     }
 
@@ -90,12 +90,19 @@ impl Visit<'_> {
         let Shard { members, config, barriers, .. } = &*self.shard;
         let waiting_bytes = members.waiting * WAITER_BYTES;
         self.shard.has_memory()
-            && (!barriers.is_grace() || waiting_bytes < config.quota.bytes / GRACE_WAITING_DIVISOR)
+            && (!barriers.is_grace() || waiting_bytes < config.quota.bytes / WAITING_DIVISOR)
+    }
+
+    /// A claim takes several times the memory of its lock while it waits, and none once granted.
+    pub fn has_memory_for_a_waiting_claim(&self) -> bool {
+        let Shard { members, locks, config, barriers, .. } = &*self.shard;
+        let claim_bytes = members.claiming * WAITER_BYTES;
+        claim_bytes < config.quota.bytes / WAITING_DIVISOR
+            || !barriers.is_grace() && locks.bytes_promised() + claim_bytes < config.quota.bytes
     }
 
     pub fn fits_the_table(&self) -> bool {
-        let Shard { locks, config, .. } = &*self.shard;
-        !self.is_new() || locks.len() < config.quota.locks && self.shard.has_memory()
+        !self.is_new() || self.shard.locks.len() < self.shard.config.quota.locks
     }
 
     /// Blind claims may overfill the table, but no honest backup has this many.

@@ -66,12 +66,15 @@ impl Visit<'_> {
     pub fn add_claim(&mut self, claim: Claim) {
         self.shard.members.count_waiting(claim.owner, Change::Add(self.block));
         self.shard.members.note_named(claim.from, self.block);
+        self.shard.members.claiming += 1;
+        self.lock.claims.reserve_exact(1);
         self.lock.claims.push(claim);
     }
 
     pub fn remove_claim(&mut self, index: usize) -> Claim {
         let claim = self.lock.claims.remove(index);
         self.shard.members.count_waiting(claim.owner, Change::Remove);
+        self.shard.members.claiming -= 1;
         claim
     }
 

@@ -210,3 +210,33 @@ fn requests_in_the_grace_leave_the_memory_to_the_holds_that_are_yet_to_come_back
     let refusals = (0..100).flat_map(|lock| acquire(&mut rig, early, lock, EX)).count();
     assert!(refusals < 100 && bytes(&rig) < LIMIT / 6, "{refusals}, {} bytes", bytes(&rig));
 }
+
+#[test]
+fn claims_that_come_early_stay_near_the_limit_and_can_be_repeated() {
+    for is_restarted in [false, true] {
+        let mut rig = Rig::new(Setup { bytes_max: LIMIT, ..Setup::default() });
+        let mut writer = join_with(&mut rig, 1, Backup::Node(2));
+        let mut heir = join(&mut rig, 2);
+        let locks = fill(&mut rig, &[writer], EX).len();
+        if is_restarted {
+            rig.crash();
+            writer.control = rig.attach(Route::Control, writer.session, 1);
+            heir.line = rig.attach(Route::Shard(0), heir.session, 2);
+            rig.ask(heir.line, ShardRequest::Restated);
+        }
+        let from = writer.session;
+        let claim = |lock| ShardRequest::Claim { lock, from, mode: EX, tell_queued: false };
+        let refused = Vec::from_iter((0..locks as u64).map(LockId::from).filter(|&lock| {
+            rig.ask(heir.line, claim(lock))
+                == [ShardReply::Refused(lock, Some(from), Refusal::Limit)]
+        }));
+        assert!(refused.len() < locks && bytes(&rig) < LIMIT + LIMIT / 6, "{} bytes", bytes(&rig));
+
+        rig.send(writer.control, ControlRequest::Abandon);
+        rig.turns(5);
+        refused.into_iter().for_each(|lock| rig.send(heir.line, claim(lock)));
+        let replies = rig.read::<ShardReply>(heir.line);
+        assert!(replies.iter().all(|reply| matches!(reply, ShardReply::Granted(_))));
+        assert_eq!((replies.len(), bytes(&rig)), (locks, LIMIT));
+    }
+}
