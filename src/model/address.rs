@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{AddrParseError, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -78,6 +79,14 @@ impl SocketPath {
     pub fn new(path: &Path) -> Result<Self, String> {
         if path.as_os_str().is_empty() {
             return Err("the path is empty; name a file, such as /run/heirlock/socket".into());
+        }
+        if let Some(b"" | b"." | b"..") =
+            path.as_os_str().as_bytes().rsplit(|&it| it == b'/').next()
+        {
+            let inside = path.join("socket");
+            return Err(format!(
+                "the path ends like a directory's; end it with the socket's name, as in {inside:?}"
+            ));
         }
         let path = std::path::absolute(path)
             .map_err(|error| format!("{error}; use a path that starts with /"))?;

@@ -285,6 +285,12 @@ impl ServerConfig {
             let least = MEMORY_BYTES_MIN >> 20;
             return bad(format!("--max-memory cannot be {bytes} bytes; use at least {least}MiB"));
         }
+        if self.listen.starts_with('/') || self.listen.starts_with("unix:/") {
+            return bad(format!(
+                "--listen {:?} is a path; name it with --unix-listen",
+                self.listen
+            ));
+        }
         self.keys.iter().try_for_each(|keys| Scope::Cluster.check(keys)).map_err(Cause::Config)?;
         self.rdma_listen.iter().try_for_each(|it| self.check_guarded("--rdma-listen", it))?;
         self.etcd.iter().try_for_each(EtcdConfig::check).map_err(Cause::Config)?;

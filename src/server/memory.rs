@@ -40,7 +40,12 @@ pub fn for_locks(config: &ServerConfig, shards: usize) -> usize {
     };
     tracing::info!(bytes, from, "the memory for locks is limited");
     if bytes > safe {
-        let remedy = "raise the cap, or lower --max-memory or --shards";
+        let remedy = match (bytes > MEMORY_BYTES_MIN, shards > 1) {
+            (true, true) => "raise the cap, or lower --max-memory or --shards",
+            (true, false) => "raise the cap, or lower --max-memory",
+            (false, true) => "raise the cap, or lower --shards",
+            (false, false) => "raise the cap",
+        };
         tracing::warn!(cap, safe, "memory may run out before locks are refused; {remedy}");
     }
     bytes

@@ -14,6 +14,8 @@ pub enum BindError {
     InUse,
     #[error("that is not a socket; move it away, or choose another path with --unix-listen")]
     NotASocket,
+    #[error("that is not a socket but a directory; name a file in it with --unix-listen")]
+    Directory,
     #[error(
         "cannot tell whether a server listens there: {0}; if none does remove the socket, or else \
          choose another path with --unix-listen"
@@ -91,7 +93,7 @@ fn replace_stale(path: SocketPath) -> Result<net::UnixListener, BindError> {
 /// Or that it has just gone.
 fn check_is_stale(path: &Path) -> Result<(), BindError> {
     if fs::symlink_metadata(path).is_ok_and(|file| !file.file_type().is_socket()) {
-        return Err(BindError::NotASocket);
+        return Err(if path.is_dir() { BindError::Directory } else { BindError::NotASocket });
     }
     // A datagram socket is refused only where nothing is bound. A stream would also be refused by
     // a server that is just about to listen, and would wait for one whose backlog is full.

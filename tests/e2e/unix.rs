@@ -249,7 +249,8 @@ fn the_umask_sets_the_permissions_and_they_keep_clients_out() {
 
     fs::set_permissions(&path, Permissions::from_mode(0o500)).unwrap();
     for command in [status(&url), heirlock(&format!("shell --server {url}"))] {
-        Process::run(&mut unprivileged(&command)).fails(1, "needs to write to the socket");
+        let denied = Process::run(&mut unprivileged(&command)).fails(1, "join the socket's group");
+        assert!(!denied.stderr.contains("start `heirlock serve`"), "{denied:?}");
     }
     let second = TempDir::new().unwrap();
     Process::run(&mut unprivileged(&serve(&second, &path))).fails(1, "cannot tell whether");
@@ -261,7 +262,9 @@ fn a_path_may_be_relative_or_a_url_or_as_long_as_the_kernel_allows() {
     let directory = TempDir::new().unwrap();
     let root = directory.path().canonicalize().unwrap();
     let longest = "x".repeat(107 - 1 - root.as_os_str().len());
-    for (given, name) in [("near", "near"), ("unix://url", "url"), (&longest, &longest)] {
+    for (given, name) in
+        [("near", "near"), ("unix://url", "url"), ("unix:short", "short"), (&longest, &longest)]
+    {
         let mut server = Process::spawn(serve(&directory, given.as_ref()).current_dir(&root));
         assert_eq!(announced(&mut server), format!("unix://{}/{name}", root.display()));
         Process::run(status(&format!("unix://{name}")).current_dir(&root)).succeeds();
@@ -277,10 +280,59 @@ fn a_bad_path_names_its_remedy() {
     let path = |name| directory.path().join(name);
     attempt("".as_ref()).fails(2, "the path is empty");
     attempt(&path("a,b")).fails(2, "no comma");
+    for name in ["socket/", "", ".", "socket/.."] {
+        attempt(&path(name)).fails(2, "end it with the socket's name");
+    }
+    attempt(directory.path()).fails(1, "name a file in it");
+    let mut misplaced = heirlock("serve --state-dir");
+    misplaced.arg(state_dir.path()).arg("--listen").arg(path("socket"));
+    Process::run(&mut misplaced).fails(2, "name it with --unix-listen");
     attempt(&path("missing/socket")).fails(1, "create its directory");
     let url = format!("unix://{}", path("socket").display());
     Process::run(&mut status(&url)).fails(1, "there is no such socket");
     fs::set_permissions(&directory, Permissions::from_mode(0o500)).unwrap();
     Process::run(&mut unprivileged(&serve(&state_dir, &path("socket"))))
         .fails(1, "let this user write to its directory");
+}
+
+#[test]
+fn a_path_without_its_scheme_is_shown_as_a_url() {
+    let directory = TempDir::new().unwrap();
+    let full = format!("{}/a", directory.path().display());
+    let mistakes = [
+        ("", &*full),
+        ("unix:", &full),
+        ("tcp://", &full),
+        ("unix:", "a"),
+        ("", "./a"),
+        ("", "a.sock"),
+    ];
+    for (scheme, path) in mistakes {
+        Process::run(status(&format!("{scheme}{path}")).current_dir(&directory))
+            .fails(2, &format!("use \"unix://{path}\""));
+    }
+}
+
+#[test]
+fn a_client_is_told_what_is_at_the_path() {
+    let directory = TempDir::new().unwrap();
+    let path = |name| directory.path().join(name);
+    fs::write(path("file"), "").unwrap();
+    fs::set_permissions(path("file"), Permissions::from_mode(0o400)).unwrap();
+    fs::create_dir(path("directory")).unwrap();
+    drop(UnixListener::bind(path("stale")).unwrap());
+    let _other = UnixDatagram::bind(path("datagrams")).unwrap();
+    for (name, code, cause) in [
+        ("file", 1, "that is not a socket"),
+        ("file/socket", 1, "that is not a socket"),
+        ("directory", 1, "that is not a socket"),
+        ("stale", 1, "its server has ended"),
+        ("stale/", 2, "end it with the socket's name"),
+        ("datagrams", 1, "another program's socket"),
+    ] {
+        let url = format!("unix://{}", path(name).display());
+        Process::run(&mut unprivileged(&status(&url))).fails(code, cause);
+    }
+    let run = format!("--server unix://{} run disk -- true", path("file").display());
+    Process::run(&mut heirlock(&run)).fails(75, "that is not a socket");
 }

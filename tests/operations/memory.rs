@@ -8,12 +8,12 @@ use tempfile::TempDir;
 
 const MIB: u64 = 1 << 20;
 
-/// The limit in MiB, where it is from, and whether the server warns that it is too high.
+/// The limit in MiB, where it is from, and the remedy if the server warns that it is too high.
 #[track_caller]
-fn limit(wrapper: &[&str], flags: &str) -> (u64, String, bool) {
+fn limit(wrapper: &[&str], flags: &str) -> (u64, String, Option<String>) {
     let directory = TempDir::new().unwrap();
-    let mut command =
-        heirlock(&format!("serve --listen 127.0.0.1:0 --shards 2 --log-format json {flags}"));
+    let mut command = heirlock(&format!("serve --listen 127.0.0.1:0 --log-format json {flags}"));
+    command.env("HEIRLOCK_SHARDS", "2");
     let server =
         Process::spawn(&mut under(wrapper, command.arg("--state-dir").arg(directory.path())));
     server.await_log("started", 1);
@@ -21,7 +21,8 @@ fn limit(wrapper: &[&str], flags: &str) -> (u64, String, bool) {
     let line = log.lines().find(|line| line.contains("the memory for locks")).unwrap();
     let line: Value = serde_json::from_str(line).unwrap();
     let (bytes, from) = (line["bytes"].as_u64().unwrap(), line["from"].as_str().unwrap());
-    (bytes / MIB, from.into(), log.contains("memory may run out"))
+    let warning = log.split_once("memory may run out before locks are refused; ");
+    (bytes / MIB, from.into(), warning.map(|(_, rest)| rest.split('"').next().unwrap().into()))
 }
 
 /// The limit of a server to which `/proc` shows these groups, and a mount that has these files.
@@ -32,6 +33,18 @@ fn limit_in_cgroup(
     kind: &str,
     files: &[(&str, String)],
 ) -> (u64, String) {
+    let (mib, from, _) = start_in_cgroup(groups, root, kind, files, "");
+    (mib, from)
+}
+
+#[track_caller]
+fn start_in_cgroup(
+    groups: &str,
+    root: &str,
+    kind: &str,
+    files: &[(&str, String)],
+    flags: &str,
+) -> (u64, String, Option<String>) {
     let directory = TempDir::new().unwrap();
     let mount = directory.path().join("mount");
     for (name, text) in files {
@@ -45,9 +58,7 @@ fn limit_in_cgroup(
         mount --bind "$0/$name" "/proc/$$/$name" || exit
     done; exec "$@""#;
     let directory = directory.path().to_str().unwrap();
-    let (mib, from, _) =
-        limit(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, directory], "");
-    (mib, from)
+    limit(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, directory], flags)
 }
 
 fn mib(count: u64) -> String {
@@ -63,12 +74,27 @@ fn assert_is_from_400_mib((mib, from): (u64, String), cap: &str) {
 #[test]
 fn the_flag_sets_it_and_one_beyond_the_cap_is_warned_of() {
     let capped = ["prlimit", &format!("--as={}", mib(400))];
-    assert_eq!(limit(&capped, "--max-memory 64M"), (64, "--max-memory".into(), false));
-    assert_eq!(limit(&capped, "--max-memory 1GiB"), (1024, "--max-memory".into(), true));
+    assert_eq!(limit(&capped, "--max-memory 64M"), (64, "--max-memory".into(), None));
+    let remedy = Some("raise the cap, or lower --max-memory or --shards".into());
+    assert_eq!(limit(&capped, "--max-memory 1GiB"), (1024, "--max-memory".into(), remedy));
     let directory = TempDir::new().unwrap();
     for (size, remedy) in [("0", "at least 1MiB"), ("512", "at least 1MiB"), ("lots", "256M")] {
         Server::attempt(Listeners::fresh(), directory.path(), &format!("--max-memory {size}"))
             .fails(2, remedy);
+    }
+}
+
+#[test]
+fn the_warning_advises_lowering_only_what_can_be_lowered() {
+    let files = [("memory.max", mib(1))];
+    for (flags, remedy) in [
+        ("", "raise the cap, or lower --shards"),
+        ("--max-memory 1MiB", "raise the cap, or lower --shards"),
+        ("--max-memory 2MiB --shards 1", "raise the cap, or lower --max-memory"),
+        ("--shards 1", "raise the cap"),
+    ] {
+        let (.., found) = start_in_cgroup("0::/\n", "/", "cgroup2 cgroup2 rw", &files, flags);
+        assert_eq!(found.as_deref(), Some(remedy), "{flags}");
     }
 }
 

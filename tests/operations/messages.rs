@@ -1,10 +1,13 @@
-//! The product's messages on a raw connection.
+//! The product's messages on a raw connection, and what the commands make of `limit`.
 
+use heirlock::internals::model::limits::OPERATORS_MAX;
 use heirlock::internals::wire::{
     Fault, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };
 use heirlock::{Backup, Token};
 use heirlock_harness::{LONG_LEASE, Raw, Server};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use serde_json::json;
 
 pub trait Receive {
     fn receive<T: for<'a> Message<'a>>(&mut self) -> T;
@@ -46,4 +49,36 @@ pub fn encode<'a>(message: impl Message<'a>) -> Vec<u8> {
     let mut bytes = Vec::new();
     message.encode(&mut bytes);
     bytes
+}
+
+#[test]
+fn a_refused_request_names_the_limits() {
+    let server = Server::start("--shards 1 --max-locks 1");
+    let mut holder = server.shell("");
+    holder.acquire("disk", "ex");
+    let remedy = "limit; the server may be at its --max-memory, --max-locks or --max-waiting; `heirlock status`";
+    server.run("run other -- true").fails(75, remedy);
+    server.run("bench --duration 100ms --lease 60s").fails(1, remedy);
+}
+
+#[test]
+fn a_refused_connection_names_the_limits() {
+    let server = Server::start("");
+    let few = Rlimit { current: Some(64), maximum: Some(64) };
+    prlimit(Pid::from_raw(server.process.id() as i32), Resource::Nofile, few).unwrap();
+    server.run("run disk -- true").fails(75, "too many sessions or open files");
+    server.run("shell").fails(1, "too many sessions or open files");
+    server.run("status").fails(1, "raise the server's `ulimit -n`");
+}
+
+#[test]
+fn status_does_without_a_shard_that_has_no_room_for_it() {
+    let server = Server::start("--shards 2");
+    let hello = encode(Hello { route: Route::Shard(1), role: Role::Operator });
+    let mut admitted = Vec::from_iter((0..OPERATORS_MAX).map(|_| Raw::connect(&server)));
+    admitted.iter_mut().for_each(|raw| _ = raw.send(&hello).receive::<Welcome>());
+    server.await_status(json!({"shards": 2, "usage": [{"shard": 0}]}));
+    let text = server.run("status").succeeds().lines.join("\n");
+    assert!(text.contains("shard 1          did not answer"), "{text}");
+    server.run("top").fails(1, "end some operators' commands");
 }

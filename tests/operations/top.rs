@@ -1,6 +1,7 @@
 //! `heirlock top`, and "why is my request stuck?".
 
-use heirlock_harness::{Server, Terminal, assert_fits, wait_until};
+use heirlock::{Client, Config, LockId, Mode};
+use heirlock_harness::{LONG_LEASE, Server, Terminal, assert_fits, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::termios::LocalModes;
 use serde_json::json;
@@ -106,4 +107,29 @@ fn a_stuck_request_is_explained() {
     server.restart("");
     server.await_waiters("8", &[4]);
     says(&server, "locks 8", "blocked  by the grace");
+}
+
+#[test]
+fn top_and_status_show_each_shards_memory_against_its_limit() {
+    let server = Server::start("--shards 2 --max-memory 2MiB --max-locks 1000000");
+    let config = Config::new(&server.url).lease(LONG_LEASE);
+    let client = Client::connect(config).unwrap();
+    let asked = Vec::from_iter((0..2000).map(|id| client.lock(LockId::new(id), Mode::Exclusive)));
+    let _held = Vec::from_iter(asked.into_iter().map(|it| it.wait().unwrap()));
+
+    let usage = server.rows("status")[0]["usage"].clone();
+    assert_fits(&usage, json!([{"shard": 0, "bytes_max": 1 << 20}, {"shard": 1}]));
+    let status = server.run("status").succeeds().lines;
+    let top = server.run("top --interval 100ms").succeeds().lines;
+    let mut table = top.iter().skip_while(|line| !line.starts_with("SHARD"));
+    let column = table.next().unwrap().find("MEMORY").unwrap();
+    for (shard, row) in usage.as_array().unwrap().iter().enumerate() {
+        let (locks, bytes) = (&row["locks"], row["bytes"].as_u64().unwrap());
+        let (percent, kib) = ((100 * bytes) >> 20, bytes as f64 / 1024.0);
+        let cell = &table.next().unwrap()[column..];
+        assert!(percent > 0 && cell.starts_with(&format!("{percent}% ")), "{bytes}: {top:#?}");
+        let line =
+            format!("shard {shard:<10} {locks} of 500000 locks, {kib:.1}KiB of 1.0MiB memory");
+        assert!(status.contains(&line), "{line}: {status:#?}");
+    }
 }

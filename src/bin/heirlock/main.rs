@@ -3,6 +3,7 @@
 mod commands;
 mod load;
 mod reference;
+mod remedies;
 
 fn main() -> std::process::ExitCode {
     commands::run()

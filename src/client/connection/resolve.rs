@@ -18,6 +18,10 @@ pub fn resolve_servers(list: &str) -> Result<Vec<Address>, Error> {
             addresses.push(Address::Unix(SocketPath::new(rest.as_ref()).map_err(bad)?));
             continue;
         }
+        if let Some(path) = path_meant(url) {
+            let meant = format!("unix://{path}");
+            return Err(Error::Config(format!("server {url:?} looks like a path; use {meant:?}")));
+        }
         let (with_scheme, host_and_port) = check_host_and_port(scheme, rest)
             .map_err(|cause| Error::Config(format!("server {url:?} {cause}; {REMEDY}")))?;
         match host_and_port.to_socket_addrs() {
@@ -33,6 +37,17 @@ pub fn resolve_servers(list: &str) -> Result<Vec<Address>, Error> {
 }
 
 const REMEDY: &str = "use tcp://HOST:PORT, rdma://HOST:PORT or unix://PATH";
+
+/// The path in what can be no HOST:PORT. A host may be named `unix`.
+fn path_meant(url: &str) -> Option<&str> {
+    let (scheme, rest) = url.split_once(':').unwrap_or_default();
+    if scheme.eq_ignore_ascii_case("unix") {
+        return rest.trim_end_matches('/').parse::<u16>().is_err().then_some(rest);
+    }
+    let path = url.strip_prefix("tcp://").unwrap_or(url);
+    let is_path = path.starts_with(['/', '.']) || (path.ends_with(".sock") && !path.contains(':'));
+    is_path.then_some(path)
+}
 
 type Scheme = fn(SocketAddr) -> Address;
 
@@ -68,6 +83,14 @@ mod tests {
         let here = std::env::current_dir().unwrap().join("here");
         let expected = format!("unix:///run/A b:1,tcp://127.0.0.1:1,unix://{}", here.display());
         assert_eq!(Address::join(&found), expected);
+    }
+
+    #[test]
+    fn a_host_is_not_taken_for_a_path() {
+        for url in ["unix:7420", "unix:7420/", "tcp://unix:1", "a.sock:1", "rdma://[::1]:2", "host"]
+        {
+            assert_eq!(path_meant(url), None, "{url}");
+        }
     }
 
     #[test]

@@ -112,7 +112,7 @@ pub fn run() -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("heirlock: {error:#}");
+    eprintln!("heirlock: {}", crate::remedies::explain(&error));
     let is_usage = matches!(error.downcast_ref(), Some(heirlock::Error::Config(_)))
         || error.downcast_ref().is_some_and(heirlock::server::StartError::is_config);
     ExitCode::from(if is_usage { 2 } else { 1 })

@@ -1,6 +1,6 @@
 //! An operator's connection.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -20,6 +20,7 @@ use heirlock::{Keys, LockId};
 use serde::de::DeserializeOwned;
 
 use super::options::Shared;
+use crate::remedies::explain;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Some answers wait for the server's disk.
@@ -87,12 +88,19 @@ pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
     let reasons = servers.iter().filter_map(|(address, found)| match found {
         Found::Active(_) => None,
         Found::Standby(redirect) => Some(format!("{address}: {redirect}")),
-        Found::Unreachable(error) => Some(format!("{address}: {error:#}")),
+        Found::Unreachable(error) => Some(format!("{address}: {}", explain(error))),
     });
     let reasons = reasons.collect::<Vec<_>>().join("; ");
-    let is_denied = |(_, found): &(_, Found)| matches!(found, Found::Unreachable(error) if error.is::<Denial>() || error.is::<Fault>());
+    // Starting a server would not help with these.
+    let has_own_remedy = |(address, found): &(Address, Found)| {
+        let Found::Unreachable(error) = found else { return false };
+        let kind = error.downcast_ref().map(io::Error::kind);
+        let is_bad_path =
+            matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::InvalidInput));
+        error.is::<Denial>() || error.is::<Fault>() || (is_bad_path && address.socket().is_none())
+    };
     match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {
-        _ if servers.iter().any(is_denied) => anyhow!("{reasons}"),
+        _ if servers.iter().any(has_own_remedy) => anyhow!("{reasons}"),
         true => anyhow!("no server is active ({reasons}); wait for the election, or check etcd"),
         false => anyhow!(
             "cannot reach a server ({reasons}); start `heirlock serve`, or name one with --server"
@@ -201,7 +209,7 @@ impl Operator {
     fn send(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
         match self.stream.write_all(bytes) {
             // The server may have said why it hung up, so the end is left to the read.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             written => Ok(written?),
         }
     }
@@ -213,7 +221,7 @@ impl Operator {
             match self.stream.read(&mut chunk) {
                 Ok(0) => bail!("connection closed"),
                 Ok(count) => self.input.extend_from_slice(&chunk[..count]),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => bail!("timed out"),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("timed out"),
                 Err(error) => bail!("{error}"),
             }
         }

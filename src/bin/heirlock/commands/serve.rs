@@ -145,7 +145,7 @@ impl Args {
         };
         let bare = |url: String, scheme| url.trim_start_matches(scheme).to_owned();
         let rdma = self.rdma_listen.map(|url| bare(url, "rdma://"));
-        let unix = self.unix_listen.map(|url| bare(url, "unix://"));
+        let unix = self.unix_listen.map(|url| bare(bare(url, "unix://"), "unix:"));
         let metrics = self.metrics_listen.map(|url| bare(url, "http://"));
         config = set(config, rdma, ServerConfig::rdma_listen);
         config = set(config, unix, ServerConfig::unix_listen);

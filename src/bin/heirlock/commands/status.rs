@@ -1,8 +1,10 @@
+use std::mem::take;
+
 use heirlock::internals::model::Address;
 use heirlock::internals::wire::operator::{Query, Status, Text, to_json};
 use serde::{Deserialize, Serialize};
 
-use super::operator::{Found, none_active, visit_servers};
+use super::operator::{Found, Operator, none_active, visit_servers};
 use super::options::Shared;
 use super::printer::Printer;
 
@@ -11,6 +13,19 @@ struct Report {
     #[serde(flatten)]
     active: Status,
     servers: Vec<ServerRow>,
+    usage: Vec<Usage>,
+}
+
+/// The part of a shard's row that says how full it is.
+#[derive(Serialize, Deserialize)]
+struct Usage {
+    shard: usize,
+    locks: usize,
+    locks_max: usize,
+    #[serde(default)]
+    bytes: usize,
+    /// None from a server that does not count its memory.
+    bytes_max: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,13 +52,20 @@ pub fn run(shared: &Shared) -> anyhow::Result<()> {
     let deposed =
         servers.iter_mut().filter(|it| it.role == "active" && it.epoch != Some(Text(newest.epoch)));
     deposed.for_each(|server| server.trouble = Some("a later epoch has begun elsewhere".into()));
+    let mut usage = usage(newest);
     let mut printer = Printer::new(shared);
     newest.ask(Query::Status, |json| {
-        let report =
-            Report { active: serde_json::from_slice(json)?, servers: std::mem::take(&mut servers) };
+        let (servers, usage) = (take(&mut servers), take(&mut usage));
+        let report = Report { active: serde_json::from_slice(json)?, servers, usage };
         printer.row(&to_json(&report), "", describe)
     })?;
     printer.finish("")
+}
+
+/// It stops at a shard that does not answer: the totals are most needed when a server is in trouble.
+fn usage(control: &Operator) -> Vec<Usage> {
+    let ask = |shard: Operator| shard.with_short_timeout().ok()?.rows(Query::Shard).ok()?.pop();
+    control.shards().map_while(|shard| ask(shard.ok()?)).collect()
 }
 
 fn row((address, found): &(Address, Found)) -> ServerRow {
@@ -60,7 +82,7 @@ fn row((address, found): &(Address, Found)) -> ServerRow {
     ServerRow { url: Text(*address), role: role.into(), epoch, trouble }
 }
 
-fn describe(Report { active: status, servers }: Report) -> String {
+fn describe(Report { active: status, servers, usage }: Report) -> String {
     let mut lines = vec![
         format!("cluster          {}", status.cluster),
         format!("epoch            {}", status.epoch.0),
@@ -72,6 +94,14 @@ fn describe(Report { active: status, servers }: Report) -> String {
         format!("open recoveries  {}", status.open_recoveries),
         format!("knowledge lost   {}", status.knowledge_lost),
     ];
+    for Usage { shard, locks, locks_max, bytes, bytes_max } in &usage {
+        let mut line = format!("shard {shard:<10} {locks} of {locks_max} locks");
+        line.extend(bytes_max.map(|most| format!(", {} of {} memory", size(*bytes), size(most))));
+        lines.push(line);
+    }
+    if usage.len() < status.shards {
+        lines.push(format!("shard {:<10} did not answer; see `heirlock top`", usage.len()));
+    }
     for ServerRow { url: Text(url), role, epoch, trouble } in servers {
         let mut line = format!("server           {url}  {role}");
         line.extend(epoch.map(|Text(epoch)| format!(", epoch {epoch}")));
@@ -90,4 +120,10 @@ fn describe(Report { active: status, servers }: Report) -> String {
         lines.push(format!("\nThe record cannot be written: {error}"));
     }
     lines.join("\n")
+}
+
+fn size(bytes: usize) -> String {
+    let power = bytes.max(1).ilog(1024).clamp(1, 4);
+    let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+    format!("{:.1}{unit}", bytes as f64 / 1024_f64.powi(power as i32))
 }

@@ -7,6 +7,7 @@ use heirlock::{Backup, Config, Connection, Error, Event, LockId, Mode, Release};
 
 use super::meter::{Meter, Phase};
 use super::sessions::{check_event, poll_now};
+use crate::remedies::with_remedy;
 
 /// The load runs alone for this long before each failure, for comparison.
 const CALM_NANOSECONDS: u64 = 100_000_000;
@@ -118,7 +119,7 @@ impl<Load: FnMut(&mut Meter<'_>) -> Result<()>> Driver<'_, '_, Load> {
                     }
                     Event::Released { .. } => answered += 1,
                     Event::Refused { reason, .. } => {
-                        bail!("a failover's request was refused with {reason}")
+                        bail!("a failover's request was refused with {}", with_remedy(reason))
                     }
                     event => check_event(event, connection)?,
                 }

@@ -6,6 +6,7 @@ use heirlock::{Connection, Event, LockId, Mode, Release};
 use super::keys::{KeySpace, Spread};
 use super::meter::Meter;
 use super::sessions::{Sessions, check_event, poll_now};
+use crate::remedies::with_remedy;
 
 /// Each hand-off counts as a pair, and its latency runs from the request to the grant.
 pub fn run(sessions: &mut Sessions, meter: &mut Meter<'_>) -> Result<()> {
@@ -39,7 +40,9 @@ fn await_event(connection: &mut Connection, is_awaited: fn(&Event) -> bool) -> R
     loop {
         match connection.next_event() {
             Some(event) if is_awaited(&event) => return Ok(event),
-            Some(Event::Refused { reason, .. }) => bail!("a request was refused with {reason}"),
+            Some(Event::Refused { reason, .. }) => {
+                bail!("a request was refused with {}", with_remedy(reason))
+            }
             Some(event) => check_event(event, connection)?,
             None => poll_now(connection)?,
         }

@@ -8,6 +8,7 @@ use rand::rngs::SmallRng;
 use super::keys::KeySpace;
 use super::meter::Meter;
 use super::sessions::{Sessions, check_event, poll_now};
+use crate::remedies::with_remedy;
 
 /// A request's context is the time from which its latency counts, and one bit for PR.
 pub struct Pairs<'a> {
@@ -115,7 +116,7 @@ impl Source<'_> {
                     ended += 1;
                 }
                 Event::Refused { reason, .. } => {
-                    meter.error(format_args!("a request was refused with {reason}"));
+                    meter.error(format_args!("a request was refused with {}", with_remedy(reason)));
                     ended += 1;
                 }
                 event => check_event(event, connection)?,

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use super::Args;
 use super::session::Session;
 use super::signals::{self, Signals};
+use crate::remedies::{FOR_SESSIONS, with_remedy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -18,6 +19,10 @@ pub enum Failure {
     Timeout,
     #[error("the server does not answer; check that `heirlock serve` runs")]
     Silence,
+    #[error("refused: {}", with_remedy(*.0))]
+    Refused(Refusal),
+    #[error("refused: limit; {FOR_SESSIONS}")]
+    NotAdmitted,
     #[error("interrupted by {0}")]
     Interrupted(Signal),
     #[error(transparent)]
@@ -67,7 +72,8 @@ fn await_grant(
             match event {
                 Event::Granted { grant, .. } => granted = Some(grant),
                 Event::Refused { reason: Refusal::WouldBlock, .. } => return Err(Failure::Busy),
-                Event::Refused { reason, .. } => return Err(Error::Refused(reason).into()),
+                Event::Refused { reason, .. } => return Err(Failure::Refused(reason)),
+                Event::Lost(Error::Refused(Refusal::Limit)) => return Err(Failure::NotAdmitted),
                 Event::Lost(error) => return Err(error.into()),
                 Event::Ready { .. } | Event::Resumed => is_answering = true,
                 Event::Jeopardy if nowait => return Err(Failure::Silence),

@@ -9,8 +9,17 @@ use crate::commands::printer::milliseconds;
 const WHOLE_ID_WIDTH: usize = 72;
 
 const RECOVERY_HEADINGS: &[&str] = &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"];
-const SHARD_HEADINGS: &[&str] =
-    &["SHARD", "BUSY", "GRANTS/S", "LOCKS", "WAITERS", "QUEUED/S", "RECALLS/S", "REFUSED/S"];
+const SHARD_HEADINGS: &[&str] = &[
+    "SHARD",
+    "BUSY",
+    "GRANTS/S",
+    "LOCKS",
+    "MEMORY",
+    "WAITERS",
+    "QUEUED/S",
+    "RECALLS/S",
+    "REFUSED/S",
+];
 const CONTENTION_HEADINGS: &[&str] = &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"];
 const NODE_HEADINGS: &[&str] = &["NODE", "STATE", "LEASE", "BACKUP", "SESSION"];
 
@@ -150,8 +159,21 @@ fn shard(Shard { row, rates }: &Shard) -> (Tone, Vec<String>) {
         None => ["-"; 5].map(Into::into),
     };
     let [locks, waiters] = [row.locks, row.waiters].map(|count| short(count as f64));
-    let cells =
-        vec![row.shard.to_string(), busy, grants, locks, waiters, queued, recalls, refusals];
+    // As a share, since two sizes would push the last column off a screen of 80.
+    let memory = row.bytes_max.map_or("-".into(), |most| {
+        format!("{:.0}%", (100.0 * row.bytes as f64 / most as f64).floor())
+    });
+    let cells = vec![
+        row.shard.to_string(),
+        busy,
+        grants,
+        locks,
+        memory,
+        waiters,
+        queued,
+        recalls,
+        refusals,
+    ];
     let is_full = row.locks >= row.locks_max || row.bytes_max.is_some_and(|it| row.bytes >= it);
     (alarm_if(is_full), cells)
 }
