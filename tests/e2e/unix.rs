@@ -248,8 +248,9 @@ fn the_umask_sets_the_permissions_and_they_keep_clients_out() {
     Process::run(&mut unprivileged(&status(&url))).succeeds();
 
     fs::set_permissions(&path, Permissions::from_mode(0o500)).unwrap();
-    for command in [status(&url), heirlock(&format!("shell --server {url}"))] {
-        let denied = Process::run(&mut unprivileged(&command)).fails(1, "join the socket's group");
+    for (words, code) in [("status", 1), ("shell", 1), ("run --timeout 100ms disk -- true", 75)] {
+        let mut command = unprivileged(&heirlock(&format!("--server {url} {words}")));
+        let denied = Process::run(&mut command).fails(code, "join the socket's group");
         assert!(!denied.stderr.contains("start `heirlock serve`"), "{denied:?}");
     }
     let second = TempDir::new().unwrap();

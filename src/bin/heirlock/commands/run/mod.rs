@@ -24,6 +24,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint;
+use heirlock::internals::client::connect_unix;
+use heirlock::internals::model::Address;
 use heirlock::{Error, Grant, Mode};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -95,6 +97,9 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
             return Ok(status_for(signal as i32).into());
         }
         Err(failure) => {
+            if matches!(failure, Failure::Silence) {
+                explain_sockets(&shared.server);
+            }
             say(format_args!("did not get lock {:?}: {failure}", args.lock));
             return Ok(NOT_GOT.into());
         }
@@ -121,6 +126,18 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
             session.abandon();
             say(format_args!("killed the command under lock {:?}: {cause}", args.lock));
             Ok(status_for(Signal::SIGKILL as i32).into())
+        }
+    }
+}
+
+/// A short --timeout ends before the client gives up and says why. This resolves no name, and so
+/// never waits.
+fn explain_sockets(servers: &str) {
+    for url in servers.split(',').map(str::trim) {
+        if let Ok(address @ Address::Unix(path)) = url.parse()
+            && let Err(error) = connect_unix(path)
+        {
+            say(format_args!("{address}: {error}"));
         }
     }
 }
