@@ -50,7 +50,17 @@ impl ControlCore {
     pub fn new(shards: usize, addresses: Vec<Address>, handshakes: Handshakes) -> Self {
         let (redirect, following, trouble, is_stopping, leaving, output) = Default::default();
         let duty = Duty::Standby(redirect);
-        Self { shards, handshakes, addresses, duty, following, trouble, is_stopping, leaving, output }
+        Self {
+            shards,
+            handshakes,
+            addresses,
+            duty,
+            following,
+            trouble,
+            is_stopping,
+            leaving,
+            output,
+        }
     }
 
     pub fn is_active(&self) -> bool {
@@ -130,7 +140,10 @@ impl ControlCore {
             following.handle_time(now, &mut self.output);
             let trouble = following.trouble.take();
             if let Some(cause) = trouble.filter(|it| self.trouble.as_ref() != Some(it)) {
-                tracing::warn!(cause, "cannot follow the active server, so it can pass no table here");
+                tracing::warn!(
+                    cause,
+                    "cannot follow the active server, so it can pass no table here"
+                );
                 self.trouble = Some(cause);
             }
         }

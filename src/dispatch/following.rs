@@ -47,7 +47,13 @@ pub struct Following {
 type Output = VecDeque<FromControl>;
 
 impl Following {
-    pub fn start(life: Life, epoch: Epoch, active: SocketAddr, own_shards: usize, output: &mut Output) -> Self {
+    pub fn start(
+        life: Life,
+        epoch: Epoch,
+        active: SocketAddr,
+        own_shards: usize,
+        output: &mut Output,
+    ) -> Self {
         let following = Self {
             life,
             epoch,
@@ -76,7 +82,13 @@ impl Following {
         self.link.as_ref().is_some_and(|link| link.peer == peer)
     }
 
-    pub fn handle_dialed(&mut self, peer: PeerId, hello: Hello, handshakes: &mut Handshakes, out: &mut Outbox) {
+    pub fn handle_dialed(
+        &mut self,
+        peer: PeerId,
+        hello: Hello,
+        handshakes: &mut Handshakes,
+        out: &mut Outbox,
+    ) {
         if hello.role == self.role() {
             self.link = Some(Uplink::new(peer, handshakes.greet(hello, out.to(peer))));
         } else {
@@ -111,7 +123,11 @@ impl Following {
                 (Ok(ActiveWord::Follow), Stage::Cold) => {
                     self.stage = Stage::Following;
                     for shard in 0..shards {
-                        self.dial(Route::Shard(shard), Route::Shard(shard % self.own_shards), output);
+                        self.dial(
+                            Route::Shard(shard),
+                            Route::Shard(shard % self.own_shards),
+                            output,
+                        );
                     }
                 }
                 (Ok(ActiveWord::Yield), Stage::Following) => self.gather(output),
@@ -152,7 +168,12 @@ impl Following {
 
     /// With all of the table it asks etcd, which knows whether it is still in step. Its link stays
     /// up meanwhile, since a server that has yielded waits for its end.
-    pub fn handle_replicas(&mut self, life: Life, replicas: Vec<(usize, Replica)>, output: &mut Output) {
+    pub fn handle_replicas(
+        &mut self,
+        life: Life,
+        replicas: Vec<(usize, Replica)>,
+        output: &mut Output,
+    ) {
         let Stage::Gathering(awaited, all) = &mut self.stage else { return };
         if life != self.life {
             return;
@@ -184,7 +205,11 @@ impl Following {
     }
 
     fn dial(&self, route: Route, thread: Route, output: &mut Output) {
-        output.push_back(FromControl::Dial(self.active, thread, Hello { route, role: self.role() }));
+        output.push_back(FromControl::Dial(
+            self.active,
+            thread,
+            Hello { route, role: self.role() },
+        ));
     }
 
     fn role(&self) -> Role {

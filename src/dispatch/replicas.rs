@@ -23,7 +23,13 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub fn follow(&mut self, peer: PeerId, hello: Hello, handshakes: &mut Handshakes, out: &mut Outbox) {
+    pub fn follow(
+        &mut self,
+        peer: PeerId,
+        hello: Hello,
+        handshakes: &mut Handshakes,
+        out: &mut Outbox,
+    ) {
         let Route::Shard(shard) = hello.route else { unreachable!("control has its own link") };
         let link = Some(Uplink::new(peer, handshakes.greet(hello, out.to(peer))));
         let replica = Replica::new(handshakes.draw());
@@ -33,7 +39,9 @@ impl Replicas {
     /// Takes a connection's bytes if it is one of these, and says whether it is.
     #[inline]
     pub fn handle_bytes(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) -> bool {
-        let Some(followed) = self.followed.iter_mut().find(|it| it.is_on(peer)) else { return false };
+        let Some(followed) = self.followed.iter_mut().find(|it| it.is_on(peer)) else {
+            return false;
+        };
         self.reads += 1;
         if let Err(cause) = followed.hear(bytes, out.to(peer)) {
             tracing::warn!(shard = followed.shard, cause, "cannot follow a shard");

@@ -57,7 +57,8 @@ impl Holds {
     #[inline]
     pub fn prefetch(&self, frames: &[u8]) -> usize {
         if self.first.len() >= PREFETCH_FROM {
-            let (frames, _) = <[Frame]>::ref_from_prefix(frames).expect("any bytes are some frames");
+            let (frames, _) =
+                <[Frame]>::ref_from_prefix(frames).expect("any bytes are some frames");
             let buckets: [_; Batch::FRAMES_MAX] = std::array::from_fn(|index| {
                 frames.get(index).map(|frame| self.first.prefetch_bucket(frame.lock()))
             });

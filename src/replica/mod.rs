@@ -69,7 +69,9 @@ impl Replica {
                 }
             }
             Change::NoWaiters(lock) => _ = self.queues.remove(&lock),
-            Change::Remnant(lock, remains) => _ = self.remnants.insert((lock, remains.from), remains),
+            Change::Remnant(lock, remains) => {
+                _ = self.remnants.insert((lock, remains.from), remains)
+            }
             Change::NoRemnant(lock, from) => _ = self.remnants.remove(&(lock, from)),
             Change::Value(lock, Some(&value)) => _ = self.values.insert(lock, value),
             Change::Value(lock, None) => _ = self.values.remove(&lock),

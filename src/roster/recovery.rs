@@ -115,7 +115,8 @@ impl Recovery {
     /// One whose orphans and marks have come with a table (R6). Until the shards have reported,
     /// the record says of it what it said before.
     pub fn handed_over(entry: RecoveryEntry, shards: usize, caveats: Caveats) -> Self {
-        let summary = MarkSummary { unclaimed: entry.open, recorded: entry.complete, finished: false };
+        let summary =
+            MarkSummary { unclaimed: entry.open, recorded: entry.complete, finished: false };
         Self {
             reprieve: caveats.contains(Caveats::REPRIEVE).then_some(Period::After(0)),
             blind: caveats.contains(Caveats::UNKNOWN) && !entry.complete,

@@ -154,7 +154,8 @@ impl Roster {
         let is_wanted =
             standbys.stops_at.is_some() || self.config.replicate && now >= standbys.rests_until;
         if standbys.chosen.is_none()
-            && let Some((&peer, linked)) = standbys.linked.iter().find(|it| it.1.addresses.is_some())
+            && let Some((&peer, linked)) =
+                standbys.linked.iter().find(|it| it.1.addresses.is_some())
             && is_wanted
         {
             tracing::info!(standby = linked.urls(), "a standby is catching up");
@@ -181,7 +182,9 @@ impl Roster {
                 (self.standbys.chosen, self.standbys.rests_until) = (None, self.clock.now() + rest);
             }
             (_, None) => self.remove_standby(life, "it is silent, or has hung up"),
-            (Stage::Named(version), Some(peer)) if is_stopping && self.journal.is_durable(version) => {
+            (Stage::Named(version), Some(peer))
+                if is_stopping && self.journal.is_durable(version) =>
+            {
                 tracing::info!(standby = self.standbys.linked[&peer].urls(), "handing over");
                 self.standbys.chosen = Some((life, Stage::Yielded));
                 ActiveWord::Yield.encode(out.to(peer));
@@ -194,7 +197,9 @@ impl Roster {
         let row = |linked: &Linked| {
             let stage = self.standbys.chosen.filter(|it| it.0 == linked.life).map(|it| it.1);
             let state = match stage {
-                Some(Stage::Named(version)) if self.journal.is_durable(version) => StandbyRow::IN_STEP,
+                Some(Stage::Named(version)) if self.journal.is_durable(version) => {
+                    StandbyRow::IN_STEP
+                }
                 Some(Stage::Yielded) => StandbyRow::IN_STEP,
                 Some(Stage::CatchingUp(_) | Stage::Named(_)) => "catching-up",
                 Some(Stage::Leaving(_)) | None => "cold",

@@ -61,7 +61,9 @@ impl Start {
         let caveats = table.as_ref().map(|table| table.caveats());
         for recovery in &mut record.recoveries {
             recovery.lost |= match &caveats {
-                Some(all) => all.get(&recovery.session).is_some_and(|it| it.contains(Caveats::LOST)),
+                Some(all) => {
+                    all.get(&recovery.session).is_some_and(|it| it.contains(Caveats::LOST))
+                }
                 // The marks went with the last server, and nobody will bring these back (R4).
                 None => std::mem::take(&mut recovery.fragile),
             };

@@ -130,7 +130,9 @@ impl ControlThread {
         let stream = mio::net::TcpStream::connect(active)?;
         stream.set_nodelay(true)?;
         match thread {
-            Route::Shard(shard) => self.shards[shard].send([Delivery::Uplink(stream.into(), hello)]),
+            Route::Shard(shard) => {
+                self.shards[shard].send([Delivery::Uplink(stream.into(), hello)])
+            }
             Route::Control => {
                 let peer = self.transport.adopt(stream, &mut self.out)?;
                 self.core.follow(peer, hello, &mut self.out);

@@ -53,8 +53,7 @@ pub fn spawn(
     let ((sender, mut orders), (start_error, started)) = (unbounded_channel(), mpsc::channel());
     let (_stop, stopped) = oneshot::channel();
     let (start_error, redirect) = (Some(start_error), Redirect::default());
-    let mut candidate =
-        Candidate { etcd, entrant, control, replica: None, start_error, redirect };
+    let mut candidate = Candidate { etcd, entrant, control, replica: None, start_error, redirect };
     threads.spawn("record", None, move |_| {
         runtime.block_on(async {
             tokio::select! {

@@ -154,14 +154,23 @@ impl Server {
             (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
             #[cfg(feature = "etcd")]
             (None, Some(etcd)) => {
-                let entrant = election::Entrant { roster, addresses, saved: table, table_bytes_max };
+                let entrant =
+                    election::Entrant { roster, addresses, saved: table, table_bytes_max };
                 election::spawn(etcd, entrant, control.clone(), &mut threads)?
             }
             _ => unreachable!("the record is somewhere"),
         };
         let (on_stop, stopped) = mpsc::channel();
-        ControlThread::new(listeners, control_fabric, control_inbox, shards.clone(), writer, core, on_stop)?
-            .spawn(&mut threads)?;
+        ControlThread::new(
+            listeners,
+            control_fabric,
+            control_inbox,
+            shards.clone(),
+            writer,
+            core,
+            on_stop,
+        )?
+        .spawn(&mut threads)?;
         file.iter().for_each(TableFile::remove);
         let parting = Parting { control, shards, stopped: stopped.into(), file };
         if let Some(listener) = metrics {

@@ -60,7 +60,11 @@ impl Local {
 }
 
 /// With no record, it starts a new cluster.
-pub fn next_epoch(config: RosterConfig, record: Option<Record>, table: Option<Arc<PassedTable>>) -> Result<Start, Cause> {
+pub fn next_epoch(
+    config: RosterConfig,
+    record: Option<Record>,
+    table: Option<Arc<PassedTable>>,
+) -> Result<Start, Cause> {
     let [high, low] = [random(), random()].map(|it| it.map(u128::from).map_err(Cause::System));
     let record = record.unwrap_or(Record { cluster: high? << 64 | low?, ..Record::default() });
     let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -46,7 +46,8 @@ impl TableFile {
             file => file.map_err(Unusable::from),
         };
         let table = file.and_then(|file| saved::read(file, seed, bytes_max));
-        let complain = |error: &_| tracing::warn!(path = ?self.0, %error, "cannot use the saved table");
+        let complain =
+            |error: &_| tracing::warn!(path = ?self.0, %error, "cannot use the saved table");
         table.inspect_err(complain).ok().map(Arc::new)
     }
 

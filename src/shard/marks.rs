@@ -29,11 +29,14 @@ impl Shard {
         for &mark in marks {
             if self.owns(mark.lock) {
                 let from = self.slot(mark.from);
-                gone.extend((!self.edit(mark.lock, |it| it.take_as_recorded(from))).then_some(mark));
+                gone.extend(
+                    (!self.edit(mark.lock, |it| it.take_as_recorded(from))).then_some(mark),
+                );
                 self.reports.forget_mark_changes();
             }
         }
-        gone.into_iter().for_each(|mark| self.reports.note_mark(MarkChange { mark, is_recorded: false }));
+        gone.into_iter()
+            .for_each(|mark| self.reports.note_mark(MarkChange { mark, is_recorded: false }));
     }
 }
 

@@ -153,8 +153,12 @@ impl Shard {
             Role::Join { .. } => return Err(Fault::Misrouted),
             Role::Operator if self.operators() >= OPERATORS_MAX => return Err(Fault::Limit),
             Role::Operator => Speaker::Operator,
-            Role::Standby { epoch: theirs, .. } if theirs != epoch => return Err(Fault::WrongEpoch),
-            Role::Standby { life, .. } => self.link_standby(life, peer).map(|()| Speaker::Standby)?,
+            Role::Standby { epoch: theirs, .. } if theirs != epoch => {
+                return Err(Fault::WrongEpoch);
+            }
+            Role::Standby { life, .. } => {
+                self.link_standby(life, peer).map(|()| Speaker::Standby)?
+            }
             Role::Attach {
                 session,
                 node,
@@ -186,7 +190,9 @@ impl Shard {
 
     fn hear_standby(&mut self, frame: &Frame, body: &[u8]) -> Result<(), Fault> {
         match (StandbyWord::decode(frame, body)?, &mut self.stream) {
-            (StandbyWord::Applied(bytes), Some(stream)) => stream.handle_applied(bytes, self.clock.now()),
+            (StandbyWord::Applied(bytes), Some(stream)) => {
+                stream.handle_applied(bytes, self.clock.now())
+            }
             _ => Err(Fault::OutOfOrder),
         }
     }

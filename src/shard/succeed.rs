@@ -112,7 +112,8 @@ impl Shard {
                 // Its marks were all cleared, so the record has forgotten it. The hold still stands.
                 Some((session, _)) if heir.is_some() => {
                     let known = self.members.find(session);
-                    let from = known.unwrap_or_else(|| self.members.insert(Member::forgotten(session)));
+                    let from =
+                        known.unwrap_or_else(|| self.members.insert(Member::forgotten(session)));
                     FailedHold { marked: false, heir, ..FailedHold::mark(from) }
                 }
                 _ => continue,

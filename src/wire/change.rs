@@ -163,7 +163,8 @@ impl Remains {
         let flags = bits.iter().filter(|(set, _)| *set).map(|(_, bit)| bit).sum();
         let mut body = RemnantBody { heir: U16::ZERO, orphan_mode: mode as u8, flags };
         if let Some(Holding { token, member, mode }) = self.heir {
-            (frame, body.heir) = (frame.with_mode(mode).with_word(token.get()), member.get().into());
+            (frame, body.heir) =
+                (frame.with_mode(mode).with_word(token.get()), member.get().into());
         }
         frame.write_with(body.as_bytes(), output);
     }

@@ -142,7 +142,11 @@ impl Etcd {
 
     /// Takes the `active` key, and reads the record as of that step. A standby that is in step
     /// takes it from anyone, while the record names its `life` (R7). Others must find it vacant.
-    pub async fn campaign(&mut self, addresses: &[Address], life: Option<Life>) -> Result<Option<Won>, EtcdError> {
+    pub async fn campaign(
+        &mut self,
+        addresses: &[Address],
+        life: Option<Life>,
+    ) -> Result<Option<Won>, EtcdError> {
         let (since, seconds) = (Time::now(), self.lease_wanted.as_secs_f64().ceil() as i64);
         let lease =
             self.members.call(async |client| client.lease_grant(seconds, None).await).await?;
