@@ -81,7 +81,7 @@ impl Engine {
         let mut engine = Self { shard, out: Outbox::default(), input: Vec::new() };
         engine.out.reset(Self::PEER);
         let role = Role::Attach { session, node: 1, key: 0, cluster: 1, epoch: 1, seen };
-        Hello { route: Route::Shard(0), role }.encode(&mut engine.input);
+        Hello::new(Route::Shard(0), role).encode(&mut engine.input);
         ShardRequest::Restated.encode(&mut engine.input);
         engine.turn();
         engine

@@ -47,7 +47,7 @@ pub enum Event {
     #[non_exhaustive]
     BackupSet { backup: Backup },
     /// The server cannot name the locks that this session's failure marked. Repeated after each
-    /// reconnect until an operator acknowledges it.
+    /// reconnect until an operator acknowledges it. Node 0 stands for a restore of its record.
     #[non_exhaustive]
     KnowledgeLost { node: NodeId, session: SessionId },
     /// The lease has run out by this side's count: stop using every lock. No grant is reported

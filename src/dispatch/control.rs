@@ -91,6 +91,13 @@ impl ControlCore {
         {
             self.stand_by(Redirect { epoch: roster.epoch(), ..Redirect::default() }, out);
         }
+        if let Duty::Active(roster, _) = &self.duty
+            && let Some(record) = roster.disproved_record()
+        {
+            let epoch = roster.epoch();
+            self.output.push_back(FromControl::ToWriter(ToWriter::Disproved(epoch, record)));
+            self.stand_by(Redirect { epoch, ..Redirect::default() }, out);
+        }
         self.handshakes.handle_time(now, out);
         let Duty::Active(roster, _) = &mut self.duty else { return };
         roster.handle_time(now, out);

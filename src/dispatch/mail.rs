@@ -31,6 +31,8 @@ pub enum ToShard {
 
 pub enum ToWriter {
     Write(Record),
+    /// A client has proved this epoch's record old (R8). Write this one, and have a new term begin.
+    Disproved(Epoch, Record),
     /// The control thread no longer serves this epoch.
     Resign(Epoch),
 }

@@ -10,6 +10,9 @@ pub type NodeId = u32;
 /// Temporary nodes are numbered from here up, out of the way of numbers that people choose.
 pub const TEMPORARY_NODES: NodeId = 0xf000_0000;
 
+/// No session has this node. A failure that names it stands for a restore of the record (R8).
+pub const RESTORE_NODE: NodeId = 0;
+
 /// Tells one cluster's record from another's.
 pub type ClusterId = u128;
 

@@ -82,6 +82,8 @@ mod server {
     pub const RECORDED_MARKS_MAX: usize = 1 << 20;
     pub const MARK_PAGES_MAX: usize = 256;
     pub const MARK_PAGES_PER_WRITE_MAX: usize = 6;
+    /// Earlier epochs that the record remembers, by which a client can prove it an old copy.
+    pub const PAST_EPOCHS_MAX: usize = 64;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
     /// In the grace, waiting requests may take this fraction of the memory for locks.

@@ -13,7 +13,7 @@ mod time;
 
 pub use address::{Address, Origin, SocketPath};
 pub use grant::{Grant, Refusal, Value};
-pub use ids::{Backup, ClusterId, Epoch, NodeId, SessionId, TEMPORARY_NODES, Token};
+pub use ids::{Backup, ClusterId, Epoch, NodeId, RESTORE_NODE, SessionId, TEMPORARY_NODES, Token};
 pub use lock_id::LockId;
 pub use mode::{Mode, ModeSet, ParseModeError};
 pub use time::{CoarseTime, Time};

@@ -12,7 +12,7 @@ pub enum Damage {
     Version(u32),
     #[error("it has a section with tag {0}, which needs a later release of Heirlock")]
     Section(u32),
-    #[error("it has a recovery with flags {0:#x}, which needs a later release of Heirlock")]
+    #[error("it has flags {0:#x}, which needs a later release of Heirlock")]
     Flags(u32),
     #[error("its contents do not add up")]
     Inconsistent,

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::little_endian::{U32, U64, U128};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::envelope::{self, FORMAT, entries};
-use super::{Damage, MarkPage, PageName, Record, RecoveryEntry, SessionEntry};
-use crate::model::limits::{MARK_PAGES_MAX, RECORDED_MARKS_MAX};
+use super::{Damage, MarkPage, PageName, PastEpoch, Record, RecoveryEntry, SessionEntry};
+use crate::model::limits::{LEASE_MAX, MARK_PAGES_MAX, PAST_EPOCHS_MAX, RECORDED_MARKS_MAX};
 use crate::model::{Backup, SessionId};
 
 const MAGIC: [u8; 8] = *b"HEIRLREC";
@@ -19,6 +19,8 @@ const SESSIONS: u32 = 1;
 const RECOVERIES: u32 = 2;
 const EVICTED: u32 = 3;
 const PAGES: u32 = 4;
+const STANDING: u32 = 5;
+const LINE: u32 = 6;
 
 const OPEN: u32 = 1 << 0;
 const DONE: u32 = 1 << 1;
@@ -27,12 +29,32 @@ const FRAGILE: u32 = 1 << 3;
 const COMPLETE: u32 = 1 << 4;
 const FLAGS: u32 = OPEN | DONE | LOST | FRAGILE | COMPLETE;
 
+const RESTORED: u32 = 1 << 0;
+const OWES_WAIT: u32 = 1 << 1;
+
 /// In every format, since the first release calls anything shorter damaged, whatever its version.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Counters {
     epoch: U64,
     token_limit: U64,
+    next_session: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Standing {
+    writes: U64,
+    receipt_key: U128,
+    longest_lease_ms: U32,
+    flags: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct StoredEpoch {
+    epoch: U64,
+    writes: U64,
     next_session: U64,
 }
 
@@ -100,22 +122,29 @@ impl Record {
         let evicted = self.sessions.iter().filter(|it| it.evicted);
         let evicted: Vec<_> = evicted.map(|it| U64::new(it.session.get())).collect();
         let pages: Vec<_> = self.marks.iter().map(|page| NamedPage::from(&**page)).collect();
+        let standing = Standing::from(self);
+        let standing = Some(standing.as_bytes()).filter(|it| it.iter().any(|&byte| byte != 0));
+        let line: Vec<_> = self.line.iter().map(StoredEpoch::from).collect();
         let sections = [
             (SESSIONS, sessions.as_bytes()),
             (RECOVERIES, recoveries.as_bytes()),
             (EVICTED, evicted.as_bytes()),
             (PAGES, pages.as_bytes()),
+            (STANDING, standing.unwrap_or_default()),
+            (LINE, line.as_bytes()),
         ];
         envelope::seal(MAGIC, self.cluster, counters.as_bytes(), &sections)
     }
 
-    /// A server relies on an id naming one session for ever, on a node having one at a time, and
-    /// on a version naming one page for ever.
+    /// A server relies on an id naming one session for ever, on a node having one at a time, on
+    /// a version naming one page for ever, and on the line leading up to this epoch.
     fn adds_up(&self) -> bool {
         let (mut ids, mut nodes, mut names) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         let mut is_sound = |id: SessionId| id.get() < self.next_session && ids.insert(id);
         self.sessions.iter().all(|it| is_sound(it.session) && nodes.insert(it.node))
             && self.recoveries.iter().all(|it| is_sound(it.session))
+            && self.line.len() <= PAST_EPOCHS_MAX
+            && self.line.iter().map(|it| it.epoch).chain([self.epoch]).is_sorted_by(|a, b| a < b)
             && self.stored_pages().all(|page| {
                 page.version.0 <= self.epoch
                     && names.insert(page.name())
@@ -135,14 +164,21 @@ impl Outline {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
         let (head, rest) = envelope::open(MAGIC, bytes)?;
         let (counters, rest) = Counters::ref_from_prefix(rest).map_err(|_| Damage::Checksum)?;
-        let [sessions, recoveries, evicted, pages] = if head.format == FORMAT {
-            envelope::sections(rest, [SESSIONS, RECOVERIES, EVICTED, PAGES])?
+        let [sessions, recoveries, evicted, pages, standing, line] = if head.format == FORMAT {
+            envelope::sections(rest, [SESSIONS, RECOVERIES, EVICTED, PAGES, STANDING, LINE])?
         } else {
             let length = (head.length.get() as usize).saturating_mul(size_of::<StoredSession>());
             let (sessions, recoveries) =
                 rest.split_at_checked(length).ok_or(Damage::Inconsistent)?;
-            [sessions, recoveries, &[], &[]]
+            [sessions, recoveries, &[], &[], &[], &[]]
         };
+        let standing = match standing {
+            [] => Standing::new_zeroed(),
+            bytes => Standing::read_from_bytes(bytes).map_err(|_| Damage::Inconsistent)?,
+        };
+        if standing.flags.get() & !(RESTORED | OWES_WAIT) != 0 {
+            return Err(Damage::Flags(standing.flags.get()));
+        }
         let mut evicted: BTreeSet<_> = entries::<U64>(evicted)?.iter().map(|it| it.get()).collect();
         let session = |stored: &StoredSession| stored.entry(evicted.remove(&stored.session.get()));
         let record = Record {
@@ -150,6 +186,15 @@ impl Outline {
             epoch: counters.epoch.get(),
             token_limit: counters.token_limit.get(),
             next_session: counters.next_session.get(),
+            writes: standing.writes.get(),
+            receipt_key: standing.receipt_key.get(),
+            restored: standing.flags.get() & RESTORED != 0,
+            owes_wait: standing.flags.get() & OWES_WAIT != 0,
+            longest_lease: match head.format.get() {
+                FORMAT => Duration::from_millis(standing.longest_lease_ms.get().into()),
+                _ => LEASE_MAX,
+            },
+            line: entries(line)?.iter().map(StoredEpoch::entry).collect(),
             sessions: entries(sessions)?.iter().map(session).collect::<Result<_, _>>()?,
             recoveries: entries(recoveries)?
                 .iter()
@@ -195,6 +240,32 @@ impl From<&MarkPage> for NamedPage {
     fn from(page: &MarkPage) -> Self {
         let (epoch, count) = page.version;
         Self { epoch: epoch.into(), count: count.into(), marks: (page.marks.len() as u32).into() }
+    }
+}
+
+impl From<&Record> for Standing {
+    fn from(record: &Record) -> Self {
+        let flags = RESTORED * u32::from(record.restored) + OWES_WAIT * u32::from(record.owes_wait);
+        Self {
+            writes: record.writes.into(),
+            receipt_key: record.receipt_key.into(),
+            longest_lease_ms: (record.longest_lease.as_millis() as u32).into(),
+            flags: flags.into(),
+        }
+    }
+}
+
+impl From<&PastEpoch> for StoredEpoch {
+    fn from(&PastEpoch { epoch, writes, next_session }: &PastEpoch) -> Self {
+        Self { epoch: epoch.into(), writes: writes.into(), next_session: next_session.into() }
+    }
+}
+
+impl StoredEpoch {
+    fn entry(&self) -> PastEpoch {
+        let [epoch, writes, next_session] =
+            [self.epoch, self.writes, self.next_session].map(U64::get);
+        PastEpoch { epoch, writes, next_session }
     }
 }
 
@@ -316,6 +387,14 @@ pub(super) mod tests {
             epoch: 5,
             token_limit: 1 << 40,
             next_session: 99,
+            writes: 41,
+            receipt_key: 0xc0ffee,
+            restored: true,
+            owes_wait: false,
+            longest_lease: Duration::from_secs(20),
+            line: [1, 3]
+                .map(|epoch| PastEpoch { epoch, writes: 10 * epoch, next_session: 8 })
+                .into(),
             sessions: vec![session, SessionEntry { session: SessionId::new(20), node: 2, ..plain }],
             recoveries: [0, 1, 2, 4, 8, 16].map(recovery).into(),
             marks: vec![page(1, 3), Arc::default(), page(2, 0), page(3, 3)],
@@ -324,7 +403,9 @@ pub(super) mod tests {
 
     #[test]
     fn a_record_reads_back_whole() {
-        assert_eq!(Record::from_bytes(&sample().to_bytes()), Ok(sample()));
+        for record in [sample(), Record { restored: false, owes_wait: true, ..sample() }] {
+            assert_eq!(Record::from_bytes(&record.to_bytes()), Ok(record));
+        }
     }
 
     #[test]
@@ -342,7 +423,7 @@ pub(super) mod tests {
 
     #[test]
     fn entries_that_collide_now_or_later_or_exceed_a_limit_are_refused() {
-        let changes: [fn(&mut Record); 11] = [
+        let changes: [fn(&mut Record); 14] = [
             |it| it.next_session = it.sessions[1].session.get(),
             |it| it.recoveries[0].session = SessionId::new(it.next_session),
             |it| it.sessions[0].session = it.sessions[1].session,
@@ -351,6 +432,12 @@ pub(super) mod tests {
             |it| it.sessions[0].node = it.sessions[1].node,
             |it| it.marks[1] = it.marks[0].clone(),
             |it| it.epoch -= 1,
+            |it| it.line.reverse(),
+            |it| it.line[1].epoch = it.epoch,
+            |it| {
+                it.epoch = PAST_EPOCHS_MAX as u64 + 1;
+                it.line = (0..it.epoch).map(|epoch| PastEpoch { epoch, ..it.line[0] }).collect();
+            },
             |it| Arc::make_mut(&mut it.marks[0]).marks[0].from = SessionId::new(it.next_session),
             |it| it.marks.resize(MARK_PAGES_MAX + 1, Arc::default()),
             |it| it.marks[0] = page(1, (RECORDED_MARKS_MAX / MARK_PAGES_MAX) as u64 + 1),
@@ -375,6 +462,9 @@ pub(super) mod tests {
         let first_flags = 56 + 8 + 2 * size_of::<StoredSession>() + 8 + 16;
         let flagged = resealed(&outline, |it| it[first_flags] = 32);
         assert_eq!(read(&flagged, &page), Err(Damage::Flags(32)));
+        let standing_flags = outline.len() - 4 - 2 * size_of::<StoredEpoch>() - 8 - 4;
+        let flagged = resealed(&outline, |it| it[standing_flags] = 4);
+        assert_eq!(read(&flagged, &page), Err(Damage::Flags(4)));
     }
 
     #[test]

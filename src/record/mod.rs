@@ -30,12 +30,40 @@ pub struct Record {
     pub token_limit: u64,
     /// No session has this id or a higher one.
     pub next_session: u64,
+    /// Rises with every write, across epochs too, so no two versions of a record share it.
+    pub writes: u64,
+    /// Seals the receipts that clients get for those writes. Zero until a server has drawn it.
+    pub receipt_key: u128,
+    /// It is an old copy, so nothing that it says of sessions can be trusted (R8). The next start
+    /// acts on this and clears it.
+    pub restored: bool,
+    /// Sessions from before a restore may still trust their locks, so a start has to outwait them.
+    pub owes_wait: bool,
+    /// No session has had a longer one in this epoch, or may get one.
+    pub longest_lease: Duration,
+    /// The epochs that led to this one, oldest first, with no gap. A restore empties it.
+    pub line: Vec<PastEpoch>,
     pub sessions: Vec<SessionEntry>,
     /// The failures that are open, have marks, or await an operator's acknowledgement.
     pub recoveries: Vec<RecoveryEntry>,
     /// The marks that neither a claim nor a restatement would bring back, in pages by number.
     /// One write brings at most `MARK_PAGES_PER_WRITE_MAX` pages that the last durable one lacked.
     pub marks: Vec<Arc<MarkPage>>,
+}
+
+impl Record {
+    /// Has the next start take this for an old copy (R8).
+    pub fn declare_restored(&mut self) {
+        (self.restored, self.writes) = (true, self.writes.saturating_add(1));
+    }
+}
+
+/// How far an earlier epoch had got when the next one began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PastEpoch {
+    pub epoch: Epoch,
+    pub writes: u64,
+    pub next_session: u64,
 }
 
 /// Some marks. A page is written only when it changes, so marks cost a join nothing.

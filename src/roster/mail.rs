@@ -22,6 +22,8 @@ pub struct Term {
     /// The failures that have no marks but those in `marks`, so that no shard is blind to them.
     pub complete: Vec<SessionId>,
     pub marks: Arc<Vec<Mark>>,
+    /// Nothing is granted before `RestoreWaitOver`.
+    pub owes_wait: bool,
 }
 
 /// From the roster to every shard. All but `Freeze`, `Survey` and `Sync` are sent only once durable.
@@ -46,6 +48,8 @@ pub enum News {
     },
     /// The oldest `MarksCleared` of this shard that had no answer is durable.
     Cleared(usize),
+    /// No session from before a restore can still trust its locks (R8).
+    RestoreWaitOver,
     /// Tokens below this one are reserved.
     Tokens(u64),
     /// Report how these sessions are getting on.

@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! bytes ─► peers ──┬─► session   join, resume, heartbeat, change of backup
+//!                  ├─► history   what a client has seen, which may prove the record old
 //!                  ├─► operate   an operator's questions and orders
 //!                  ├─► ending    close, abandon: News::Freeze
 //!                  └─► recovery  a verdict
@@ -13,12 +14,13 @@
 //!                  ├─► marking   which marks the record needs; `marks` has them in pages
 //!                  ├─► watch     progress with recalls and restating, or else eviction
 //!                  └─► tokens, syncs
-//! time ─► clock ─────► leases (session), periods, a survey (watch)
+//! time ─► clock ─────► leases (session), periods, a survey (watch), the wait after a restore
 //! written ─► journal ► effects: news, welcomes, farewells, notices, and replies by way of syncs
 //! ```
 
 mod clock;
 mod ending;
+mod history;
 mod invariants;
 mod journal;
 pub mod mail;
@@ -28,6 +30,7 @@ mod operate;
 mod peers;
 mod periods;
 mod recovery;
+mod restore;
 mod session;
 mod sessions;
 mod start;
@@ -42,7 +45,9 @@ use std::time::Duration;
 use crate::model::{ClusterId, Epoch, SessionId, Time};
 use crate::record::Record;
 use crate::transport::Outbox;
+use crate::wire::ControlReply;
 use clock::Clock;
+use history::History;
 use journal::{Effect, Journal};
 use mail::{News, Report};
 use marks::{RecordedMarks, Turn};
@@ -86,6 +91,10 @@ pub struct Roster {
     /// Shards that wait to confirm an operator's clearing of marks.
     clearings: VecDeque<(Turn, usize)>,
     shards_in_grace: usize,
+    history: History,
+    longest_lease: Duration,
+    /// Until when sessions from before a restore may trust their locks.
+    restore_wait_ends: Option<Time>,
 
     clock: Clock,
     hearing: Hearing,
@@ -129,11 +138,14 @@ impl Roster {
         if let Some(elapsed) = self.clock.advance(now, surveyed_at, self.journal.awaiting_since()) {
             self.run_periods(elapsed);
             self.expire_leases();
+            self.end_restore_wait_if_due();
             self.merge_temporary_failures();
             self.start_survey();
         }
         self.ask_to_write_marks();
+        let mut has_failure = false;
         while let Some(effect) = self.journal.next_durable() {
+            has_failure |= matches!(effect, Effect::Dismiss(_, ControlReply::Failed));
             match effect {
                 Effect::Tell(news) => self.news.push_back(news),
                 Effect::Admit(session) => self.admit(session, out),
@@ -141,6 +153,10 @@ impl Roster {
                 Effect::Announce(notice) => self.announce(notice, out),
                 Effect::Reply(owed) => self.reply_once_synced(owed),
             }
+        }
+        if has_failure {
+            // Whoever gets its locks must be able to disprove a copy in which it lives (R8).
+            self.peers.send_receipt_to_all(self.history.receipt, out);
         }
         if cfg!(debug_assertions) {
             self.check_everything();
@@ -150,6 +166,7 @@ impl Roster {
     pub fn deadline(&self) -> Time {
         let idle = self.sessions.len() == 0
             && self.journal.is_written()
+            && self.restore_wait_ends.is_none()
             && !self.recoveries.values().any(Recovery::is_timed);
         if idle { Time::NEVER } else { self.clock.next_tick() }
     }
@@ -161,6 +178,7 @@ impl Roster {
     /// A record to write. There is one write at a time, and it carries every change so far.
     pub fn poll_write(&mut self) -> Option<Record> {
         self.journal.start_write(self.clock.now()).then(|| self.take_mark_pages())?;
+        self.history.writes = self.history.writes.saturating_add(1);
         let record = self.record();
         self.check_record(&record);
         Some(record)
@@ -172,6 +190,7 @@ impl Roster {
         self.totals.failed_writes += u64::from(outcome.is_err());
         if outcome.is_ok() {
             self.marks.confirm_write();
+            self.history.confirm_write(self.epoch);
         }
         self.journal.finish_write(outcome, self.clock.now());
     }
@@ -183,6 +202,12 @@ impl Roster {
             epoch: self.epoch,
             token_limit: self.tokens.limit(),
             next_session: self.sessions.next_id(),
+            writes: self.history.writes,
+            receipt_key: self.history.receipt_key,
+            restored: false,
+            owes_wait: self.restore_wait_ends.is_some(),
+            longest_lease: self.longest_lease,
+            line: self.history.line.clone(),
             sessions: sessions.map(|session| session.entry).collect(),
             recoveries: self.recoveries.values().map(Recovery::entry).collect(),
             marks: self.marks.taken_pages(),

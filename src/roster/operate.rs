@@ -65,6 +65,7 @@ impl Roster {
             knowledge_lost: self.recoveries.values().filter(|it| it.lost).count(),
             io: self.config.io.into(),
             grace: self.shards_in_grace > 0,
+            restore_wait_ms: self.restore_wait_left().map(|left| left.as_millis() as u64),
             cluster: format!("{:032x}", self.cluster),
             epoch: Text(self.epoch),
             record_error: self.journal.error.clone(),

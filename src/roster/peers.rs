@@ -12,8 +12,8 @@ use crate::record::SessionEntry;
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::{Answer, Query, to_json};
 use crate::wire::{
-    ControlReply, ControlRequest, Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route,
-    Welcome,
+    ControlReply, ControlRequest, Deframer, Fault, Features, Frame, Hello, Message, Receipt,
+    Rejection, Role, Route, Welcome,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,18 @@ struct Peer {
     /// Tells it from later connections with the same id.
     serial: u64,
     owed: usize,
+    features: Features,
+    /// The last count of the record's writes that it was sent.
+    writes_told: u64,
+}
+
+impl Peer {
+    fn send_receipt(&mut self, id: PeerId, receipt: Receipt, out: &mut Outbox) {
+        if self.features.contains(Features::HISTORY) && self.writes_told < receipt.writes {
+            self.writes_told = receipt.writes;
+            ControlReply::Recorded(receipt).encode(out.to(id));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -65,6 +77,17 @@ impl Peers {
         PendingReply { peer: id, serial: peer.serial, speaker: peer.speaker, reply }
     }
 
+    /// Tells a session how many writes are durable, unless it knows.
+    pub fn send_receipt(&mut self, id: PeerId, receipt: Receipt, out: &mut Outbox) {
+        self.get(id).send_receipt(id, receipt, out);
+    }
+
+    /// The same for each that has had its `Welcome`, and so a first receipt.
+    pub fn send_receipt_to_all(&mut self, receipt: Receipt, out: &mut Outbox) {
+        let welcomed = self.open.iter_mut().filter(|(_, peer)| peer.writes_told > 0);
+        welcomed.for_each(|(&id, peer)| peer.send_receipt(id, receipt, out));
+    }
+
     /// The sessions that have a connection, each with it.
     pub fn of_sessions(&self) -> impl Iterator<Item = (SessionId, PeerId)> {
         self.open.iter().filter_map(|(&id, peer)| match peer.speaker {
@@ -92,6 +115,8 @@ impl Endpoint for Roster {
                 speaker: Speaker::Stranger,
                 serial: *opened,
                 owed: 0,
+                features: Features::empty(),
+                writes_told: 0,
             }
         });
         let mut deframer = std::mem::take(&mut peer.deframer);
@@ -150,13 +175,19 @@ impl Roster {
         hello: Hello,
         out: &mut Outbox,
     ) -> Result<Speaker, Rejection> {
+        self.peers.get(peer).features = hello.features;
+        if let Role::Attach { session, cluster, epoch, .. } = hello.role
+            && cluster == self.cluster
+        {
+            self.hear_witness(session, epoch, hello.receipt);
+        }
         let id = match hello.role {
             _ if hello.route != Route::Control => return Err(Fault::Misrouted.into()),
             Role::Operator if self.peers.operators() >= OPERATORS_MAX => {
                 return Err(Fault::Limit.into());
             }
             Role::Operator => {
-                self.welcome_for(SessionId::new(0), 0).encode(out.to(peer));
+                self.welcome_for(peer, SessionId::new(0), 0).encode(out.to(peer));
                 return Ok(Speaker::Operator);
             }
             Role::Join { node, key, backup, lease, recall_timeout } => {
@@ -190,13 +221,14 @@ impl Roster {
         Ok(Speaker::Session(id))
     }
 
-    pub(super) fn welcome_for(&self, session: SessionId, node: NodeId) -> Welcome {
+    pub(super) fn welcome_for(&self, peer: PeerId, session: SessionId, node: NodeId) -> Welcome {
         Welcome {
             cluster: self.cluster,
             epoch: self.epoch,
             shards: self.config.shards,
             session,
             node,
+            features: self.peers.open[&peer].features,
         }
     }
 
@@ -214,7 +246,16 @@ impl Roster {
         }
         match request {
             _ if matches!(session.stage, Stage::Joining) => return Err(Fault::OutOfOrder),
-            ControlRequest::Heartbeat(stamp) => session.heartbeat(stamp).encode(out.to(peer)),
+            ControlRequest::Heartbeat(stamp) => {
+                self.peers.send_receipt(peer, self.history.receipt, out);
+                session.heartbeat(stamp).encode(out.to(peer));
+            }
+            ControlRequest::HasBackup(_)
+                if !self.peers.get(peer).features.contains(Features::HISTORY) =>
+            {
+                return Err(Fault::UnknownOpcode);
+            }
+            ControlRequest::HasBackup(stated) => self.hear_backup(id, stated),
             // Its farewell is on the way.
             _ if !session.is_live() => {}
             ControlRequest::SetBackup(_) | ControlRequest::Conclude(..)
@@ -264,7 +305,10 @@ impl Roster {
         };
         peer.owed -= 1;
         let row = match reply {
-            Reply::Control(reply) => return reply.encode(out.to(id)),
+            Reply::Control(reply) => {
+                peer.send_receipt(id, self.history.receipt, out);
+                return reply.encode(out.to(id));
+            }
             Reply::Row(row) => row,
             Reply::Status => to_json(&self.status()),
         };

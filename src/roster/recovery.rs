@@ -7,7 +7,7 @@ use super::journal::{Effect, Notice};
 use super::mail::{FreezeReport, MarkSummary, News, RecoveryState};
 use super::marks::{RecordedMarks, Turn};
 use super::session::Stage;
-use crate::model::{NodeId, Refusal, SessionId};
+use crate::model::{NodeId, RESTORE_NODE, Refusal, SessionId};
 use crate::record::{RecoveryEntry, SessionEntry};
 use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message, Verdict};
@@ -220,6 +220,13 @@ impl Recovery {
 
     pub fn log_lost(&self) {
         let Self { node, session, .. } = *self;
+        if node == RESTORE_NODE {
+            return tracing::error!(
+                %session,
+                "knowledge lost: the record is an old copy, so storage may lack any node's writes; \
+                 check the data, then run `heirlock recovery acknowledge --all`"
+            );
+        }
         tracing::error!(
             node,
             %session,
@@ -289,6 +296,7 @@ impl Roster {
         let backup = match (living, self.recoveries.get(&failed)) {
             (Some(session), _) => session.entry.backup.node(),
             (None, Some(recovery)) => recovery.backup,
+            (None, None) if self.predates_restore(failed) => None,
             // Nothing is left to decide, as when a verdict is repeated after a reconnect.
             (None, None) => return Ok(()),
         };

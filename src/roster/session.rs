@@ -179,12 +179,13 @@ impl Roster {
         }
     }
 
-    fn welcome(&self, id: SessionId, out: &mut Outbox) {
+    fn welcome(&mut self, id: SessionId, out: &mut Outbox) {
         let Session { peer: Some(peer), entry: SessionEntry { node, .. }, .. } = self.sessions[id]
         else {
             return;
         };
-        self.welcome_for(id, node).encode(out.to(peer));
+        self.welcome_for(peer, id, node).encode(out.to(peer));
+        self.peers.send_receipt(peer, self.history.receipt, out);
         for recovery in self.recoveries.values() {
             recovery.notices_for(node).for_each(|notice| notice.encode(out.to(peer)));
         }

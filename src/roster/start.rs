@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use super::clock::Clock;
 use super::ending::Cause;
+use super::history::History;
 use super::mail::Term;
 use super::marks::RecordedMarks;
 use super::recovery::Recovery;
+use super::restore::void_sessions;
 use super::session::{Session, Stage};
 use super::sessions::Sessions;
 use super::syncs::Syncs;
@@ -38,7 +40,18 @@ impl Start {
         mut record: Record,
         wall_nanos: u64,
     ) -> Result<Self, Exhausted> {
-        let first_token = record.token_limit.max(wall_nanos + 1);
+        let is_waiting = record.restored || record.owes_wait;
+        let owed = is_waiting.then_some(record.longest_lease);
+        let leases = record.sessions.iter().map(|it| it.lease).chain(owed);
+        record.longest_lease = leases.fold(config.max_lease, Duration::max);
+        // Nothing is granted in the wait, so the tokens can start where the clock will be by then.
+        let head_start = if record.restored { record.longest_lease.as_nanos() as u64 } else { 0 };
+        if record.restored && wall_nanos < record.epoch {
+            tracing::error!("the clock is behind the restored record, so tokens may be repeated");
+        }
+        History::close_epoch(&mut record);
+        record.writes = record.writes.saturating_add(1);
+        let first_token = record.token_limit.max(wall_nanos + head_start + 1);
         if first_token >= TOKEN_END {
             return Err(Exhausted);
         }
@@ -48,6 +61,9 @@ impl Start {
         for recovery in &mut record.recoveries {
             // The marks went with the last server, and nobody will bring these back (R4).
             recovery.lost |= std::mem::take(&mut recovery.fragile);
+        }
+        if record.restored {
+            void_sessions(&mut record)?;
         }
         let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
         let marks = RecordedMarks::load(&record.marks, |mark| failures.contains(&mark.from));
@@ -69,6 +85,7 @@ impl Start {
         let Self { config, record, marks, first_token, allowance } = self;
         let Record { cluster, epoch, token_limit, next_session, .. } = record;
         let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
+        term.owes_wait = record.owes_wait;
         term.marks = Arc::new(marks.iter().collect());
         let mut roster = Roster {
             config,
@@ -81,6 +98,9 @@ impl Start {
             marks,
             clearings: VecDeque::new(),
             shards_in_grace: config.shards,
+            history: History::new(&record),
+            longest_lease: record.longest_lease,
+            restore_wait_ends: None,
             clock: Clock::new(now),
             hearing: Default::default(),
             journal: Default::default(),
@@ -90,6 +110,14 @@ impl Start {
             news: VecDeque::new(),
             totals: Default::default(),
         };
+        if record.owes_wait {
+            let wait = record.longest_lease + allowance;
+            tracing::warn!(
+                ?wait,
+                "the record was restored: granting nothing until every earlier lease has run out"
+            );
+            roster.restore_wait_ends = Some(roster.clock.now() + wait);
+        }
         if let sessions @ 1.. = record.sessions.len() {
             tracing::info!(
                 sessions,

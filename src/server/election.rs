@@ -170,6 +170,15 @@ impl Candidate {
                     self.control.send([ToControl::Written(written)]);
                     sweep(&mut writer).await;
                 }
+                ToWriter::Disproved(ended, record) if ended == epoch => loop {
+                    // Whoever is elected next, this server too, starts on that record.
+                    match writer.write(&record).await {
+                        Ok(()) => return Ok("a client has proved the record an old copy"),
+                        Err(EtcdError::Deposed) => return Err(EtcdError::Deposed),
+                        Err(error) => tracing::debug!(%error, "cannot write the record"),
+                    }
+                    sleep(RETRY_DELAY).await;
+                },
                 ToWriter::Resign(ended) if ended == epoch => return Ok(RAN_OUT),
                 // From an earlier term.
                 _ => {}

@@ -8,7 +8,7 @@ use crate::model::SocketPath;
 use crate::record::OpenError;
 use crate::roster::Exhausted;
 
-/// Why a server did not start, or its record did not move. The message names the cause and the remedy.
+/// Why a server did not start, or its record was not moved or changed. The message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct StartError(Cause);
@@ -46,7 +46,6 @@ pub(super) enum Cause {
          move it with `heirlock migrate`, or leave --state-dir out"
     )]
     Unmoved(PathBuf),
-    #[cfg(feature = "etcd")]
     #[error("there is no record in {0:?}; name the server's --state-dir")]
     NoRecord(PathBuf),
     #[cfg(feature = "etcd")]
@@ -54,6 +53,12 @@ pub(super) enum Cause {
         "etcd has another record or an active server under {0:?}; choose another --etcd-prefix"
     )]
     Occupied(String),
+    #[cfg(feature = "etcd")]
+    #[error("etcd has no record under {0:?}; name the servers' --etcd-prefix")]
+    EmptyPrefix(String),
+    #[cfg(feature = "etcd")]
+    #[error("a server answers at {0}, which etcd has as the active one; stop every server first")]
+    StillServing(std::net::SocketAddr),
     #[error("cannot pin a shard to core {0}; name cores that this process may use with --cores")]
     Pin(usize),
     #[error(

@@ -23,6 +23,7 @@ mod metrics;
 #[cfg(feature = "etcd")]
 mod migration;
 mod record_writer;
+mod restored;
 mod shard_thread;
 mod stopwatch;
 mod threads;
@@ -37,6 +38,7 @@ pub use config::{Io, ServerConfig};
 pub use error::StartError;
 #[doc(hidden)]
 pub use memory::share_one_arena_if_capped;
+pub use restored::{declare_restored, declare_restored_in_etcd};
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::Handshakes;

@@ -3,15 +3,17 @@
 
 use std::io;
 use std::sync::mpsc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::error::{Cause, StartError};
-use super::threads::{Mailbox, Threads};
+use super::threads::{Mailbox, Stop, Threads};
 use super::{ServerConfig, random};
 use crate::dispatch::{ToControl, ToWriter};
 use crate::model::Time;
 use crate::record::{FileStore, Record, RecordStore, Volatile};
 use crate::roster::{RosterConfig, Start};
+
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// Dropping it stops the thread.
 pub trait RecordWriter: Send {
@@ -46,10 +48,17 @@ impl Local {
         store.write(start.record()).map_err(Cause::Write)?;
         control.send([ToControl::Elected(Box::new(start), Time::NEVER)]);
         let (sender, orders) = mpsc::channel();
-        threads.spawn("record", None, move |_| {
-            while let Ok(ToWriter::Write(record)) = orders.recv() {
-                control
-                    .send([ToControl::Written(store.write(&record).map_err(|it| it.to_string()))]);
+        threads.spawn("record", None, move |stop| {
+            for order in orders {
+                control.send(match order {
+                    ToWriter::Write(record) => {
+                        Some(ToControl::Written(store.write(&record).map_err(|it| it.to_string())))
+                    }
+                    ToWriter::Disproved(_, record) => {
+                        start_over(&mut *store, roster, record, stop)?
+                    }
+                    ToWriter::Resign(_) => None,
+                });
             }
             io::Result::Ok(())
         })?;
@@ -57,10 +66,36 @@ impl Local {
     }
 }
 
+/// Begins the term that follows a disproved record, as soon as it can be written. Until then the
+/// server serves nobody (R8).
+fn start_over(
+    store: &mut dyn RecordStore,
+    roster: RosterConfig,
+    record: Record,
+    stop: &Stop,
+) -> io::Result<Option<ToControl>> {
+    let start = next_epoch(roster, Some(record)).map_err(io::Error::other)?;
+    let mut has_failed = false;
+    while let Err(error) = store.write(start.record()) {
+        if !std::mem::replace(&mut has_failed, true) {
+            tracing::error!(%error, "cannot record that the record is an old copy; serving nobody");
+        }
+        if stop.is_due() {
+            return Ok(None);
+        }
+        std::thread::sleep(RETRY_DELAY);
+    }
+    Ok(Some(ToControl::Elected(Box::new(start), Time::NEVER)))
+}
+
 /// With no record, it starts a new cluster.
 pub fn next_epoch(config: RosterConfig, record: Option<Record>) -> Result<Start, Cause> {
-    let [high, low] = [random(), random()].map(|it| it.map(u128::from).map_err(Cause::System));
-    let record = record.unwrap_or(Record { cluster: high? << 64 | low?, ..Record::default() });
+    let draw = || Ok::<_, io::Error>(u128::from(random()?) << 64 | u128::from(random()?));
+    let (cluster, key) = (draw().map_err(Cause::System)?, draw().map_err(Cause::System)?);
+    let mut record = record.unwrap_or(Record { cluster, ..Record::default() });
+    if record.receipt_key == 0 {
+        record.receipt_key = key;
+    }
     let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     Ok(Start::new(config, record, wall.as_nanos() as u64)?)
 }

@@ -8,6 +8,8 @@ use super::members::Slot;
 pub struct Barriers {
     /// Recorded sessions that have yet to restate. The grace lasts while there is one (R2).
     awaited: BTreeSet<Slot>,
+    /// The grace also lasts while sessions from before a restore may trust their locks (R8).
+    owes_wait: bool,
     /// Open recoveries that are blind, or have the whole shard as their scope (B2, R3).
     recoveries: BTreeSet<Slot>,
 }
@@ -20,7 +22,11 @@ impl Barriers {
 
     #[inline]
     pub fn is_grace(&self) -> bool {
-        !self.awaited.is_empty()
+        !self.awaited.is_empty() || self.owes_wait
+    }
+
+    pub fn set_restore_wait(&mut self, is_owed: bool) {
+        self.owes_wait = is_owed;
     }
 
     pub fn wait_for(&mut self, recorded: Slot) {

@@ -167,7 +167,13 @@ impl Visit<'_> {
     /// Answers a claim and says so, unless it has to wait.
     fn answer(&mut self, claim: Claim) -> bool {
         let from = self.shard.members.find(claim.from);
-        match from.map_or(Judgement::Refuse(Refusal::NotHeld), |from| self.judge(claim, from)) {
+        let judgement = match from {
+            // `not-held` would have the backup discard what may be the only copy (R8).
+            _ if self.shard.restore > Some(claim.from) => Judgement::Refuse(Refusal::NotBackup),
+            Some(from) => self.judge(claim, from),
+            None => Judgement::Refuse(Refusal::NotHeld),
+        };
+        match judgement {
             Judgement::Wait => return false,
             Judgement::Refuse(refusal) => self.refuse(claim.owner, Some(claim.from), refusal),
             Judgement::Repeat(index) => self.send_inheritance(index, claim.owner),

@@ -42,7 +42,7 @@ mod visit;
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::model::{ClusterId, Epoch, Time};
+use crate::model::{ClusterId, Epoch, SessionId, Time};
 use crate::roster::mail::{Load, Term};
 use crate::transport::Outbox;
 use activity::Activity;
@@ -89,8 +89,10 @@ pub struct Shard {
     peers: Vec<Option<Peer>>,
     tokens: Tokens,
     barriers: Barriers,
-    /// Failures with a backup whose marks nobody can name (R4).
+    /// Failures with a backup whose marks nobody can name (R4), and a restore.
     suspect: BTreeSet<Slot>,
+    /// A restore that no operator has acknowledged. Its id is above all sessions from before it.
+    restore: Option<SessionId>,
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
@@ -110,6 +112,7 @@ impl Shard {
             tokens: Tokens::new(term.first_token, term.token_limit),
             barriers: Barriers::default(),
             suspect: BTreeSet::new(),
+            restore: None,
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),

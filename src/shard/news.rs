@@ -3,12 +3,13 @@
 use super::members::{Member, Slot, Standing};
 use super::sweep::Pass;
 use super::{RecoveryScope, Shard};
-use crate::model::SessionId;
+use crate::model::{RESTORE_NODE, SessionId};
 use crate::roster::mail::{News, RecoveryState, Report, Term};
 use crate::transport::Outbox;
 
 impl Shard {
     pub(super) fn learn_the_record(&mut self, term: Term) {
+        self.barriers.set_restore_wait(term.owes_wait);
         for recorded in term.sessions {
             self.barriers.wait_for(self.members.insert(Member::live(recorded)));
         }
@@ -51,6 +52,12 @@ impl Shard {
             }
             News::Cleared(shard) if shard == self.config.index => self.confirm_clearing(out),
             News::Cleared(_) => {}
+            News::RestoreWaitOver => {
+                self.barriers.set_restore_wait(false);
+                if !self.barriers.is_grace() {
+                    self.end_grace();
+                }
+            }
             News::Tokens(limit) => {
                 if self.tokens.is_exhausted() {
                     self.wake_waiters();
@@ -124,7 +131,10 @@ impl Shard {
     fn set_lost(&mut self, slot: Slot, lost: bool) {
         let member = &mut self.members[slot];
         member.recovery.lost = lost;
-        if lost && member.backup.is_some() {
+        if member.node == RESTORE_NODE {
+            self.restore = lost.then_some(member.session);
+        }
+        if lost && (member.backup.is_some() || member.node == RESTORE_NODE) {
             self.suspect.insert(slot);
         } else {
             self.suspect.remove(&slot);

@@ -7,8 +7,8 @@ use crate::model::{LockId, SessionId, Token};
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::Query;
 use crate::wire::{
-    Deframer, Fault, Frame, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest,
-    Welcome,
+    Deframer, Fault, Features, Frame, Hello, Message, Rejection, Role, Route, ShardReply,
+    ShardRequest, Welcome,
 };
 
 pub struct Peer {
@@ -138,12 +138,13 @@ impl Shard {
         body: &[u8],
         out: &mut Outbox,
     ) -> Result<Speaker, Fault> {
-        let Hello { route, role } = Hello::decode(frame, body)?;
+        let Hello { route, role, .. } = Hello::decode(frame, body)?;
         let Self { config: super::ShardConfig { index, shards, .. }, cluster, epoch, .. } = *self;
         if route != Route::Shard(index) {
             return Err(Fault::Misrouted);
         }
-        let mut welcome = Welcome { cluster, epoch, shards, session: SessionId::new(0), node: 0 };
+        let (session, features) = (SessionId::new(0), Features::empty());
+        let mut welcome = Welcome { cluster, epoch, shards, session, node: 0, features };
         let speaker = match role {
             Role::Join { .. } => return Err(Fault::Misrouted),
             Role::Operator if self.operators() >= OPERATORS_MAX => return Err(Fault::Limit),

@@ -48,7 +48,8 @@ impl Remnants {
     /// None if the ids are used up.
     pub fn id_of(&mut self, failed: &FailedHold) -> Option<RemnantId> {
         let FailedHold { from, marked, orphan, heir, reprieved, recorded } = *failed;
-        let remnant = Remnant { from, marked, orphan, reprieved, recorded, has_heir: heir.is_some() };
+        let remnant =
+            Remnant { from, marked, orphan, reprieved, recorded, has_heir: heir.is_some() };
         if let Some(&id) = self.ids.get(&remnant) {
             return Some(id);
         }

@@ -14,6 +14,18 @@ pub enum Verdict {
     GiveUp,
 }
 
+/// A server's word that its record's count of writes has durably got this far in its epoch. Shown
+/// to a server whose record has not, it proves that one an old copy (R8).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub writes: u64,
+    pub seal: u64,
+}
+
+impl Receipt {
+    pub const NONE: Self = Self { writes: 0, seal: 0 };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ControlRequest {
     /// Renew the lease. The answer repeats the number.
@@ -24,6 +36,8 @@ pub enum ControlRequest {
     Close,
     /// Fail the session now.
     Abandon,
+    /// The backup that was last confirmed, for the server to hold against its record (R8).
+    HasBackup(Backup),
 }
 
 impl Message<'_> for ControlRequest {
@@ -35,6 +49,7 @@ impl Message<'_> for ControlRequest {
             Self::Conclude(session, Verdict::GiveUp) => (Opcode::GiveUp, session.get()),
             Self::Close => (Opcode::Close, 0),
             Self::Abandon => (Opcode::Abandon, 0),
+            Self::HasBackup(backup) => (Opcode::HasBackup, backup.to_word()),
         };
         Frame::new(opcode).with_word(word).write(output);
     }
@@ -48,6 +63,7 @@ impl Message<'_> for ControlRequest {
             Opcode::GiveUp => Self::Conclude(SessionId::new(word), Verdict::GiveUp),
             Opcode::Close => Self::Close,
             Opcode::Abandon => Self::Abandon,
+            Opcode::HasBackup => Self::HasBackup(Backup::from_word(word).ok_or(Fault::Malformed)?),
             _ => return Err(Fault::UnknownOpcode),
         };
         frame.flags_within(Flags::empty())?;
@@ -71,6 +87,7 @@ pub enum ControlReply {
     NodeFailed(SessionId, NodeId),
     /// The server cannot name the locks that this session's failure marked (R4).
     KnowledgeLost(SessionId, NodeId),
+    Recorded(Receipt),
 }
 
 impl Message<'_> for ControlReply {
@@ -93,6 +110,9 @@ impl Message<'_> for ControlReply {
             }
             Self::KnowledgeLost(session, node) => {
                 about(Opcode::KnowledgeLost, session).with_id(node.into())
+            }
+            Self::Recorded(Receipt { writes, seal }) => {
+                Frame::new(Opcode::Recorded).with_word(writes).with_id(seal.into())
             }
         };
         frame.write(output);
@@ -117,6 +137,9 @@ impl Message<'_> for ControlReply {
             Opcode::Failed => Self::Failed,
             Opcode::NodeFailed => Self::NodeFailed(session, node),
             Opcode::KnowledgeLost => Self::KnowledgeLost(session, node),
+            Opcode::Recorded => {
+                Self::Recorded(Receipt { writes: word, seal: frame.id.get() as u64 })
+            }
             _ => return Err(Fault::UnknownOpcode),
         })
     }

@@ -23,6 +23,7 @@ pub enum Opcode {
     GiveUp = 0x13,
     Close = 0x14,
     Abandon = 0x15,
+    HasBackup = 0x16,
 
     Renewed = 0x20,
     NotRenewed = 0x21,
@@ -32,6 +33,7 @@ pub enum Opcode {
     Failed = 0x25,
     NodeFailed = 0x26,
     KnowledgeLost = 0x27,
+    Recorded = 0x28,
 
     Acquire = 0x30,
     Release = 0x31,

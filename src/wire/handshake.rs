@@ -6,13 +6,22 @@ use std::time::Duration;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Fault, Frame, Message, Opcode};
+use super::{Fault, Frame, Message, Opcode, Receipt};
 use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Backup, ClusterId, Epoch, NodeId, SessionId, Token};
 
 const VERSION: u16 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
+
+bitflags::bitflags! {
+    /// Additions to the protocol. A client offers them, and a server returns those that it accepts.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Features: u64 {
+        /// On a control connection: `Recorded`, `HasBackup`, and a receipt in the `Hello` (R8).
+        const HISTORY = 1 << 0;
+    }
+}
 
 /// Which of a server's threads a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +88,16 @@ impl Role {
 pub struct Hello {
     pub route: Route,
     pub role: Role,
+    pub features: Features,
+    /// To attach with [`Features::HISTORY`]: the last one that it has had in its epoch.
+    pub receipt: Receipt,
+}
+
+impl Hello {
+    /// It offers no feature.
+    pub const fn new(route: Route, role: Role) -> Self {
+        Self { route, role, features: Features::empty(), receipt: Receipt::NONE }
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -116,6 +135,7 @@ impl Message<'_> for Hello {
         let route = self.route.number() as u16;
         let mut frame = Frame::new(Opcode::Hello).with_word(MAGIC).with_detail(route);
         let mut body = HelloBody { version: VERSION.into(), ..HelloBody::new_zeroed() };
+        body.features = self.features.bits().into();
         match self.role {
             Role::Join { node, key, backup, lease, recall_timeout } => {
                 frame.mode = JOIN;
@@ -136,13 +156,15 @@ impl Message<'_> for Hello {
             }
             Role::Operator => frame.mode = OPERATOR,
         }
-        frame.write_with(body.as_bytes(), output);
+        let receipt = [self.receipt.writes, self.receipt.seal].map(U64::new);
+        let receipt = if self.receipt == Receipt::NONE { &[] } else { receipt.as_bytes() };
+        frame.write_with(&[body.as_bytes(), receipt].concat(), output);
     }
 
     fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
         check_opening(frame, Opcode::Hello)?;
         // A later version may append fields; it learns from the `Welcome` that they were ignored.
-        let (body, _) = HelloBody::ref_from_prefix(body).map_err(|_| Fault::Malformed)?;
+        let (body, rest) = HelloBody::ref_from_prefix(body).map_err(|_| Fault::Malformed)?;
         if body.version < VERSION {
             return Err(Fault::Version);
         }
@@ -166,7 +188,14 @@ impl Message<'_> for Hello {
             OPERATOR => Role::Operator,
             _ => return Err(Fault::Malformed),
         };
-        Ok(Self { route: Route::numbered(frame.detail.get().into()), role })
+        let features = Features::from_bits_truncate(body.features.get());
+        let receipt = match <[U64; 2]>::ref_from_prefix(rest) {
+            Ok(([writes, seal], _)) if features.contains(Features::HISTORY) => {
+                Receipt { writes: writes.get(), seal: seal.get() }
+            }
+            _ => Receipt::NONE,
+        };
+        Ok(Self { route: Route::numbered(frame.detail.get().into()), role, features, receipt })
     }
 }
 
@@ -205,6 +234,7 @@ pub struct Welcome {
     /// The connection's session; zero for an operator.
     pub session: SessionId,
     pub node: NodeId,
+    pub features: Features,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -224,7 +254,7 @@ impl Message<'_> for Welcome {
             version: VERSION.into(),
             shards: (self.shards as u16).into(),
             node: self.node.into(),
-            features: U64::ZERO,
+            features: self.features.bits().into(),
             session: self.session.get().into(),
             epoch: self.epoch.into(),
         };
@@ -248,6 +278,7 @@ impl Message<'_> for Welcome {
             shards,
             session: SessionId::new(body.session.get()),
             node: body.node.get(),
+            features: Features::from_bits_truncate(body.features.get()),
         })
     }
 }

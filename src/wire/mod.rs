@@ -13,11 +13,11 @@ pub mod operator;
 #[cfg(all(test, feature = "server"))]
 mod tests;
 
-pub use control::{ControlReply, ControlRequest, Verdict};
+pub use control::{ControlReply, ControlRequest, Receipt, Verdict};
 #[cfg(feature = "server")]
 pub use deframer::{Batch, Deframer, first_frame_bytes};
 pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};
 pub use greeting::{Greeting, Heard};
-pub use handshake::{Credential, Hello, Redirect, Role, Route, Welcome};
+pub use handshake::{Credential, Features, Hello, Redirect, Role, Route, Welcome};
 pub use locking::{Ask, Lowering, PlainRequest, Restatement, ShardReply, ShardRequest};

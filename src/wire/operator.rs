@@ -112,6 +112,9 @@ pub struct Status {
     pub io: String,
     /// Whether a shard still waits for recorded sessions to restate.
     pub grace: bool,
+    /// For how much longer it outwaits the sessions from before a restore, while it does.
+    #[serde(default)]
+    pub restore_wait_ms: Option<u64>,
     /// The cluster id, in hexadecimal.
     pub cluster: String,
     pub epoch: Text<u64>,

@@ -17,6 +17,7 @@ const LOCK: LockId = LockId::pair(7, 9);
 const TOKEN: Token = Token::new(1000);
 const SESSION: SessionId = SessionId::new(500);
 const FAILED: SessionId = SessionId::new(400);
+const RECEIPT: Receipt = Receipt { writes: 9, seal: 0x5ea1 };
 const VALUE: Value = [0xab; 32];
 
 /// The lines of the page's code block in this language.
@@ -58,12 +59,21 @@ impl<'a> Unchecked<'a> {
         let recall_timeout = Some(Duration::from_secs(10));
         let join = Role::Join { node: 1, key, backup: Backup::Node(2), lease, recall_timeout };
         let attach = Role::Attach { session: SESSION, node: 1, key, cluster, epoch, seen: TOKEN };
-        self.check("join", Hello { route: Route::Control, role: join });
-        self.check("attach", Hello { route: Route::Shard(1), role: attach });
-        self.check("operator", Hello { route: Route::Control, role: Role::Operator });
+        self.check("join", Hello::new(Route::Control, join));
+        self.check("attach", Hello::new(Route::Shard(1), attach));
+        self.check("operator", Hello::new(Route::Control, Role::Operator));
         self.check("challenge", Credential::Challenge(&[1; 40]));
         self.check("proof", Credential::Proof(&[2; 32]));
-        self.check("welcome", Welcome { cluster, epoch, shards: 2, session: SESSION, node: 1 });
+        let features = Features::empty();
+        let welcome = Welcome { cluster, epoch, shards: 2, session: SESSION, node: 1, features };
+        self.check("welcome", welcome);
+        let (features, seen) = (Features::HISTORY, Token::new(0));
+        let role = Role::Attach { session: SESSION, node: 1, key, cluster, epoch, seen };
+        self.check(
+            "attach-history",
+            Hello { route: Route::Control, role, features, receipt: RECEIPT },
+        );
+        self.check("welcome-history", Welcome { features, ..welcome });
         let active = crate::model::Address::split("tcp://10.0.0.1:7420");
         self.check("redirect", Redirect { epoch, active, is_cut_off: false });
         self.check("rejection", Rejection { fault: Fault::NodeInUse, patience: lease });
@@ -77,6 +87,7 @@ impl<'a> Unchecked<'a> {
         self.check("give-up", Conclude(FAILED, Verdict::GiveUp));
         self.check("close", Close);
         self.check("abandon", Abandon);
+        self.check("has-backup", HasBackup(Backup::Node(2)));
 
         let not_failed = Err(Refusal::NotFailed);
         self.check("renewed", Renewed(5));
@@ -88,6 +99,7 @@ impl<'a> Unchecked<'a> {
         self.check("failed", Failed);
         self.check("node-failed", NodeFailed(FAILED, 3));
         self.check("knowledge-lost", KnowledgeLost(FAILED, 3));
+        self.check("recorded", Recorded(RECEIPT));
     }
 
     fn check_shard_requests(&mut self) {
@@ -210,7 +222,7 @@ fn a_later_clients_hello_is_understood() {
     let plain = vectors().remove("join").unwrap();
     let mut later = plain.clone();
     later[Frame::BYTES] = 2; // The version.
-    later[Frame::BYTES + 8] = 0xff; // Feature bits.
+    later[Frame::BYTES + 11] = 0xff; // Unassigned feature bits.
     later[4] += 8; // The body's length.
     later.extend([0xee; 8]);
     let [plain, later] = [plain, later].map(|bytes| {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use heirlock::internals::model::limits::{RECORD_ENTRIES_MAX, SESSIONS_MAX};
+use heirlock::internals::model::limits::{PAST_EPOCHS_MAX, RECORD_ENTRIES_MAX, SESSIONS_MAX};
 use heirlock::internals::record::etcd::{self, EtcdError, Won};
-use heirlock::internals::record::{Record, RecoveryEntry, SessionEntry};
+use heirlock::internals::record::{PastEpoch, Record, RecoveryEntry, SessionEntry};
 use heirlock::server::EtcdConfig;
 use heirlock::{Backup, SessionId};
 use heirlock_harness::{Etcd, Listeners, Server};
@@ -44,7 +44,18 @@ pub fn largest_record() -> Record {
     let sessions = ids.clone().take(SESSIONS_MAX).map(session).collect();
     let recoveries = ids.skip(SESSIONS_MAX).map(recovery).collect();
     let (token_limit, next_session) = (0, RECORD_ENTRIES_MAX as u64 + 1);
-    Record { cluster: 1, epoch: 2, token_limit, next_session, sessions, recoveries, marks: vec![] }
+    let past = |epoch| PastEpoch { epoch, writes: 0, next_session };
+    let (line, epoch) = ((0..PAST_EPOCHS_MAX as u64).map(past).collect(), PAST_EPOCHS_MAX as u64);
+    Record {
+        cluster: 1,
+        epoch,
+        token_limit,
+        next_session,
+        sessions,
+        recoveries,
+        line,
+        ..Record::default()
+    }
 }
 
 #[tokio::test]

@@ -97,13 +97,13 @@ fn a_recording_has_no_key_and_opens_nothing() {
         [Route::Control, Route::Shard(0)].into_iter().flat_map(|it| [(it, 2), (it, u32::MAX)])
     {
         let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
-        enter(&server, &neighbour, Hello { route, role }).expect_fault(Fault::UnknownSession);
+        enter(&server, &neighbour, Hello::new(route, role)).expect_fault(Fault::UnknownSession);
     }
     for node in [0, 2] {
         let role =
             Role::Join { node, key, backup: Backup::None, lease: LONG_LEASE, recall_timeout: None };
         let welcome: Welcome =
-            enter(&server, &neighbour, Hello { route: Route::Control, role }).receive();
+            enter(&server, &neighbour, Hello::new(Route::Control, role)).receive();
         assert_ne!(welcome.session, session);
     }
     assert!(guard.is_valid());

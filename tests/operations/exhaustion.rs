@@ -58,7 +58,7 @@ fn a_byte_at_a_time_holds_nobody_up_and_does_not_stretch_the_handshake() {
     let mut bystander = server.shell("");
     let (mut stranger, [_control, mut member]) = (Raw::connect(&server), join(&server));
     member.send(&encode(ShardRequest::Ping)[..5]);
-    let hello = encode(Hello { route: Route::Control, role: Role::Operator });
+    let hello = encode(Hello::new(Route::Control, Role::Operator));
     stranger.stream.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
     let is_shown_out = hello[..hello.len() - 1].iter().any(|&byte| {
         bystander.acquire("mine", "ex");
@@ -82,7 +82,7 @@ fn out_of_descriptors_it_refuses_clearly_and_still_writes_its_record() {
     server.shell("").acquire("despite", "ex");
     drop(strangers);
 
-    let hello = encode(Hello { route: Route::Control, role: Role::Operator });
+    let hello = encode(Hello::new(Route::Control, Role::Operator));
     let mut hogs = Vec::new();
     eventually(|| {
         let mut hog = Raw::connect(&server);

@@ -48,7 +48,7 @@ fn another_protocol_is_turned_away() {
 #[test]
 fn a_short_frame_is_never_acted_on() {
     beside_a_bystander(|server| {
-        let hello = encode(Hello { route: Route::Control, role: Role::Operator });
+        let hello = encode(Hello::new(Route::Control, Role::Operator));
         let mut stranger = Raw::connect(server);
         stranger.send(&hello[..hello.len() - 1]);
         let [_control, mut shard] = join(server);
@@ -64,7 +64,7 @@ fn a_short_frame_is_never_acted_on() {
 #[test]
 fn an_oversized_frame_ends_the_connection() {
     beside_a_bystander(|server| {
-        let mut hello = encode(Hello { route: Route::Control, role: Role::Operator });
+        let mut hello = encode(Hello::new(Route::Control, Role::Operator));
         let mut request = acquire_on(0);
         hello[BODY_LENGTH].fill(0xff);
         request[BODY_LENGTH].fill(0xff);

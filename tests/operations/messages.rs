@@ -31,12 +31,12 @@ pub fn join(server: &Server) -> [Raw; 2] {
     let key = fastrand::u64(..);
     let role = Role::Join { node: 0, key, backup, lease, recall_timeout: None };
     let mut control = Raw::connect(server);
-    control.send(&encode(Hello { route: Route::Control, role }));
+    control.send(&encode(Hello::new(Route::Control, role)));
     let Welcome { session, node, cluster, epoch, .. } = control.receive();
 
     let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
     let mut shard = Raw::connect(server);
-    shard.send(&encode(Hello { route: Route::Shard(0), role })).receive::<Welcome>();
+    shard.send(&encode(Hello::new(Route::Shard(0), role))).receive::<Welcome>();
     let ready: ShardReply = shard.send(&encode(ShardRequest::Restated)).receive();
     assert_eq!(ready, ShardReply::Ready);
     [control, shard]

@@ -53,7 +53,7 @@ fn sessions() {
         let node = if key < TEMPORARY_SESSIONS_MAX as u64 { 0 } else { key as u32 };
         let role = Role::Join { node, key, backup, lease, recall_timeout: None };
         let mut raw = Raw::connect(&server);
-        raw.send(&encode(Hello { route: Route::Control, role }));
+        raw.send(&encode(Hello::new(Route::Control, role)));
         raw
     };
     let fill = |keys: std::ops::Range<usize>| {
@@ -109,7 +109,7 @@ fn a_thousand_sessions_pass_one_lock_along() {
 fn operators() {
     let server = Server::start("");
     for route in [Route::Control, Route::Shard(1)] {
-        let hello = encode(Hello { route, role: Role::Operator });
+        let hello = encode(Hello::new(route, Role::Operator));
         let mut admitted = Vec::from_iter((0..OPERATORS_MAX).map(|_| Raw::connect(&server)));
         admitted.iter_mut().for_each(|raw| _ = raw.send(&hello).receive::<Welcome>());
         Raw::connect(&server).send(&hello).expect_fault(Fault::Limit).expect_end();

@@ -68,7 +68,7 @@ fn a_malformed_message_costs_only_its_sender() {
         assert_eq!(Raw::connect(address, private_data).err().unwrap(), "connection refused");
     }
     let mut hello = vec![0, 0];
-    Hello { route: Route::Shard(0), role: Role::Operator }.encode(&mut hello);
+    Hello::new(Route::Shard(0), Role::Operator).encode(&mut hello);
     // The last one returns no credit, so the server cannot either, and the sender runs out.
     let flood = [&[&hello[..]][..], &[&[0, 0][..]; 60]].concat();
     for messages in [&[&[][..]][..], &[&[0]], &[&[0xff; 1000]], &flood] {

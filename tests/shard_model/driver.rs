@@ -90,7 +90,7 @@ impl Driver {
 
     fn connect(&mut self, peer: PeerId, role: Role) {
         self.out.reset(peer);
-        self.send(peer, Hello { route: Route::Shard(0), role });
+        self.send(peer, Hello::new(Route::Shard(0), role));
         assert!(!self.out.is_closing(peer));
         self.out.unsent(peer).clear();
     }

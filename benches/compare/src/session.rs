@@ -50,9 +50,9 @@ impl Control {
             recall_timeout: None,
         };
         let Welcome { session, node, cluster, epoch, .. } =
-            call(&mut control, Hello { route: Route::Control, role })?;
+            call(&mut control, Hello::new(Route::Control, role))?;
         let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
-        call::<Welcome>(&mut shard, Hello { route: Route::Shard(0), role })?;
+        call::<Welcome>(&mut shard, Hello::new(Route::Shard(0), role))?;
         ensure!(call::<ShardReply>(&mut shard, ShardRequest::Restated)? == ShardReply::Ready);
         Ok((Self { socket: control, heartbeat_at: 0 }, shard))
     }

@@ -59,8 +59,10 @@ impl Machine {
         match reply {
             ControlReply::Renewed(sent_at) => self.renew(Time(sent_at).min(self.now)),
             ControlReply::NotRenewed => {}
+            ControlReply::Recorded(receipt) => self.receipt = receipt,
             ControlReply::BackupSet(backup) => {
                 if self.backup_change.take_if(|wanted| *wanted == backup).is_some() {
+                    self.backup = backup;
                     self.events.push_back(Event::BackupSet { backup });
                 }
             }

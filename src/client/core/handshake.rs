@@ -7,7 +7,8 @@ use crate::auth::{Denial, KeyRing, Nonces};
 use crate::client::{Config, Error, Event};
 use crate::model::NodeId;
 use crate::wire::{
-    Fault, Greeting, Heard, Hello, Message, Redirect, Rejection, Role, Route, Welcome,
+    Fault, Features, Greeting, Heard, Hello, Message, Receipt, Redirect, Rejection, Role, Route,
+    Welcome,
 };
 
 /// Who the session says it is, and how it proves that.
@@ -42,9 +43,11 @@ impl Machine {
             self.welcome.map_or(*join, |Welcome { session, node, cluster, epoch, .. }| {
                 Role::Attach { session, node, key: *attach_key, cluster, epoch, seen: link.seen }
             });
-        link.greet(self.now, |out| {
-            Greeting::open(Hello { route, role }, keys.clone(), nonces, out)
-        });
+        let mut hello = Hello::new(route, role);
+        if route == Route::Control {
+            (hello.features, hello.receipt) = (Features::HISTORY, self.receipt);
+        }
+        link.greet(self.now, |out| Greeting::open(hello, keys.clone(), nonces, out));
         self.actions.push_back(Action::Connect(route, self.servers.current()));
     }
 
@@ -79,12 +82,16 @@ impl Machine {
         match (Welcome::decode(frame, body), route) {
             (Err(fault), _) => self.fail_link(route, &fault.to_string()),
             (Ok(welcome), Route::Control) => self.handle_welcome(welcome),
-            (Ok(welcome), Route::Shard(shard)) if Some(welcome) == self.welcome => {
+            (Ok(welcome), Route::Shard(shard)) if self.agrees_with_control(welcome) => {
                 self.routes[route].bring_up(self.now);
                 self.restate(shard);
             }
             (Ok(_), Route::Shard(_)) => self.fail_link(route, &Fault::WrongEpoch.to_string()),
         }
+    }
+
+    fn agrees_with_control(&self, shard: Welcome) -> bool {
+        self.welcome.is_some_and(|it| it == Welcome { features: it.features, ..shard })
     }
 
     fn handle_welcome(&mut self, welcome: Welcome) {
@@ -98,7 +105,7 @@ impl Machine {
             _ => self.enter_epoch(welcome),
         }
         self.routes[Route::Control].bring_up(self.now);
-        self.restate_to_control();
+        self.restate_to_control(welcome.features);
     }
 
     fn enter_epoch(&mut self, welcome: Welcome) {
@@ -109,7 +116,7 @@ impl Machine {
         if self.phase == Phase::Closing {
             self.phase = Phase::Confirming;
         }
-        self.welcome = Some(welcome);
+        (self.welcome, self.receipt) = (Some(welcome), Receipt::NONE);
     }
 
     /// One that is joining gives each server a chance. One that has joined keeps trying, since

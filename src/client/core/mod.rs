@@ -28,8 +28,8 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::{Config, Error, Event};
 use crate::auth::Nonces;
-use crate::model::{Address, Backup, NodeId, SessionId, Time};
-use crate::wire::{Route, Welcome};
+use crate::model::{Address, Backup, Epoch, NodeId, SessionId, Time};
+use crate::wire::{Receipt, Route, Welcome};
 use handshake::Credentials;
 use joining::Joining;
 use lease::Lease;
@@ -82,7 +82,11 @@ pub struct Machine {
     /// A restarted server must hear of these, or the mark would vanish unreported (R4).
     unsettled: BTreeSet<SessionId>,
     verdicts: Verdicts<()>,
+    /// As it was last confirmed.
+    backup: Backup,
     backup_change: Option<Backup>,
+    /// The last one in this epoch.
+    receipt: Receipt,
 
     actions: VecDeque<Action>,
     events: VecDeque<Event>,
@@ -112,7 +116,9 @@ impl Machine {
             withdrawals: Withdrawals::default(),
             unsettled: BTreeSet::new(),
             verdicts: Verdicts::new(),
+            backup: config.backup,
             backup_change: None,
+            receipt: Receipt::NONE,
             actions: VecDeque::new(),
             events: VecDeque::new(),
         };
@@ -122,6 +128,11 @@ impl Machine {
 
     pub fn identity(&self) -> Option<(NodeId, SessionId)> {
         self.welcome.map(|welcome| (welcome.node, welcome.session))
+    }
+
+    /// The newest epoch and count of the record's writes that it knows of.
+    pub fn witnessed(&self) -> Option<(Epoch, u64)> {
+        self.welcome.map(|welcome| (welcome.epoch, self.receipt.writes))
     }
 
     /// Until when the session's holds may be trusted (S1).

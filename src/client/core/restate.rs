@@ -3,7 +3,7 @@
 use super::ledger::{Entry, HoldKey};
 use super::link::{Link, Unconfirmed};
 use super::{Machine, Phase};
-use crate::wire::{ControlRequest, Lowering, Restatement, Route, ShardRequest};
+use crate::wire::{ControlRequest, Features, Lowering, Restatement, Route, ShardRequest};
 
 /// A shard does not answer restated holds, so pings among them show that it is alive.
 const FRAMES_PER_PING: usize = 4096;
@@ -33,7 +33,11 @@ impl Machine {
         self.check_ready();
     }
 
-    pub(super) fn restate_to_control(&mut self) {
+    pub(super) fn restate_to_control(&mut self, features: Features) {
+        // Ahead of the heartbeat, so that a server with an old record renews nothing (R8).
+        if features.contains(Features::HISTORY) && self.backup_change.is_none() {
+            self.routes[Route::Control].send(ControlRequest::HasBackup(self.backup));
+        }
         self.routes[Route::Control].probe(self.now);
         if let Some(backup) = self.backup_change {
             self.routes[Route::Control].send(ControlRequest::SetBackup(backup));

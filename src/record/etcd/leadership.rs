@@ -115,7 +115,15 @@ impl EtcdWriter {
         puts.extend(pages.iter().map(|page| keys.put_page(page, record.cluster)));
         let guards = [
             Compare::create_revision(keys.active.as_str(), CompareOp::Equal, *created),
-            Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
+            match stored.is_empty() {
+                true => Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
+                // If etcd has been restored meanwhile, it lacks parts that this write counts on.
+                false => Compare::value(
+                    keys.serial.as_str(),
+                    CompareOp::Equal,
+                    serial_text(self.serial - 1),
+                ),
+            },
         ];
         let write = Txn::new().when(guards).and_then(puts);
         if !members.call(async |client| client.txn(write).await).await?.succeeded() {

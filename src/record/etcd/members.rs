@@ -29,8 +29,8 @@ pub enum EtcdError {
     #[error("cannot read {0:?}, which is for etcd: {1}")]
     File(PathBuf, std::io::Error),
     #[error(
-        "the record in etcd is damaged or unusable, and was left untouched: {0}. Restore or remove \
-         it, and keep every server stopped for the longest lease before starting one again"
+        "the record in etcd is damaged or unusable, and was left untouched: {0}. Restore it and run \
+         `heirlock record restored`; or remove it, and keep every server stopped for the longest lease"
     )]
     Damaged(#[from] Damage),
     #[error("etcd no longer has this server's lease")]

@@ -4,6 +4,7 @@
 mod leadership;
 mod members;
 mod parts;
+mod restored;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -113,9 +114,7 @@ impl Etcd {
         let key = self.keys.active.as_str();
         let found = self.members.call(async |client| client.get(key, None).await).await?;
         Ok(found.kvs().first().map(|active| {
-            let text = String::from_utf8_lossy(active.value());
-            let (epoch, urls) = text.split_once(' ').unwrap_or_default();
-            let (epoch, addresses) = (epoch.parse().unwrap_or(0), Address::split(urls));
+            let (epoch, addresses) = parse_active(active);
             let revision = found.header().map_or(0, |it| it.revision());
             ActiveServer { epoch, addresses, revision }
         }))
@@ -247,6 +246,12 @@ impl Etcd {
         let found = join_parts(found.kvs())?.map(|it| it.record).unwrap_or_default();
         Ok(Some((found.cluster, found.epoch)))
     }
+}
+
+fn parse_active(active: &KeyValue) -> (Epoch, Vec<Address>) {
+    let text = String::from_utf8_lossy(active.value());
+    let (epoch, urls) = text.split_once(' ').unwrap_or_default();
+    (epoch.parse().unwrap_or(0), Address::split(urls))
 }
 
 fn join_parts(found: &[KeyValue]) -> Result<Option<Outline>, EtcdError> {

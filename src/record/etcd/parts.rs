@@ -8,11 +8,24 @@ use crate::record::{Damage, Record};
 pub const COUNT: usize = 64;
 
 /// The first has the counters, and the others share the entries by session id. The second also
-/// names the pages of marks, since every join rewrites the first.
+/// names the pages of marks and the earlier epochs, since every join rewrites the first.
 pub fn split(record: &Record) -> Vec<Vec<u8>> {
     let Record { cluster, epoch, token_limit, next_session, .. } = *record;
+    let Record { writes, receipt_key, restored, owes_wait, longest_lease, .. } = *record;
     let mut parts = vec![Record { cluster, ..Record::default() }; COUNT];
-    parts[0] = Record { cluster, epoch, token_limit, next_session, ..Record::default() };
+    parts[0] = Record {
+        cluster,
+        epoch,
+        token_limit,
+        next_session,
+        writes,
+        receipt_key,
+        restored,
+        owes_wait,
+        longest_lease,
+        ..Record::default()
+    };
+    parts[1].line.clone_from(&record.line);
     parts[1].marks.clone_from(&record.marks);
     let place =
         |session: crate::model::SessionId| 1 + (session.get() % (COUNT as u64 - 1)) as usize;
@@ -33,6 +46,7 @@ pub fn join<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Result<Outline, Damage
     for part in parts {
         record.sessions.extend(part.record.sessions);
         record.recoveries.extend(part.record.recoveries);
+        record.line.extend(part.record.line);
         pages.extend(part.pages);
     }
     record.sessions.sort_by_key(|it| it.session);
@@ -58,7 +72,7 @@ mod tests {
 
     #[test]
     fn a_join_changes_two_parts() {
-        let mut later = Record { next_session: 100, ..sample() };
+        let mut later = Record { next_session: 100, writes: 42, ..sample() };
         later.sessions.pop();
         let changed =
             split(&sample()).into_iter().zip(split(&later)).filter(|(old, new)| old != new);

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -27,11 +27,11 @@ const READS_MAX: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
-    #[error("another server is using {0:?}; stop it, or give this one its own --state-dir")]
+    #[error("another server is using {0:?}; stop it, or name another --state-dir")]
     InUse(PathBuf),
     #[error(
-        "the record {0:?} is damaged or unusable, and was left untouched: {1}. Restore or remove \
-         it, and keep the server stopped for the longest lease before starting it again"
+        "the record {0:?} is damaged or unusable, and was left untouched: {1}. Restore it and run \
+         `heirlock record restored`; or remove it, and keep the server stopped for the longest lease"
     )]
     Damaged(PathBuf, Damage),
     #[error(
@@ -78,6 +78,16 @@ impl FileStore {
             fs::rename(self.path.join(RECORD), self.path.join(RETIRED))?;
         }
         self.directory.sync_all()
+    }
+
+    /// If root has written the record, gives it to the directory's owner.
+    pub fn give_record_to_owner(&self) -> io::Result<()> {
+        let (directory, path) = (self.directory.metadata()?, self.path.join(RECORD));
+        if path.symlink_metadata()?.uid() == 0 && directory.uid() != 0 {
+            lchown(&path, Some(directory.uid()), Some(directory.gid()))?;
+            File::open(&path)?.sync_all()?;
+        }
+        Ok(())
     }
 
     fn lock(path: &Path) -> Result<Self, OpenError> {

@@ -13,7 +13,7 @@ type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
 const ROSTER: &[Metric<Stats>] = &[
-    ("grace", "1 while nothing is granted until the recorded sessions are back.", |it| it.status.grace.into()),
+    ("grace", "1 while nothing is granted until the recorded sessions are back, or after a restore.", |it| it.status.grace.into()),
     ("sessions", "Live sessions.", |it| it.status.sessions as f64),
     ("sessions_limit", "Sessions at which a join is refused.", |_| SESSIONS_MAX as f64),
     ("sessions_disconnected", "Live sessions without a control connection.", |it| it.disconnected as f64),

@@ -13,7 +13,7 @@ use heirlock::internals::transport::{Outbox, PeerId};
 use heirlock::internals::wire::{Greeting, Heard, Hello, Message, Role, Route, split_frame};
 
 const PEER: PeerId = PeerId(0);
-const HELLO: Hello = Hello { route: Route::Control, role: Role::Operator };
+const HELLO: Hello = Hello::new(Route::Control, Role::Operator);
 
 /// From the example in `docs/protocol.md`, whose recorded exchange is a seed.
 static KEYS: LazyLock<KeyRing> = LazyLock::new(|| {

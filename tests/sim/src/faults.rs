@@ -15,6 +15,7 @@ pub enum Kind {
     Gentle,
     Harsh,
     Etcd,
+    Restore,
 }
 
 table! {
@@ -51,6 +52,12 @@ table! {
     Depose: Kind::Etcd,
     /// It is deposed, and each node can reach only one of the servers.
     SplitClients: Kind::Etcd,
+    /// The wall clock is set, forwards or back.
+    SetClock: Kind::Gentle,
+    /// An old copy of the record is put back, and declared.
+    Restore: Kind::Restore,
+    /// It is not declared, and a client that has seen more comes back first.
+    ForgetRestore: Kind::Restore,
 }
 
 impl Fault {
@@ -66,6 +73,11 @@ pub enum FaultStep {
     Heal(ClientId, Way),
     HealHost(ClientId, Host),
     MendDisk,
+    PutBack {
+        is_declared: bool,
+    },
+    /// The operator declares a forgotten restore, if no server has noticed it by now.
+    RememberRestore,
 }
 
 impl Cluster {
@@ -161,6 +173,11 @@ impl Cluster {
                     self.step_after(lease + span, FaultStep::HealHost(client, host));
                 }
             }
+            Fault::SetClock => self.world.setup.wall_nanos = self.world.random.u64(..1 << 40),
+            Fault::Restore | Fault::ForgetRestore => {
+                self.copy_record();
+                self.step_after(span, FaultStep::PutBack { is_declared: fault == Fault::Restore });
+            }
             Fault::PauseThread => {}
         }
     }
@@ -183,6 +200,8 @@ impl Cluster {
             FaultStep::Heal(client, way) => self.world.partition(client, way, false),
             FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
             FaultStep::MendDisk => self.world.disk.failing = false,
+            FaultStep::PutBack { is_declared } => self.restore(is_declared),
+            FaultStep::RememberRestore => self.remember_restore(),
             FaultStep::StartServer if self.world.disk.failing => {
                 self.step_after(self.scenario.lease / 4, FaultStep::StartServer);
             }
@@ -194,12 +213,16 @@ impl Cluster {
         }
     }
 
-    fn step_after(&mut self, delay: Duration, step: FaultStep) {
+    pub fn step_after(&mut self, delay: Duration, step: FaultStep) {
         self.world.set_alarm(delay, Alarm::FaultStep(step));
     }
 
     fn bounce_server(&mut self, silent: bool) {
         self.crash_server(silent);
+        self.start_server_soon();
+    }
+
+    pub fn start_server_soon(&mut self) {
         let longest = pick(&mut self.world.random, &[Duration::ZERO, 2 * self.scenario.lease]);
         let downtime = self.world.delay(longest);
         self.step_after(downtime, FaultStep::StartServer);

@@ -141,7 +141,9 @@ impl Rig {
                     self.record = record;
                     self.tell_control(ToControl::Written(Ok(())));
                 }
-                FromControl::ToWriter(ToWriter::Resign(_)) => unreachable!("its term never ends"),
+                FromControl::ToWriter(ToWriter::Resign(_) | ToWriter::Disproved(..)) => {
+                    unreachable!("its term never ends")
+                }
                 FromControl::ToEveryShard(mail) => self.mail.push_back(mail),
                 FromControl::HandOver(line, shard, handover) => {
                     self.wires[line.0].shard = Some(shard);
@@ -233,7 +235,7 @@ impl Rig {
 
     pub fn open(&mut self, route: Route, role: Role) -> Line {
         let line = self.dial();
-        self.send(line, Hello { route, role });
+        self.send(line, Hello::new(route, role));
         line
     }
 

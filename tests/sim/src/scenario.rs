@@ -85,6 +85,7 @@ impl Scenario {
             max_lease: lease,
             tokens_ahead: pick(random, &[2, 16, 1 << 26, 1 << 26]),
             wall_nanos: 1000,
+            drops_receipts: random.u8(..4) == 0,
             latency: part(random, &[1000, 100, 50], &[15]),
             lag: part(random, &[10_000, 200], &[20]),
             write_time: part(random, &[200, 20], &[3]),
@@ -106,6 +107,10 @@ impl Scenario {
         let drawn = Fault::ALL.iter().filter(|&&(_, kind)| may_occur(kind) && random.bool());
         let mut faults = Vec::from_iter(drawn.map(|&(fault, _)| fault));
         faults.push(Fault::CrashNode);
+        // No clock could be right for counters so high (G6).
+        if !gentle && record.epoch == 0 && random.u8(..4) == 0 {
+            faults.extend([Fault::Restore, Fault::ForgetRestore]);
+        }
         if setup.etcd_lease.is_some() {
             faults.extend([Fault::CutOffFromEtcd, Fault::Depose]);
             faults.extend((!gentle).then_some(Fault::SplitClients));

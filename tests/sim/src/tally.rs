@@ -18,6 +18,8 @@ table! {
     Resumed: "a session resumed after jeopardy",
     Restated: "holds were kept across a server restart",
     TwoServers: "a deposed server still served while its successor did",
+    Restored: "an old copy of the record was put back, and declared",
+    Disproved: "a client proved the record an old copy",
     Deadlock: "an upgrade was refused as a deadlock",
     Fenced: "the store refused a stale write",
 }

@@ -60,7 +60,8 @@ fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {
     lines.extend(row.marks.iter().map(mark));
     lines.extend(row.blocked_by.map(|session| blocked_by(session, recoveries)));
     lines.extend(row.grace.then(|| {
-        "blocked  by the grace after a restart; `heirlock nodes` shows who is not back".into()
+        "blocked  by the grace after a restart; `heirlock status` and `heirlock nodes` show why"
+            .into()
     }));
     lines.join("\n  ")
 }

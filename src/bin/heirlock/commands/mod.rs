@@ -16,6 +16,7 @@ mod nodes;
 mod operator;
 mod options;
 mod printer;
+mod record;
 mod recovery;
 mod run;
 mod serve;
@@ -69,6 +70,9 @@ enum Command {
     Keygen(keygen::Args),
     /// Move a stopped server's record from its file into etcd
     Migrate(etcd::MigrateArgs),
+    /// Tell the next server what has been done to its record
+    #[command(subcommand)]
+    Record(Box<record::Action>),
     /// Measure a server's throughput and latency
     Bench(bench::Args),
     /// Run the reference block store, which fences
@@ -103,6 +107,7 @@ pub fn run() -> ExitCode {
         Command::Marks(action) => marks::run(&shared, action),
         Command::Keygen(args) => keygen::run(&shared, args),
         Command::Migrate(args) => etcd::migrate(args),
+        Command::Record(action) => record::run(*action),
         Command::Bench(args) => bench::run(&shared, args),
         Command::Completions(args) => completions::run(args),
         Command::Manual => manual::run(),

@@ -203,7 +203,7 @@ impl Operator {
             Address::Unix(path) => Box::new(connect_unix(path)?),
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
-        let (hello, mut output) = (Hello { route, role: Role::Operator }, Vec::new());
+        let (hello, mut output) = (Hello::new(route, Role::Operator), Vec::new());
         let ring = keys.as_ref().map(KeyRing::of);
         let mut greeting = Greeting::open(hello, ring, &mut Nonces::Random, &mut output);
         let mut operator = Self {

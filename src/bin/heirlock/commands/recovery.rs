@@ -1,4 +1,5 @@
 use heirlock::SessionId;
+use heirlock::internals::model::RESTORE_NODE;
 use heirlock::internals::wire::operator::{Query, RecoveryRow, Text};
 
 use super::operator::Operator;
@@ -56,6 +57,7 @@ fn describe(row: RecoveryRow) -> String {
     let backup = row.backup.map_or("none".into(), |backup| backup.to_string());
     let left = row.left_ms.map_or("-".into(), milliseconds);
     let notes = [
+        (row.node == RESTORE_NODE, "the record was restored"),
         (row.blind, "blind"),
         (row.done, "done"),
         (row.marked, "marks"),

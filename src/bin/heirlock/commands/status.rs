@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::operator::{Found, none_active, visit_servers};
 use super::options::Shared;
-use super::printer::Printer;
+use super::printer::{Printer, milliseconds};
 
 #[derive(Serialize, Deserialize)]
 struct Report {
@@ -78,7 +78,9 @@ fn describe(Report { active: status, servers }: Report) -> String {
         line.extend(trouble.map(|trouble| format!(" ({trouble})")));
         lines.push(line);
     }
-    if status.grace {
+    if let Some(left) = status.restore_wait_ms.map(milliseconds) {
+        lines.push(format!("\nThe record was restored: nothing is granted for another {left}."));
+    } else if status.grace {
         lines.push("\nIn grace: nothing is granted until the recorded sessions are back.".into());
     }
     if status.knowledge_lost > 0 {

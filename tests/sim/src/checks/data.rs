@@ -19,6 +19,8 @@ pub struct Acknowledged {
     cleared: [Version; LOCKS_MAX],
     /// Sessions whose writes were reported as possibly lost, with no flag on grants any more.
     reported: Vec<SessionId>,
+    /// So were those of every session below this, a restore that an operator has acknowledged.
+    restore: Option<SessionId>,
 }
 
 impl Acknowledged {
@@ -32,6 +34,10 @@ impl Acknowledged {
         }
     }
 
+    pub fn excuse_sessions_before(&mut self, restore: SessionId) {
+        self.restore = self.restore.max(Some(restore));
+    }
+
     pub fn excuse_lock(&mut self, lock: usize, up_to: Version) {
         self.cleared[lock] = up_to;
     }
@@ -39,6 +45,7 @@ impl Acknowledged {
     /// The oldest data that a read which starts now may return.
     pub fn floor(&self, lock: usize) -> Version {
         let owed = self.writes[lock].iter().filter(|(session, _)| !self.reported.contains(session));
+        let owed = owed.filter(|&(&session, _)| Some(session) > self.restore);
         owed.map(|(_, &version)| version).filter(|&it| it > self.cleared[lock]).max().unwrap_or(0)
     }
 

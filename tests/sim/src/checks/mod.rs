@@ -26,6 +26,9 @@ pub enum Invariant {
     Periods,
     /// No acknowledged write is lost without a word, and none at all in a gentle run.
     Data,
+    /// A client that has seen more than the record proves it old, no other does, and no claim
+    /// outlives a restore.
+    Restore,
     /// Once faults stop every request is answered, and once everyone closes nothing is left.
     Liveness,
     /// Neither side panics or finds fault with the other's frames.

@@ -7,6 +7,7 @@ mod heir;
 mod lives;
 mod mirror;
 mod observe;
+mod restore;
 mod stripe;
 mod workload;
 
@@ -25,6 +26,7 @@ use crate::tally::{Path, Tally};
 use crate::world::{ClientId, World};
 use heir::Duty;
 use mirror::{Call, Copies, Mirroring};
+use restore::Restores;
 use stripe::Stripe;
 
 /// A node's number, less one.
@@ -118,6 +120,7 @@ pub struct Cluster {
     last_call: u64,
     /// Locks and failed sessions that have had an heir, and which.
     heirs: BTreeMap<(usize, SessionId), SessionId>,
+    restores: Restores,
 
     tokens: Tokens,
     backup_first: BackupFirst,
@@ -140,6 +143,7 @@ impl Cluster {
             epoch: 0,
             last_call: 0,
             heirs: BTreeMap::new(),
+            restores: Restores::default(),
             tokens: Tokens::default(),
             periods: Periods::default(),
             backup_first: BackupFirst::default(),

@@ -1,6 +1,6 @@
 //! Shows the checkers what happens, and counts the paths reached.
 
-use heirlock::internals::model::Time;
+use heirlock::internals::model::{RESTORE_NODE, Time};
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::{Event, Grant, Refusal, SessionId};
@@ -84,18 +84,22 @@ impl Cluster {
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
             self.observe_restart();
         }
+        self.observe_restores()?;
         if self.world.has_two_active_servers() {
             self.tally.reach(Path::TwoServers);
         }
         let record = &self.world.disk.record;
         // Without a backup nothing was promised, and the report is all that there is (R4).
         let reported = record.recoveries.iter().filter(|it| it.lost && it.backup.is_none());
+        let reported = reported
+            .filter(|it| it.node != RESTORE_NODE && self.restores.is_after_last(it.session));
         reported.for_each(|recovery| self.acknowledged.excuse_session(recovery.session));
         if let Some(period) = self.scenario.setup.period {
             let silent_from = self.world.last_heard + self.scenario.lease / 3;
             self.periods.check(record, period, self.world.now, silent_from)?;
         }
-        for (session, grant) in self.world.grants_sent.drain(..) {
+        for (session, grant) in std::mem::take(&mut self.world.grants_sent) {
+            self.check_claim_after_restore(&grant)?;
             self.backup_first.check(session, &grant, record, self.world.now)?;
             if record
                 .recoveries
@@ -128,7 +132,7 @@ impl Cluster {
         self.world.crash_server(silent);
     }
 
-    fn observe_restart(&mut self) {
+    pub(super) fn observe_restart(&mut self) {
         if self.lives().flat_map(|life| life.beliefs.ordinary).any(|hold| hold.is_some()) {
             self.tally.reach(Path::Restated);
         }
@@ -146,6 +150,7 @@ impl Cluster {
     pub fn acknowledge_loss(&mut self, failed: SessionId) {
         if self.world.order(Route::Control, Query::Acknowledge { session: Text(failed) }) {
             self.acknowledged.excuse_session(failed);
+            self.excuse_if_restore(failed);
         }
     }
 

@@ -7,6 +7,7 @@ mod client;
 mod clock;
 mod election;
 mod net;
+mod restore;
 mod server;
 mod threads;
 mod trace;
@@ -45,6 +46,8 @@ pub struct Setup {
     pub tokens_ahead: u64,
     /// Its wall clock at virtual time zero, in nanoseconds since 1970.
     pub wall_nanos: u64,
+    /// Clients get no receipts, like those of the first release or of its servers.
+    pub drops_receipts: bool,
     /// The longest that bytes take over the network.
     pub latency: Duration,
     /// The longest that a message takes between the server's threads, or a sweep is put off.
@@ -69,6 +72,7 @@ impl Default for Setup {
             max_lease: LEASE_MAX,
             tokens_ahead: 1 << 26,
             wall_nanos: 1_800_000_000_000_000_000,
+            drops_receipts: false,
             latency: Duration::from_micros(50),
             lag: Duration::from_micros(10),
             write_time: Duration::from_micros(500),
@@ -110,6 +114,11 @@ pub struct World<Alarm> {
     pub grants_sent: Vec<(SessionId, Grant)>,
     /// When a server last read bytes from a client.
     pub last_heard: Time,
+    pub witness: Option<restore::Witness>,
+    /// How often a server has recorded that its record is an old copy.
+    pub disproofs: usize,
+    /// The least that the wall clock reads at the next start.
+    pub wall_floor: u64,
 
     agenda: BinaryHeap<Reverse<(Time, u64, usize)>>,
     steps: Slab<Step<Alarm>>,
@@ -133,6 +142,9 @@ impl<Alarm> World<Alarm> {
             disk: Disk { record, failing: false, stalled_until: Time(0) },
             grants_sent: Vec::new(),
             last_heard: Time(0),
+            witness: None,
+            disproofs: 0,
+            wall_floor: 0,
             agenda: BinaryHeap::new(),
             steps: Slab::new(),
             scheduled: 0,

@@ -165,8 +165,10 @@ impl<Alarm> World<Alarm> {
             io: "sim",
         };
         let record = Record::from_bytes(&self.disk.record.to_bytes()).expect("a whole record");
-        let start =
-            Start::new(config, record, self.setup.wall_nanos + self.now.0).expect("room to count");
+        self.witness.take_if(|_| record.restored);
+        let wall_nanos =
+            std::mem::take(&mut self.wall_floor).max(self.setup.wall_nanos + self.now.0);
+        let start = Start::new(config, record, wall_nanos).expect("room to count");
         self.disk.record = start.record().clone();
         self.latest = host;
         self.server(host).epoch = start.record().epoch;
@@ -224,7 +226,7 @@ impl<Alarm> World<Alarm> {
         let Some(server) = self.servers[host].as_mut().filter(runs) else { return false };
         let peer = server.connect(thread, None, now);
         let (endpoint, state) = server.parts(thread);
-        let (hello, mut bytes) = (Hello { route: thread, role: Role::Operator }, Vec::new());
+        let (hello, mut bytes) = (Hello::new(thread, Role::Operator), Vec::new());
         let keys = self.setup.keys.as_ref().map(KeyRing::of);
         let mut greeting = Greeting::open(hello, keys, &mut Nonces::Seeded(now.0), &mut bytes);
         if self.setup.keys.is_some() {

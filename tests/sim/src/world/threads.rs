@@ -3,7 +3,7 @@
 use heirlock::internals::dispatch::{FromControl, ToControl, ToShard, ToWriter};
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::transport::PeerId;
-use heirlock::internals::wire::{Message, Route, ShardReply, split_frame};
+use heirlock::internals::wire::{Message, Opcode, Route, ShardReply, split_frame};
 
 use super::net::{LinkId, Segment, Way};
 use super::server::{Host, Mail, Server, Thread};
@@ -11,7 +11,8 @@ use super::{Step, World};
 
 impl<Alarm> World<Alarm> {
     pub(super) fn accept(&mut self, link: LinkId) {
-        match &mut self.servers[self.links[link].host] {
+        let is_admitted = self.is_admitted(link);
+        match self.servers[self.links[link].host].as_mut().filter(|_| is_admitted) {
             Some(server) => {
                 let peer = server.connect(Route::Control, Some(link), self.now);
                 self.links[link].owner = Some((Route::Control, peer));
@@ -60,6 +61,9 @@ impl<Alarm> World<Alarm> {
         }
         let record = self.server(host).writing.take().expect("a write was under way");
         let fails = self.disk.failing || self.is_cut_off(host) || !self.may_write(epoch);
+        if record.restored {
+            return self.finish_disproved(host, epoch, record, fails);
+        }
         if !fails || self.may_write(epoch) && self.setup.erratic && self.random.u8(..4) == 0 {
             self.trace.add_record(self.now, &record);
             self.disk.record = record;
@@ -130,6 +134,14 @@ impl<Alarm> World<Alarm> {
                     let end = now + self.delay(self.setup.write_time);
                     self.schedule(end, Step::Written(host, epoch));
                 }
+                FromControl::ToWriter(ToWriter::Disproved(epoch, record))
+                    if epoch == server.epoch =>
+                {
+                    self.write_disproved(host, epoch, record);
+                }
+                // The writer finishes that write first.
+                FromControl::ToWriter(_)
+                    if server.writing.as_ref().is_some_and(|it| it.restored) => {}
                 FromControl::ToWriter(ToWriter::Resign(epoch)) if epoch == server.epoch => {
                     server.leave_term();
                     self.note(format_args!("server {host} steps down"));
@@ -167,8 +179,12 @@ impl<Alarm> World<Alarm> {
             let Some(&Some(link)) = state.peers.get(peer.0) else { continue };
             let (bytes, is_closing) =
                 (std::mem::take(state.out.unsent(peer)), state.out.is_closing(peer));
-            let mut unread = &bytes[..];
-            while let Some((frame, body)) = split_frame(&mut unread) {
+            let (mut unread, mut kept) = (&bytes[..], Vec::with_capacity(bytes.len()));
+            while let (before, Some((frame, body))) = (unread, split_frame(&mut unread)) {
+                if !self.setup.drops_receipts || frame.opcode() != Ok(Opcode::Recorded) {
+                    kept.extend_from_slice(&before[..before.len() - unread.len()]);
+                }
+                self.watch_witness(frame, body);
                 // What a deposed server grants is judged by what its clients come to believe.
                 if let Ok(ShardReply::Granted(grant)) = ShardReply::decode(frame, body)
                     && let Route::Shard(shard) = thread
@@ -178,8 +194,8 @@ impl<Alarm> World<Alarm> {
                         .push((self.links[link].session.expect("it has joined"), grant));
                 }
             }
-            if !bytes.is_empty() {
-                self.send(link, Way::Down, bytes);
+            if !kept.is_empty() {
+                self.send(link, Way::Down, kept);
             }
             if is_closing {
                 self.drop_peer(host, thread, peer);

@@ -2,7 +2,7 @@
 
 use std::fmt::{Arguments, Write};
 
-use heirlock::internals::model::Time;
+use heirlock::internals::model::{RESTORE_NODE, Time};
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::mail::News;
 use heirlock::internals::wire::{
@@ -86,6 +86,7 @@ pub fn describe(event: &Event) -> String {
         Event::Released { lock, .. } => format!("released {lock}"),
         Event::Downgraded { lock, .. } => format!("downgraded {lock}"),
         Event::NodeFailed { node, .. } => format!("node {node} failed"),
+        Event::KnowledgeLost { node: RESTORE_NODE, .. } => "restored".into(),
         Event::KnowledgeLost { node, .. } => format!("knowledge of node {node} lost"),
         Event::Done { result: Ok(()), .. } => "done".into(),
         Event::GaveUp { result: Ok(()), .. } => "gave up".into(),
@@ -118,7 +119,12 @@ fn describe_frame(frame: &Frame, body: &[u8]) -> Option<String> {
     let opcode = frame.opcode().expect("both ends are this version");
     if matches!(
         opcode,
-        Opcode::Heartbeat | Opcode::Renewed | Opcode::NotRenewed | Opcode::Ping | Opcode::Pong
+        Opcode::Heartbeat
+            | Opcode::Renewed
+            | Opcode::NotRenewed
+            | Opcode::Ping
+            | Opcode::Pong
+            | Opcode::Recorded
     ) {
         return None;
     }

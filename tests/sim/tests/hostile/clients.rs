@@ -100,11 +100,11 @@ impl HostileClients {
                 }
             }
         };
-        Hello { route, role }
+        Hello::new(route, role)
     }
 
     fn frame(&mut self, rig: &Rig, hello: Hello, bytes: &mut Vec<u8>) {
-        let Hello { route, role } = if self.one_in(40) { self.hello(rig) } else { hello };
+        let Hello { route, role, .. } = if self.one_in(40) { self.hello(rig) } else { hello };
         match (route, role) {
             _ if self.one_in(100) => self.hello(rig).encode(bytes),
             (_, Role::Operator) => self.query(rig).encode(bytes),

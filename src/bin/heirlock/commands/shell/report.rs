@@ -1,5 +1,6 @@
 //! What the shell prints, for a script and for a person.
 
+use heirlock::internals::model::RESTORE_NODE;
 use heirlock::{Backup, Grant, Mode, NodeId, Refusal, SessionId};
 use serde_json::json;
 
@@ -116,6 +117,9 @@ impl Report<'_> {
             Self::BackupSet { backup: Backup::Node(node) } => format!("backup is node {node}"),
             Self::BackupSet { backup: Backup::WriteThrough } => "writing through".into(),
             Self::BackupSet { .. } => "no backup".into(),
+            Self::KnowledgeLost { node: RESTORE_NODE, .. } => {
+                "knowledge lost: the server's record has been restored from an old copy".into()
+            }
             Self::KnowledgeLost { node, session } => format!(
                 "knowledge lost: the server cannot name the locks that node {node} left \
                  unrecovered in session {session}"

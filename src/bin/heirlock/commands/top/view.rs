@@ -108,7 +108,12 @@ fn summary(Sample { server: Text(server), status, .. }: &Sample) -> Vec<(Tone, S
     let (locks, waiters) = (short(status.locks as f64), short(status.waiters as f64));
     let alarms = [
         status.record_error.as_ref().map(|error| format!("The record cannot be written: {error}")),
-        status.grace.then(|| "In grace: nothing is granted until the sessions are back".into()),
+        match status.restore_wait_ms.map(milliseconds) {
+            Some(left) => Some(format!("Record restored: nothing is granted for another {left}")),
+            None => status
+                .grace
+                .then(|| "In grace: nothing is granted until the sessions are back".into()),
+        },
         (status.knowledge_lost > 0).then(|| "Knowledge lost: see `heirlock recovery list`".into()),
     ];
     let totals = format!(

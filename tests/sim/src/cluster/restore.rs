@@ -1,0 +1,132 @@
+//! An operator who restores the record, and what must follow (R8).
+//!
+//! A forgotten restore is safe only once a client has proved it. So the operator forgets only when
+//! some node can, and that node gets there first. No checker excuses anything meanwhile.
+
+use heirlock::internals::model::RESTORE_NODE;
+use heirlock::internals::record::Record;
+use heirlock::{Backup, Grant, SessionId};
+
+use super::mirror::Mirroring;
+use super::{Cluster, Life, Phase};
+use crate::checks::{Checked, Invariant, Periods};
+use crate::faults::FaultStep;
+use crate::tally::Path;
+
+#[derive(Default)]
+pub struct Restores {
+    copies: Vec<Record>,
+    forgotten: usize,
+    /// If the witness has nothing to show but its backup: the state in which it has that.
+    witness_mirroring: Option<Mirroring>,
+    /// Every session from before the last restore has a lower id.
+    boundary: u64,
+}
+
+impl Restores {
+    pub fn is_after_last(&self, session: SessionId) -> bool {
+        session.get() >= self.boundary
+    }
+}
+
+impl Cluster {
+    pub fn copy_record(&mut self) {
+        self.restores.copies.push(self.world.disk.record.clone());
+    }
+
+    pub fn restore(&mut self, is_declared: bool) {
+        if self.phase != Phase::Busy || self.world.witness.is_some() {
+            return;
+        }
+        let copy = self.world.random.choice(&self.restores.copies).expect("one was made").clone();
+        let (is_lost, silent) = (copy != self.world.disk.record, self.world.random.bool());
+        self.observe_restart();
+        let latest = self.world.put_back(copy, silent);
+        self.periods = Periods::default();
+        self.restores.boundary = self.restores.boundary.max(latest.next_session);
+        // The clock is right, as G6 asks.
+        let highest = latest.epoch.max(latest.next_session).max(latest.token_limit);
+        self.world.wall_floor = self.world.wall_floor.max(highest);
+        if is_declared || !is_lost || !self.choose_witness() {
+            self.world.declare_restored();
+            self.tally.reach(Path::Restored);
+        } else {
+            self.restores.forgotten += 1;
+            self.step_after(6 * self.scenario.lease, FaultStep::RememberRestore);
+        }
+        self.start_server_soon();
+    }
+
+    fn choose_witness(&mut self) -> bool {
+        let index = self.world.random.usize(..self.nodes.len());
+        let Some(&Life { client, session: Some(session), mirroring, .. }) =
+            self.nodes[index].life.as_ref()
+        else {
+            return false;
+        };
+        let seen = self.world.machine(client).witnessed().expect("it has joined");
+        let copy = &self.world.disk.record;
+        let recorded = copy.sessions.iter().find(|it| it.session == session).map(|it| it.backup);
+        let has_other_backup = matches!(
+            (mirroring, recorded),
+            (Mirroring::On(_), Some(Backup::WriteThrough))
+                | (Mirroring::Off, Some(Backup::Node(_)))
+        );
+        let has_seen_more = seen > (copy.epoch, copy.writes) || session.get() >= copy.next_session;
+        self.restores.witness_mirroring = (!has_seen_more).then_some(mirroring);
+        if has_seen_more || has_other_backup {
+            self.world.admit_only(client);
+        }
+        self.world.witness.is_some()
+    }
+
+    pub fn remember_restore(&mut self) {
+        if self.world.witness.is_some() {
+            self.world.put_back(self.world.disk.record.clone(), false);
+            self.world.declare_restored();
+            self.start_server_soon();
+        }
+    }
+
+    /// A server must notice a forgotten restore before it answers the witness, and imagine none.
+    pub(super) fn observe_restores(&mut self) -> Checked {
+        if self.world.disproofs > self.restores.forgotten {
+            return Invariant::Restore.broken("the latest record was taken for an old copy".into());
+        }
+        if self.world.disproofs > 0 {
+            self.tally.reach(Path::Disproved);
+        }
+        let Some(witness) = &self.world.witness else { return Ok(()) };
+        let is_missed = match self.restores.witness_mirroring {
+            None => witness.was_renewed || witness.was_dismissed,
+            Some(state) => {
+                let is_same = |it: &Life| (it.client, it.mirroring) == (witness.client, state);
+                witness.was_renewed && self.lives().any(is_same)
+            }
+        };
+        if is_missed {
+            return Invariant::Restore
+                .broken(format!("{} did not prove the record old", witness.client));
+        }
+        // Nothing that this record says will last.
+        self.periods = Periods::default();
+        Ok(())
+    }
+
+    pub(super) fn check_claim_after_restore(&self, grant: &Grant) -> Checked {
+        match grant.inherited_from.filter(|&from| !self.restores.is_after_last(from)) {
+            Some(from) => {
+                Invariant::Restore.broken(format!("a claim on {from} outlived a restore"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// To acknowledge a restore is to take on board whatever was lost before it.
+    pub(super) fn excuse_if_restore(&mut self, failed: SessionId) {
+        let recoveries = &self.world.disk.record.recoveries;
+        if recoveries.iter().any(|it| (it.session, it.node) == (failed, RESTORE_NODE)) {
+            self.acknowledged.excuse_sessions_before(failed);
+        }
+    }
+}
