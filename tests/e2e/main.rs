@@ -14,6 +14,7 @@ mod marks;
 mod operator;
 mod restart;
 mod restart_under_load;
+mod restore;
 mod run;
 mod serve;
 mod shell_locks;

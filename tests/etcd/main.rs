@@ -4,4 +4,5 @@ mod failover;
 mod migration;
 mod pages;
 mod record;
+mod restore;
 mod security;

@@ -2,18 +2,18 @@
 //! it changes a format. **No file in those directories may ever change.**
 //!
 //! The counters in `v1/record` are far ahead of any clock, so a server that starts on it gives
-//! the same epoch, session ids and tokens every time. `v2` has the same entries, and marks.
+//! the same epoch, session ids and tokens every time. `v2` has the same entries, marks and a past.
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use heirlock::internals::record::{FileStore, Mark, MarkPage, Record};
+use heirlock::internals::record::{FileStore, Mark, MarkPage, PastEpoch, Record};
 use heirlock::internals::wire::{Opcode, split_frame};
 use heirlock::{LockId, SessionId};
 #[cfg(feature = "etcd")]
-use heirlock_harness::{Etcd, Process, etcd::etcdctl};
-use heirlock_harness::{Raw, Server, assert_fits};
+use heirlock_harness::{Etcd, etcd::etcdctl};
+use heirlock_harness::{Process, Raw, Server, assert_fits, heirlock};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use zerocopy::IntoBytes;
@@ -53,6 +53,8 @@ fn all_of_v2() -> Record {
     let page = |version, marks| Arc::new(MarkPage { version, marks });
     record.sessions[1].evicted = true;
     record.recoveries[0].complete = true;
+    (record.writes, record.receipt_key, record.owes_wait) = (41, 0xc0ffee, true);
+    record.line = vec![PastEpoch { epoch: base, writes: 17, next_session: base + 2 }];
     record.marks = vec![
         page((base, 7), vec![mark(2, LockId::new(42)), mark(2, LockId::pair(7, 9))]),
         page((base + 1, 1), vec![]),
@@ -88,6 +90,18 @@ fn version_1_keys_in_etcd_open_whole_and_become_version_2() {
     assert_has_all_of_v1(&server);
     let parts = etcd.control("get --write-out fields --prefix /heirlock/record/").lines;
     assert_eq!(parts.iter().filter(|line| line.contains(r"HEIRLREC\x02\x00")).count(), 64);
+}
+
+#[test]
+fn a_restored_version_1_file_is_outwaited_for_the_longest_lease_of_its_release() {
+    let mut server = Server::start(FLAGS);
+    server.process.end_with(Signal::TERM).succeeds();
+    std::fs::write(server.state_dir.path().join("record"), include_bytes!("v1/record")).unwrap();
+    Process::run(heirlock("record restored --state-dir").arg(server.state_dir.path())).succeeds();
+    server.restart("--max-lease 50ms");
+    let status = &server.rows("status")[0];
+    assert_fits(status, json!({"sessions": 0, "open_recoveries": 0, "knowledge_lost": 5}));
+    assert!(status["restore_wait_ms"].as_u64() > Some(50), "{status}");
 }
 
 #[test]

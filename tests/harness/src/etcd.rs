@@ -1,11 +1,15 @@
 //! A running etcd, and servers that use it.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::process::Command;
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::{Outcome, Process, Server, command, eventually, free_addresses, own_host};
+
+const TIMINGS: &str = "--heartbeat-interval 20 --election-timeout 200";
 
 /// Where one member of a cluster listens.
 pub struct Member {
@@ -42,7 +46,8 @@ pub fn etcdctl(urls: &str, words: &str) -> Command {
 pub struct Etcd {
     pub process: Process,
     pub url: String,
-    _data: TempDir,
+    member: [Member; 1],
+    data: TempDir,
 }
 
 impl Etcd {
@@ -53,14 +58,31 @@ impl Etcd {
     /// `control_flags` are what `etcdctl` needs to get in.
     pub fn start_with(scheme: &str, host: IpAddr, flags: &str, control_flags: &str) -> Self {
         let (members, data) = ([Member::on_free_ports(scheme, host)], TempDir::new().unwrap());
-        let flags = format!("--heartbeat-interval 20 --election-timeout 200 {flags}");
+        let flags = format!("{TIMINGS} {flags}");
         let process = Process::spawn(member(&members, 0, &flags).current_dir(&data));
-        let etcd = Self { process, url: members[0].client_url.clone(), _data: data };
-        eventually(|| match etcd.control(&format!("{control_flags} endpoint health")) {
+        let etcd = Self { process, url: members[0].client_url.clone(), member: members, data };
+        etcd.await_health(control_flags);
+        etcd
+    }
+
+    /// Starts again from what `snapshot save` wrote, without the flags of `start_with`.
+    pub fn restore(&mut self, snapshot: &Path) {
+        self.process.end_with(Signal::KILL);
+        self.data = TempDir::new().unwrap();
+        let peer = &self.member[0].peer_url;
+        let words = format!(
+            "snapshot restore --name m0 --initial-cluster m0={peer} --initial-advertise-peer-urls {peer}"
+        );
+        Process::run(command("etcdctl", &words).arg(snapshot).current_dir(&self.data)).succeeds();
+        self.process = Process::spawn(member(&self.member, 0, TIMINGS).current_dir(&self.data));
+        self.await_health("");
+    }
+
+    fn await_health(&self, control_flags: &str) {
+        eventually(|| match self.control(&format!("{control_flags} endpoint health")) {
             outcome if outcome.status.success() => Ok(()),
             outcome => Err(outcome.stderr),
         });
-        etcd
     }
 
     pub fn control(&self, words: &str) -> Outcome {

@@ -5,4 +5,5 @@ mod granting;
 mod periods;
 mod reconnect;
 mod restart;
+mod restore;
 mod sessions;

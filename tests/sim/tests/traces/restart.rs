@@ -258,7 +258,9 @@ fn r4_an_unsettled_release_that_the_record_missed_is_reported() {
 
 #[test]
 fn r5_a_client_never_goes_back_to_a_lower_epoch() {
-    let (mut script, [a]) = story(Script::nodes);
+    let mut script =
+        Script::with(Setup { drops_receipts: true, ..Setup::default() }, Record::default());
+    let [a] = script.nodes();
     script.take(a, 1, EX);
     let (record, wall_nanos) = (script.world.disk.record.clone(), script.world.setup.wall_nanos);
     script.world.setup.wall_nanos *= 2;
@@ -266,6 +268,7 @@ fn r5_a_client_never_goes_back_to_a_lower_epoch() {
     assert_eq!(script.load().locks, 1);
 
     // To the client this is a deposed server that still answers, and still knows its session.
+    // With a receipt, it would prove the record an old copy (R8).
     script.world.crash_server(false);
     (script.world.disk.record, script.world.setup.wall_nanos) = (record, wall_nanos);
     script.restart();
