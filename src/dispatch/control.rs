@@ -8,6 +8,7 @@ use super::following::Following;
 use super::handshakes::HandshakeStats;
 use super::{Admitted, FromControl, Handover, Handshakes, ToControl, ToShard, ToWriter};
 use crate::model::{Address, Origin, Time};
+use crate::replica::Stamp;
 use crate::roster::mail::Term;
 use crate::roster::{Parting, Roster, Stats};
 use crate::transport::{Endpoint, Outbox, PeerId};
@@ -135,6 +136,13 @@ impl ControlCore {
         {
             self.stand_by(Redirect { epoch: roster.epoch(), ..Redirect::default() }, out);
         }
+        if let Duty::Active(roster, _) = &self.duty
+            && let Some(record) = roster.disproved_record()
+        {
+            let epoch = roster.epoch();
+            self.output.push_back(FromControl::ToWriter(ToWriter::Disproved(epoch, record)));
+            self.stand_by(Redirect { epoch, ..Redirect::default() }, out);
+        }
         self.handshakes.handle_time(now, out);
         if let Some(following) = &mut self.following {
             following.handle_time(now, &mut self.output);
@@ -187,11 +195,11 @@ impl ControlCore {
     /// so that no epoch begins before the table is saved.
     fn part(&mut self, parting: Parting, out: &mut Outbox) {
         let Duty::Active(roster, _) = &self.duty else { unreachable!("only a term has a table") };
-        let (cluster, epoch) = (roster.cluster(), roster.epoch());
+        let stamp @ Stamp { epoch, .. } = roster.stamp();
         self.duty = Duty::Standby(Redirect { epoch, ..Redirect::default() });
         self.hang_up_on_all(out);
-        let name = (parting == Parting::Unattended).then_some((cluster, epoch));
-        self.output.push_back(FromControl::Stopped(name));
+        let unsaved = (parting == Parting::Unattended).then_some(stamp);
+        self.output.push_back(FromControl::Stopped(unsaved));
     }
 
     fn hang_up_on_all(&mut self, out: &mut Outbox) {

@@ -10,7 +10,7 @@ use super::uplink::Uplink;
 use super::{FromControl, Handshakes, ToShard, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
 use crate::model::{Address, Epoch, Life, Time};
-use crate::replica::{PassedTable, Replica};
+use crate::replica::{PassedTable, Replica, Stamp};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::standby::{ActiveWord, StandbyWord};
 use crate::wire::{Hello, Message, Role, Route, Welcome, split_frame};
@@ -38,6 +38,8 @@ pub struct Following {
     welcome: Option<Welcome>,
     stage: Stage,
     patience: Duration,
+    /// Of the record, as last heard.
+    writes: u64,
     /// None if that was in this turn.
     heard: Option<Time>,
     /// Why the active server cannot be followed, for the caller to take.
@@ -63,6 +65,7 @@ impl Following {
             welcome: None,
             stage: Stage::Cold,
             patience: STANDBY_PATIENCE,
+            writes: 0,
             heard: None,
             trouble: None,
         };
@@ -116,8 +119,8 @@ impl Following {
         {
             self.heard = None;
             match (ActiveWord::decode(frame, body), &self.stage) {
-                (Ok(ActiveWord::Beat(patience)), _) => {
-                    self.patience = patience;
+                (Ok(ActiveWord::Beat(patience, writes)), _) => {
+                    (self.patience, self.writes) = (patience, writes);
                     StandbyWord::Beat.encode(out.to(link.peer));
                 }
                 (Ok(ActiveWord::Follow), Stage::Cold) => {
@@ -184,7 +187,7 @@ impl Following {
             let Welcome { cluster, epoch, shards, .. } = self.welcome.expect("it has followed");
             if all.len() == shards {
                 let shards = std::mem::take(all).into_values().collect();
-                let table = Arc::new(PassedTable { cluster, epoch, shards });
+                let table = Arc::new(PassedTable { stamp: Stamp { cluster, epoch, writes: self.writes }, shards });
                 output.push_back(FromControl::ToWriter(ToWriter::TakeOver(life, table)));
             }
             self.stage = Stage::Over;
@@ -208,7 +211,7 @@ impl Following {
         output.push_back(FromControl::Dial(
             self.active,
             thread,
-            Hello { route, role: self.role() },
+            Hello::new(route, self.role()),
         ));
     }
 

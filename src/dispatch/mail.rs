@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use super::{ControlStats, ShardStats};
-use crate::model::{ClusterId, Epoch, Life, Time};
+use crate::model::{Epoch, Life, Time};
 use crate::record::Record;
-use crate::replica::{PassedTable, Replica};
+use crate::replica::{PassedTable, Replica, Stamp};
 use crate::roster::Start;
 use crate::roster::mail::{News, Report, Term};
 use crate::transport::PeerId;
@@ -39,6 +39,8 @@ pub enum ToShard {
 
 pub enum ToWriter {
     Write(Record),
+    /// A client has proved this epoch's record old (R8). Write this one, and have a new term begin.
+    Disproved(Epoch, Record),
     /// The control thread no longer serves this epoch.
     Resign(Epoch),
     /// Become the active server with this table, if the record still names this standby (R7).
@@ -60,7 +62,7 @@ pub enum FromControl {
     /// Start connecting to the active server, and have this thread say the hello there. If that
     /// fails, nothing need be said.
     Dial(SocketAddr, Route, Hello),
-    /// It serves no more. The shards' locks are to be saved under this name, unless they have gone
+    /// It serves no more. The shards' locks are to be saved with this stamp, unless they have gone
     /// to a standby or there are none.
-    Stopped(Option<(ClusterId, Epoch)>),
+    Stopped(Option<Stamp>),
 }

@@ -102,10 +102,18 @@ fn place_of(member: MemberNumber, queue: &VecDeque<Waiting>) -> Option<usize> {
     queue.iter().position(|waiting| waiting.member == member)
 }
 
-/// All of a server's locks, with every grant that it has sent in its epoch, and will ever send.
-pub struct PassedTable {
+/// Which record a table goes with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
     pub cluster: ClusterId,
     pub epoch: Epoch,
+    /// The record has had at least so many.
+    pub writes: u64,
+}
+
+/// All of a server's locks, with every grant that it has sent in its epoch, and will ever send.
+pub struct PassedTable {
+    pub stamp: Stamp,
     /// Each is whole.
     pub shards: Vec<Replica>,
 }
@@ -127,6 +135,6 @@ impl PassedTable {
 
 impl fmt::Debug for PassedTable {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the table of epoch {}", self.epoch)
+        self.stamp.fmt(formatter)
     }
 }

@@ -6,9 +6,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{PassedTable, Replica};
+use super::{PassedTable, Replica, Stamp};
 use crate::model::limits::{SHARDS_MAX, STREAM_BYTES_MAX};
-use crate::model::{ClusterId, Epoch};
 use crate::wire::standby::Changes;
 
 const MAGIC: [u8; 8] = *b"HEIRLTAB";
@@ -22,6 +21,7 @@ struct Header {
     shards: U32,
     cluster: U128,
     epoch: U64,
+    writes: U64,
 }
 
 /// The frames follow it, and then the CRC-32 of everything so far but for earlier checksums.
@@ -60,14 +60,14 @@ impl From<io::Error> for Unusable {
 }
 
 pub fn write(
-    (cluster, epoch): (ClusterId, Epoch),
+    Stamp { cluster, epoch, writes }: Stamp,
     shards: usize,
     pieces: impl IntoIterator<Item = Piece>,
     mut output: impl Write,
 ) -> io::Result<()> {
     let number = |number: usize| U32::new(number as u32);
     let (format, cluster, epoch) = (FORMAT.into(), cluster.into(), epoch.into());
-    let header = Header { magic: MAGIC, format, shards: number(shards), cluster, epoch };
+    let header = Header { magic: MAGIC, format, shards: number(shards), cluster, epoch, writes: writes.into() };
     let mut checksum = crc32fast::Hasher::new();
     checksum.update(header.as_bytes());
     output.write_all(header.as_bytes())?;
@@ -93,8 +93,7 @@ pub fn read(mut input: impl Read, seed: u64, bytes_max: usize) -> Result<PassedT
         return Err(Unusable::Damaged);
     }
     let mut table = PassedTable {
-        cluster: header.cluster.get(),
-        epoch: header.epoch.get(),
+        stamp: Stamp { cluster: header.cluster.get(), epoch: header.epoch.get(), writes: header.writes.get() },
         shards: (0..shards).map(|_| Replica::new(seed)).collect(),
     };
     let (mut checksum, mut frames) = (crc32fast::Hasher::new(), Vec::new());

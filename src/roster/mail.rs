@@ -27,6 +27,8 @@ pub struct Term {
     pub marks: Arc<Vec<Mark>>,
     /// The locks of the epoch before (R6, R7).
     pub table: Option<Arc<PassedTable>>,
+    /// Nothing is granted before `RestoreWaitOver`.
+    pub owes_wait: bool,
 }
 
 /// From the roster to every shard. All but `Freeze`, `Replicate`, `Survey` and `Sync` are sent only once durable.
@@ -51,6 +53,8 @@ pub enum News {
     },
     /// The oldest `MarksCleared` of this shard that had no answer is durable.
     Cleared(usize),
+    /// No session from before a restore can still trust its locks (R8).
+    RestoreWaitOver,
     /// Tokens below this one are reserved.
     Tokens(u64),
     /// Stream your changes to this standby, and give it up if it is silent for this long (R7).

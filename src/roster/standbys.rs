@@ -165,7 +165,8 @@ impl Roster {
         }
         if now >= standbys.next_beat {
             standbys.next_beat = now + patience / BEATS_PER_PATIENCE;
-            standbys.linked.keys().for_each(|&it| ActiveWord::Beat(patience).encode(out.to(it)));
+            let beat = ActiveWord::Beat(patience, self.history.receipt.writes);
+            standbys.linked.keys().for_each(|&peer| beat.encode(out.to(peer)));
         }
     }
 

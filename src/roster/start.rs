@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use super::clock::Clock;
 use super::ending::Cause;
+use super::history::History;
 use super::mail::Term;
 use super::marks::RecordedMarks;
 use super::recovery::Recovery;
+use super::restore::void_sessions;
 use super::session::{Session, Stage};
 use super::sessions::Sessions;
 use super::syncs::Syncs;
@@ -16,7 +18,7 @@ use super::tokens::{Reservation, TOKEN_END};
 use super::{Roster, RosterConfig};
 use crate::model::Time;
 use crate::record::Record;
-use crate::replica::PassedTable;
+use crate::replica::{PassedTable, Stamp};
 use crate::wire::change::Caveats;
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -43,14 +45,19 @@ impl Start {
         table: Option<Arc<PassedTable>>,
         wall_nanos: u64,
     ) -> Result<Self, Exhausted> {
-        let table = table.filter(|table| {
-            let is_latest = (table.cluster, table.epoch) == (record.cluster, record.epoch);
-            if !is_latest {
-                tracing::warn!(table.epoch, record.epoch, "the table is stale, and is not used");
-            }
-            is_latest
-        });
-        let first_token = record.token_limit.max(wall_nanos + 1);
+        let table = table.filter(|table| belongs_to(&mut record, table));
+        let is_waiting = record.restored || record.owes_wait;
+        let owed = is_waiting.then_some(record.longest_lease);
+        let leases = record.sessions.iter().map(|it| it.lease).chain(owed);
+        record.longest_lease = leases.fold(config.max_lease, Duration::max);
+        // Nothing is granted in the wait, so the tokens can start where the clock will be by then.
+        let head_start = if record.restored { record.longest_lease.as_nanos() as u64 } else { 0 };
+        if record.restored && wall_nanos < record.epoch {
+            tracing::error!("the clock is behind the restored record, so tokens may be repeated");
+        }
+        History::close_epoch(&mut record);
+        record.writes = record.writes.saturating_add(1);
+        let first_token = record.token_limit.max(wall_nanos + head_start + 1);
         if first_token >= TOKEN_END {
             return Err(Exhausted);
         }
@@ -67,6 +74,9 @@ impl Start {
                 // The marks went with the last server, and nobody will bring these back (R4).
                 None => std::mem::take(&mut recovery.fragile),
             };
+        }
+        if record.restored {
+            void_sessions(&mut record)?;
         }
         let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
         let marks = RecordedMarks::load(&record.marks, |mark| failures.contains(&mark.from));
@@ -88,6 +98,7 @@ impl Start {
         let Self { config, record, marks, first_token, allowance, table } = self;
         let Record { cluster, epoch, token_limit, next_session, .. } = record;
         let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
+        term.owes_wait = record.owes_wait;
         term.marks = Arc::new(marks.iter().collect());
         // A session that the table does not mention had joined too late to be granted anything.
         let caveats = table.as_ref().map(|table| table.caveats());
@@ -106,8 +117,11 @@ impl Start {
             marks,
             clearings: VecDeque::new(),
             shards_in_grace: config.shards,
-            has_had_grace: awaited > 0,
+            has_had_grace: awaited > 0 || record.owes_wait,
             standbys: Default::default(),
+            history: History::new(&record),
+            longest_lease: record.longest_lease,
+            restore_wait_ends: None,
             clock: Clock::new(now),
             hearing: Default::default(),
             journal: Default::default(),
@@ -117,7 +131,15 @@ impl Start {
             news: VecDeque::new(),
             totals: Default::default(),
         };
-        term.table = table.inspect(|it| tracing::info!(it.epoch, "taking over the table"));
+        if record.owes_wait {
+            let wait = record.longest_lease + allowance;
+            tracing::warn!(
+                ?wait,
+                "the record was restored: granting nothing until every earlier lease has run out"
+            );
+            roster.restore_wait_ends = Some(roster.clock.now() + wait);
+        }
+        term.table = table.inspect(|it| tracing::info!(epoch = it.stamp.epoch, "taking over the table"));
         if let sessions @ 1.. = awaited {
             tracing::info!(
                 sessions,
@@ -146,4 +168,20 @@ impl Start {
         }
         (roster, term)
     }
+}
+
+/// Whether a table is of the record's own epoch. One that has seen more than the record proves
+/// that an old copy (R8).
+fn belongs_to(record: &mut Record, table: &PassedTable) -> bool {
+    let Stamp { cluster, epoch, writes } = table.stamp;
+    if cluster == record.cluster && (epoch, writes) > (record.epoch, record.writes) {
+        tracing::error!(epoch, "the table has seen more than the record, which is an old copy");
+        record.epoch = epoch;
+        record.declare_restored();
+    }
+    let belongs = (cluster, epoch) == (record.cluster, record.epoch) && !record.restored;
+    if !belongs {
+        tracing::warn!(epoch, "the table is stale, and is not used");
+    }
+    belongs
 }

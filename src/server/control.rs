@@ -12,7 +12,8 @@ use super::record_writer::RecordWriter;
 use super::shard_thread::Delivery;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::dispatch::{ControlCore, FromControl, ToControl, WARNING_INTERVAL};
-use crate::model::{ClusterId, Epoch, Time};
+use crate::model::Time;
+use crate::replica::Stamp;
 use crate::rdma::Fabric;
 use crate::transport::{Dual, Epoll, Outbox, Transport};
 use crate::wire::{Hello, Route};
@@ -34,7 +35,7 @@ pub struct ControlThread {
     inbox: Inbox<ToControl>,
     shards: Vec<Mailbox<Delivery>>,
     writer: Box<dyn RecordWriter>,
-    stopped: mpsc::Sender<Option<(ClusterId, Epoch)>>,
+    stopped: mpsc::Sender<Option<Stamp>>,
 }
 
 impl ControlThread {
@@ -45,7 +46,7 @@ impl ControlThread {
         shards: Vec<Mailbox<Delivery>>,
         writer: Box<dyn RecordWriter>,
         core: ControlCore,
-        stopped: mpsc::Sender<Option<(ClusterId, Epoch)>>,
+        stopped: mpsc::Sender<Option<Stamp>>,
     ) -> io::Result<Self> {
         let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
         listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
@@ -106,7 +107,7 @@ impl ControlThread {
                         tracing::debug!(%error, %active, "cannot connect to the active server");
                     }
                 }
-                FromControl::Stopped(name) => _ = self.stopped.send(name),
+                FromControl::Stopped(stamp) => _ = self.stopped.send(stamp),
                 FromControl::HandOver(peer, shard, handover) => {
                     match self.transport.sockets.hand_over(peer)? {
                         Some(stream) => {

@@ -23,6 +23,7 @@ mod metrics;
 #[cfg(feature = "etcd")]
 mod migration;
 mod record_writer;
+mod restored;
 mod shard_thread;
 mod stopwatch;
 mod table_file;
@@ -39,11 +40,13 @@ pub use config::{Io, ServerConfig};
 pub use error::StartError;
 #[doc(hidden)]
 pub use memory::share_one_arena_if_capped;
+pub use restored::{declare_restored, declare_restored_in_etcd};
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::{ControlCore, Handshakes, ToControl};
 use crate::model::limits::{STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
-use crate::model::{Address, ClusterId, Epoch, SocketPath};
+use crate::model::{Address, SocketPath};
+use crate::replica::Stamp;
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
 use crate::shard::{Quota, ShardConfig};
@@ -77,7 +80,7 @@ struct Parting {
     control: Mailbox<ToControl>,
     shards: Vec<Mailbox<Delivery>>,
     /// In a mutex only so that a `Server` can be shared.
-    stopped: Mutex<mpsc::Receiver<Option<(ClusterId, Epoch)>>>,
+    stopped: Mutex<mpsc::Receiver<Option<Stamp>>>,
     file: Option<TableFile>,
 }
 
@@ -191,8 +194,8 @@ impl Server {
     pub fn stop(self) {
         let Parting { control, shards, stopped, file } = &self.parting;
         control.send([ToControl::Stop]);
-        let name = stopped.lock().expect("nothing else takes it").recv().expect("a panic aborts");
-        name.zip(file.as_ref()).inspect(|&(name, file)| file.save(name, shards));
+        let stamp = stopped.lock().expect("nothing else takes it").recv().expect("a panic aborts");
+        stamp.zip(file.as_ref()).inspect(|&(stamp, file)| file.save(stamp, shards));
     }
 
     /// The address that it listens on.

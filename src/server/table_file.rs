@@ -9,8 +9,7 @@ use std::sync::{Arc, mpsc};
 
 use super::shard_thread::Delivery;
 use super::threads::Mailbox;
-use crate::model::{ClusterId, Epoch};
-use crate::replica::PassedTable;
+use crate::replica::{PassedTable, Stamp};
 use crate::replica::saved::{self, Unusable};
 
 #[derive(Debug)]
@@ -22,14 +21,14 @@ impl TableFile {
     }
 
     /// Ends the shards' term, and writes what they had.
-    pub fn save(&self, name: (ClusterId, Epoch), shards: &[Mailbox<Delivery>]) {
+    pub fn save(&self, stamp: Stamp, shards: &[Mailbox<Delivery>]) {
         let write = || -> io::Result<()> {
             self.0.parent().map(fs::create_dir_all).transpose()?;
             let file = BufWriter::new(File::create(&self.0)?);
             let (sender, pieces) = mpsc::sync_channel(shards.len());
             shards.iter().for_each(|shard| shard.send([Delivery::Save(sender.clone())]));
             drop(sender);
-            saved::write(name, shards.len(), pieces, file)
+            saved::write(stamp, shards.len(), pieces, file)
         };
         match write() {
             Ok(()) => tracing::info!(path = ?self.0, "saved the table"),

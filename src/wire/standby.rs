@@ -45,8 +45,8 @@ impl Message<'_> for StandbyWord {
 /// From the active server's control thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ActiveWord {
-    /// It lives, and waits this long for an answer.
-    Beat(Duration),
+    /// It lives, waits this long for an answer, and has written the record so many times.
+    Beat(Duration, u64),
     /// Connect to each shard, and keep what it sends.
     Follow,
     /// Take over now.
@@ -56,7 +56,7 @@ pub enum ActiveWord {
 impl Message<'_> for ActiveWord {
     fn encode(&self, output: &mut Vec<u8>) {
         match self {
-            Self::Beat(patience) => Frame::new(Opcode::Beat).with_word(patience.as_micros() as u64),
+            Self::Beat(patience, writes) => Frame::new(Opcode::Beat).with_word(patience.as_micros() as u64).with_id((*writes).into()),
             Self::Follow => Frame::new(Opcode::Follow),
             Self::Yield => Frame::new(Opcode::Yield),
         }
@@ -65,7 +65,7 @@ impl Message<'_> for ActiveWord {
 
     fn decode(frame: &Frame, _: &[u8]) -> Result<Self, Fault> {
         Ok(match frame.opcode()? {
-            Opcode::Beat => Self::Beat(Duration::from_micros(frame.word.get())),
+            Opcode::Beat => Self::Beat(Duration::from_micros(frame.word.get()), frame.id.get() as u64),
             Opcode::Follow => Self::Follow,
             Opcode::Yield => Self::Yield,
             _ => return Err(Fault::UnknownOpcode),

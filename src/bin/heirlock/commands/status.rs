@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::operator::{Found, Operator, none_active, visit_servers};
 use super::options::Shared;
-use super::printer::Printer;
+use super::printer::{Printer, milliseconds};
 
 #[derive(Serialize, Deserialize)]
 struct Report {
@@ -115,7 +115,9 @@ fn describe(Report { active: status, servers, usage }: Report) -> String {
     if status.replicate && !status.has_standby_in_step() {
         lines.push("\nNo standby is in step: a takeover now would have a grace.".into());
     }
-    if status.grace {
+    if let Some(left) = status.restore_wait_ms.map(milliseconds) {
+        lines.push(format!("\nThe record was restored: nothing is granted for another {left}."));
+    } else if status.grace {
         lines.push("\nIn grace: nothing is granted until the recorded sessions are back.".into());
     }
     if status.knowledge_lost > 0 {
