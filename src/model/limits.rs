@@ -74,7 +74,8 @@ mod server {
     /// Remembered failures of one node, or of all temporary ones together.
     pub const FAILURES_PER_KEY_MAX: usize = 4096;
     /// Closed failures of temporary nodes beyond which the oldest are merged.
-    pub const TEMPORARY_FAILURES_KEPT: usize = 1024;
+    /// It leaves room for all temporary sessions to fail at once.
+    pub const TEMPORARY_FAILURES_KEPT: usize = 1000;
     /// Live sessions and remembered failures together, which bounds the record.
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
     /// Marks in the record, in so many pages. Each page of a write adds up to 96 KiB to it, and
@@ -82,6 +83,10 @@ mod server {
     pub const RECORDED_MARKS_MAX: usize = 1 << 20;
     pub const MARK_PAGES_MAX: usize = 256;
     pub const MARK_PAGES_PER_WRITE_MAX: usize = 6;
+    /// A recovery that is over within this time writes no provisional marks.
+    pub const PROVISIONAL_MARKS_DELAY: Duration = Duration::from_millis(250);
+    /// Marks a second that are written again only because others in their pages have gone.
+    pub const MARK_REWRITES_PER_SECOND: u32 = 25_000;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
     /// In the grace, waiting requests may take this fraction of the memory for locks.

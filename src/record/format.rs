@@ -180,7 +180,7 @@ impl Outline {
         for page in pages {
             let name = page.name();
             record.marks.push(Arc::new(match page.marks.get() as usize {
-                0 => MarkPage { version: (name.0, name.1), marks: Vec::new() },
+                0 => MarkPage { version: (name.0, name.1), ..MarkPage::default() },
                 count => {
                     let bytes = find(name).ok_or(Damage::MissingPage(name))?;
                     MarkPage::from_bytes(bytes, record.cluster, name, count)?
@@ -272,7 +272,8 @@ pub(super) mod tests {
 
     pub fn page(count: u64, marks: u64) -> Arc<MarkPage> {
         let mark = |it| Mark { from: SessionId::new(16), lock: LockId::pair(count, it) };
-        Arc::new(MarkPage { version: (5, count), marks: (0..marks).map(mark).collect() })
+        let (provisional, marks) = (marks as usize / 2, (0..marks).map(mark).collect());
+        Arc::new(MarkPage { version: (5, count), marks, provisional })
     }
 
     /// Changes an envelope as a release that wrote it so would have.

@@ -33,7 +33,7 @@ pub struct Record {
     pub sessions: Vec<SessionEntry>,
     /// The failures that are open, have marks, or await an operator's acknowledgement.
     pub recoveries: Vec<RecoveryEntry>,
-    /// The marks that neither a claim nor a restatement would bring back, in pages by number.
+    /// The failures' marks, in pages by number.
     /// One write brings at most `MARK_PAGES_PER_WRITE_MAX` pages that the last durable one lacked.
     pub marks: Vec<Arc<MarkPage>>,
 }
@@ -44,6 +44,18 @@ pub struct MarkPage {
     /// Names these contents for ever: the epoch that made them, and a count within it.
     pub version: (Epoch, u64),
     pub marks: Vec<Mark>,
+    /// How many of them, at the end, are provisional.
+    pub provisional: usize,
+}
+
+/// What a recorded mark is worth to a later server (R4).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MarkKind {
+    /// Its lock awaits the backup, which may have dealt with it since. It stands unless the backup
+    /// vouches for that.
+    Provisional,
+    /// It stands.
+    Firm,
 }
 
 /// One failure's mark on a lock. A page may still have marks of a failure that the record has
@@ -82,9 +94,9 @@ pub struct RecoveryEntry {
     pub done: bool,
     /// It has marks that nobody can name, and no operator has acknowledged that (R4).
     pub lost: bool,
-    /// It has marks that neither the record, a claim nor a restatement would bring back.
+    /// It has firm marks that the record does not have as such.
     pub fragile: bool,
-    /// The record has every mark that it has left, so a later server is not blind to it.
+    /// The record has every mark that it has left, of one kind or the other.
     pub complete: bool,
 }
 

@@ -7,11 +7,12 @@ use zerocopy::little_endian::{U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::envelope::{self, FORMAT};
-use super::{Damage, Mark, MarkPage, Record};
+use super::{Damage, Mark, MarkKind, MarkPage, Record};
 use crate::model::{ClusterId, Epoch, LockId, SessionId};
 
 const MAGIC: [u8; 8] = *b"HEIRLMRK";
-const MARKS: u32 = 1;
+const FIRM: u32 = 1;
+const PROVISIONAL: u32 = 2;
 
 /// A page's version. As text it is fixed in width, so that etcd's keys sort as these do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +40,12 @@ struct StoredMark {
 }
 
 impl MarkPage {
+    pub fn iter(&self) -> impl Iterator<Item = (Mark, MarkKind)> {
+        let (firm, provisional) = self.marks.split_at(self.marks.len() - self.provisional);
+        let firm = firm.iter().map(|&mark| (mark, MarkKind::Firm));
+        firm.chain(provisional.iter().map(|&mark| (mark, MarkKind::Provisional)))
+    }
+
     pub(super) fn name(&self) -> PageName {
         PageName(self.version.0, self.version.1)
     }
@@ -48,7 +55,9 @@ impl MarkPage {
             |it: &Mark| StoredMark { from: it.from.get().into(), lock: it.lock.get().into() };
         let marks: Vec<_> = self.marks.iter().map(stored).collect();
         let version = [self.version.0, self.version.1].map(U64::new);
-        envelope::seal(MAGIC, cluster, version.as_bytes(), &[(MARKS, marks.as_bytes())])
+        let (firm, provisional) = marks.split_at(marks.len() - self.provisional);
+        let sections = [(FIRM, firm.as_bytes()), (PROVISIONAL, provisional.as_bytes())];
+        envelope::seal(MAGIC, cluster, version.as_bytes(), &sections)
     }
 
     /// Reads the page that a record of `cluster` names, and says has `count` marks.
@@ -77,13 +86,15 @@ impl MarkPage {
         else {
             return Err(Damage::Inconsistent);
         };
-        let [marks] = envelope::sections(rest, [MARKS])?;
+        let [firm, provisional] = envelope::sections(rest, [FIRM, PROVISIONAL])?;
+        let (firm, provisional) = (envelope::entries(firm)?, envelope::entries(provisional)?);
         let mark = |it: &StoredMark| Mark {
             from: SessionId::new(it.from.get()),
             lock: LockId::new(it.lock.get()),
         };
-        let marks = envelope::entries(marks)?.iter().map(mark).collect();
-        Ok((head.cluster.get(), Self { version: (epoch.get(), count.get()), marks }))
+        let marks = firm.iter().chain(provisional).map(mark).collect();
+        let version = (epoch.get(), count.get());
+        Ok((head.cluster.get(), Self { version, marks, provisional: provisional.len() }))
     }
 }
 

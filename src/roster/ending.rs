@@ -85,7 +85,7 @@ impl Roster {
         if unknown {
             let its_duties = self.recoveries.values().filter(|it| it.backup == Some(node));
             for from in its_duties.map(|it| it.session).collect::<Vec<_>>() {
-                self.revise(from, Recovery::lose_unrestated_heir);
+                self.revise(from, |recovery| recovery.lose_unrestated_heir(frozen));
             }
         }
 

@@ -18,7 +18,7 @@ impl Recovery {
         assert!(old.open || !new.open, "a closed recovery reopens: {old:?} to {new:?}");
         let is_retracted = old.done && !new.done;
         assert!(!is_retracted || self.blind && new.open, "`done` is lost: {old:?} to {new:?}");
-        let is_closing_blind = old.open && !new.open && self.blind && !new.done;
+        let is_closing_blind = old.open && !new.open && self.may_have_unnamed_marks();
         assert!(!is_closing_blind || new.lost, "knowledge is lost in silence: {old:?} to {new:?}");
     }
 }

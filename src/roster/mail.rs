@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use crate::model::{Backup, ClusterId, Epoch, LockId, NodeId, SessionId};
-use crate::record::Mark;
+use crate::record::{Mark, MarkKind};
 
 /// What every shard must know before it serves anyone in an epoch.
 #[derive(Clone, Debug, Default)]
@@ -19,9 +19,9 @@ pub struct Term {
     /// They may hold locks from an earlier server, so they restate before anything is granted.
     pub sessions: Vec<Joined>,
     pub recoveries: Vec<RecoveryState>,
-    /// The failures that have no marks but those in `marks`, so that no shard is blind to them.
+    /// The failures that have no marks but those in `marks`.
     pub complete: Vec<SessionId>,
-    pub marks: Arc<Vec<Mark>>,
+    pub marks: Arc<Vec<(Mark, MarkKind)>>,
 }
 
 /// From the roster to every shard. All but `Freeze`, `Survey` and `Sync` are sent only once durable.
@@ -39,6 +39,8 @@ pub enum News {
     Acknowledged(SessionId),
     /// This session's recovery is over and has no marks.
     Forget(SessionId),
+    /// This recovery is taking a while, so the record is to have its provisional marks too.
+    Lingers(SessionId),
     /// One failure's marks are to become another's.
     Merge {
         from: SessionId,
@@ -97,14 +99,25 @@ pub enum Report {
     /// And whether a session has been heard since the last survey.
     Surveyed(Vec<Progress>, bool),
     Synced(u64, Load),
-    /// An operator has cleared this lock's marks, or has found none to clear.
-    MarksCleared(Option<LockId>),
+    /// An operator has cleared marks, and waits for that to be durable.
+    MarksCleared(Cleared),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MarkChange {
     pub mark: Mark,
-    pub is_recorded: bool,
+    /// As what the record had it, and as what it is to have it.
+    pub old: Option<MarkKind>,
+    pub new: Option<MarkKind>,
+}
+
+/// What an operator has cleared, for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cleared {
+    Nothing,
+    Lock(LockId),
+    /// One failure's marks, or all, from a stretch of the table.
+    Many(Option<SessionId>),
 }
 
 /// What an ending session leaves on one shard.
@@ -121,9 +134,9 @@ pub struct FreezeReport {
 /// One failure's marks on one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MarkSummary {
-    /// Some are on orphans that wait for the backup, and so are not in the record.
+    /// Some wait for the backup to claim or vouch, and turn firm if it does neither.
     pub unclaimed: bool,
-    /// The recovery has closed, and all of them have been reported for the record.
+    /// All of them have been reported for the record.
     pub recorded: bool,
     /// There are none, and there will be none again.
     pub finished: bool,

@@ -3,45 +3,126 @@
 
 use super::Roster;
 use super::journal::Effect;
-use super::mail::{MarkChange, News};
+use super::mail::{Cleared, MarkChange, News};
+use super::marks::{RecordedMarks, Turn};
 use super::recovery::Recovery;
 use crate::model::limits::TEMPORARY_FAILURES_KEPT;
-use crate::model::{LockId, TEMPORARY_NODES};
+use crate::model::{TEMPORARY_NODES, Time};
+use crate::record::MarkKind;
+
+/// How far the record is behind with one failure's marks.
+#[derive(Default)]
+pub struct Arrears {
+    /// When it will have each of them, and when each firm one as such.
+    any: Option<Turn>,
+    firm: Option<Turn>,
+    /// How many it has no room for, by kind.
+    missing: [usize; 2],
+    has_overflowed: bool,
+}
+
+impl Arrears {
+    /// For marks that have turned firm as they were loaded.
+    pub fn until(turn: Turn) -> Self {
+        Self { firm: Some(turn), ..Self::default() }
+    }
+
+    pub fn lacks_any(&self) -> bool {
+        self.any.is_some() || self.missing != [0; 2]
+    }
+
+    pub fn lacks_firm(&self) -> bool {
+        self.firm.is_some() || self.missing[MarkKind::Firm as usize] > 0
+    }
+
+    fn apply(&mut self, MarkChange { mark, old, new }: MarkChange, marks: &mut RecordedMarks) {
+        let Some(new) = new else {
+            let old = old.expect("it has changed");
+            self.missing[old as usize] -= usize::from(!marks.remove(mark));
+            return;
+        };
+        let mut turn = old.and_then(|_| marks.make_firm(mark));
+        if turn.is_none() {
+            old.inspect(|&old| self.missing[old as usize] -= 1);
+            turn = marks.add(mark, new);
+            self.missing[new as usize] += usize::from(turn.is_none());
+            self.any = self.any.max(turn);
+        }
+        self.firm = self.firm.max(turn.filter(|_| new == MarkKind::Firm));
+        if turn.is_none() && !std::mem::replace(&mut self.has_overflowed, true) {
+            let session = mark.from;
+            tracing::error!(%session, "the record has no room for its marks; a restart would lose them");
+        }
+    }
+
+    fn note_pages_taken(&mut self, marks: &RecordedMarks) {
+        for turn in [&mut self.any, &mut self.firm] {
+            turn.take_if(|&mut turn| marks.has_taken(turn));
+        }
+    }
+}
 
 impl Roster {
     pub(super) fn handle_mark_changes(&mut self, shard: usize, changes: Vec<MarkChange>) {
-        for MarkChange { mark, is_recorded } in changes {
-            let recovery = self.recoveries.get_mut(&mark.from);
-            let recovery = recovery.expect("a failure is remembered for as long as it has marks");
+        for changes in changes.chunk_by(|one, next| one.mark.from == next.mark.from) {
+            // A claim may bring back a mark that an operator has cleared, as its failure goes.
+            let Some(recovery) = self.recoveries.get_mut(&changes[0].mark.from) else { continue };
+            let entry = recovery.entry();
             recovery.doubt_summary(shard);
-            if is_recorded {
-                recovery.await_write(self.marks.add(mark));
-            } else {
-                self.marks.remove(mark);
+            changes.iter().for_each(|&it| recovery.arrears.apply(it, &mut self.marks));
+            if recovery.entry() != entry {
+                self.journal.change();
             }
         }
-        self.journal.change();
     }
 
     /// The shard confirms the order once all that it has reported so far is durable.
-    pub(super) fn handle_marks_cleared(&mut self, shard: usize, lock: Option<LockId>) {
-        if let Some(lock) = lock {
-            tracing::warn!(%lock, "an operator cleared the marks");
+    pub(super) fn handle_marks_cleared(&mut self, shard: usize, cleared: Cleared) {
+        match cleared {
+            Cleared::Nothing => {}
+            Cleared::Lock(lock) => tracing::warn!(%lock, "an operator cleared the marks"),
+            Cleared::Many(None) => tracing::warn!(shard, "an operator is clearing all marks"),
+            Cleared::Many(Some(session)) => {
+                tracing::warn!(shard, %session, "an operator is clearing a failure's marks");
+            }
         }
-        self.clearings.push_back((self.marks.horizon(), shard));
+        self.clearings.push_back((self.marks.hurry(), shard));
         self.confirm_clearings();
+    }
+
+    /// Most recoveries are over at once, and writing their marks would only delay them.
+    pub(super) fn ask_for_provisional_marks(&mut self) {
+        let now = self.clock.now();
+        for recovery in self.recoveries.values_mut().filter(|it| it.backup.is_some()) {
+            let due = *recovery.lingers_from.get_or_insert(now + self.config.provisional_delay);
+            if due <= now {
+                recovery.lingers_from = Some(Time::NEVER);
+                self.journal.then(Effect::Tell(News::Lingers(recovery.session)));
+            }
+        }
     }
 
     /// Call it as a write starts.
     pub(super) fn take_mark_pages(&mut self) {
-        self.marks.take_pages(self.epoch);
-        self.recoveries.values_mut().for_each(|it| it.note_pages_taken(&self.marks));
+        self.marks.take_pages(self.epoch, self.clock.now());
+        for recovery in self.recoveries.values_mut() {
+            recovery.arrears.note_pages_taken(&self.marks);
+            recovery.is_complete_in_write = recovery.entry().complete;
+        }
         self.confirm_clearings();
+    }
+
+    /// Call it when that write has landed.
+    pub(super) fn confirm_mark_pages(&mut self) {
+        self.marks.confirm_write();
+        self.recoveries
+            .values_mut()
+            .for_each(|it| it.is_complete_on_disk = it.is_complete_in_write);
     }
 
     /// Call it between writes, so that the next one starts if there are pages left.
     pub(super) fn ask_to_write_marks(&mut self) {
-        if self.journal.is_written() && !self.marks.has_taken(self.marks.horizon()) {
+        if self.journal.is_written() && self.marks.has_a_page_due(self.clock.now()) {
             self.journal.change();
         }
     }
@@ -55,6 +136,10 @@ impl Roster {
     /// Each `run` that is killed is a failure of a new node. Beyond a number of those, the oldest
     /// takes over the marks and the lost knowledge of the next.
     pub(super) fn merge_temporary_failures(&mut self) {
+        // An heir that has yet to restate would take a merged mark for its own, and settle it.
+        if self.shards_in_grace > 0 || self.recoveries.len() <= TEMPORARY_FAILURES_KEPT {
+            return;
+        }
         let is_candidate = |it: &&Recovery| {
             it.node >= TEMPORARY_NODES && !it.is_timed() && it.merging_into.is_none()
         };

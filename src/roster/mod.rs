@@ -67,6 +67,8 @@ pub struct RosterConfig {
     pub full_period: bool,
     /// The longest lease that a join may ask for.
     pub max_lease: Duration,
+    /// How long a recovery lasts before its provisional marks are recorded.
+    pub provisional_delay: Duration,
     /// The fewest tokens to reserve ahead of need.
     pub tokens_ahead: u64,
     /// What drives the shards' sockets, for `status`.
@@ -106,7 +108,7 @@ impl Roster {
         match report {
             Report::Frozen(session, frozen) => self.handle_frozen(shard, session, frozen),
             Report::Marks(session, summary) => self.handle_marks(shard, session, summary),
-            Report::Unsettled(session) => self.revise(session, Recovery::lose_knowledge),
+            Report::Unsettled(session) => self.revise(session, |it| it.note_unsettled(shard)),
             Report::GraceEnded => self.handle_grace_ended(),
             Report::TokensLow(next) => self.reserve_tokens(next),
             Report::Surveyed(progress, heard) => self.handle_surveyed(progress, heard),
@@ -117,7 +119,7 @@ impl Roster {
                 }
             }
             Report::MarkChanges(changes) => self.handle_mark_changes(shard, changes),
-            Report::MarksCleared(lock) => self.handle_marks_cleared(shard, lock),
+            Report::MarksCleared(cleared) => self.handle_marks_cleared(shard, cleared),
         }
     }
 
@@ -129,6 +131,7 @@ impl Roster {
         if let Some(elapsed) = self.clock.advance(now, surveyed_at, self.journal.awaiting_since()) {
             self.run_periods(elapsed);
             self.expire_leases();
+            self.ask_for_provisional_marks();
             self.merge_temporary_failures();
             self.start_survey();
         }
@@ -150,6 +153,7 @@ impl Roster {
     pub fn deadline(&self) -> Time {
         let idle = self.sessions.len() == 0
             && self.journal.is_written()
+            && !self.marks.has_changes()
             && !self.recoveries.values().any(Recovery::is_timed);
         if idle { Time::NEVER } else { self.clock.next_tick() }
     }
@@ -171,7 +175,7 @@ impl Roster {
         self.totals.writes += 1;
         self.totals.failed_writes += u64::from(outcome.is_err());
         if outcome.is_ok() {
-            self.marks.confirm_write();
+            self.confirm_mark_pages();
         }
         self.journal.finish_write(outcome, self.clock.now());
     }

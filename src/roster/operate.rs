@@ -155,6 +155,7 @@ impl Recovery {
             blind: self.blind,
             done: self.done,
             marked: self.may_have_marks(),
+            recorded: self.is_complete_on_disk,
             knowledge_lost: self.lost,
         }
     }

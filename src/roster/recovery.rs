@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::Roster;
 use super::journal::{Effect, Notice};
 use super::mail::{FreezeReport, MarkSummary, News, RecoveryState};
-use super::marks::{RecordedMarks, Turn};
+use super::marking::Arrears;
 use super::session::Stage;
-use crate::model::{NodeId, Refusal, SessionId};
+use crate::model::{NodeId, Refusal, SessionId, Time};
 use crate::record::{RecoveryEntry, SessionEntry};
 use crate::transport::Outbox;
 use crate::wire::{ControlReply, Message, Verdict};
@@ -36,14 +36,20 @@ pub struct Recovery {
     pub lost: bool,
     /// Some shard does not know the orphans.
     pub blind: bool,
+    /// It came from the record with all of its marks, so blindness loses none.
+    was_complete: bool,
+    /// It has closed without `done`, so its unclaimed orphans may lapse.
+    is_lapsing: bool,
     /// The failure is durable, so the backup may hear of it.
     announced: bool,
     /// By shard.
     marks: Vec<ShardMarks>,
-    /// When the marks that have been reported will all be in the record.
-    unwritten: Option<Turn>,
-    /// The record had no room for one of them.
-    has_overflowed: bool,
+    pub arrears: Arrears,
+    /// What the write that is under way says of it, and what the last one said.
+    pub is_complete_in_write: bool,
+    pub is_complete_on_disk: bool,
+    /// When its provisional marks are to be asked for.
+    pub lingers_from: Option<Time>,
     /// The failure to which its marks are passing, and how many are passing theirs to this one.
     pub merging_into: Option<SessionId>,
     pub absorbing: usize,
@@ -52,7 +58,7 @@ pub struct Recovery {
 #[derive(Clone, Copy, Default)]
 struct ShardMarks {
     summary: MarkSummary,
-    /// An heir is ending, and the shard has yet to report the marks that it leaves.
+    /// An heir has left marks that the shard has yet to report as firm.
     is_orphaned_again: bool,
 }
 
@@ -79,10 +85,14 @@ impl Recovery {
             done: false,
             lost: blind && backup.is_none(),
             blind,
+            was_complete: false,
+            is_lapsing: backup.is_none(),
             announced: false,
             marks: frozen.iter().map(summary).collect(),
-            unwritten: None,
-            has_overflowed: false,
+            is_complete_in_write: false,
+            is_complete_on_disk: false,
+            arrears: Arrears::default(),
+            lingers_from: None,
             merging_into: None,
             absorbing: 0,
         }
@@ -90,22 +100,24 @@ impl Recovery {
 
     pub fn recorded(entry: RecoveryEntry, shards: usize) -> Self {
         let RecoveryEntry { session, node, backup, open, done, lost, complete, .. } = entry;
-        let open = open.then_some(Period::After(0));
-        let marks =
-            vec![MarkSummary { recorded: complete, ..MarkSummary::default() }.into(); shards];
+        let summary = MarkSummary { unclaimed: open && complete, ..MarkSummary::default() };
         Self {
             session,
             node,
             backup,
-            open,
+            open: open.then_some(Period::After(0)),
             reprieve: None,
             done,
             lost,
-            blind: !complete,
+            blind: open || !complete,
+            was_complete: complete,
+            is_lapsing: !open && !done,
             announced: true,
-            marks,
-            unwritten: None,
-            has_overflowed: false,
+            marks: vec![summary.into(); shards],
+            is_complete_in_write: complete,
+            is_complete_on_disk: complete,
+            arrears: Arrears::default(),
+            lingers_from: None,
             merging_into: None,
             absorbing: 0,
         }
@@ -114,13 +126,13 @@ impl Recovery {
     pub fn entry(&self) -> RecoveryEntry {
         let Self { session, node, backup, done, lost, .. } = *self;
         let open = self.open.is_some();
-        // An unclaimed orphan is safe while a blind recovery would follow, or once vouched for.
-        let is_unreported =
-            |it: &ShardMarks| it.is_orphaned_again || it.summary.unclaimed && !open && !done;
-        let fragile =
-            self.marks.iter().any(is_unreported) || self.unwritten.is_some() || self.has_overflowed;
-        let is_all_reported = self.marks.iter().all(|it| it.summary.recorded);
-        let complete = is_all_reported && !fragile && (done || !self.blind);
+        let is_turning_firm =
+            |it: &ShardMarks| it.is_orphaned_again || it.summary.unclaimed && self.is_lapsing;
+        let fragile = self.marks.iter().any(is_turning_firm) || self.arrears.lacks_firm();
+        // What a blind recovery has not found by its end is lost, and then acknowledged.
+        let is_known = !self.blind || !lost && (done || !open);
+        let is_reported = is_known && self.marks.iter().all(|it| it.summary.recorded);
+        let complete = (self.was_complete || is_reported) && !self.arrears.lacks_any();
         RecoveryEntry { session, node, backup, open, done, lost, fragile, complete }
     }
 
@@ -138,23 +150,13 @@ impl Recovery {
         self.marks.iter().any(|it| !it.summary.finished) || self.absorbing > 0
     }
 
+    pub fn may_have_unnamed_marks(&self) -> bool {
+        self.blind && !self.was_complete && !self.done
+    }
+
     /// Its marks on this shard have changed, and a new summary will follow.
     pub fn doubt_summary(&mut self, shard: usize) {
-        let summary = &mut self.marks[shard].summary;
-        (summary.recorded, summary.finished) = (false, false);
-    }
-
-    /// One more of its marks will be written in this turn, or never.
-    pub fn await_write(&mut self, turn: Option<Turn>) {
-        self.unwritten = self.unwritten.max(turn);
-        if turn.is_none() && !std::mem::replace(&mut self.has_overflowed, true) {
-            let Self { node, session, .. } = *self;
-            tracing::error!(node, %session, "the record has no room for its marks; a restart would lose them");
-        }
-    }
-
-    pub fn note_pages_taken(&mut self, marks: &RecordedMarks) {
-        self.unwritten.take_if(|&mut turn| marks.has_taken(turn));
+        self.marks[shard].summary.finished = false;
     }
 
     /// What a session of `node` is told each time that it connects (B1, R4).
@@ -184,7 +186,8 @@ impl Recovery {
     fn close_period(&mut self, reason: &str) {
         if self.open.take().is_some() {
             tracing::info!(node = self.node, session = %self.session, reason, "recovery closed");
-            self.lost |= self.blind && !self.done;
+            self.is_lapsing = !self.done;
+            self.lost |= self.may_have_unnamed_marks();
         }
     }
 
@@ -192,8 +195,12 @@ impl Recovery {
         self.absorbing -= 1;
     }
 
-    pub fn lose_knowledge(&mut self) {
-        self.lost = true;
+    /// An heir says that it left marks behind under an earlier server.
+    pub fn note_unsettled(&mut self, shard: usize) {
+        match self.was_complete {
+            true => self.orphan_again(shard),
+            false => self.lost = true,
+        }
     }
 
     /// Its heir is ending with unsettled holds on this shard.
@@ -209,10 +216,14 @@ impl Recovery {
     }
 
     /// The backup has failed before restating what it may have inherited under an earlier server.
-    pub fn lose_unrestated_heir(&mut self) {
+    pub fn lose_unrestated_heir(&mut self, frozen: &[FreezeReport]) {
         match self.open {
             // Its `done` vouched for claims that are gone. A later life may still say it again.
             Some(_) if self.blind => self.done = false,
+            None if self.was_complete => {
+                let shards = (0..frozen.len()).filter(|&shard| frozen[shard].unknown);
+                shards.for_each(|shard| self.orphan_again(shard));
+            }
             None if self.blind && self.may_have_marks() => self.lost = true,
             _ => {}
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::clock::Clock;
 use super::ending::Cause;
 use super::mail::Term;
+use super::marking::Arrears;
 use super::marks::RecordedMarks;
 use super::recovery::Recovery;
 use super::session::{Session, Stage};
@@ -15,7 +16,7 @@ use super::syncs::Syncs;
 use super::tokens::{Reservation, TOKEN_END};
 use super::{Roster, RosterConfig};
 use crate::model::Time;
-use crate::record::Record;
+use crate::record::{MarkKind, Record};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the cluster's tokens, session ids or epochs are used up; check the system clock")]
@@ -45,12 +46,7 @@ impl Start {
         record.token_limit = (first_token + config.tokens_ahead).min(TOKEN_END);
         record.epoch = record.epoch.max(wall_nanos).checked_add(1).ok_or(Exhausted)?;
         record.next_session = record.next_session.max(wall_nanos + 1);
-        for recovery in &mut record.recoveries {
-            // The marks went with the last server, and nobody will bring these back (R4).
-            recovery.lost |= std::mem::take(&mut recovery.fragile);
-        }
-        let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
-        let marks = RecordedMarks::load(&record.marks, |mark| failures.contains(&mark.from));
+        let marks = load_marks(&mut record);
         Ok(Self { config, record, marks, first_token, allowance: Duration::ZERO })
     }
 
@@ -105,7 +101,10 @@ impl Start {
             roster.sessions.insert(session);
         }
         for entry in record.recoveries {
-            let recovery = Recovery::recorded(entry, config.shards);
+            let mut recovery = Recovery::recorded(entry, config.shards);
+            if entry.fragile {
+                recovery.arrears = Arrears::until(roster.marks.hurry());
+            }
             if entry.lost {
                 recovery.log_lost();
             }
@@ -115,4 +114,25 @@ impl Start {
         }
         (roster, term)
     }
+}
+
+/// Leaves `fragile` the failures whose marks turn firm here (R4).
+fn load_marks(record: &mut Record) -> RecordedMarks {
+    let failures = BTreeMap::from_iter(record.recoveries.iter().map(|it| (it.session, it)));
+    let mut turned_firm = BTreeSet::new();
+    let marks = RecordedMarks::load(&record.marks, |mark, kind| {
+        let failure = failures.get(&mark.from)?;
+        let is_past_vouching = failure.fragile || !failure.open && !failure.done;
+        if kind == MarkKind::Provisional && is_past_vouching {
+            turned_firm.insert(mark.from);
+            return Some(MarkKind::Firm);
+        }
+        Some(kind)
+    });
+    for recovery in &mut record.recoveries {
+        // The marks went with the last server, and nobody will bring these back.
+        recovery.lost |= recovery.fragile && !recovery.complete;
+        recovery.fragile = recovery.complete && turned_firm.contains(&recovery.session);
+    }
+    marks
 }

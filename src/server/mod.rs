@@ -40,7 +40,7 @@ pub use memory::share_one_arena_if_capped;
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::Handshakes;
-use crate::model::limits::TOKENS_AHEAD_MIN;
+use crate::model::limits::{PROVISIONAL_MARKS_DELAY, TOKENS_AHEAD_MIN};
 use crate::model::{Address, SocketPath};
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
@@ -116,6 +116,7 @@ impl Server {
             recovery_period: config.recovery_period,
             full_period: config.full_period,
             max_lease: config.max_lease,
+            provisional_delay: PROVISIONAL_MARKS_DELAY,
             tokens_ahead: TOKENS_AHEAD_MIN,
             io: io.name(),
         };

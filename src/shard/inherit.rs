@@ -22,7 +22,8 @@ impl Visit<'_> {
         let member = &self.shard.members[from];
         // With no backup to claim it, a second mark says nothing new; and a node that fails over
         // and over on one lock would fill the record.
-        let redundant = member.backup.is_none() && self.lock().is_marked();
+        let stands = |it: &FailedHold| it.marked && !it.in_doubt;
+        let redundant = member.backup.is_none() && self.lock().failed_holds.iter().any(stands);
         if member.standing == Standing::Failed && hold.mode.is_dirty() && !redundant {
             let orphan = member.backup.map(|_| Orphan { mode: hold.mode, claimed: false });
             self.add_failed_hold(FailedHold { orphan, ..FailedHold::mark(from) });
@@ -44,6 +45,11 @@ impl Visit<'_> {
                 // The backup has claimed all that it has data for, so storage is whole here (B4).
                 if recovery.done && failed.orphan.take_if(|orphan| !orphan.claimed).is_some() {
                     failed.marked = false;
+                }
+                if let Some(stands) = recovery.doubted_stand
+                    && std::mem::take(&mut failed.in_doubt)
+                {
+                    failed.marked &= stands;
                 }
             });
         }
@@ -179,7 +185,7 @@ impl Visit<'_> {
                     self.shard.clock.tenths(),
                 );
                 self.edit_failed_hold(index, |failed| {
-                    failed.marked = true;
+                    (failed.marked, failed.in_doubt) = (true, false);
                     failed.orphan = Some(Orphan { mode, claimed: true });
                     failed.heir = Some(heir);
                 });
@@ -228,16 +234,30 @@ impl Visit<'_> {
             {
                 Judgement::Inherit(index, mode)
             }
-            FailedHold { marked: true, .. } => Judgement::Refuse(Refusal::TooLate),
+            // What came from the record says nothing of an orphan, either way.
+            FailedHold { orphan: None, .. } if self.may_trust(claim, from) => {
+                Judgement::Inherit(index, claim.mode)
+            }
+            FailedHold { marked: true, .. } => {
+                // The backup has data that storage will now lack, so its `done` cannot vouch here.
+                self.edit_failed_hold(index, |failed| failed.in_doubt = false);
+                Judgement::Refuse(Refusal::TooLate)
+            }
             FailedHold { marked: false, .. } => Judgement::Refuse(Refusal::NotHeld),
         }
+    }
+
+    /// An open blind recovery has held every lock back, so no orphan has lapsed (R3).
+    fn may_trust(&self, claim: Claim, from: Slot) -> bool {
+        let failed = &self.shard.members[from];
+        let has_orphan = self.lock().failed_holds.iter().any(|failed| failed.orphan.is_some());
+        !failed.known && failed.recovery.open && !has_orphan && self.lock().admits(claim.mode, None)
     }
 
     /// The server cannot know whether the failed session held this lock (R3).
     fn judge_blind(&mut self, claim: Claim, from: Slot) -> Judgement {
         let recovery = self.shard.members[from].recovery;
-        let has_orphan = self.lock().failed_holds.iter().any(|failed| failed.orphan.is_some());
-        if recovery.open && !has_orphan && self.lock().admits(claim.mode, None) {
+        if self.may_trust(claim, from) {
             return Judgement::Inherit(self.add_failed_hold(FailedHold::mark(from)), claim.mode);
         }
         // The backup has data that storage will now lack, and nothing else may say so. But once

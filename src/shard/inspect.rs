@@ -10,6 +10,7 @@ use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::limits::CLEARINGS_MAX;
 use crate::model::{LockId, SessionId, Time};
+use crate::roster::mail::Cleared;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{
     Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
@@ -24,18 +25,18 @@ const CONTENDED_LOCKS: usize = 16;
 const QUEUES_SAMPLED: usize = 2048;
 
 /// An operator's clearing of marks, which is answered once it is durable.
+#[derive(Default)]
 pub struct Clearing {
     /// None if the operator has left.
     pub peer: Option<PeerId>,
-    row: Option<LockRow>,
+    answer: Vec<u8>,
 }
 
 impl Shard {
     pub(super) fn confirm_clearing(&mut self, out: &mut Outbox) {
         let clearing = self.clearings.pop_front().expect("the roster answers only what was asked");
         if let Some(peer) = clearing.peer {
-            clearing.row.inspect(|row| Answer::Row(&to_json(row)).encode(out.to(peer)));
-            Answer::End(None).encode(out.to(peer));
+            out.to(peer).extend(clearing.answer);
         }
     }
 
@@ -52,24 +53,39 @@ impl Shard {
         let mut next_page = None;
         match query {
             Query::Locks { cursor, marked_only } => {
-                next_page = self.send_page(peer, cursor, marked_only, out);
+                next_page = self.walk_page(cursor, marked_only, |shard, lock| {
+                    shard.send_row(peer, lock, marked_only, out);
+                });
             }
             Query::Lock { lock: Text(lock) } => {
                 self.admit(lock)?;
                 self.send_row(peer, lock, false, out);
             }
+            Query::ClearMarks { .. } | Query::ClearPage { .. }
+                if self.clearings.len() >= CLEARINGS_MAX =>
+            {
+                return Err(Fault::Limit);
+            }
             Query::ClearMarks { lock: Text(lock) } => {
                 self.admit(lock)?;
-                if self.clearings.len() >= CLEARINGS_MAX {
-                    return Err(Fault::Limit);
-                }
-                let row = self.visit(lock, out, |visit| {
-                    let row = visit.describe();
-                    visit.clear_marks();
-                    Some(row).filter(|row| !row.marks.is_empty())
+                let mut answer = Vec::new();
+                self.clear(lock, None, &mut answer, out);
+                let cleared =
+                    if answer.is_empty() { Cleared::Nothing } else { Cleared::Lock(lock) };
+                Answer::End(None).encode(&mut answer);
+                self.answer_once_durable(peer, answer, cleared);
+                return Ok(());
+            }
+            Query::ClearPage { cursor, session, durable } => {
+                let (session, mut answer) = (session.map(|it| it.0), Vec::new());
+                let next_page = self.walk_page(cursor, true, |shard, lock| {
+                    shard.clear(lock, session, &mut answer, out);
                 });
-                self.reports.note_clearing(row.as_ref().map(|_| lock));
-                self.clearings.push_back(Clearing { peer: Some(peer), row });
+                Answer::End(next_page).encode(&mut answer);
+                match durable || next_page.is_none() {
+                    true => self.answer_once_durable(peer, answer, Cleared::Many(session)),
+                    false => out.to(peer).extend(answer),
+                }
                 return Ok(());
             }
             Query::Shard => Answer::Row(&to_json(&self.row())).encode(out.to(peer)),
@@ -78,6 +94,37 @@ impl Shard {
         }
         Answer::End(next_page).encode(out.to(peer));
         Ok(())
+    }
+
+    /// Clears one failure's mark on a lock, or all. If there was one, `answer` gets the old row.
+    fn clear(
+        &mut self,
+        lock: LockId,
+        of: Option<SessionId>,
+        answer: &mut Vec<u8>,
+        out: &mut Outbox,
+    ) {
+        self.visit(lock, out, |visit| {
+            let row = visit.describe();
+            let is_meant = |from: Slot, visit: &Visit| {
+                of.is_none_or(|it| it == visit.shard.members[from].session)
+            };
+            let mut was_marked = false;
+            for index in 0..visit.lock().failed_holds.len() {
+                if is_meant(visit.lock().failed_holds[index].from, visit) {
+                    was_marked |=
+                        visit.edit_failed_hold(index, |it| std::mem::take(&mut it.marked));
+                }
+            }
+            if was_marked {
+                Answer::Row(&to_json(&row)).encode(answer);
+            }
+        });
+    }
+
+    fn answer_once_durable(&mut self, peer: PeerId, answer: Vec<u8>, cleared: Cleared) {
+        self.reports.note_clearing(cleared);
+        self.clearings.push_back(Clearing { peer: Some(peer), answer });
     }
 
     /// A queue that moves shows in recent waits, and one that stands still in its length.
@@ -105,12 +152,11 @@ impl Shard {
     }
 
     /// Walks down the table, as the sweep does, and returns where to go on.
-    fn send_page(
+    fn walk_page(
         &mut self,
-        peer: PeerId,
         cursor: Option<u32>,
         marked_only: bool,
-        out: &mut Outbox,
+        mut each: impl FnMut(&mut Self, LockId),
     ) -> Option<u32> {
         let mut cursor =
             cursor.map_or(usize::MAX, |cursor| cursor as usize).min(self.locks.table.len());
@@ -123,7 +169,7 @@ impl Shard {
                 Entry::Shared(_) if marked_only => {}
                 Entry::Vacant(_) => {}
                 _ => {
-                    self.send_row(peer, self.locks.table.id_at(cursor), marked_only, out);
+                    each(self, self.locks.table.id_at(cursor));
                     described += 1;
                 }
             }
@@ -131,20 +177,13 @@ impl Shard {
         Some(cursor as u32).filter(|&cursor| cursor > 0)
     }
 
-    fn send_row(
-        &mut self,
-        peer: PeerId,
-        lock: LockId,
-        marked_only: bool,
-        out: &mut Outbox,
-    ) -> bool {
+    fn send_row(&mut self, peer: PeerId, lock: LockId, marked_only: bool, out: &mut Outbox) {
         let row = self.visit(lock, out, |visit| visit.describe());
         let in_use = row.holder_count + row.waiter_count > 0 || row.blocked_by.is_some();
         let wanted = !row.marks.is_empty() || in_use && !marked_only;
         if wanted {
             Answer::Row(&to_json(&row)).encode(out.to(peer));
         }
-        wanted
     }
 }
 

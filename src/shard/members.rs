@@ -10,6 +10,7 @@ use super::blocks::{Block, Blocks};
 use super::lock::{FailedHold, Hold, Lock, Pools};
 use super::sweep::Pass;
 use crate::model::{NodeId, SessionId, Token};
+use crate::record::MarkKind;
 use crate::roster::mail::{Joined, MarkSummary};
 use crate::transport::PeerId;
 
@@ -60,6 +61,12 @@ pub struct Recovery {
     pub done: bool,
     pub lost: bool,
     pub forgotten: bool,
+    /// It came from the record with all of its marks.
+    pub was_complete: bool,
+    /// Its provisional marks go into the record too.
+    pub lingers: bool,
+    /// Whether its marks that were in doubt stand, once that is known.
+    pub doubted_stand: Option<bool>,
     /// The failed member to which its marks are to pass.
     pub merging_into: Option<Slot>,
     pub reported: Option<MarkSummary>,
@@ -321,18 +328,19 @@ impl Members {
     }
 
     pub fn count_failed_hold(&mut self, failed: &FailedHold, change: Change) {
-        let FailedHold { from, marked, orphan, heir, recorded, .. } = *failed;
+        let FailedHold { from, marked, orphan, heir, recorded, in_doubt, .. } = *failed;
         if let Some(heir) = heir {
             let counts = self.count_entry(heir.owner, change);
             change.apply(&mut counts.recalled, !heir.recalled.is_empty());
             change.apply(counts.inherited.entry(from).or_default(), marked);
         }
-        let unclaimed = orphan.is_some_and(|orphan| !orphan.claimed);
+        let unclaimed = in_doubt || orphan.is_some_and(|orphan| !orphan.claimed);
         let counts = self[from].counts_for(change);
         change.apply(&mut counts.failed_holds, true);
         change.apply(&mut counts.marks, marked);
-        change.apply(&mut counts.unclaimed, marked && unclaimed && !recorded);
-        change.apply(&mut counts.recorded, recorded);
+        change
+            .apply(&mut counts.unclaimed, marked && unclaimed && recorded != Some(MarkKind::Firm));
+        change.apply(&mut counts.recorded, recorded.is_some());
         self.changed.insert(from);
     }
 

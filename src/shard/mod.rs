@@ -91,6 +91,8 @@ pub struct Shard {
     barriers: Barriers,
     /// Failures with a backup whose marks nobody can name (R4).
     suspect: BTreeSet<Slot>,
+    /// Failures with marks in doubt (R4).
+    doubted: BTreeSet<Slot>,
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
@@ -110,6 +112,7 @@ impl Shard {
             tokens: Tokens::new(term.first_token, term.token_limit),
             barriers: Barriers::default(),
             suspect: BTreeSet::new(),
+            doubted: BTreeSet::new(),
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),
@@ -155,6 +158,10 @@ impl Shard {
     /// The memory that its locks take now. The quota counts what they may come to take.
     pub fn bytes_in_use(&self) -> usize {
         self.locks.bytes()
+    }
+
+    pub fn is_in_grace(&self) -> bool {
+        self.barriers.is_grace()
     }
 
     /// Sessions that the shard still knows, living or not.

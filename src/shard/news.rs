@@ -1,6 +1,6 @@
 //! What the roster's news changes in a shard: a member at once, and its locks by the sweep.
 
-use super::members::{Member, Slot, Standing};
+use super::members::{Member, Recovery, Slot, Standing};
 use super::sweep::Pass;
 use super::{RecoveryScope, Shard};
 use crate::model::SessionId;
@@ -15,7 +15,8 @@ impl Shard {
         term.recoveries.into_iter().for_each(|state| self.update_recovery(state));
         for session in term.complete {
             let slot = self.slot(session);
-            self.members[slot].known = true;
+            let member = &mut self.members[slot];
+            (member.known, member.recovery.was_complete) = (!member.recovery.open, true);
         }
         self.load_marks(&term.marks);
         if !self.barriers.is_grace() {
@@ -40,14 +41,20 @@ impl Shard {
             News::Forget(session) => {
                 let slot = self.slot(session);
                 self.set_lost(slot, false);
+                self.doubted.remove(&slot);
                 let recovery = &mut self.members[slot].recovery;
                 (recovery.forgotten, recovery.merging_into) = (true, None);
                 self.members.changed.insert(slot);
             }
+            News::Lingers(session) => {
+                let slot = self.slot(session);
+                self.members[slot].recovery.lingers = true;
+                self.resweep(slot);
+            }
             News::Merge { from, into } => {
                 let (from, into) = (self.slot(from), self.slot(into));
                 self.members[from].recovery.merging_into = Some(into);
-                self.members[from].exact_after = self.sweep_around(from);
+                self.resweep(from);
             }
             News::Cleared(shard) if shard == self.config.index => self.confirm_clearing(out),
             News::Cleared(_) => {}
@@ -90,6 +97,9 @@ impl Shard {
             self.members.recount(from, self.sweep.horizon());
         }
         self.members.recount(slot, self.sweep.horizon());
+        if !self.members[slot].known {
+            self.uphold_doubts_of(slot);
+        }
         self.stop_awaiting(slot);
     }
 
@@ -106,9 +116,8 @@ impl Shard {
         member.backup = backup;
         let recovery = &mut member.recovery;
         (recovery.open, recovery.reprieve, recovery.done) = (open, reprieve, done);
-        if member.counts.failed_holds > 0 {
-            self.members[slot].exact_after = self.sweep_around(slot);
-        }
+        self.review_doubts(slot);
+        self.resweep(slot);
         if open && (!self.members[slot].known || self.config.scope == RecoveryScope::Shard) {
             self.barriers.raise(slot);
         } else if self.barriers.lift(slot) {
@@ -118,7 +127,6 @@ impl Shard {
         if lost {
             self.set_lost(slot, true);
         }
-        self.members.changed.insert(slot);
     }
 
     fn set_lost(&mut self, slot: Slot, lost: bool) {
@@ -135,11 +143,15 @@ impl Shard {
     pub(super) fn handle_unsettled(&mut self, heir: Slot, from: SessionId) {
         let Some(slot) = self.members.find(from) else { return };
         let (heir, failed) = (&self.members[heir], &self.members[slot]);
-        let is_news = !heir.known && !failed.known && !failed.recovery.lost;
+        let Recovery { was_complete, lost, .. } = failed.recovery;
+        let is_news = !heir.known && (was_complete || !failed.known);
         let is_remembered = failed.standing == Standing::Failed && !failed.recovery.forgotten;
         if is_news && is_remembered && failed.backup == Some(heir.node) {
-            self.set_lost(slot, true);
-            self.reports.push(Report::Unsettled(from));
+            if was_complete && self.doubted.contains(&slot) || !was_complete && !lost {
+                self.set_lost(slot, lost || !was_complete);
+                self.reports.push(Report::Unsettled(from));
+            }
+            self.end_doubts(slot, true);
         }
     }
 
@@ -150,6 +162,7 @@ impl Shard {
     }
 
     fn end_grace(&mut self) {
+        self.doubted.clone().into_iter().for_each(|failed| self.review_doubts(failed));
         self.wake_waiters();
         self.reports.end_grace(self.sweep.horizon());
     }
@@ -168,6 +181,14 @@ impl Shard {
             let contended = self.locks.contended_blocks();
             self.sweep.request(&self.members[slot].blocks.within(contended), contended);
         }
+    }
+
+    /// Looks again at what a failure has left, and then reports on it.
+    pub(super) fn resweep(&mut self, failed: Slot) {
+        if self.members[failed].counts.failed_holds > 0 {
+            self.members[failed].exact_after = self.sweep_around(failed);
+        }
+        self.members.changed.insert(failed);
     }
 
     /// Looks again at all that a member has or has left.

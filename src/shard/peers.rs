@@ -68,7 +68,8 @@ impl Endpoint for Shard {
         if let Some(Peer { speaker: Speaker::Session(owner), .. }) = peer {
             self.members[owner.slot].peer = None;
         }
-        self.clearings.iter_mut().for_each(|it| _ = it.peer.take_if(|peer| *peer == id));
+        let its_own = self.clearings.iter_mut().filter(|it| it.peer == Some(id));
+        its_own.for_each(|it| *it = Default::default());
     }
 }
 

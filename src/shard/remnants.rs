@@ -10,15 +10,17 @@ use slab::Slab;
 
 use super::lock::{FailedHold, Hold, Orphan};
 use super::members::Slot;
+use crate::record::MarkKind;
 
 /// A failed hold, less its heir's hold.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Remnant {
-    from: Slot,
+    pub from: Slot,
     marked: bool,
     orphan: Option<Orphan>,
     reprieved: bool,
-    recorded: bool,
+    pub recorded: Option<MarkKind>,
+    in_doubt: bool,
     pub has_heir: bool,
 }
 
@@ -30,8 +32,16 @@ impl Remnant {
 
     /// `hold` is the lock's one hold, if it has any.
     pub fn failed_hold(self, hold: Option<Hold>) -> FailedHold {
-        let Self { from, marked, orphan, reprieved, recorded, has_heir } = self;
-        FailedHold { from, marked, orphan, heir: hold.filter(|_| has_heir), reprieved, recorded }
+        let Self { from, marked, orphan, reprieved, recorded, in_doubt, has_heir } = self;
+        FailedHold {
+            from,
+            marked,
+            orphan,
+            heir: hold.filter(|_| has_heir),
+            reprieved,
+            recorded,
+            in_doubt,
+        }
     }
 }
 
@@ -47,9 +57,16 @@ pub struct Remnants {
 impl Remnants {
     /// None if the ids are used up.
     pub fn id_of(&mut self, failed: &FailedHold) -> Option<RemnantId> {
-        let FailedHold { from, marked, orphan, heir, reprieved, recorded } = *failed;
-        let remnant =
-            Remnant { from, marked, orphan, reprieved, recorded, has_heir: heir.is_some() };
+        let FailedHold { from, marked, orphan, heir, reprieved, recorded, in_doubt } = *failed;
+        let remnant = Remnant {
+            from,
+            marked,
+            orphan,
+            reprieved,
+            recorded,
+            in_doubt,
+            has_heir: heir.is_some(),
+        };
         if let Some(&id) = self.ids.get(&remnant) {
             return Some(id);
         }

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use super::Shard;
 use super::members::{Member, Slot, Standing};
 use super::sweep::Pass;
-use crate::model::{LockId, SessionId};
-use crate::roster::mail::{FreezeReport, MarkChange, MarkSummary, Progress, Report};
+use crate::model::SessionId;
+use crate::roster::mail::{Cleared, FreezeReport, MarkChange, MarkSummary, Progress, Report};
 use crate::transport::Outbox;
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct Reports {
     ready: VecDeque<Report>,
     mark_changes: Vec<MarkChange>,
     /// Operators' clearings of marks that are not yet reported.
-    clearings: Vec<Option<LockId>>,
+    clearings: Vec<Cleared>,
     /// Frozen sessions that are not yet reported.
     freezing: Vec<Slot>,
     syncs: VecDeque<(u64, Pass)>,
@@ -38,8 +38,8 @@ impl Reports {
         self.mark_changes.clear();
     }
 
-    pub fn note_clearing(&mut self, lock: Option<LockId>) {
-        self.clearings.push(lock);
+    pub fn note_clearing(&mut self, cleared: Cleared) {
+        self.clearings.push(cleared);
     }
 
     pub fn freeze(&mut self, slot: Slot) {
@@ -150,7 +150,7 @@ impl Shard {
         }
         let summary = MarkSummary {
             unclaimed: counts.unclaimed > 0,
-            recorded: counts.recorded == counts.marks && !recovery.open,
+            recorded: counts.recorded == counts.marks && (recovery.lingers || !recovery.open),
             finished: counts.marks == 0 && !recovery.open && !recovery.reprieve,
         };
         if recovery.reported.replace(summary) != Some(summary) {

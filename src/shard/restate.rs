@@ -71,11 +71,17 @@ impl Visit<'_> {
     ) -> Result<(), Fault> {
         let slot = self.shard.members.find(from);
         let index = match slot.and_then(|slot| self.lock().failed_hold_of(slot)) {
-            Some(index) if !self.lock().failed_holds[index].recorded => index,
-            // The record may still have a mark that was claimed just before the restart.
-            recorded => {
+            Some(index) if self.lock().failed_holds[index].heir.is_some() => index,
+            // The mark has come from the record.
+            Some(index) => {
                 let rebuilt = self.rebuild_failed_hold(owner, from, said)?;
-                recorded.inspect(|&index| self.remove_failed_hold(index));
+                self.edit_failed_hold(index, |it| {
+                    *it = FailedHold { recorded: it.recorded, ..rebuilt }
+                });
+                index
+            }
+            None => {
+                let rebuilt = self.rebuild_failed_hold(owner, from, said)?;
                 self.add_failed_hold(rebuilt)
             }
         };

@@ -3,6 +3,7 @@
 use super::Shard;
 use super::blocks::{Block, Blocks, Walk};
 use super::locks::Entry;
+use super::remnants::Remnant;
 use crate::transport::Outbox;
 
 /// The work of one slice, in units of looking at one entry: some tens of microseconds.
@@ -83,6 +84,11 @@ impl Shard {
         self.members.prune_outdated();
     }
 
+    fn is_up_to_date(&self, remnant: Remnant) -> bool {
+        remnant.is_unsettled_inheritance()
+            && (remnant.recorded.is_some() || !self.members[remnant.from].recovery.lingers)
+    }
+
     /// Returns what it has cost.
     #[inline]
     fn sweep_lock(&mut self, position: usize, out: &mut Outbox) -> usize {
@@ -90,8 +96,7 @@ impl Shard {
             // Only its holder's end or reconnect is news to such a lock.
             Entry::Sole(hold, remnant)
                 if !self.members.is_void(hold.owner)
-                    && remnant
-                        .is_none_or(|id| self.locks.remnants[id].is_unsettled_inheritance()) =>
+                    && remnant.is_none_or(|id| self.is_up_to_date(self.locks.remnants[id])) =>
             {
                 return 1;
             }

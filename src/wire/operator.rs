@@ -48,6 +48,9 @@ pub enum Query {
     Lock { lock: Text<LockId> },
     /// To a shard: clear a lock's marks. The [`LockRow`] from before.
     ClearMarks { lock: Text<LockId> },
+    /// To a shard: clear one failure's marks, or all, from a page of locks. The [`LockRow`]s from
+    /// before. The last page, and one that asks for it, is answered once all so far is durable.
+    ClearPage { cursor: Option<u32>, session: Option<Text<SessionId>>, durable: bool },
 }
 
 impl Message<'_> for Query {
@@ -192,6 +195,9 @@ pub struct RecoveryRow {
     pub done: bool,
     /// Whether it may still have marks.
     pub marked: bool,
+    /// Whether the record has all of those, so that a restart would keep them.
+    #[serde(default)]
+    pub recorded: bool,
     /// Whether it has marks that the server cannot name.
     pub knowledge_lost: bool,
 }

@@ -1,4 +1,4 @@
-//! Clearing marks and acknowledging lost knowledge in bulk.
+//! Marks across a restart, and clearing them and acknowledging lost knowledge in bulk.
 
 use std::ops::Range;
 
@@ -24,6 +24,47 @@ fn locks_of(server: &Server, words: &str) -> Vec<u32> {
     locks
 }
 
+fn crash_and_restart(server: &mut Server, flags: &str) {
+    server.process.end_with(Signal::KILL);
+    server.restart(flags);
+}
+
+#[test]
+fn exactly_the_marked_locks_are_unrecovered_after_a_restart() {
+    let mut server = Server::start("");
+    fail_with(&server, 1, 1..3);
+    server.await_rows("recovery list", json!([{"recorded": true}]));
+    for (signal, flags) in [(Signal::TERM, ""), (Signal::KILL, "--shards 3")] {
+        server.process.end_with(signal);
+        server.restart(flags);
+        assert_eq!(locks_of(&server, "marks list"), [1, 2]);
+        let mut shell = server.shell("");
+        for (lock, unrecovered) in [("1", true), ("2", true), ("3", false)] {
+            let flags = json!({"unrecovered": unrecovered, "suspect": false});
+            assert_fits(&shell.acquire(lock, "ex"), flags);
+        }
+        shell.process.finish().succeeds();
+    }
+    server.run("marks clear 1").succeeds();
+    crash_and_restart(&mut server, "");
+    assert_eq!(locks_of(&server, "marks list"), [2]);
+}
+
+#[test]
+fn the_marks_of_a_recovery_that_is_still_open_survive_too() {
+    let mut server = Server::start("--recovery-period unlimited");
+    let mut writer = server.shell("--node 1 --backup 2");
+    writer.acquire("1", "ex");
+    server.fence(&mut writer);
+    server.await_rows("recovery list", json!([{"state": "open", "recorded": true}]));
+    crash_and_restart(&mut server, "--recovery-period unlimited");
+    server.run(&format!("recovery close {}", writer.session)).succeeds();
+
+    let mut shell = server.shell("");
+    assert_fits(&shell.acquire("1", "ex"), json!({"unrecovered": true, "suspect": false}));
+    assert_fits(&shell.acquire("2", "ex"), json!({"unrecovered": false, "suspect": false}));
+}
+
 /// Each shard has several pages of them.
 #[test]
 fn a_sessions_marks_are_cleared_and_then_all() {
@@ -42,15 +83,15 @@ fn a_sessions_marks_are_cleared_and_then_all() {
 }
 
 #[test]
-fn a_lock_that_another_failure_has_marked_too_is_left_alone() {
-    let server = Server::start("");
+fn another_failures_mark_on_the_same_lock_stays() {
+    let mut server = Server::start("");
     let first = fail_with(&server, 1, 1..3);
     fail_with(&server, 2, 2..4);
-    let outcome = server.run(&format!("marks clear --session {first}"));
-    assert_eq!(outcome.fails(1, "marked them too: 1;").lines, ["cleared the marks of", "lock 1"]);
+    server.await_rows("recovery list", json!([{"recorded": true}, {"recorded": true}]));
+    assert_eq!(locks_of(&server, &format!("marks clear --session {first}")), [1, 2]);
+    crash_and_restart(&mut server, "");
     assert_eq!(locks_of(&server, "marks list"), [2, 3]);
-    assert_fits(&server.rows("locks 2"), json!([{"marks": [{"node": 1}, {"node": 2}]}]));
-    assert_eq!(locks_of(&server, "marks clear --all"), [2, 3]);
+    assert_fits(&server.rows("locks 2"), json!([{"marks": [{"node": 2}]}]));
 }
 
 #[test]

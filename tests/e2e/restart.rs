@@ -77,20 +77,21 @@ fn the_backup_goes_first_when_server_and_primary_die_together() {
     assert!(token(&last) > token(&inherited));
 }
 
-/// A server that has forgotten which locks this shell's failure marked.
+/// A server that cannot know which locks this shell held, since they died together.
 pub fn with_knowledge_lost() -> (Server, Shell) {
     let mut server = Server::start("");
     let mut primary = server.shell("--node 1 --backup 2");
     primary.acquire("disk", "ex");
-    server.fence(&mut primary);
-    server.run(&format!("recovery close {}", primary.session)).succeeds();
     server.process.end_with(Signal::KILL);
+    primary.kill();
     server.restart("");
+    server.run("evict 1 --fenced").succeeds();
+    server.run(&format!("recovery close {}", primary.session)).succeeds();
     (server, primary)
 }
 
 #[test]
-fn forgotten_marks_are_reported_until_acknowledged() {
+fn lost_knowledge_is_reported_until_acknowledged() {
     let (server, primary) = with_knowledge_lost();
     server.await_status(json!({"knowledge_lost": 1}));
     let mut shell = server.shell("");
@@ -100,6 +101,17 @@ fn forgotten_marks_are_reported_until_acknowledged() {
     server.run(&format!("recovery acknowledge {}", primary.session)).succeeds();
     server.await_status(json!({"knowledge_lost": 0}));
     assert_fits(&shell.acquire("b", "ex"), json!({"suspect": false}));
+}
+
+#[test]
+fn an_eviction_survives_a_crash() {
+    let mut server = Server::start("");
+    let _evicted = server.shell("--node 1");
+    server.run("evict 1").succeeds();
+    server.process.end_with(Signal::KILL);
+    server.restart("");
+    server.await_status(json!({"grace": false}));
+    assert_fits(&server.rows("nodes"), json!([{"node": 1, "state": "evicted"}]));
 }
 
 #[test]

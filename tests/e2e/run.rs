@@ -172,6 +172,21 @@ fn an_unrecovered_lock_is_warned_of_until_a_command_settles_it() {
 }
 
 #[test]
+fn a_killed_run_leaves_its_lock_unrecovered_across_a_restart() {
+    let mut server = Server::start("");
+    let mut killed = Process::spawn(&mut script(&server, "", "echo started; cat"));
+    killed.next_line().unwrap();
+    killed.end_with(Signal::KILL);
+    if let Some(node) = server.rows("nodes").get(0).map(|row| row["node"].clone()) {
+        server.run(&format!("evict {node} --fenced"));
+    }
+    server.await_rows("recovery list", json!([{"recorded": true}]));
+    server.process.end_with(Signal::KILL);
+    server.restart("");
+    assert_eq!(run_script(&server, "", FLAGS).fails(0, "is unrecovered").lines, ["1 0"]);
+}
+
+#[test]
 fn a_suspect_lock_is_warned_of() {
     let (server, _) = crate::restart::with_knowledge_lost();
     let outcome = run_script(&server, "", FLAGS).fails(0, "is suspect");

@@ -21,7 +21,8 @@ pub const FULL: u64 = (RECORDED_MARKS_MAX / MARK_PAGES_MAX) as u64;
 
 pub fn page(count: u64, marks: u64) -> Arc<MarkPage> {
     let mark = |it| Mark { from: SessionId::new(1), lock: LockId::pair(count, it) };
-    Arc::new(MarkPage { version: (2, count), marks: (0..marks).map(mark).collect() })
+    let (provisional, marks) = (marks as usize / 2, (0..marks).map(mark).collect());
+    Arc::new(MarkPage { version: (2, count), marks, provisional })
 }
 
 pub fn with_pages(counts: impl IntoIterator<Item = u64>, marks: u64) -> Record {

@@ -29,21 +29,25 @@ impl Endpoint {
         self.send(&format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"))
     }
 
+    fn value(&self, name: &str) -> f64 {
+        sum_of(&self.get("/metrics").1, name)
+    }
+
     /// Waits until each metric, summed over its labels, has its value.
     #[track_caller]
     fn await_values(&self, expected: &[(&str, f64)]) {
         eventually(|| {
             let page = self.get("/metrics").1;
-            let sum = |name: &str| -> f64 {
-                let samples =
-                    page.lines().filter_map(|it| it.strip_prefix("heirlock_")?.strip_prefix(name));
-                let own = samples.filter(|rest| rest.starts_with([' ', '{']));
-                own.map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-            };
-            let wrong = expected.iter().find(|&&(name, value)| sum(name) != value);
+            let wrong = expected.iter().find(|&&(name, value)| sum_of(&page, name) != value);
             wrong.map_or(Ok(()), |wrong| Err(format!("{wrong:?} in\n{page}")))
         });
     }
+}
+
+fn sum_of(page: &str, name: &str) -> f64 {
+    let samples = page.lines().filter_map(|it| it.strip_prefix("heirlock_")?.strip_prefix(name));
+    let own = samples.filter(|rest| rest.starts_with([' ', '{']));
+    own.map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 
 fn promtool(words: &str) -> Command {
@@ -124,6 +128,25 @@ fn it_is_healthy_but_not_ready_in_grace() {
     assert_eq!(["/healthz", "/activez?why"].map(|path| endpoint.get(path).0), [200; 2]);
     holder.process.signal(Signal::CONT);
     wait_until("readiness", || endpoint.get("/readyz") == (200, "ready\n".into()));
+}
+
+#[test]
+fn clearing_many_marks_takes_few_writes() {
+    const LOCKS: usize = 20_000;
+    let mut server = Server::start("--shards 1");
+    let script = String::from_iter((0..LOCKS).map(|lock| format!("acquire {lock} ex\n")));
+    server.script("", script + "abandon\n").fails(1, "abandoned");
+    server.await_rows("recovery list", serde_json::json!([{"recorded": true}]));
+    server.process.end_with(Signal::KILL);
+    server.restart(&format!("--shards 1 {FLAG}"));
+    let endpoint = Endpoint::of(&mut server);
+
+    assert_eq!(server.run("marks clear --all --json").succeeds().lines.len(), LOCKS);
+    let writes = endpoint.value("record_writes_total");
+    assert!(writes < 500.0, "{writes}");
+    server.process.end_with(Signal::KILL);
+    server.restart("");
+    assert_eq!(server.run("marks list").succeeds().lines, ["no marks"]);
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn all_of_v2() -> Record {
     let mut record = Record::from_bytes(include_bytes!("v1/record")).unwrap();
     let base = 1 << 62;
     let mark = |count, lock| Mark { from: SessionId::new(base + count), lock };
-    let page = |version, marks| Arc::new(MarkPage { version, marks });
+    let page = |version, marks| Arc::new(MarkPage { version, marks, provisional: 0 });
     record.sessions[1].evicted = true;
     record.recoveries[0].complete = true;
     record.marks = vec![

@@ -1,9 +1,9 @@
 //! Does each step to a real shard and to the model, and compares what they say.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use heirlock::internals::model::Time;
-use heirlock::internals::record::Mark;
+use heirlock::internals::record::{Mark, MarkKind};
 use heirlock::internals::roster::mail::{
     FreezeReport, Joined, Load, MarkChange, MarkSummary, News, RecoveryState, Report, Term,
 };
@@ -31,7 +31,7 @@ pub struct Driver {
     pub marks: BTreeMap<SessionId, MarkSummary>,
     pub steps: Vec<String>,
     /// What it has reported for the record.
-    recorded: BTreeSet<Mark>,
+    recorded: BTreeMap<Mark, MarkKind>,
     shard: Shard,
     out: Outbox,
     /// The session whose locks only fill the table.
@@ -57,7 +57,7 @@ impl Driver {
             frozen: BTreeMap::new(),
             marks: BTreeMap::new(),
             steps: Vec::new(),
-            recorded: BTreeSet::new(),
+            recorded: BTreeMap::new(),
             shard: Shard::new(config, term, Time(0)),
             out: Outbox::default(),
             padder: None,
@@ -157,6 +157,11 @@ impl Driver {
     pub fn revise(&mut self, recovery: RecoveryState) {
         self.model.set_life(recovery.session, Life::Failed(recovery));
         self.tell(News::Recovery(recovery));
+    }
+
+    pub fn linger(&mut self, session: SessionId) {
+        self.model.world.lingering.insert(session);
+        self.tell(News::Lingers(session));
     }
 
     pub fn forget(&mut self, session: SessionId) {
@@ -290,12 +295,9 @@ impl Driver {
                 }
                 Report::Marks(session, summary) => _ = self.marks.insert(session, summary),
                 Report::MarkChanges(changes) => {
-                    for MarkChange { mark, is_recorded } in changes {
-                        let is_change = match is_recorded {
-                            true => self.recorded.insert(mark),
-                            false => self.recorded.remove(&mark),
-                        };
-                        assert!(is_change, "{mark:?} is reported twice");
+                    for MarkChange { mark, old, new } in changes {
+                        assert_eq!(self.recorded.remove(&mark), old, "{mark:?}");
+                        self.recorded.extend(new.map(|kind| (mark, kind)));
                     }
                 }
                 _ => {}

@@ -1,5 +1,6 @@
 //! What failures do to one lock of the model (B1 to B7).
 
+use heirlock::internals::record::MarkKind;
 use heirlock::internals::roster::mail::RecoveryState;
 use heirlock::{Mode, Refusal, SessionId};
 
@@ -12,6 +13,7 @@ pub struct FailedHold {
     pub marked: bool,
     /// The orphan's mode, until it is gone.
     pub orphan: Option<Mode>,
+    pub recorded: Option<MarkKind>,
     was_claimed: bool,
     heir_failed: bool,
 }
@@ -65,8 +67,9 @@ impl Lock {
                     continue;
                 }
                 let orphan = recovery.backup.map(|_| mode);
+                let (recorded, was_claimed, heir_failed) = Default::default();
                 let failed =
-                    FailedHold { marked: true, orphan, was_claimed: false, heir_failed: false };
+                    FailedHold { marked: true, orphan, recorded, was_claimed, heir_failed };
                 self.failed_holds.insert(session, failed);
             }
         }
@@ -79,6 +82,25 @@ impl Lock {
         if recovery.done && failed.is_unclaimed() {
             world.reached.push("done clears a mark");
             (failed.marked, failed.orphan) = (false, None);
+        }
+    }
+
+    /// R4.
+    pub fn record_marks(&mut self, world: &mut World) {
+        for (from, failed) in self.failed_holds.clone() {
+            let is_awaited =
+                failed.is_unclaimed() && world.recovery(from).is_some_and(|it| it.open);
+            let recorded = if !failed.marked {
+                None
+            } else if !is_awaited && self.heir_of(from).is_none() {
+                world.reached.extend(
+                    (failed.recorded == Some(MarkKind::Provisional)).then_some("mark turns firm"),
+                );
+                Some(MarkKind::Firm)
+            } else {
+                failed.recorded.or(world.lingering.contains(&from).then_some(MarkKind::Provisional))
+            };
+            self.failed_holds.insert(from, FailedHold { recorded, ..failed });
         }
     }
 

@@ -254,6 +254,7 @@ impl Lock {
             waiters.sort_by_key(|(_, ask)| Reverse(ask.mode as u8));
             waiters.into_iter().for_each(|(session, ask)| self.recall(world, session, ask.mode));
         }
+        self.record_marks(world);
         world.reached.extend((self.holds.len() > 12).then_some("dozen holders"));
         world.reached.extend((self.queue.len() > 12).then_some("dozen waiters"));
         if self.holds.is_empty() && self.queue.is_empty() {

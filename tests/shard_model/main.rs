@@ -20,7 +20,7 @@ use steps::{Pace, Player};
 const STEPS: usize = 400;
 
 /// Agreement means little unless the histories get this far.
-const RARE_PATHS: [&str; 27] = [
+const RARE_PATHS: [&str; 28] = [
     "would-block",
     "deadlock",
     "cancelled",
@@ -48,6 +48,7 @@ const RARE_PATHS: [&str; 27] = [
     "application settles",
     "done clears a mark",
     "operator clears a mark",
+    "mark turns firm",
 ];
 
 fn setting(name: &str) -> Option<u64> {

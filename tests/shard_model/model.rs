@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use heirlock::internals::record::Mark;
+use heirlock::internals::record::{Mark, MarkKind};
 use heirlock::internals::roster::mail::{FreezeReport, Load, MarkSummary, RecoveryState};
 use heirlock::internals::shard::RecoveryScope;
 use heirlock::internals::wire::{Lowering, ShardRequest};
@@ -34,6 +34,8 @@ pub struct Session {
 pub struct World {
     pub scope: RecoveryScope,
     pub sessions: BTreeMap<SessionId, Session>,
+    /// The failures whose provisional marks are recorded.
+    pub lingering: BTreeSet<SessionId>,
     /// The model's tokens only name holds. The driver pairs them with the shard's.
     pub tokens: u64,
     pub said: Vec<Said>,
@@ -158,30 +160,24 @@ impl Model {
         &self,
         RecoveryState { session, open, reprieve, .. }: RecoveryState,
     ) -> MarkSummary {
-        let mut summary =
-            MarkSummary { unclaimed: false, recorded: !open, finished: !open && !reprieve };
+        let recorded = !open || self.world.lingering.contains(&session);
+        let mut summary = MarkSummary { unclaimed: false, recorded, finished: !open && !reprieve };
         for lock in self.locks.values() {
             if let Some(failed) = lock.failed_holds.get(&session).filter(|failed| failed.marked) {
                 summary.finished = false;
                 summary.unclaimed |= open && failed.is_unclaimed();
-                summary.recorded &= lock.heir_of(session).is_none();
+                summary.recorded &= failed.recorded.is_some();
             }
         }
         summary
     }
 
-    /// The marks that neither a claim nor a restatement would bring back after a restart (R4).
-    pub fn marks_to_record(&self) -> BTreeSet<Mark> {
-        let mut marks = BTreeSet::new();
-        for (&id, lock) in &self.locks {
-            for (&from, failed) in lock.failed_holds.iter().filter(|(_, failed)| failed.marked) {
-                let is_open = self.world.recovery(from).is_some_and(|it| it.open);
-                if lock.heir_of(from).is_none() && !(is_open && failed.is_unclaimed()) {
-                    marks.insert(Mark { from, lock: id });
-                }
-            }
-        }
-        marks
+    pub fn marks_to_record(&self) -> BTreeMap<Mark, MarkKind> {
+        let marks = self.locks.iter().flat_map(|(&lock, state)| {
+            let failed_holds = state.failed_holds.iter();
+            failed_holds.filter_map(move |(&from, it)| Some((Mark { from, lock }, it.recorded?)))
+        });
+        marks.collect()
     }
 
     pub fn load(&self) -> Load {

@@ -203,6 +203,10 @@ impl<'a> Player<'a> {
             self.driver.forget(recovery.session);
             return Some(());
         }
+        if self.one_in(3) && !self.driver.model.world.lingering.contains(&recovery.session) {
+            self.driver.linger(recovery.session);
+            return Some(());
+        }
         // If one reprieve ends and the next begins before the sweep comes by, a lock may sit out
         // both. That is safe, and is what happens anyway when the two overlap.
         if recovery.reprieve && self.driver.has_frozen_heir(recovery.session) {

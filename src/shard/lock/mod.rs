@@ -8,6 +8,7 @@ mod slot_map;
 use super::clock::Tenths;
 use super::members::{Owner, Slot};
 use crate::model::{LockId, Mode, ModeSet, SessionId, Time, Token, Value};
+use crate::record::MarkKind;
 use crate::wire::Ask;
 pub use holds::{Holders, Holds, Sharers};
 use pool::Pool;
@@ -86,13 +87,16 @@ pub struct FailedHold {
     pub heir: Option<Hold>,
     /// Its heir has failed, so the recovery's reprieve covers it (B7).
     pub reprieved: bool,
-    /// The mark has been reported for the record (R4).
-    pub recorded: bool,
+    /// As what the mark has been reported for the record (R4).
+    pub recorded: Option<MarkKind>,
+    /// It is a provisional mark from the record, and may have been settled since.
+    pub in_doubt: bool,
 }
 
 impl FailedHold {
     pub fn mark(from: Slot) -> Self {
-        Self { from, marked: true, orphan: None, heir: None, reprieved: false, recorded: false }
+        let (orphan, heir, reprieved, recorded, in_doubt) = Default::default();
+        Self { from, marked: true, orphan, heir, reprieved, recorded, in_doubt }
     }
 }
 

@@ -118,12 +118,12 @@ impl Visit<'_> {
         new.inspect(|new| members.count_failed_hold(new, Change::Add(self.block)));
         members.marked += usize::from(self.lock.is_marked());
 
-        let [was_recorded, is_recorded] = [old, new].map(|it| it.is_some_and(|it| it.recorded));
-        if let Some(failed) = old.or(new).filter(|_| was_recorded != is_recorded) {
+        let (failed, [old, new]) = (old.or(new), [old, new].map(|it| it?.recorded));
+        if let Some(failed) = failed.filter(|_| old != new) {
             let failed = &mut members[failed.from];
             failed.recovery.reported = None;
             let mark = Mark { from: failed.session, lock: self.lock.id };
-            self.shard.reports.note_mark(MarkChange { mark, is_recorded });
+            self.shard.reports.note_mark(MarkChange { mark, old, new });
         }
     }
 

@@ -45,6 +45,7 @@ fn serve(record: Record) {
         recovery_period: None,
         full_period,
         max_lease: LEASE_MAX,
+        provisional_delay: Default::default(),
         tokens_ahead,
         io: "",
     };

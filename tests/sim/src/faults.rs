@@ -27,6 +27,8 @@ table! {
     /// A node and the server, at one instant.
     CrashWithServer: Kind::Gentle,
     CrashServer: Kind::Gentle,
+    /// The server, soon after the next change to a recovery in the record.
+    CrashServerInRecovery: Kind::Gentle,
     /// A node crashes, and an operator vouches for it.
     Fence: Kind::Harsh,
     PauseNode: Kind::Gentle,
@@ -62,6 +64,7 @@ impl Fault {
 /// A later step of a fault.
 pub enum FaultStep {
     Cut(ClientId, Way),
+    CrashServer,
     StartServer,
     Heal(ClientId, Way),
     HealHost(ClientId, Host),
@@ -113,6 +116,9 @@ impl Cluster {
                 self.bounce_server(silent);
             }
             Fault::CrashServer => self.bounce_server(silent),
+            Fault::CrashServerInRecovery => {
+                self.awaited_change = Some(self.world.disk.record.recoveries.clone());
+            }
             Fault::Fence => {
                 self.crash(index, silent, span);
                 self.world.order(Route::Control, evict(true));
@@ -182,6 +188,8 @@ impl Cluster {
             FaultStep::Cut(client, way) => self.world.partition(client, way, true),
             FaultStep::Heal(client, way) => self.world.partition(client, way, false),
             FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
+            FaultStep::CrashServer if self.phase == Phase::Busy => self.bounce_server(false),
+            FaultStep::CrashServer => {}
             FaultStep::MendDisk => self.world.disk.failing = false,
             FaultStep::StartServer if self.world.disk.failing => {
                 self.step_after(self.scenario.lease / 4, FaultStep::StartServer);
@@ -191,6 +199,20 @@ impl Cluster {
                 self.world.start_server();
             }
             FaultStep::StartServer => {}
+        }
+    }
+
+    /// Call it whenever the record may have changed.
+    pub fn ambush_server(&mut self) {
+        let Self { awaited_change, world, .. } = self;
+        let Some(seen) = awaited_change else { return };
+        if *seen != world.disk.record.recoveries {
+            seen.clone_from(&world.disk.record.recoveries);
+            if !seen.is_empty() && world.random.bool() {
+                *awaited_change = None;
+                let delay = self.world.delay(self.scenario.lease / 4);
+                self.step_after(delay, FaultStep::CrashServer);
+            }
         }
     }
 

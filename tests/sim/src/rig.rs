@@ -7,7 +7,7 @@ use heirlock::internals::dispatch::{
     ControlCore, FromControl, ShardCore, ToControl, ToShard, ToWriter,
 };
 use heirlock::internals::model::Time;
-use heirlock::internals::model::limits::LEASE_MAX;
+use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY};
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
@@ -87,6 +87,7 @@ impl Rig {
             recovery_period,
             full_period,
             max_lease: LEASE_MAX,
+            provisional_delay: PROVISIONAL_MARKS_DELAY,
             tokens_ahead,
             io: "",
         };

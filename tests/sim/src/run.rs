@@ -96,7 +96,10 @@ impl Cluster {
         let limit = self.world.now + duration;
         while let Some(happened) = self.world.step(limit) {
             match happened {
-                Happened::Inside => self.observe_server()?,
+                Happened::Inside => {
+                    self.observe_server()?;
+                    self.ambush_server();
+                }
                 Happened::Turn(client) => self.turn(client)?,
                 Happened::Alarm(Alarm::Start(index)) => self.start(index),
                 Happened::Alarm(Alarm::Message(index, client, message)) => {

@@ -83,6 +83,7 @@ impl Scenario {
             scope: pick(random, &[RecoveryScope::Held, RecoveryScope::Held, RecoveryScope::Shard]),
             full_period: random.u8(..5) == 0 && !(gentle && period.is_none()),
             max_lease: lease,
+            provisional_delay: pick(random, &[Duration::ZERO, Duration::ZERO, lease / 2]),
             tokens_ahead: pick(random, &[2, 16, 1 << 26, 1 << 26]),
             wall_nanos: 1000,
             latency: part(random, &[1000, 100, 50], &[15]),

@@ -17,6 +17,8 @@ table! {
     Suspect: "a grant said suspect",
     Resumed: "a session resumed after jeopardy",
     Restated: "holds were kept across a server restart",
+    FirmMark: "a firm mark was kept across a server restart",
+    ProvisionalMark: "a provisional mark was",
     TwoServers: "a deposed server still served while its successor did",
     Deadlock: "an upgrade was refused as a deadlock",
     Fenced: "the store refused a stale write",

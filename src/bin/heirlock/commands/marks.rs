@@ -1,5 +1,6 @@
-use anyhow::ensure;
-use heirlock::internals::wire::operator::{LockRow, MarkRow, Query, Text};
+use anyhow::anyhow;
+use heirlock::internals::wire::Fault;
+use heirlock::internals::wire::operator::{LockRow, Query, Text};
 use heirlock::{LockId, SessionId};
 
 use super::locks;
@@ -8,6 +9,8 @@ use super::options::Shared;
 use super::printer::Printer;
 
 const CLEARED: &str = "cleared the marks of";
+/// Rows that are kept back until the record has their clearing.
+const ROWS_PER_WRITE: usize = 16_384;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -20,7 +23,7 @@ pub enum Action {
         #[arg(group = "which")]
         lock: Option<LockId>,
 
-        /// The locks that this failed session has marked, and no other has
+        /// The marks of this failed session. Other failures' marks stay
         #[arg(long, group = "which")]
         session: Option<SessionId>,
 
@@ -41,45 +44,33 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
     }
 }
 
-/// Goes a page at a time, so that it needs little memory and acts on what it has just seen.
+/// Goes a page at a time, and prints what has been cleared once that is durable.
 fn clear_many(shared: &Shared, session: Option<SessionId>) -> anyhow::Result<()> {
-    let is_meant = |mark: &MarkRow| session.is_none_or(|it| mark.session == Text(it));
     let mut printer = Printer::new(shared);
-    let mut left_alone = 0;
     for shard in Operator::connect(shared)?.shards() {
-        let (mut shard, mut cursor) = (shard?, None);
+        let (mut shard, mut cursor, mut rows) = (shard?, None, Vec::new());
         while {
-            let mut orders = Vec::new();
-            cursor = shard.ask(Query::Locks { cursor, marked_only: true }, |json| {
-                let LockRow { lock, marks, .. } = serde_json::from_slice(json)?;
-                // The order clears all of a lock's marks.
-                if marks.iter().all(is_meant) {
-                    orders.push(Query::ClearMarks { lock });
-                } else if marks.iter().any(is_meant) {
-                    left_alone += 1;
-                }
-                Ok(())
-            })?;
-            let mut overtaken = Vec::new();
-            shard.order_all(&orders, |json| {
-                let LockRow { lock: Text(lock), marks, .. } = serde_json::from_slice(json)?;
-                overtaken.extend((!marks.iter().all(is_meant)).then(|| lock.to_string()));
-                printer.receipt(json, CLEARED, |_: LockRow| format!("lock {lock}"))
-            })?;
-            ensure!(
-                overtaken.is_empty(),
-                "another session failed just then, and its marks went too; check the data of \
-                 these locks, then run this again: {}",
-                overtaken.join(", ")
-            );
+            let durable = rows.len() >= ROWS_PER_WRITE;
+            let order = Query::ClearPage { cursor, session: session.map(Text), durable };
+            cursor = shard
+                .ask(order, |json| {
+                    rows.push(json.to_vec());
+                    Ok(())
+                })
+                .map_err(explain)?;
+            if durable || cursor.is_none() {
+                let describe = |row: LockRow| format!("lock {}", row.lock.0);
+                rows.drain(..).try_for_each(|json| printer.receipt(&json, CLEARED, describe))?;
+            }
             cursor.is_some()
         } {}
     }
-    printer.finish("cleared no marks")?;
-    ensure!(
-        left_alone == 0,
-        "locks left alone, since another failure has marked them too: {left_alone}; find them \
-         with `heirlock marks list`, and clear each by name"
-    );
-    Ok(())
+    printer.finish("cleared no marks")
+}
+
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(Fault::Malformed) => anyhow!("this server clears only one lock at a time; upgrade it"),
+        _ => error.context("stopped part of the way; run this again"),
+    }
 }

@@ -59,6 +59,7 @@ fn describe(row: RecoveryRow) -> String {
         (row.blind, "blind"),
         (row.done, "done"),
         (row.marked, "marks"),
+        (row.marked && row.recorded, "recorded"),
         (row.knowledge_lost, "knowledge lost"),
     ];
     let notes: Vec<_> =

@@ -4,6 +4,8 @@
 mod backup_first;
 mod data;
 mod exclusion;
+mod knowledge;
+mod orders;
 mod periods;
 
 use std::fmt;
@@ -11,6 +13,8 @@ use std::fmt;
 pub use backup_first::BackupFirst;
 pub use data::{Acknowledged, Version};
 pub use exclusion::{Beliefs, Tokens};
+pub use knowledge::Knowledge;
+pub use orders::Orders;
 pub use periods::Periods;
 
 /// What must always be so.
@@ -26,6 +30,10 @@ pub enum Invariant {
     Periods,
     /// No acknowledged write is lost without a word, and none at all in a gentle run.
     Data,
+    /// Knowledge is lost only if a server stopped before it could record the marks.
+    Knowledge,
+    /// An operator's order that has been confirmed outlasts the server.
+    Orders,
     /// Once faults stop every request is answered, and once everyone closes nothing is left.
     Liveness,
     /// Neither side panics or finds fault with the other's frames.

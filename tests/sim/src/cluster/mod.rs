@@ -14,10 +14,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use heirlock::internals::client::core::Machine;
+use heirlock::internals::record::RecoveryEntry;
 use heirlock::{Event, NodeId, SessionId, Token};
 
 use crate::checks::{
-    Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Periods, Tokens, Version,
+    Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Knowledge, Orders, Periods, Tokens,
+    Version,
 };
 use crate::faults::FaultStep;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
@@ -110,6 +112,8 @@ pub struct Cluster {
     pub tally: Tally,
     /// The next node to be seen holding an inherited lock is to crash.
     pub crash_next_heir: bool,
+    /// The server is to crash once the record's recoveries are no longer these.
+    pub awaited_change: Option<Vec<RecoveryEntry>>,
     /// By lock: the data, and the highest token seen.
     store: [(Version, Token); LOCKS_MAX],
     last_version: Version,
@@ -122,6 +126,8 @@ pub struct Cluster {
     tokens: Tokens,
     backup_first: BackupFirst,
     periods: Periods,
+    knowledge: Knowledge,
+    orders: Orders,
     acknowledged: Acknowledged,
 }
 
@@ -134,6 +140,7 @@ impl Cluster {
             scenario,
             phase: Phase::Busy,
             crash_next_heir: false,
+            awaited_change: None,
             tally: Tally::of_one_run(),
             store: [(0, Token::new(0)); LOCKS_MAX],
             last_version: 0,
@@ -142,6 +149,8 @@ impl Cluster {
             heirs: BTreeMap::new(),
             tokens: Tokens::default(),
             periods: Periods::default(),
+            knowledge: Knowledge::default(),
+            orders: Orders::default(),
             backup_first: BackupFirst::default(),
             acknowledged: Acknowledged::default(),
         };

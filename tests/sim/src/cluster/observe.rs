@@ -1,14 +1,21 @@
 //! Shows the checkers what happens, and counts the paths reached.
 
+use std::time::Duration;
+
 use heirlock::internals::model::Time;
+use heirlock::internals::record::MarkKind;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::{Query, Text};
-use heirlock::{Event, Grant, Refusal, SessionId};
+use heirlock::{Event, Grant, Mode, Refusal, SessionId};
 
 use super::stripe::lock_id;
 use super::{Cluster, NodeIndex};
 use crate::checks::{Beliefs, Checked, Invariant};
 use crate::tally::Path;
+use crate::world::Setup;
+
+/// For the roster's ticks, and its pause after a write that has failed.
+const RECORDING_SLACK: Duration = Duration::from_millis(80);
 
 impl Cluster {
     pub(super) fn observe_event(&mut self, index: NodeIndex, event: &Event) -> Checked {
@@ -39,9 +46,10 @@ impl Cluster {
             .into_iter()
             .filter(|(reached, _)| *reached)
             .for_each(|(_, path)| self.tally.reach(path));
-        if self.scenario.gentle && grant.suspect {
+        let is_beside_an_heir = grant.mode.fits(Mode::ProtectedWrite);
+        if self.scenario.gentle && (grant.suspect || grant.unrecovered && !is_beside_an_heir) {
             return Invariant::Data
-                .broken(format!("lock {lock} is suspect though nothing is lost"));
+                .broken(format!("lock {lock} is flagged though nothing is lost"));
         }
         let held = self.life(index).beliefs.ordinary[lock];
         let is_repeat =
@@ -74,6 +82,12 @@ impl Cluster {
             self.backup_first.note_beliefs(session, &beliefs);
             life.beliefs = beliefs;
         }
+        let client = life.client;
+        if self.world.is_valid(client) {
+            // A deposed server may renew it for as long as its term lasts.
+            let span = self.scenario.lease + self.scenario.setup.etcd_lease.unwrap_or_default();
+            self.orders.check_renewed(session, span, self.world.now)?;
+        }
         let valid = self.lives().filter(|life| self.world.is_valid(life.client));
         Beliefs::check_together(valid.filter_map(|life| Some((life.session?, &life.beliefs))))
     }
@@ -87,7 +101,14 @@ impl Cluster {
         if self.world.has_two_active_servers() {
             self.tally.reach(Path::TwoServers);
         }
-        let record = &self.world.disk.record;
+        let (record, now) = (&self.world.disk.record, self.world.now);
+        let Setup { write_time, lag, provisional_delay, .. } = self.scenario.setup;
+        let patience = provisional_delay + RECORDING_SLACK + 3 * write_time + 10 * lag;
+        let is_calm = self.world.is_calm();
+        self.knowledge.check(record, is_calm, patience, now)?;
+        for (order, answer) in self.world.orders_confirmed.drain(..) {
+            self.orders.check(order, &answer, record, now)?;
+        }
         // Without a backup nothing was promised, and the report is all that there is (R4).
         let reported = record.recoveries.iter().filter(|it| it.lost && it.backup.is_none());
         reported.for_each(|recovery| self.acknowledged.excuse_session(recovery.session));
@@ -129,6 +150,12 @@ impl Cluster {
     }
 
     fn observe_restart(&mut self) {
+        for (_, kind) in self.world.disk.record.marks.iter().flat_map(|page| page.iter()) {
+            self.tally.reach(match kind {
+                MarkKind::Provisional => Path::ProvisionalMark,
+                MarkKind::Firm => Path::FirmMark,
+            });
+        }
         if self.lives().flat_map(|life| life.beliefs.ordinary).any(|hold| hold.is_some()) {
             self.tally.reach(Path::Restated);
         }

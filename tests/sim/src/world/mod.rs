@@ -16,9 +16,10 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use heirlock::internals::model::limits::LEASE_MAX;
+use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY};
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::record::Record;
+use heirlock::internals::wire::operator::Query;
 use heirlock::server::RecoveryScope;
 use heirlock::{Grant, Keys, SessionId};
 use slab::Slab;
@@ -41,6 +42,7 @@ pub struct Setup {
     pub scope: RecoveryScope,
     pub full_period: bool,
     pub max_lease: Duration,
+    pub provisional_delay: Duration,
     /// The fewest tokens that it reserves.
     pub tokens_ahead: u64,
     /// Its wall clock at virtual time zero, in nanoseconds since 1970.
@@ -67,6 +69,7 @@ impl Default for Setup {
             scope: RecoveryScope::Held,
             full_period: false,
             max_lease: LEASE_MAX,
+            provisional_delay: PROVISIONAL_MARKS_DELAY,
             tokens_ahead: 1 << 26,
             wall_nanos: 1_800_000_000_000_000_000,
             latency: Duration::from_micros(50),
@@ -108,6 +111,8 @@ pub struct World<Alarm> {
     pub disk: Disk,
     /// Each grant as it leaves a shard, for the user to drain.
     pub grants_sent: Vec<(SessionId, Grant)>,
+    /// Each order that has succeeded, with its answer, for the user to drain.
+    pub orders_confirmed: Vec<(Query, Vec<u8>)>,
     /// When a server last read bytes from a client.
     pub last_heard: Time,
 
@@ -132,6 +137,7 @@ impl<Alarm> World<Alarm> {
             trace,
             disk: Disk { record, failing: false, stalled_until: Time(0) },
             grants_sent: Vec::new(),
+            orders_confirmed: Vec::new(),
             last_heard: Time(0),
             agenda: BinaryHeap::new(),
             steps: Slab::new(),

@@ -1,6 +1,6 @@
 //! The server processes: starting them, stopping them, and an operator's orders.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use heirlock::internals::auth::{KeyRing, Nonces};
@@ -50,6 +50,8 @@ pub struct ThreadState {
     pub out: Outbox,
     /// None is an operator, who is there for one question.
     pub peers: Slab<Option<LinkId>>,
+    /// What those have ordered, by peer.
+    pub orders: BTreeMap<usize, Query>,
     /// In order, each with when it arrives.
     pub mail: VecDeque<(Time, Mail)>,
     pub schedule: Schedule,
@@ -138,6 +140,7 @@ impl<Alarm> World<Alarm> {
         let thread = |_| ThreadState {
             out: Outbox::default(),
             peers: Slab::new(),
+            orders: BTreeMap::new(),
             mail: VecDeque::new(),
             schedule: Schedule::IDLE,
         };
@@ -161,6 +164,7 @@ impl<Alarm> World<Alarm> {
             recovery_period: period,
             full_period,
             max_lease: self.setup.max_lease,
+            provisional_delay: self.setup.provisional_delay,
             tokens_ahead,
             io: "sim",
         };
@@ -207,6 +211,21 @@ impl<Alarm> World<Alarm> {
         self.servers[self.latest].iter().flat_map(|server| &server.shards).map(ShardCore::shard)
     }
 
+    /// Whether a server is active and out of its grace, with nothing to hold up its threads or writes.
+    pub fn is_calm(&self) -> bool {
+        let runs = |server: &Server| {
+            server.control.is_active()
+                && server.epoch == self.disk.record.epoch
+                && server.threads.iter().all(|it| it.schedule.paused_until <= self.now)
+        };
+        self.servers[self.latest].as_ref().is_some_and(runs)
+            && self.shards().all(|it| it.epoch() == self.disk.record.epoch && !it.is_in_grace())
+            && !self.disk.failing
+            && self.disk.stalled_until <= self.now
+            && !self.is_cut_off(self.latest)
+            && self.may_write(self.disk.record.epoch)
+    }
+
     pub fn pause_thread(&mut self, thread: Thread, duration: Duration) {
         let host = self.latest;
         self.note(format_args!("server {host}'s {thread:?} pauses for {duration:?}"));
@@ -234,8 +253,7 @@ impl<Alarm> World<Alarm> {
         }
         query.encode(&mut bytes);
         endpoint.handle_bytes(peer, &bytes, &mut state.out);
-        endpoint.handle_closed(peer);
-        self.drop_peer(host, thread, peer);
+        state.orders.insert(peer.0, query);
         self.note(format_args!("the operator says {query:?}"));
         self.wake_thread(host, thread, now);
         true

@@ -3,11 +3,13 @@
 use heirlock::internals::dispatch::{FromControl, ToControl, ToShard, ToWriter};
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::transport::PeerId;
+use heirlock::internals::wire::operator::Answer;
 use heirlock::internals::wire::{Message, Route, ShardReply, split_frame};
 
 use super::net::{LinkId, Segment, Way};
 use super::server::{Host, Mail, Server, Thread};
 use super::{Step, World};
+use crate::rig::decode_all;
 
 impl<Alarm> World<Alarm> {
     pub(super) fn accept(&mut self, link: LinkId) {
@@ -164,7 +166,10 @@ impl<Alarm> World<Alarm> {
         while let state = &mut self.server(host).threads[thread.number()]
             && let Some(peer) = state.out.next_touched()
         {
-            let Some(&Some(link)) = state.peers.get(peer.0) else { continue };
+            let Some(&Some(link)) = state.peers.get(peer.0) else {
+                self.answer_operator(host, thread, peer);
+                continue;
+            };
             let (bytes, is_closing) =
                 (std::mem::take(state.out.unsent(peer)), state.out.is_closing(peer));
             let mut unread = &bytes[..];
@@ -185,6 +190,23 @@ impl<Alarm> World<Alarm> {
                 self.drop_peer(host, thread, peer);
                 self.shut(link, Way::Down);
             }
+        }
+    }
+
+    /// An operator leaves once it has its answer.
+    fn answer_operator(&mut self, host: Host, thread: Thread, peer: PeerId) {
+        let (endpoint, state) = self.server(host).parts(thread);
+        let Some(&order) = state.orders.get(&peer.0) else { return };
+        let bytes = std::mem::take(state.out.unsent(peer));
+        let end = decode_all(&bytes).into_iter().find(|it| !matches!(it, Answer::Row(_)));
+        if end.is_some() || state.out.is_closing(peer) {
+            state.orders.remove(&peer.0);
+            endpoint.handle_closed(peer);
+            self.drop_peer(host, thread, peer);
+        }
+        if let Some(Answer::End(_)) = end {
+            self.note(format_args!("the operator's {order:?} is confirmed"));
+            self.orders_confirmed.push((order, bytes));
         }
     }
 

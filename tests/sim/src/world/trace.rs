@@ -65,7 +65,9 @@ impl Trace {
             let live: Vec<_> =
                 record.sessions.iter().map(|it| (it.node, it.session.get())).collect();
             let failed = &record.recoveries;
-            self.add(now, format_args!("  recorded: live {live:?}, failed {failed:?}"));
+            let marks = record.marks.iter().flat_map(|page| page.iter());
+            let marks = Vec::from_iter(marks.map(|(it, kind)| (it.from.get(), it.lock, kind)));
+            self.add(now, format_args!("  recorded: live {live:?}, failed {failed:?}, {marks:?}"));
         }
     }
 }

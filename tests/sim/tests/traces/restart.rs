@@ -194,7 +194,10 @@ fn r4_marks_that_a_restart_takes_are_reported_until_acknowledged() {
     let mut script = Script::default();
     let [p, c] = [1, 3].map(|number| script.join(node(number)));
     script.take(p, 1, EX);
-    script.fail(p);
+    script.crash(p);
+    while script.world.disk.record.recoveries.is_empty() {
+        script.wait(Duration::from_micros(100));
+    }
     for _ in 0..2 {
         script.restart();
         script.hears(c, &["knowledge of node 1 lost"]);
@@ -229,7 +232,7 @@ fn r4_nothing_is_lost_where_the_heir_restates_every_mark() {
 }
 
 #[test]
-fn r4_an_heir_that_dies_with_the_server_is_reported() {
+fn r4_an_heir_that_dies_with_the_server_before_any_mark_is_recorded_is_reported() {
     let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.act(b, |it| it.set_backup(Backup::WriteThrough)).unwrap();
     script.hears(b, &["backup set"]);

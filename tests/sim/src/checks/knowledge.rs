@@ -1,0 +1,53 @@
+//! Knowledge of a failure is lost only if a server stopped before it could record the marks (R4).
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use heirlock::SessionId;
+use heirlock::internals::model::{Epoch, Time};
+use heirlock::internals::record::Record;
+
+use super::{Checked, Invariant};
+
+#[derive(Default)]
+pub struct Knowledge {
+    /// The last epoch in which each session joined, or was there when the grace was over.
+    present: BTreeMap<SessionId, Epoch>,
+    /// Failures that their server has seen whole, each with since when it has been free to write.
+    calm_since: BTreeMap<SessionId, Time>,
+    /// Those whose marks the record has, by its own word or because there has been time.
+    known: BTreeSet<SessionId>,
+}
+
+impl Knowledge {
+    /// A calm server needs no more than `patience` to record a failure's marks.
+    pub fn check(
+        &mut self,
+        record: &Record,
+        is_calm: bool,
+        patience: Duration,
+        now: Time,
+    ) -> Checked {
+        for it in &record.sessions {
+            let epoch = self.present.entry(it.session).or_insert(record.epoch);
+            *epoch = if is_calm { record.epoch } else { *epoch };
+        }
+        if !is_calm {
+            self.calm_since.clear();
+        }
+        for failure in &record.recoveries {
+            let session = failure.session;
+            if failure.lost && self.known.contains(&session) {
+                return Invariant::Knowledge
+                    .broken(format!("that of {session} is lost needlessly"));
+            }
+            let is_seen_whole = self.present.get(&session) == Some(&record.epoch);
+            let has_had_time =
+                is_seen_whole && now - *self.calm_since.entry(session).or_insert(now) > patience;
+            if !failure.lost && (has_had_time || failure.complete) {
+                self.known.insert(session);
+            }
+        }
+        Ok(())
+    }
+}
