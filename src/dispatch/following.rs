@@ -187,7 +187,10 @@ impl Following {
             let Welcome { cluster, epoch, shards, .. } = self.welcome.expect("it has followed");
             if all.len() == shards {
                 let shards = std::mem::take(all).into_values().collect();
-                let table = Arc::new(PassedTable { stamp: Stamp { cluster, epoch, writes: self.writes }, shards });
+                let table = Arc::new(PassedTable {
+                    stamp: Stamp { cluster, epoch, writes: self.writes },
+                    shards,
+                });
                 output.push_back(FromControl::ToWriter(ToWriter::TakeOver(life, table)));
             }
             self.stage = Stage::Over;
@@ -208,11 +211,7 @@ impl Following {
     }
 
     fn dial(&self, route: Route, thread: Route, output: &mut Output) {
-        output.push_back(FromControl::Dial(
-            self.active,
-            thread,
-            Hello::new(route, self.role()),
-        ));
+        output.push_back(FromControl::Dial(self.active, thread, Hello::new(route, self.role())));
     }
 
     fn role(&self) -> Role {

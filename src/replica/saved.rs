@@ -59,19 +59,29 @@ impl From<io::Error> for Unusable {
     }
 }
 
+/// Says whether each shard has given all of its pieces.
 pub fn write(
     Stamp { cluster, epoch, writes }: Stamp,
     shards: usize,
     pieces: impl IntoIterator<Item = Piece>,
     mut output: impl Write,
-) -> io::Result<()> {
+) -> io::Result<bool> {
     let number = |number: usize| U32::new(number as u32);
     let (format, cluster, epoch) = (FORMAT.into(), cluster.into(), epoch.into());
-    let header = Header { magic: MAGIC, format, shards: number(shards), cluster, epoch, writes: writes.into() };
+    let header = Header {
+        magic: MAGIC,
+        format,
+        shards: number(shards),
+        cluster,
+        epoch,
+        writes: writes.into(),
+    };
     let mut checksum = crc32fast::Hasher::new();
     checksum.update(header.as_bytes());
     output.write_all(header.as_bytes())?;
+    let mut whole = 0;
     for Piece { shard, frames, is_last } in pieces {
+        whole += usize::from(is_last);
         let [shard, is_last, length] = [shard, is_last.into(), frames.len()].map(number);
         for bytes in [PieceHeader { shard, is_last, length }.as_bytes(), &frames] {
             checksum.update(bytes);
@@ -79,7 +89,7 @@ pub fn write(
         }
         output.write_all(&checksum.clone().finalize().to_le_bytes())?;
     }
-    output.flush()
+    output.flush().map(|()| whole == shards)
 }
 
 /// Reads a table whole, or not at all. `seed` keys its replicas.
@@ -93,7 +103,11 @@ pub fn read(mut input: impl Read, seed: u64, bytes_max: usize) -> Result<PassedT
         return Err(Unusable::Damaged);
     }
     let mut table = PassedTable {
-        stamp: Stamp { cluster: header.cluster.get(), epoch: header.epoch.get(), writes: header.writes.get() },
+        stamp: Stamp {
+            cluster: header.cluster.get(),
+            epoch: header.epoch.get(),
+            writes: header.writes.get(),
+        },
         shards: (0..shards).map(|_| Replica::new(seed)).collect(),
     };
     let (mut checksum, mut frames) = (crc32fast::Hasher::new(), Vec::new());

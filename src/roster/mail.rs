@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId};
-use crate::record::Mark;
+use crate::record::{Mark, MarkKind};
 use crate::replica::PassedTable;
 
 /// What every shard must know before it serves anyone in an epoch.
@@ -21,17 +21,19 @@ pub struct Term {
     /// They may hold locks from an earlier server, so they restate before anything is granted.
     pub sessions: Vec<Joined>,
     pub recoveries: Vec<RecoveryState>,
-    /// The sessions that have nothing but what `table` has, and the failures that have left nothing
-    /// but that or `marks`. No shard waits for those, or is blind to them.
+    /// The failures that have no marks but those in `marks`.
+    pub complete: Vec<SessionId>,
+    /// The failures to which no shard is blind (R3).
     pub known: Vec<SessionId>,
-    pub marks: Arc<Vec<Mark>>,
-    /// The locks of the epoch before (R6, R7).
+    pub marks: Arc<Vec<(Mark, MarkKind)>>,
+    /// The locks of the epoch before. With them there is no grace (R6, R7).
     pub table: Option<Arc<PassedTable>>,
     /// Nothing is granted before `RestoreWaitOver`.
     pub owes_wait: bool,
 }
 
-/// From the roster to every shard. All but `Freeze`, `Replicate`, `Survey` and `Sync` are sent only once durable.
+/// From the roster to every shard. All but `Freeze`, `Replicate`, `Survey` and `Sync` are sent only
+/// once durable.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum News {
     Joined(Joined),
@@ -46,6 +48,8 @@ pub enum News {
     Acknowledged(SessionId),
     /// This session's recovery is over and has no marks.
     Forget(SessionId),
+    /// This recovery is taking a while, so the record is to have its provisional marks too.
+    Lingers(SessionId),
     /// One failure's marks are to become another's.
     Merge {
         from: SessionId,
@@ -110,8 +114,8 @@ pub enum Report {
     /// And whether a session has been heard since the last survey.
     Surveyed(Vec<Progress>, bool),
     Synced(u64, Load),
-    /// An operator has cleared this lock's marks, or has found none to clear.
-    MarksCleared(Option<LockId>),
+    /// An operator has cleared marks, and waits for that to be durable.
+    MarksCleared(Cleared),
     /// This standby has all of the shard's locks, and from now on grants wait for it.
     StandbyCaughtUp(Life),
     StandbyLost(Life),
@@ -120,7 +124,18 @@ pub enum Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MarkChange {
     pub mark: Mark,
-    pub is_recorded: bool,
+    /// As what the record had it, and as what it is to have it.
+    pub old: Option<MarkKind>,
+    pub new: Option<MarkKind>,
+}
+
+/// What an operator has cleared, for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cleared {
+    Nothing,
+    Lock(LockId),
+    /// One failure's marks, or all, from a stretch of the table.
+    Many(Option<SessionId>),
 }
 
 /// What an ending session leaves on one shard.
@@ -137,9 +152,9 @@ pub struct FreezeReport {
 /// One failure's marks on one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MarkSummary {
-    /// Some are on orphans that wait for the backup, and so are not in the record.
+    /// Some wait for the backup to claim or vouch, and turn firm if it does neither.
     pub unclaimed: bool,
-    /// The recovery has closed, and all of them have been reported for the record.
+    /// All of them have been reported for the record.
     pub recorded: bool,
     /// There are none, and there will be none again.
     pub finished: bool,

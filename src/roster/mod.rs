@@ -77,6 +77,8 @@ pub struct RosterConfig {
     pub full_period: bool,
     /// The longest lease that a join may ask for.
     pub max_lease: Duration,
+    /// How long a recovery lasts before its provisional marks are recorded.
+    pub provisional_delay: Duration,
     /// The fewest tokens to reserve ahead of need.
     pub tokens_ahead: u64,
     /// Keep a standby in step at all times, and not only at a planned stop.
@@ -131,7 +133,7 @@ impl Roster {
         match report {
             Report::Frozen(session, frozen) => self.handle_frozen(shard, session, frozen),
             Report::Marks(session, summary) => self.handle_marks(shard, session, summary),
-            Report::Unsettled(session) => self.revise(session, Recovery::lose_knowledge),
+            Report::Unsettled(session) => self.revise(session, |it| it.note_unsettled(shard)),
             Report::GraceEnded => self.handle_grace_ended(),
             Report::TokensLow(next) => self.reserve_tokens(next),
             Report::Surveyed(progress, heard) => self.handle_surveyed(progress, heard),
@@ -142,7 +144,7 @@ impl Roster {
                 }
             }
             Report::MarkChanges(changes) => self.handle_mark_changes(shard, changes),
-            Report::MarksCleared(lock) => self.handle_marks_cleared(shard, lock),
+            Report::MarksCleared(cleared) => self.handle_marks_cleared(shard, cleared),
             Report::StandbyCaughtUp(life) => self.handle_standby_caught_up(life),
             Report::StandbyLost(life) => self.remove_standby(life, "a shard has lost it"),
         }
@@ -157,6 +159,7 @@ impl Roster {
             self.run_periods(elapsed);
             self.expire_leases();
             self.end_restore_wait_if_due();
+            self.ask_for_provisional_marks();
             self.merge_temporary_failures();
             self.start_survey();
         }
@@ -187,6 +190,7 @@ impl Roster {
             && self.journal.is_written()
             && self.standbys.is_idle()
             && self.restore_wait_ends.is_none()
+            && !self.marks.has_changes()
             && !self.recoveries.values().any(Recovery::is_timed);
         if idle { Time::NEVER } else { self.clock.next_tick() }
     }
@@ -209,7 +213,7 @@ impl Roster {
         self.totals.writes += 1;
         self.totals.failed_writes += u64::from(outcome.is_err());
         if outcome.is_ok() {
-            self.marks.confirm_write();
+            self.confirm_mark_pages();
             self.history.confirm_write(self.epoch);
         }
         self.journal.finish_write(outcome, self.clock.now());

@@ -8,6 +8,7 @@ use super::clock::Clock;
 use super::ending::Cause;
 use super::history::History;
 use super::mail::Term;
+use super::marking::Arrears;
 use super::marks::RecordedMarks;
 use super::recovery::Recovery;
 use super::restore::void_sessions;
@@ -17,7 +18,7 @@ use super::syncs::Syncs;
 use super::tokens::{Reservation, TOKEN_END};
 use super::{Roster, RosterConfig};
 use crate::model::Time;
-use crate::record::Record;
+use crate::record::{MarkKind, Record};
 use crate::replica::{PassedTable, Stamp};
 use crate::wire::change::Caveats;
 
@@ -65,21 +66,13 @@ impl Start {
         record.epoch = record.epoch.max(wall_nanos).checked_add(1).ok_or(Exhausted)?;
         record.next_session = record.next_session.max(wall_nanos + 1);
         record.standby = None;
-        let caveats = table.as_ref().map(|table| table.caveats());
-        for recovery in &mut record.recoveries {
-            recovery.lost |= match &caveats {
-                Some(all) => {
-                    all.get(&recovery.session).is_some_and(|it| it.contains(Caveats::LOST))
-                }
-                // The marks went with the last server, and nobody will bring these back (R4).
-                None => std::mem::take(&mut recovery.fragile),
-            };
-        }
         if record.restored {
             void_sessions(&mut record)?;
         }
-        let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
-        let marks = RecordedMarks::load(&record.marks, |mark| failures.contains(&mark.from));
+        let marks = match &table {
+            Some(table) => keep_marks(&mut record, table),
+            None => load_marks(&mut record),
+        };
         Ok(Self { config, record, marks, first_token, allowance: Duration::ZERO, table })
     }
 
@@ -100,12 +93,8 @@ impl Start {
         let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
         term.owes_wait = record.owes_wait;
         term.marks = Arc::new(marks.iter().collect());
-        // A session that the table does not mention had joined too late to be granted anything.
         let caveats = table.as_ref().map(|table| table.caveats());
-        let caveats_of = |id| Some(caveats.as_ref()?.get(&id).copied().unwrap_or_default());
-        let is_known = |&id: &_| caveats_of(id).is_some_and(|it| !it.contains(Caveats::UNKNOWN));
-        term.known = record.sessions.iter().map(|it| it.session).filter(is_known).collect();
-        let awaited = record.sessions.len() - term.known.len();
+        let awaited = if table.is_some() { 0 } else { record.sessions.len() };
         let mut roster = Roster {
             config,
             cluster,
@@ -139,7 +128,8 @@ impl Start {
             );
             roster.restore_wait_ends = Some(roster.clock.now() + wait);
         }
-        term.table = table.inspect(|it| tracing::info!(epoch = it.stamp.epoch, "taking over the table"));
+        term.table =
+            table.inspect(|it| tracing::info!(epoch = it.stamp.epoch, "taking over the table"));
         if let sessions @ 1.. = awaited {
             tracing::info!(
                 sessions,
@@ -155,14 +145,23 @@ impl Start {
             roster.sessions.insert(session);
         }
         for entry in record.recoveries {
-            let recovery = match caveats_of(entry.session) {
-                Some(caveats) => Recovery::handed_over(entry, config.shards, caveats),
+            let recovery = match &caveats {
+                Some(all) => {
+                    let caveats = all.get(&entry.session).copied().unwrap_or_default();
+                    Recovery::handed_over(entry, config.shards, caveats)
+                }
+                None if entry.fragile => {
+                    let mut recovery = Recovery::recorded(entry, config.shards);
+                    recovery.arrears = Arrears::until(roster.marks.hurry());
+                    recovery
+                }
                 None => Recovery::recorded(entry, config.shards),
             };
             if entry.lost {
                 recovery.log_lost();
             }
             term.recoveries.push(recovery.state());
+            term.complete.extend(entry.complete.then_some(entry.session));
             term.known.extend((!recovery.blind).then_some(entry.session));
             roster.recoveries.insert(entry.session, recovery);
         }
@@ -184,4 +183,36 @@ fn belongs_to(record: &mut Record, table: &PassedTable) -> bool {
         tracing::warn!(epoch, "the table is stale, and is not used");
     }
     belongs
+}
+
+/// With a table no mark is lost. The shards tell which of these still stand.
+fn keep_marks(record: &mut Record, table: &PassedTable) -> RecordedMarks {
+    let caveats = table.caveats();
+    for recovery in &mut record.recoveries {
+        recovery.lost |=
+            caveats.get(&recovery.session).is_some_and(|it| it.contains(Caveats::LOST));
+    }
+    let failures = BTreeSet::from_iter(record.recoveries.iter().map(|it| it.session));
+    RecordedMarks::load(&record.marks, |mark, kind| failures.contains(&mark.from).then_some(kind))
+}
+
+/// Leaves `fragile` the failures whose marks turn firm here (R4).
+fn load_marks(record: &mut Record) -> RecordedMarks {
+    let failures = BTreeMap::from_iter(record.recoveries.iter().map(|it| (it.session, it)));
+    let mut turned_firm = BTreeSet::new();
+    let marks = RecordedMarks::load(&record.marks, |mark, kind| {
+        let failure = failures.get(&mark.from)?;
+        let is_past_vouching = failure.fragile || !failure.open && !failure.done;
+        if kind == MarkKind::Provisional && is_past_vouching {
+            turned_firm.insert(mark.from);
+            return Some(MarkKind::Firm);
+        }
+        Some(kind)
+    });
+    for recovery in &mut record.recoveries {
+        // The marks went with the last server, and nobody will bring these back.
+        recovery.lost |= recovery.fragile && !recovery.complete;
+        recovery.fragile = recovery.complete && turned_firm.contains(&recovery.session);
+    }
+    marks
 }

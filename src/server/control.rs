@@ -13,8 +13,8 @@ use super::shard_thread::Delivery;
 use super::threads::{Inbox, Mailbox, Stop, Threads};
 use crate::dispatch::{ControlCore, FromControl, ToControl, WARNING_INTERVAL};
 use crate::model::Time;
-use crate::replica::Stamp;
 use crate::rdma::Fabric;
+use crate::replica::Stamp;
 use crate::transport::{Dual, Epoll, Outbox, Transport};
 use crate::wire::{Hello, Route};
 

@@ -44,10 +44,10 @@ pub use restored::{declare_restored, declare_restored_in_etcd};
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::{ControlCore, Handshakes, ToControl};
-use crate::model::limits::{STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
+use crate::model::limits::{PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
 use crate::model::{Address, SocketPath};
-use crate::replica::Stamp;
 use crate::record::FileStore;
+use crate::replica::Stamp;
 use crate::roster::RosterConfig;
 use crate::shard::{Quota, ShardConfig};
 use control::ControlThread;
@@ -143,6 +143,7 @@ impl Server {
             recovery_period: config.recovery_period,
             full_period: config.full_period,
             max_lease: config.max_lease,
+            provisional_delay: PROVISIONAL_MARKS_DELAY,
             tokens_ahead: TOKENS_AHEAD_MIN,
             replicate: config.replicate,
             standby_patience: STANDBY_PATIENCE,

@@ -91,7 +91,11 @@ fn start_over(
 }
 
 /// With no record, it starts a new cluster.
-pub fn next_epoch(config: RosterConfig, record: Option<Record>, table: Option<Arc<PassedTable>>) -> Result<Start, Cause> {
+pub fn next_epoch(
+    config: RosterConfig,
+    record: Option<Record>,
+    table: Option<Arc<PassedTable>>,
+) -> Result<Start, Cause> {
     let draw = || Ok::<_, io::Error>(u128::from(random()?) << 64 | u128::from(random()?));
     let (cluster, key) = (draw().map_err(Cause::System)?, draw().map_err(Cause::System)?);
     let mut record = record.unwrap_or(Record { cluster, ..Record::default() });

@@ -9,8 +9,8 @@ use std::sync::{Arc, mpsc};
 
 use super::shard_thread::Delivery;
 use super::threads::Mailbox;
-use crate::replica::{PassedTable, Stamp};
 use crate::replica::saved::{self, Unusable};
+use crate::replica::{PassedTable, Stamp};
 
 #[derive(Debug)]
 pub struct TableFile(PathBuf);
@@ -22,7 +22,7 @@ impl TableFile {
 
     /// Ends the shards' term, and writes what they had.
     pub fn save(&self, stamp: Stamp, shards: &[Mailbox<Delivery>]) {
-        let write = || -> io::Result<()> {
+        let write = || -> io::Result<bool> {
             self.0.parent().map(fs::create_dir_all).transpose()?;
             let file = BufWriter::new(File::create(&self.0)?);
             let (sender, pieces) = mpsc::sync_channel(shards.len());
@@ -31,12 +31,15 @@ impl TableFile {
             saved::write(stamp, shards.len(), pieces, file)
         };
         match write() {
-            Ok(()) => tracing::info!(path = ?self.0, "saved the table"),
+            Ok(true) => return tracing::info!(path = ?self.0, "saved the table"),
+            Ok(false) => tracing::warn!(
+                "stopping before the grace or a blind recovery is over; the next start has a grace"
+            ),
             Err(error) => {
                 tracing::error!(path = ?self.0, %error, "cannot save the table; the next start has a grace");
-                self.remove();
             }
         }
+        self.remove();
     }
 
     pub fn read(&self, seed: u64, bytes_max: usize) -> Option<Arc<PassedTable>> {

@@ -14,8 +14,16 @@ use crate::wire::change::{Caveats, Change, Holding, Remains, Waiting};
 const PIECE_ENTRIES: usize = 8192;
 
 impl Shard {
-    /// All that it has, in pieces.
+    /// Whether it has a table to pass on. Until then it knows too little of the epoch before.
+    pub(super) fn is_certain(&self) -> bool {
+        !self.barriers.is_grace() && self.members.in_doubt == 0
+    }
+
+    /// All that it has, in pieces; or nothing, if that is not all there is.
     pub fn save(&self, mut keep: impl FnMut(Piece)) {
+        if !self.is_certain() {
+            return;
+        }
         let (mut frames, mut rest) = (Vec::new(), usize::MAX);
         self.describe_members(&mut frames);
         while rest > 0 {
@@ -36,7 +44,7 @@ impl Shard {
 
     fn member_change(&self, slot: Slot) -> Change<'static> {
         let (member, mut caveats) = (&self.members[slot], Caveats::empty());
-        caveats.set(Caveats::UNKNOWN, !member.known);
+        caveats.set(Caveats::BLIND, !member.known);
         // The heir's end may be in the record before the news of it is here.
         caveats.set(Caveats::REPRIEVE, member.recovery.reprieve || member.has_frozen_heir);
         caveats.set(Caveats::LOST, member.recovery.lost);

@@ -99,6 +99,8 @@ pub struct Shard {
     suspect: BTreeSet<Slot>,
     /// A restore that no operator has acknowledged. Its id is above all sessions from before it.
     restore: Option<SessionId>,
+    /// Failures with marks in doubt (R4).
+    doubted: BTreeSet<Slot>,
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
@@ -120,6 +122,7 @@ impl Shard {
             barriers: Barriers::default(),
             suspect: BTreeSet::new(),
             restore: None,
+            doubted: BTreeSet::new(),
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),
@@ -177,6 +180,10 @@ impl Shard {
     /// The memory that its locks take now. The quota counts what they may come to take.
     pub fn bytes_in_use(&self) -> usize {
         self.locks.bytes()
+    }
+
+    pub fn is_in_grace(&self) -> bool {
+        self.barriers.is_grace()
     }
 
     /// Sessions that the shard still knows, living or not.

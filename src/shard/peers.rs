@@ -73,7 +73,8 @@ impl Endpoint for Shard {
             Some(Speaker::Standby) => self.stream.iter_mut().for_each(|stream| stream.lose()),
             _ => {}
         }
-        self.clearings.iter_mut().for_each(|it| _ = it.peer.take_if(|peer| *peer == id));
+        let its_own = self.clearings.iter_mut().filter(|it| it.peer == Some(id));
+        its_own.for_each(|it| *it = Default::default());
     }
 }
 

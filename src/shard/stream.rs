@@ -168,7 +168,7 @@ impl Shard {
     }
 
     fn catch_up_standby(&mut self, stream: &mut Stream, out: &mut Outbox) -> bool {
-        let is_ready = stream.peer().is_some() && !stream.is_congested();
+        let is_ready = stream.peer().is_some() && !stream.is_congested() && self.is_certain();
         let Some(end) = stream.undescribed.filter(|_| is_ready) else { return false };
         let rest = self.describe_locks(end, CATCH_UP_SLICE, &mut stream.changes);
         stream.undescribed = Some(rest).filter(|&rest| rest > 0);

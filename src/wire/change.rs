@@ -18,8 +18,8 @@ bitflags::bitflags! {
     /// What a shard knows of a session that the record may not say.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Caveats: u8 {
-        /// It has never restated there, so the table may lack its holds or orphans (R2, R3).
-        const UNKNOWN = 1 << 0;
+        /// It has failed, and the table may lack its orphans (R3).
+        const BLIND = 1 << 0;
         /// It has failed, and so has an heir (B7).
         const REPRIEVE = 1 << 1;
         /// It has marks that nobody can name (R4).

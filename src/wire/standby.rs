@@ -56,7 +56,9 @@ pub enum ActiveWord {
 impl Message<'_> for ActiveWord {
     fn encode(&self, output: &mut Vec<u8>) {
         match self {
-            Self::Beat(patience, writes) => Frame::new(Opcode::Beat).with_word(patience.as_micros() as u64).with_id((*writes).into()),
+            Self::Beat(patience, writes) => Frame::new(Opcode::Beat)
+                .with_word(patience.as_micros() as u64)
+                .with_id((*writes).into()),
             Self::Follow => Frame::new(Opcode::Follow),
             Self::Yield => Frame::new(Opcode::Yield),
         }
@@ -65,7 +67,9 @@ impl Message<'_> for ActiveWord {
 
     fn decode(frame: &Frame, _: &[u8]) -> Result<Self, Fault> {
         Ok(match frame.opcode()? {
-            Opcode::Beat => Self::Beat(Duration::from_micros(frame.word.get()), frame.id.get() as u64),
+            Opcode::Beat => {
+                Self::Beat(Duration::from_micros(frame.word.get()), frame.id.get() as u64)
+            }
             Opcode::Follow => Self::Follow,
             Opcode::Yield => Self::Yield,
             _ => return Err(Fault::UnknownOpcode),
