@@ -57,7 +57,7 @@ pub struct Record {
 impl Record {
     /// Has the next start take this for an old copy (R8).
     pub fn declare_restored(&mut self) {
-        (self.restored, self.writes) = (true, self.writes.saturating_add(1));
+        (self.restored, self.standby, self.writes) = (true, None, self.writes.saturating_add(1));
     }
 }
 

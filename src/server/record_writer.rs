@@ -59,7 +59,7 @@ impl Local {
                     ToWriter::Disproved(_, record) => {
                         start_over(&mut *store, roster, record, stop)?
                     }
-                    ToWriter::Resign(_) => None,
+                    ToWriter::Resign(_) | ToWriter::TakeOver(..) => None,
                 });
             }
             io::Result::Ok(())

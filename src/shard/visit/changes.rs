@@ -120,6 +120,9 @@ impl Visit<'_> {
         new: Option<FailedHold>,
         change: impl FnOnce(&mut Vec<FailedHold>),
     ) {
+        let gone = old.map(|old| Told::NoRemnant(self.lock.id, old.from.into()));
+        let told = new.map(|new| Told::Remnant(self.lock.id, new.into())).or(gone);
+        self.shard.stream_change(told.expect("something has changed"));
         let members = &mut self.shard.members;
         members.marked -= usize::from(self.lock.is_marked());
         old.inspect(|old| members.count_failed_hold(old, Change::Remove));
@@ -134,9 +137,6 @@ impl Visit<'_> {
             let mark = Mark { from: failed.session, lock: self.lock.id };
             self.shard.reports.note_mark(MarkChange { mark, old, new });
         }
-        let gone = old.map(|old| Told::NoRemnant(self.lock.id, old.from.into()));
-        let told = new.map(|new| Told::Remnant(self.lock.id, new.into())).or(gone);
-        self.shard.stream_change(told.expect("something has changed"));
     }
 
     pub fn set_value(&mut self, value: Option<Value>) {

@@ -47,9 +47,11 @@ fn serve(record: Record) {
         max_lease: LEASE_MAX,
         provisional_delay: Default::default(),
         tokens_ahead,
+        replicate: false,
+        standby_patience: Default::default(),
         io: "",
     };
-    if Start::new(config, record.clone(), 0).is_err() {
+    if Start::new(config, record.clone(), None, 0).is_err() {
         return;
     }
     let mut rig = Rig::new(setup);

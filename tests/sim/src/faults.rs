@@ -16,6 +16,7 @@ pub enum Kind {
     Harsh,
     Etcd,
     Restore,
+    Standby,
 }
 
 table! {
@@ -30,6 +31,11 @@ table! {
     CrashServer: Kind::Gentle,
     /// The server, soon after the next change to a recovery in the record.
     CrashServerInRecovery: Kind::Gentle,
+    StopServer: Kind::Gentle,
+    /// A node crashes, and the server is stopped before it has noticed.
+    CrashAndStopServer: Kind::Gentle,
+    /// The saved table is damaged before the next start.
+    StopAndDamage: Kind::Gentle,
     /// A node crashes, and an operator vouches for it.
     Fence: Kind::Harsh,
     PauseNode: Kind::Gentle,
@@ -54,6 +60,12 @@ table! {
     Depose: Kind::Etcd,
     /// It is deposed, and each node can reach only one of the servers.
     SplitClients: Kind::Etcd,
+    CutServers: Kind::Standby,
+    /// That, and the active server loses etcd as well.
+    Isolate: Kind::Standby,
+    ResetStandbyLink: Kind::Standby,
+    CrashStandby: Kind::Standby,
+    PauseStandby: Kind::Standby,
     /// The wall clock is set, forwards or back.
     SetClock: Kind::Gentle,
     /// An old copy of the record is put back, and declared.
@@ -64,7 +76,14 @@ table! {
 
 impl Fault {
     fn fails_a_node(self) -> bool {
-        matches!(self, Self::CrashNode | Self::CrashWithServer | Self::PauseNode | Self::Abandon)
+        matches!(
+            self,
+            Self::CrashNode
+                | Self::CrashWithServer
+                | Self::CrashAndStopServer
+                | Self::PauseNode
+                | Self::Abandon
+        )
     }
 }
 
@@ -73,6 +92,11 @@ pub enum FaultStep {
     Cut(ClientId, Way),
     CrashServer,
     StartServer,
+    /// Once it has stopped; perhaps with a damaged table.
+    RestartServer {
+        damages: bool,
+    },
+    JoinServers,
     Heal(ClientId, Way),
     HealHost(ClientId, Host),
     MendDisk,
@@ -131,6 +155,28 @@ impl Cluster {
             Fault::CrashServerInRecovery => {
                 self.awaited_change = Some(self.world.disk.record.recoveries.clone());
             }
+            Fault::StopServer | Fault::CrashAndStopServer | Fault::StopAndDamage => {
+                if fault == Fault::CrashAndStopServer {
+                    self.crash(index, silent, span);
+                }
+                self.world.stop_server();
+                self.continue_fault(FaultStep::RestartServer {
+                    damages: fault == Fault::StopAndDamage,
+                });
+            }
+            Fault::CutServers | Fault::Isolate => {
+                self.world.cut_servers(true);
+                self.step_after(span, FaultStep::JoinServers);
+                if fault == Fault::Isolate {
+                    self.world.cut_off_from_etcd(span);
+                }
+            }
+            Fault::ResetStandbyLink => self.world.reset_standby_link(silent),
+            Fault::CrashStandby => {
+                self.world.crash_standby(silent);
+                self.start_server_soon();
+            }
+            Fault::PauseStandby => self.world.pause_standby(span, |&it| silent || it == route),
             Fault::Fence => {
                 self.crash(index, silent, span);
                 self.world.order(Route::Control, evict(true));
@@ -207,6 +253,16 @@ impl Cluster {
             FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
             FaultStep::CrashServer if self.phase == Phase::Busy => self.bounce_server(false),
             FaultStep::CrashServer => {}
+            FaultStep::JoinServers => self.world.cut_servers(false),
+            FaultStep::RestartServer { .. } if self.world.is_stopping() => {
+                self.step_after(self.scenario.lease / 16, step);
+            }
+            FaultStep::RestartServer { damages } => {
+                if damages {
+                    self.world.damage_saved_tables();
+                }
+                self.start_server_soon();
+            }
             FaultStep::MendDisk => self.world.disk.failing = false,
             FaultStep::PutBack { is_declared } => self.restore(is_declared),
             FaultStep::RememberRestore => self.remember_restore(),
@@ -240,7 +296,7 @@ impl Cluster {
     }
 
     fn bounce_server(&mut self, silent: bool) {
-        self.crash_server(silent);
+        self.world.crash_server(silent);
         self.start_server_soon();
     }
 

@@ -7,7 +7,7 @@ use heirlock::internals::dispatch::{
     ControlCore, FromControl, ShardCore, ToControl, ToShard, ToWriter,
 };
 use heirlock::internals::model::Time;
-use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY};
+use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE};
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
@@ -89,9 +89,11 @@ impl Rig {
             max_lease: LEASE_MAX,
             provisional_delay: PROVISIONAL_MARKS_DELAY,
             tokens_ahead,
+            replicate: false,
+            standby_patience: STANDBY_PATIENCE,
             io: "",
         };
-        let start = Start::new(config, record, 0).unwrap();
+        let start = Start::new(config, record, None, 0).unwrap();
         let shard = |index| {
             let config = ShardConfig { index, shards, scope, quota, seed: 0 };
             ShardCore::new(config, Default::default(), Time(0))
@@ -101,7 +103,7 @@ impl Rig {
             record: start.record().clone(),
             shards_are_stalled: false,
             disk_is_failing: false,
-            control: ControlCore::new(shards, Default::default()),
+            control: ControlCore::new(shards, Vec::new(), Default::default()),
             shards: (0..shards).map(shard).collect(),
             mail: VecDeque::new(),
             out: Outbox::default(),
@@ -145,6 +147,9 @@ impl Rig {
                 FromControl::ToWriter(ToWriter::Resign(_) | ToWriter::Disproved(..)) => {
                     unreachable!("its term never ends")
                 }
+                FromControl::ToWriter(ToWriter::TakeOver(..))
+                | FromControl::Dial(..)
+                | FromControl::Stopped(_) => unreachable!("it neither follows nor stops"),
                 FromControl::ToEveryShard(mail) => self.mail.push_back(mail),
                 FromControl::HandOver(line, shard, handover) => {
                     self.wires[line.0].shard = Some(shard);

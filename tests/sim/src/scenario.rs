@@ -75,10 +75,13 @@ impl Scenario {
             _ if gentle => Some(4 * lease),
             _ => Some(pick(random, &[lease / 20, lease / 2, lease, 3 * lease])),
         };
+        let etcd_lease = pick(random, &[None, None, Some(lease / 2), Some(2 * lease)]);
         let setup = Setup {
             shards: random.usize(1..=3),
             keys: (random.u8(..4) == 0).then(|| CLUSTER_KEY.parse().expect("a key")),
-            etcd_lease: pick(random, &[None, None, None, Some(lease / 2), Some(2 * lease)]),
+            etcd_lease,
+            replicate: etcd_lease.is_some() && random.u8(..3) > 0,
+            standby_patience: part(random, &[2, 4], &[12]),
             period,
             scope: pick(random, &[RecoveryScope::Held, RecoveryScope::Held, RecoveryScope::Shard]),
             full_period: random.u8(..5) == 0 && !(gentle && period.is_none()),
@@ -104,7 +107,11 @@ impl Scenario {
         };
         let count = random.u32(2..=4);
         let nodes = (1..=count).map(|node| draw_node(random, node, count, lease, gentle)).collect();
-        let may_occur = |kind| kind == Kind::Gentle || kind == Kind::Harsh && !gentle;
+        let may_occur = |kind| {
+            kind == Kind::Gentle
+                || kind == Kind::Harsh && !gentle
+                || kind == Kind::Standby && setup.replicate
+        };
         let drawn = Fault::ALL.iter().filter(|&&(_, kind)| may_occur(kind) && random.bool());
         let mut faults = Vec::from_iter(drawn.map(|&(fault, _)| fault));
         faults.push(Fault::CrashNode);

@@ -1,4 +1,5 @@
-//! Knowledge of a failure is lost only if a server stopped before it could record the marks (R4).
+//! Knowledge of a failure is lost only if a server stopped before it could record the marks (R4),
+//! and passed no table on (R6, R7).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -24,6 +25,7 @@ impl Knowledge {
     pub fn check(
         &mut self,
         record: &Record,
+        last_cold_epoch: Epoch,
         is_calm: bool,
         patience: Duration,
         now: Time,
@@ -37,11 +39,11 @@ impl Knowledge {
         }
         for failure in &record.recoveries {
             let session = failure.session;
-            if failure.lost && self.known.contains(&session) {
+            let is_seen_whole = self.present.get(&session).is_some_and(|&it| it >= last_cold_epoch);
+            if failure.lost && (is_seen_whole || self.known.contains(&session)) {
                 return Invariant::Knowledge
                     .broken(format!("that of {session} is lost needlessly"));
             }
-            let is_seen_whole = self.present.get(&session) == Some(&record.epoch);
             let has_had_time =
                 is_seen_whole && now - *self.calm_since.entry(session).or_insert(now) > patience;
             if !failure.lost && (has_had_time || failure.complete) {

@@ -35,6 +35,8 @@ pub enum Invariant {
     Restore,
     /// Knowledge is lost only if a server stopped before it could record the marks.
     Knowledge,
+    /// A server that has been passed a table has no grace.
+    Succession,
     /// An operator's order that has been confirmed outlasts the server.
     Orders,
     /// Once faults stop every request is answered, and once everyone closes nothing is left.

@@ -12,7 +12,7 @@ use super::stripe::lock_id;
 use super::{Cluster, NodeIndex};
 use crate::checks::{Beliefs, Checked, Invariant};
 use crate::tally::Path;
-use crate::world::Setup;
+use crate::world::{Setup, Succession};
 
 /// For the roster's ticks, and its pause after a write that has failed.
 const RECORDING_SLACK: Duration = Duration::from_millis(80);
@@ -96,7 +96,11 @@ impl Cluster {
     pub fn observe_server(&mut self) -> Checked {
         let epoch = self.world.disk.record.epoch;
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
-            self.observe_restart();
+            self.observe_succession();
+        }
+        let is_in_grace = self.world.shards().any(|it| it.epoch() == epoch && it.is_in_grace());
+        if is_in_grace && self.world.succession != Succession::Cold {
+            return Invariant::Succession.broken(format!("epoch {epoch} has a grace"));
         }
         self.observe_restores()?;
         if self.world.has_two_active_servers() {
@@ -106,7 +110,7 @@ impl Cluster {
         let Setup { write_time, lag, provisional_delay, .. } = self.scenario.setup;
         let patience = provisional_delay + RECORDING_SLACK + 3 * write_time + 10 * lag;
         let is_calm = self.world.is_calm();
-        self.knowledge.check(record, is_calm, patience, now)?;
+        self.knowledge.check(record, self.world.last_cold_epoch, is_calm, patience, now)?;
         for (order, answer) in self.world.orders_confirmed.drain(..) {
             self.orders.check(order, &answer, record, now)?;
         }
@@ -148,9 +152,16 @@ impl Cluster {
         self.periods.note_decision(failed);
     }
 
-    pub fn crash_server(&mut self, silent: bool) {
-        self.observe_restart();
-        self.world.crash_server(silent);
+    /// With a table, nothing is excused that would not be without the restart.
+    fn observe_succession(&mut self) {
+        self.tally.reach(match self.world.succession {
+            Succession::Cold => return self.observe_restart(),
+            Succession::Saved => Path::SavedTable,
+            Succession::Standby => Path::StandbyTable,
+        });
+        if self.world.disk.record.recoveries.iter().any(|it| it.open) {
+            self.tally.reach(Path::TableInRecovery);
+        }
     }
 
     pub(super) fn observe_restart(&mut self) {

@@ -10,7 +10,7 @@ use heirlock::internals::wire::Route;
 use heirlock::{Config, Event};
 
 use super::clock::{Clock, Schedule};
-use super::net::{LinkId, Segment, Way};
+use super::net::{Dialer, LinkId, Segment, Way};
 use super::server::address_of;
 use super::{Step, World, describe};
 
@@ -161,7 +161,7 @@ impl<Alarm> World<Alarm> {
                 Action::Connect(route, address) => {
                     let session = self.machine(client).identity().map(|(_, session)| session);
                     let link = self.open_link(
-                        client,
+                        Dialer::Client(client),
                         address.socket().unwrap().port().into(),
                         route,
                         session,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use heirlock::internals::dispatch::ToControl;
 use heirlock::internals::model::limits::DRIFT_MARGIN_DIVISOR;
-use heirlock::internals::model::{Epoch, Time};
+use heirlock::internals::model::{Epoch, Life, Time};
 use heirlock::internals::wire::Redirect;
 
 use super::server::{Host, Mail, address_of};
@@ -14,6 +14,7 @@ use super::{Step, World};
 pub struct Etcd {
     /// The `active` key, and when its lease runs out.
     active: Option<(Host, Epoch, Time)>,
+    vacant_since: Option<Time>,
     /// By host.
     cut_off_until: [Time; 2],
     next_call: [Time; 2],
@@ -48,6 +49,17 @@ impl<Alarm> World<Alarm> {
         self.now < self.etcd.cut_off_until[host]
     }
 
+    /// What a server does as it exits in good order.
+    pub(super) fn resign(&mut self, host: Host) {
+        let is_heard = !self.is_cut_off(host);
+        self.etcd.active.take_if(|&mut (active, ..)| active == host && is_heard);
+    }
+
+    pub(super) fn consult_etcd_soon(&mut self, host: Host) {
+        self.etcd.next_call[host] = self.now + self.delay(self.setup.write_time);
+        self.schedule(self.etcd.next_call[host], Step::Etcd(host));
+    }
+
     pub(super) fn handle_call_due(&mut self, host: Host) {
         if self.etcd.next_call[host] == self.now && self.servers[host].is_some() {
             self.consult_etcd(host);
@@ -67,12 +79,21 @@ impl<Alarm> World<Alarm> {
         let server = self.servers[host].as_mut().expect("the server runs");
         let term_ends = server.clock.read(now) + (lease - lease / DRIFT_MARGIN_DIVISOR);
         self.etcd.active.take_if(|&mut (.., expires)| expires <= now);
+        let is_named = |(life, _): &mut (Life, _)| self.disk.record.standby == Some(*life);
+        server.replica.take_if(|replica| !is_named(replica));
+        let vacant_since =
+            self.etcd.active.is_none().then(|| self.etcd.vacant_since.unwrap_or(now));
+        self.etcd.vacant_since = vacant_since;
+        let precedence =
+            u32::from(self.disk.record.standby.is_some()) * 3 * self.setup.standby_patience;
+        let may_lead =
+            server.replica.is_some() || vacant_since.is_some_and(|it| now >= it + precedence);
         match self.etcd.active {
             Some((_, epoch, ref mut expires)) if epoch == server.epoch => {
                 *expires = now + lease;
                 self.post(host, Mail::Control(ToControl::Renewed(term_ends)));
             }
-            None if server.epoch == 0 => {
+            _ if server.epoch == 0 && may_lead => {
                 self.begin_term(host, lease, term_ends);
                 self.etcd.active = Some((host, self.disk.record.epoch, now + lease));
             }

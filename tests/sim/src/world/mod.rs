@@ -9,6 +9,8 @@ mod election;
 mod net;
 mod restore;
 mod server;
+mod standby;
+mod stopping;
 mod threads;
 mod trace;
 
@@ -17,7 +19,7 @@ use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY};
+use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE};
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::record::Record;
 use heirlock::internals::wire::operator::Query;
@@ -27,7 +29,8 @@ use slab::Slab;
 
 pub use client::ClientId;
 pub use net::Way;
-pub use server::{Disk, Host, Thread};
+pub use server::{Disk, Host, Succession, Thread};
+pub use stopping::SavedTable;
 pub use trace::{Trace, describe};
 
 /// How the server is run and how the machinery around it behaves. It may change at any time; the
@@ -39,6 +42,8 @@ pub struct Setup {
     pub keys: Option<Keys>,
     /// With one, there are two servers, and an election.
     pub etcd_lease: Option<Duration>,
+    pub replicate: bool,
+    pub standby_patience: Duration,
     pub period: Option<Duration>,
     pub scope: RecoveryScope,
     pub full_period: bool,
@@ -68,6 +73,8 @@ impl Default for Setup {
             shards: 2,
             keys: None,
             etcd_lease: None,
+            replicate: false,
+            standby_patience: STANDBY_PATIENCE,
             period: Some(Duration::from_secs(8)),
             scope: RecoveryScope::Held,
             full_period: false,
@@ -124,6 +131,11 @@ pub struct World<Alarm> {
     pub disproofs: usize,
     /// The least that the wall clock reads at the next start.
     pub wall_floor: u64,
+    /// How the latest epoch came by its locks, and the last one that had none.
+    pub succession: Succession,
+    pub last_cold_epoch: Epoch,
+    /// By host: the table in its state directory.
+    pub saved_tables: [Option<SavedTable>; 2],
 
     agenda: BinaryHeap<Reverse<(Time, u64, usize)>>,
     steps: Slab<Step<Alarm>>,
@@ -134,6 +146,8 @@ pub struct World<Alarm> {
     /// Whose server was elected last.
     latest: Host,
     etcd: election::Etcd,
+    /// Nothing arrives between the servers.
+    servers_are_cut: bool,
 }
 
 impl<Alarm> World<Alarm> {
@@ -151,6 +165,10 @@ impl<Alarm> World<Alarm> {
             witness: None,
             disproofs: 0,
             wall_floor: 0,
+            succession: Succession::Cold,
+            last_cold_epoch: 0,
+            saved_tables: [None, None],
+            servers_are_cut: false,
             agenda: BinaryHeap::new(),
             steps: Slab::new(),
             scheduled: 0,
@@ -178,7 +196,7 @@ impl<Alarm> World<Alarm> {
         self.now = time;
         match self.steps.remove(key) {
             Step::Arrival(link, Way::Up) => self.wake_owner(link),
-            Step::Arrival(link, Way::Down) => self.wake_client(self.links[link].client, time),
+            Step::Arrival(link, Way::Down) => self.wake_dialer(link),
             Step::Thread(host, thread) => self.run_thread(host, thread),
             Step::Written(host, epoch) => self.finish_write(host, epoch),
             Step::Etcd(host) => self.handle_call_due(host),

@@ -20,6 +20,12 @@ pub enum Way {
     Down,
 }
 
+impl Way {
+    pub fn back(self) -> Self {
+        if self == Self::Up { Self::Down } else { Self::Up }
+    }
+}
+
 pub enum Segment {
     Bytes(Vec<u8>),
     End,
@@ -34,8 +40,16 @@ struct Pipe {
     shut: bool,
 }
 
+/// Who has made a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialer {
+    Client(ClientId),
+    /// With who reads it there, while someone does.
+    Standby(Host, Option<(Thread, PeerId)>),
+}
+
 pub struct Link {
-    pub client: ClientId,
+    pub dialer: Dialer,
     pub host: Host,
     pub route: Route,
     pub session: Option<SessionId>,
@@ -73,7 +87,7 @@ impl<Alarm> World<Alarm> {
 
     fn look_for_arrivals(&mut self, client: ClientId, way: Way) {
         for link in 0..self.links.len() {
-            if self.links[link].client == client {
+            if self.links[link].dialer == Dialer::Client(client) {
                 self.schedule(self.now, Step::Arrival(link, way));
             }
         }
@@ -91,13 +105,13 @@ impl<Alarm> World<Alarm> {
 
     pub(super) fn open_link(
         &mut self,
-        client: ClientId,
+        dialer: Dialer,
         host: Host,
         route: Route,
         session: Option<SessionId>,
     ) -> LinkId {
         self.links.push(Link {
-            client,
+            dialer,
             host,
             route,
             session,
@@ -110,8 +124,9 @@ impl<Alarm> World<Alarm> {
     }
 
     pub(super) fn send(&mut self, link: LinkId, way: Way, mut bytes: Vec<u8>) {
-        let Link { client, route, .. } = self.links[link];
-        self.trace.add_frames(self.now, client, route, way, &bytes);
+        if let Link { dialer: Dialer::Client(client), route, .. } = self.links[link] {
+            self.trace.add_frames(self.now, client, route, way, &bytes);
+        }
         while self.setup.erratic && bytes.len() > 1 && self.random.u8(..8) == 0 {
             let rest = bytes.split_off(self.random.usize(1..bytes.len()));
             self.push(link, way, Segment::Bytes(std::mem::replace(&mut bytes, rest)));
@@ -137,14 +152,18 @@ impl<Alarm> World<Alarm> {
 
     /// The next segment that has arrived.
     pub(super) fn receive(&mut self, link: LinkId, way: Way) -> Option<Segment> {
-        let Link { client, host, ref mut pipes, .. } = self.links[link];
+        let Link { dialer, host, ref mut pipes, .. } = self.links[link];
         let pipe = &mut pipes[way as usize];
         let &(arrival, _) = pipe.segments.front()?;
-        if arrival > self.now || pipe.held || self.clients[client.0].cut[host][way as usize] {
+        let is_cut = match dialer {
+            Dialer::Client(client) => self.clients[client.0].cut[host][way as usize],
+            Dialer::Standby(..) => self.servers_are_cut,
+        };
+        if arrival > self.now || pipe.held || is_cut {
             return None;
         }
         let (_, segment) = pipe.segments.pop_front()?;
-        if let (Way::Up, Segment::Bytes(_)) = (way, &segment) {
+        if let (Dialer::Client(_), Way::Up, Segment::Bytes(_)) = (dialer, way, &segment) {
             self.last_heard = self.now;
         }
         Some(segment)

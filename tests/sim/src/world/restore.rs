@@ -6,7 +6,7 @@ use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::record::Record;
 use heirlock::internals::wire::{ControlReply, Fault, Frame, Message, Rejection, Route};
 
-use super::net::LinkId;
+use super::net::{Dialer, LinkId};
 use super::server::Host;
 use super::{ClientId, Step, World};
 
@@ -43,9 +43,9 @@ impl<Alarm> World<Alarm> {
 
     pub(super) fn is_admitted(&self, link: LinkId) -> bool {
         let link = &self.links[link];
-        self.witness
-            .as_ref()
-            .is_none_or(|it| (it.client, Route::Control) == (link.client, link.route))
+        self.witness.as_ref().is_none_or(|it| {
+            (Dialer::Client(it.client), Route::Control) == (link.dialer, link.route)
+        })
     }
 
     pub(super) fn watch_witness(&mut self, frame: &Frame, body: &[u8]) {

@@ -1,14 +1,16 @@
 //! The server processes: starting them, stopping them, and an operator's orders.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use heirlock::internals::auth::{KeyRing, Nonces};
 use heirlock::internals::dispatch::{
     ControlCore, Handover, Handshakes, ShardCore, ToControl, ToShard,
 };
-use heirlock::internals::model::{Address, Epoch, Time};
+use heirlock::internals::model::{Address, Epoch, Life, Time};
 use heirlock::internals::record::Record;
+use heirlock::internals::replica::{PassedTable, Stamp};
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
@@ -19,6 +21,7 @@ use slab::Slab;
 use super::World;
 use super::clock::{Clock, Schedule};
 use super::net::{LinkId, Way};
+use super::stopping::Stopping;
 
 /// One of a server's threads. Its connections have the same route.
 pub type Thread = Route;
@@ -44,6 +47,18 @@ pub enum Mail {
     Control(ToControl),
     Shard(usize, ToShard),
     Connection(usize, LinkId, Handover),
+    /// A connection to this host, for the thread to make.
+    Uplink(usize, Host, Hello),
+    Save(usize),
+}
+
+/// How an epoch came by its locks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Succession {
+    /// By a grace.
+    Cold,
+    Saved,
+    Standby,
 }
 
 pub struct ThreadState {
@@ -67,6 +82,11 @@ pub struct Server {
     /// The one that its record writer serves, or zero.
     pub epoch: Epoch,
     pub writing: Option<Record>,
+    /// What it has read from its state directory.
+    pub saved: Option<Arc<PassedTable>>,
+    /// What it would take over with.
+    pub replica: Option<(Life, Arc<PassedTable>)>,
+    pub stopping: Option<Stopping>,
 }
 
 impl Server {
@@ -146,17 +166,19 @@ impl<Alarm> World<Alarm> {
         };
         self.servers[host] = Some(Server {
             clock,
-            control: ControlCore::new(shards, handshakes(0)),
+            control: ControlCore::new(shards, vec![address_of(host)], handshakes(0)),
             shards: (0..shards).map(shard).collect(),
             threads: (0..=shards).map(thread).collect(),
             epoch: 0,
             writing: None,
+            saved: self.read_saved_table(host),
+            replica: None,
+            stopping: None,
         });
     }
 
     /// Starts a new epoch from the record. `term_ends` is on the server's own clock.
     pub(super) fn begin_term(&mut self, host: Host, allowance: Duration, term_ends: Time) {
-        self.note(format_args!("server {host} is elected"));
         let super::Setup { period, full_period, tokens_ahead, .. } = self.setup;
         let shards = self.server(host).shards.len();
         let config = RosterConfig {
@@ -166,13 +188,30 @@ impl<Alarm> World<Alarm> {
             max_lease: self.setup.max_lease,
             provisional_delay: self.setup.provisional_delay,
             tokens_ahead,
+            replicate: self.setup.replicate,
+            standby_patience: self.setup.standby_patience,
             io: "sim",
         };
         let record = Record::from_bytes(&self.disk.record.to_bytes()).expect("a whole record");
-        self.witness.take_if(|_| record.restored);
+        let server = self.server(host);
+        let replica = server.replica.take().map(|(_, table)| (Succession::Standby, table));
+        let passed = replica.or(server.saved.take().map(|table| (Succession::Saved, table)));
+        let is_latest = |Stamp { epoch, writes, .. }| {
+            epoch == record.epoch && writes <= record.writes && !record.restored
+        };
+        self.succession =
+            passed.as_ref().filter(|it| is_latest(it.1.stamp)).map_or(Succession::Cold, |it| it.0);
         let wall_nanos =
             std::mem::take(&mut self.wall_floor).max(self.setup.wall_nanos + self.now.0);
-        let start = Start::new(config, record, wall_nanos).expect("room to count");
+        let table = passed.map(|(_, table)| table);
+        let start = Start::new(config, record, table, wall_nanos).expect("room to count");
+        // Only a restore starts the line of epochs afresh.
+        self.witness.take_if(|_| start.record().line.is_empty());
+        if self.succession == Succession::Cold {
+            self.last_cold_epoch = start.record().epoch;
+        }
+        let succession = self.succession;
+        self.note(format_args!("server {host} is elected: {succession:?}"));
         self.disk.record = start.record().clone();
         self.latest = host;
         self.server(host).epoch = start.record().epoch;
@@ -182,22 +221,28 @@ impl<Alarm> World<Alarm> {
 
     /// Kills the server. If `silent`, as in a power cut, its clients' connections stay open.
     pub fn crash_server(&mut self, silent: bool) {
-        let host = self.latest;
+        self.end_server(self.latest, silent);
+    }
+
+    pub(super) fn end_server(&mut self, host: Host, silent: bool) {
         let Some(server) = self.servers[host].take() else { return };
-        self.note(format_args!("server {host} crashes"));
+        self.note(format_args!("server {host} ends"));
         if let Some(record) = server.writing.filter(|_| self.setup.erratic && self.random.bool())
             && self.may_write(record.epoch)
         {
             self.disk.record = record;
         }
-        for thread in server.threads {
-            let moving = thread.mail.into_iter().filter_map(|(_, mail)| match mail {
-                Mail::Connection(_, link, _) => Some(link),
-                _ => None,
-            });
-            for link in thread.peers.into_iter().filter_map(|(_, link)| link).chain(moving) {
-                self.links[link].owner = None;
-                self.sever(link, Way::Down, !silent);
+        for (number, thread) in server.threads.into_iter().enumerate() {
+            for (_, mail) in thread.mail {
+                if let Mail::Connection(_, link, _) = mail {
+                    self.sever(link, Way::Down, !silent);
+                }
+            }
+            for (key, link) in thread.peers {
+                let Some(link) = link else { continue };
+                let way = self.way_to(link, host, Route::numbered(number), PeerId(key));
+                self.let_go(link, way);
+                self.sever(link, way.back(), !silent);
             }
         }
     }
@@ -229,7 +274,10 @@ impl<Alarm> World<Alarm> {
     }
 
     pub fn pause_thread(&mut self, thread: Thread, duration: Duration) {
-        let host = self.latest;
+        self.pause_thread_of(self.latest, thread, duration);
+    }
+
+    pub(super) fn pause_thread_of(&mut self, host: Host, thread: Thread, duration: Duration) {
         self.note(format_args!("server {host}'s {thread:?} pauses for {duration:?}"));
         self.server(host).threads[thread.number()].schedule.paused_until = self.now + duration;
         self.wake_thread(host, thread, self.now);

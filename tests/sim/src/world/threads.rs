@@ -6,7 +6,7 @@ use heirlock::internals::transport::PeerId;
 use heirlock::internals::wire::operator::Answer;
 use heirlock::internals::wire::{Message, Opcode, Route, ShardReply, split_frame};
 
-use super::net::{LinkId, Segment, Way};
+use super::net::{Dialer, LinkId, Segment, Way};
 use super::server::{Host, Mail, Server, Thread};
 use super::{Step, World};
 use crate::rig::decode_all;
@@ -52,6 +52,7 @@ impl<Alarm> World<Alarm> {
         self.write_connections(host, thread);
         let mail = self.server(host).threads[thread.number()].mail.front().map(|&(due, _)| due);
         self.wake_thread(host, thread, next_turn.min(mail.unwrap_or(Time::NEVER)));
+        self.exit_if_stopped(host);
     }
 
     pub(super) fn finish_write(&mut self, host: Host, epoch: Epoch) {
@@ -80,7 +81,8 @@ impl<Alarm> World<Alarm> {
             while let state = &self.server(host).threads[thread.number()]
                 && let Some(&Some(link)) =
                     state.peers.get(key).filter(|_| !state.out.is_closing(peer))
-                && let Some(segment) = self.receive(link, Way::Up)
+                && let way = self.way_to(link, host, thread, peer)
+                && let Some(segment) = self.receive(link, way)
             {
                 let (endpoint, state) = self.server(host).parts(thread);
                 match segment {
@@ -88,7 +90,7 @@ impl<Alarm> World<Alarm> {
                     Segment::End => {
                         endpoint.handle_closed(peer);
                         self.drop_peer(host, thread, peer);
-                        self.shut(link, Way::Down);
+                        self.shut(link, way.back());
                     }
                 }
             }
@@ -120,6 +122,8 @@ impl<Alarm> World<Alarm> {
                     self.links[link].owner = Some((thread, peer));
                     self.wake_thread(host, thread, now);
                 }
+                Mail::Uplink(_, active, hello) => self.dial(host, thread, active, hello),
+                Mail::Save(shard) => self.save_shard(host, shard),
             }
         }
     }
@@ -141,6 +145,11 @@ impl<Alarm> World<Alarm> {
                 {
                     self.write_disproved(host, epoch, record);
                 }
+                FromControl::ToWriter(ToWriter::TakeOver(life, table)) => {
+                    server.replica = Some((life, table));
+                    self.note(format_args!("server {host} tries to take over"));
+                    self.consult_etcd_soon(host);
+                }
                 // The writer finishes that write first.
                 FromControl::ToWriter(_)
                     if server.writing.as_ref().is_some_and(|it| it.restored) => {}
@@ -152,6 +161,13 @@ impl<Alarm> World<Alarm> {
                 FromControl::ToWriter(_) => {}
                 FromControl::ToEveryShard(mail) => (0..server.shards.len())
                     .for_each(|shard| self.post(host, Mail::Shard(shard, mail.clone()))),
+                FromControl::Dial(active, Route::Control, hello) => {
+                    self.dial(host, Route::Control, active.port().into(), hello);
+                }
+                FromControl::Dial(active, Route::Shard(shard), hello) => {
+                    self.post(host, Mail::Uplink(shard, active.port().into(), hello));
+                }
+                FromControl::Stopped(stamp) => self.handle_stopped(host, stamp),
                 FromControl::HandOver(peer, shard, handover) => {
                     let link = self.drop_peer(host, Route::Control, peer);
                     let link = link.expect("an operator goes straight there");
@@ -171,7 +187,11 @@ impl<Alarm> World<Alarm> {
         while let Some(report) = self.server(host).shards[index].poll() {
             self.post(host, Mail::Control(report));
         }
-        if has_work { self.now + self.delay(self.setup.lag) } else { Time::NEVER }
+        if has_work {
+            return self.now + self.delay(self.setup.lag);
+        }
+        let server = self.server(host);
+        server.clock.when(server.shards[index].deadline())
     }
 
     fn write_connections(&mut self, host: Host, thread: Thread) {
@@ -184,7 +204,11 @@ impl<Alarm> World<Alarm> {
             };
             let (bytes, is_closing) =
                 (std::mem::take(state.out.unsent(peer)), state.out.is_closing(peer));
+            let way = self.way_to(link, host, thread, peer).back();
             let (mut unread, mut kept) = (&bytes[..], Vec::with_capacity(bytes.len()));
+            if let Dialer::Standby(..) = self.links[link].dialer {
+                kept.extend_from_slice(std::mem::take(&mut unread));
+            }
             while let (before, Some((frame, body))) = (unread, split_frame(&mut unread)) {
                 if !self.setup.drops_receipts || frame.opcode() != Ok(Opcode::Recorded) {
                     kept.extend_from_slice(&before[..before.len() - unread.len()]);
@@ -200,11 +224,11 @@ impl<Alarm> World<Alarm> {
                 }
             }
             if !kept.is_empty() {
-                self.send(link, Way::Down, kept);
+                self.send(link, way, kept);
             }
             if is_closing {
                 self.drop_peer(host, thread, peer);
-                self.shut(link, Way::Down);
+                self.shut(link, way);
             }
         }
     }
@@ -230,14 +254,17 @@ impl<Alarm> World<Alarm> {
         let state = &mut self.server(host).threads[thread.number()];
         state.out.reset(peer);
         let link = state.peers.remove(peer.0)?;
-        self.links[link].owner = None;
+        self.let_go(link, self.way_to(link, host, thread, peer));
         Some(link)
     }
 
     pub(super) fn post(&mut self, host: Host, mail: Mail) {
         let thread = match mail {
             Mail::Control(_) => Route::Control,
-            Mail::Shard(shard, _) | Mail::Connection(shard, ..) => Route::Shard(shard),
+            Mail::Shard(shard, _)
+            | Mail::Connection(shard, ..)
+            | Mail::Uplink(shard, ..)
+            | Mail::Save(shard) => Route::Shard(shard),
         };
         let due = self.now + self.delay(self.setup.lag);
         let queue = &mut self.server(host).threads[thread.number()].mail;
