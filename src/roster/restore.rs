@@ -25,7 +25,7 @@ pub fn void_sessions(record: &mut Record) -> Result<(), Exhausted> {
     // This restore stands for an earlier one too.
     record.recoveries.retain(|it| it.node != RESTORE_NODE);
     for it in &mut record.recoveries {
-        let is_lost = it.lost || it.open || !it.complete;
+        let is_lost = it.lost || !it.complete;
         *it = RecoveryEntry { lost: is_lost, complete: it.complete, ..lost(it.session, it.node) };
     }
     record.recoveries.extend(record.sessions.drain(..).map(|it| lost(it.session, it.node)));

@@ -42,7 +42,7 @@ pub use restored::{declare_restored, declare_restored_in_etcd};
 
 use crate::auth::{KeyRing, Nonces};
 use crate::dispatch::Handshakes;
-use crate::model::limits::TOKENS_AHEAD_MIN;
+use crate::model::limits::{PROVISIONAL_MARKS_DELAY, TOKENS_AHEAD_MIN};
 use crate::model::{Address, SocketPath};
 use crate::record::FileStore;
 use crate::roster::RosterConfig;
@@ -118,6 +118,7 @@ impl Server {
             recovery_period: config.recovery_period,
             full_period: config.full_period,
             max_lease: config.max_lease,
+            provisional_delay: PROVISIONAL_MARKS_DELAY,
             tokens_ahead: TOKENS_AHEAD_MIN,
             io: io.name(),
         };

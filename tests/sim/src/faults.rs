@@ -28,6 +28,8 @@ table! {
     /// A node and the server, at one instant.
     CrashWithServer: Kind::Gentle,
     CrashServer: Kind::Gentle,
+    /// The server, soon after the next change to a recovery in the record.
+    CrashServerInRecovery: Kind::Gentle,
     /// A node crashes, and an operator vouches for it.
     Fence: Kind::Harsh,
     PauseNode: Kind::Gentle,
@@ -69,6 +71,7 @@ impl Fault {
 /// A later step of a fault.
 pub enum FaultStep {
     Cut(ClientId, Way),
+    CrashServer,
     StartServer,
     Heal(ClientId, Way),
     HealHost(ClientId, Host),
@@ -125,6 +128,9 @@ impl Cluster {
                 self.bounce_server(silent);
             }
             Fault::CrashServer => self.bounce_server(silent),
+            Fault::CrashServerInRecovery => {
+                self.awaited_change = Some(self.world.disk.record.recoveries.clone());
+            }
             Fault::Fence => {
                 self.crash(index, silent, span);
                 self.world.order(Route::Control, evict(true));
@@ -199,6 +205,8 @@ impl Cluster {
             FaultStep::Cut(client, way) => self.world.partition(client, way, true),
             FaultStep::Heal(client, way) => self.world.partition(client, way, false),
             FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
+            FaultStep::CrashServer if self.phase == Phase::Busy => self.bounce_server(false),
+            FaultStep::CrashServer => {}
             FaultStep::MendDisk => self.world.disk.failing = false,
             FaultStep::PutBack { is_declared } => self.restore(is_declared),
             FaultStep::RememberRestore => self.remember_restore(),
@@ -210,6 +218,20 @@ impl Cluster {
                 self.world.start_server();
             }
             FaultStep::StartServer => {}
+        }
+    }
+
+    /// Call it whenever the record may have changed.
+    pub fn ambush_server(&mut self) {
+        let Self { awaited_change, world, .. } = self;
+        let Some(seen) = awaited_change else { return };
+        if *seen != world.disk.record.recoveries {
+            seen.clone_from(&world.disk.record.recoveries);
+            if !seen.is_empty() && world.random.bool() {
+                *awaited_change = None;
+                let delay = self.world.delay(self.scenario.lease / 4);
+                self.step_after(delay, FaultStep::CrashServer);
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! An operator who restores the record, and what must follow (R8).
 //!
 //! A forgotten restore is safe only once a client has proved it. So the operator forgets only when
-//! some node can, and that node gets there first. No checker excuses anything meanwhile.
+//! some node can, and that node gets there first. So exclusion and the data are checked throughout.
 
 use heirlock::internals::model::RESTORE_NODE;
 use heirlock::internals::record::Record;
@@ -9,7 +9,7 @@ use heirlock::{Backup, Grant, SessionId};
 
 use super::mirror::Mirroring;
 use super::{Cluster, Life, Phase};
-use crate::checks::{Checked, Invariant, Periods};
+use crate::checks::{Checked, Invariant};
 use crate::faults::FaultStep;
 use crate::tally::Path;
 
@@ -42,7 +42,7 @@ impl Cluster {
         let (is_lost, silent) = (copy != self.world.disk.record, self.world.random.bool());
         self.observe_restart();
         let latest = self.world.put_back(copy, silent);
-        self.periods = Periods::default();
+        self.forget_the_record();
         self.restores.boundary = self.restores.boundary.max(latest.next_session);
         // The clock is right, as G6 asks.
         let highest = latest.epoch.max(latest.next_session).max(latest.token_limit);
@@ -99,18 +99,27 @@ impl Cluster {
         let Some(witness) = &self.world.witness else { return Ok(()) };
         let is_missed = match self.restores.witness_mirroring {
             None => witness.was_renewed || witness.was_dismissed,
-            Some(state) => {
-                let is_same = |it: &Life| (it.client, it.mirroring) == (witness.client, state);
-                witness.was_renewed && self.lives().any(is_same)
+            Some(state)
+                if self.lives().any(|it| (it.client, it.mirroring) == (witness.client, state)) =>
+            {
+                witness.was_renewed
+            }
+            // It has no proof any more.
+            Some(_) => {
+                self.remember_restore();
+                false
             }
         };
         if is_missed {
-            return Invariant::Restore
-                .broken(format!("{} did not prove the record old", witness.client));
+            return Invariant::Restore.broken("a client has not proved the record old".into());
         }
-        // Nothing that this record says will last.
-        self.periods = Periods::default();
+        self.forget_the_record();
         Ok(())
+    }
+
+    /// For the checkers that follow the record from one write to the next.
+    fn forget_the_record(&mut self) {
+        (self.periods, self.knowledge, self.orders) = Default::default();
     }
 
     pub(super) fn check_claim_after_restore(&self, grant: &Grant) -> Checked {
