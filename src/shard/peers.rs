@@ -34,6 +34,7 @@ impl Endpoint for Shard {
         let mut queries = 0;
         let outcome = deframer.feed(bytes, |mut batch| {
             if let Speaker::Session(owner) = speaker {
+                self.reports.note_word();
                 self.locks.prefetch(owner.slot, batch.frames);
             }
             loop {

@@ -20,13 +20,18 @@ pub struct Reports {
     syncs: VecDeque<(u64, Pass)>,
     /// Once the grace is over, the pass that serves what queued during it.
     grace_swept: Option<Pass>,
-    /// Requests, and their outcomes, at the last survey.
-    surveyed: (u64, u64),
+    /// A session has sent a request or a probe since the last survey.
+    is_spoken_to: bool,
 }
 
 impl Reports {
     pub fn push(&mut self, report: Report) {
         self.ready.push_back(report);
+    }
+
+    #[inline]
+    pub fn note_word(&mut self) {
+        self.is_spoken_to = true;
     }
 
     pub fn note_mark(&mut self, change: MarkChange) {
@@ -64,11 +69,8 @@ impl Shard {
 
     pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>, out: &Outbox) {
         let progress = sessions.into_iter().map(|it| self.progress(it, out)).collect();
-        // An operator's questions count as requests too, and the server grants of its own accord.
-        let row = self.row();
-        let now = (row.requests, row.grants + row.queued + row.refusals);
-        let before = std::mem::replace(&mut self.reports.surveyed, now);
-        self.reports.push(Report::Surveyed(progress, now.0 != before.0 && now.1 != before.1));
+        let heard = std::mem::take(&mut self.reports.is_spoken_to);
+        self.reports.push(Report::Surveyed(progress, heard));
     }
 
     fn progress(&mut self, session: SessionId, out: &Outbox) -> Progress {

@@ -146,6 +146,22 @@ fn an_heir_that_dies_with_the_server_leaves_exactly_its_locks_marked() {
 }
 
 #[test]
+fn a_crash_just_after_an_heirs_failure_is_recorded_keeps_its_marks() {
+    let (mut script, [p, b, c]) = story(lingering);
+    script.inherit(b, p, 1);
+    script.conclude(b, p, Done);
+    script.crash(b);
+    while script.world.disk.record.sessions.len() > 1 {
+        script.wait(Duration::from_micros(100));
+    }
+    assert_eq!(recorded(&script), [(1, Provisional)]);
+    for _ in 0..2 {
+        script.restart();
+        assert_unrecovered(&mut script, c, &[1]);
+    }
+}
+
+#[test]
 fn a_mark_that_was_settled_just_before_a_crash_does_not_come_back() {
     let (mut script, [p, b, c]) = story(lingering);
     (1..=2).for_each(|lock| script.inherit(b, p, lock));

@@ -66,17 +66,40 @@ fn a_period_keeps_its_length_between_the_heartbeats_of_a_long_lease() {
 }
 
 #[test]
-fn a_request_counts_as_a_heartbeat_does_and_an_operators_question_does_not() {
+fn a_probe_counts_as_a_heartbeat_does() {
     let mut script = Script::default();
     let (p, c) = (script.join(primary(1, 2)), script.join(node(3).lease(LONG_LEASE)));
     script.take(p, 1, EX);
     script.world.hold(c.client, Route::Control, Way::Up, true);
     script.fail(p);
-    for _ in 0..2 * PERIOD.as_secs() {
+    script.wait(LONG_LEASE / 6 + PERIOD);
+    assert!(!is_open(&script, p));
+}
+
+#[test]
+fn a_request_counts_too_and_an_operators_question_does_not() {
+    let mut script = Script::default();
+    let (p, c) = (script.join(primary(1, 2)), script.join(node(3).lease(LONG_LEASE)));
+    script.take(p, 1, EX);
+    script.world.hold(c.client, Route::Control, Way::Up, true);
+    script.fail(p);
+    // That is before the next probe.
+    for _ in 0..PERIOD.as_secs() {
         assert!(script.world.order(script.shard_of(1), Query::Lock { lock: Text(1.into()) }));
         script.wait(Duration::from_millis(500));
     }
     script.ask(c, 1, EX);
+    assert_closes_after(&mut script, p, PERIOD);
+}
+
+#[test]
+fn the_period_stands_still_while_the_backups_join_waits_for_the_disk() {
+    let (mut script, [p, b, _]) = story(Script::trio);
+    script.crash(b);
+    script.fail(p);
+    script.world.disk.stalled_until = script.world.now + 2 * PERIOD;
+    script.world.start_client(node(2));
+    script.wait(2 * PERIOD);
     assert_closes_after(&mut script, p, PERIOD);
 }
 

@@ -18,6 +18,10 @@ pub enum Failure {
     Timeout,
     #[error("the server does not answer; check that `heirlock serve` runs")]
     Silence,
+    #[error(
+        "the server is at a limit on sessions, failures or locks; see `heirlock status` and `heirlock recovery list`"
+    )]
+    Limit,
     #[error("interrupted by {0}")]
     Interrupted(Signal),
     #[error(transparent)]
@@ -77,6 +81,8 @@ fn await_grant(
                 }
                 Event::KnowledgeLost { .. } => suspect = true,
                 Event::Refused { reason: Refusal::WouldBlock, .. } => return Err(Failure::Busy),
+                Event::Refused { reason: Refusal::Limit, .. }
+                | Event::Lost(Error::Refused(Refusal::Limit)) => return Err(Failure::Limit),
                 Event::Refused { reason, .. } => return Err(Error::Refused(reason).into()),
                 Event::Lost(error) => return Err(error.into()),
                 Event::Ready { .. } | Event::Resumed => is_answering = true,
