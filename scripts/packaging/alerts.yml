@@ -21,6 +21,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} cannot use etcd, so it could not take over."
+      - alert: HeirlockNoStandbyInStep
+        expr: heirlock_replicate == 1 and heirlock_standby_in_step == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "If the active server died now, its successor would have a grace."
       - alert: HeirlockRecordStuck
         expr: heirlock_record_lag_seconds > 5
         labels: { severity: critical }

@@ -152,7 +152,7 @@ impl Following {
         match self.stage {
             _ if now < self.deadline() => {}
             Stage::Following => {
-                tracing::warn!(self.epoch, "the active server is silent");
+                tracing::warn!(epoch = self.epoch, "the active server is silent");
                 self.gather(output);
             }
             _ => {

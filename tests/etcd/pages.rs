@@ -43,7 +43,7 @@ pub fn keys(etcd: &Etcd) -> Vec<String> {
 pub async fn stored(etcd: &Etcd) -> Result<Record, EtcdError> {
     etcd.control("del /heirlock/active").succeeds();
     let mut next = candidate(etcd, 600);
-    let won = next.campaign(&[]).await;
+    let won = next.campaign(&[], None).await;
     next.resign().await.unwrap();
     Ok(won?.unwrap().record.unwrap())
 }

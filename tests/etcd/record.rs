@@ -15,7 +15,7 @@ pub fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
 }
 
 pub async fn elect(candidate: &mut etcd::Etcd) -> Won {
-    candidate.campaign(&[]).await.unwrap().expect("nobody else is active")
+    candidate.campaign(&[], None).await.unwrap().expect("nobody else is active")
 }
 
 /// It has no marks.
@@ -75,7 +75,7 @@ async fn only_the_active_server_writes_and_never_out_of_order() {
     let etcd = Etcd::start();
     let record = |epoch| Record { epoch, ..Record::default() };
     let mut old = elect(&mut candidate(&etcd, 600)).await;
-    assert!(candidate(&etcd, 600).campaign(&[]).await.unwrap().is_none());
+    assert!(candidate(&etcd, 600).campaign(&[], None).await.unwrap().is_none());
     old.writer.write(&record(1)).await.unwrap();
     // As if its third write had overtaken the second.
     etcd.control("put /heirlock/serial 00000000000000000003").succeeds();

@@ -66,15 +66,15 @@ fn a_refused_connection_names_the_limits() {
     let server = Server::start("");
     let few = Rlimit { current: Some(64), maximum: Some(64) };
     prlimit(Pid::from_raw(server.process.id() as i32), Resource::Nofile, few).unwrap();
-    server.run("run disk -- true").fails(75, "too many sessions or open files");
-    server.run("shell").fails(1, "too many sessions or open files");
+    server.run("run disk -- true").fails(75, "too many sessions, failures or open files");
+    server.run("shell").fails(1, "too many sessions, failures or open files");
     server.run("status").fails(1, "raise the server's `ulimit -n`");
 }
 
 #[test]
 fn status_does_without_a_shard_that_has_no_room_for_it() {
     let server = Server::start("--shards 2");
-    let hello = encode(Hello { route: Route::Shard(1), role: Role::Operator });
+    let hello = encode(Hello::new(Route::Shard(1), Role::Operator));
     let mut admitted = Vec::from_iter((0..OPERATORS_MAX).map(|_| Raw::connect(&server)));
     admitted.iter_mut().for_each(|raw| _ = raw.send(&hello).receive::<Welcome>());
     server.await_status(json!({"shards": 2, "usage": [{"shard": 0}]}));

@@ -116,7 +116,7 @@ async fn version_2_keys_in_etcd_open_whole() {
 
     let etcd = etcd_with(include_str!("v2/etcd"));
     let config = EtcdConfig::new(&etcd.url).lease(std::time::Duration::from_secs(600));
-    let won = etcd::Etcd::new(&config).unwrap().campaign(&[]).await.unwrap().unwrap();
+    let won = etcd::Etcd::new(&config).unwrap().campaign(&[], None).await.unwrap().unwrap();
     assert_eq!(won.record, Some(all_of_v2()));
 }
 

@@ -5,8 +5,8 @@ use heirlock::{Error, Refusal};
 
 const FOR_REQUESTS: &str = "the server may be at its --max-memory, --max-locks or \
     --max-waiting; `heirlock status` shows what is in use, so free some, or raise the limit";
-pub const FOR_SESSIONS: &str = "the server has too many sessions or open files; `heirlock status` \
-    counts the sessions, so end some, or raise the server's `ulimit -n`";
+pub const FOR_SESSIONS: &str = "the server has too many sessions, failures or open files; see \
+    `heirlock status` and `heirlock recovery list`, or raise the server's `ulimit -n`";
 const FOR_OPERATORS: &str = "end some operators' commands, such as `heirlock top`, or raise the \
     server's `ulimit -n`";
 
