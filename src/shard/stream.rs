@@ -16,8 +16,10 @@ use crate::wire::change::Change;
 use crate::wire::standby::Changes;
 use crate::wire::{Fault, Frame, Message};
 
-/// Entries described in one turn.
-const CATCH_UP_SLICE: usize = 1024;
+/// Entries described in one turn, at most. A small table takes a few turns too, so that changes
+/// come between its slices in every test.
+const SLICE_ENTRIES_MAX: usize = 1024;
+const SLICES_MIN: usize = 4;
 /// Connecting to every shard takes longer than answering one.
 const CONNECTING_PATIENCES: u32 = 5;
 
@@ -170,7 +172,8 @@ impl Shard {
     fn catch_up_standby(&mut self, stream: &mut Stream, out: &mut Outbox) -> bool {
         let is_ready = stream.peer().is_some() && !stream.is_congested() && self.is_certain();
         let Some(end) = stream.undescribed.filter(|_| is_ready) else { return false };
-        let rest = self.describe_locks(end, CATCH_UP_SLICE, &mut stream.changes);
+        let count = SLICE_ENTRIES_MAX.min(1 + self.locks.table.len() / SLICES_MIN);
+        let rest = self.describe_locks(end, count, &mut stream.changes);
         stream.undescribed = Some(rest).filter(|&rest| rest > 0);
         if stream.is_withholding() {
             self.members.iter().filter_map(|(_, it)| it.peer).for_each(|peer| out.withhold(peer));

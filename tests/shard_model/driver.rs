@@ -17,6 +17,7 @@ use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
 
 use crate::lock::{Reply, Said};
 use crate::model::{Life, Model, Session};
+use crate::standby::{Standby, check_succession};
 
 const OPERATOR: PeerId = PeerId(0);
 const FIRST_TOKEN: u64 = 1_000_000;
@@ -34,6 +35,7 @@ pub struct Driver {
     recorded: BTreeMap<Mark, MarkKind>,
     shard: Shard,
     out: Outbox,
+    standby: Option<Standby>,
     /// The session whose locks only fill the table.
     padder: Option<SessionId>,
     /// There has been news since the sweep last ran to its end.
@@ -60,6 +62,7 @@ impl Driver {
             recorded: BTreeMap::new(),
             shard: Shard::new(config, term, Time(0)),
             out: Outbox::default(),
+            standby: None,
             padder: None,
             is_behind: false,
             is_mid_pass: false,
@@ -103,6 +106,26 @@ impl Driver {
         let mut bytes = Vec::new();
         message.encode(&mut bytes);
         self.shard.handle_bytes(peer, &bytes, &mut self.out);
+        // The model replies at once.
+        self.out.stop_withholding();
+    }
+
+    pub fn link_standby(&mut self) {
+        self.standby = Some(Standby::link(&mut self.shard, &mut self.out));
+    }
+
+    pub fn check_succession(&mut self, shards: usize) {
+        self.work(true);
+        check_succession(&self.shard, &self.model.world, shards);
+    }
+
+    fn turn(&mut self) -> bool {
+        let has_more = self.shard.work(&mut self.out);
+        self.out.stop_withholding();
+        if self.standby.as_mut().is_some_and(|it| it.follow(&mut self.shard, &mut self.out)) {
+            self.model.world.reached.push("standby is in step");
+        }
+        has_more
     }
 
     fn tell(&mut self, news: News) {
@@ -207,9 +230,9 @@ impl Driver {
         let to_the_end = to_the_end || self.is_mid_pass;
         self.steps.push(format!("work (to the end: {to_the_end})"));
         self.model.serve_all();
-        self.is_mid_pass = self.shard.work(&mut self.out);
+        self.is_mid_pass = self.turn();
         while to_the_end && self.is_mid_pass {
-            self.is_mid_pass = self.shard.work(&mut self.out);
+            self.is_mid_pass = self.turn();
         }
         self.model.world.reached.extend(self.is_mid_pass.then_some("pass is left half done"));
         self.is_behind = self.is_mid_pass;

@@ -7,6 +7,7 @@ mod driver;
 mod failures;
 mod lock;
 mod model;
+mod standby;
 mod steps;
 
 use std::collections::BTreeSet;
@@ -20,7 +21,7 @@ use steps::{Pace, Player};
 const STEPS: usize = 400;
 
 /// Agreement means little unless the histories get this far.
-const RARE_PATHS: [&str; 28] = [
+const RARE_PATHS: [&str; 29] = [
     "would-block",
     "deadlock",
     "cancelled",
@@ -49,6 +50,7 @@ const RARE_PATHS: [&str; 28] = [
     "done clears a mark",
     "operator clears a mark",
     "mark turns firm",
+    "standby is in step",
 ];
 
 fn setting(name: &str) -> Option<u64> {

@@ -45,8 +45,16 @@ impl<'a> Player<'a> {
             (0..100).for_each(|_| _ = self.join());
             self.favourite = Some(self.mode());
         }
-        for _ in 0..steps {
+        let standby_step = self.random.usize(..4 * steps);
+        for step in 0..steps {
             self.step();
+            if step == standby_step {
+                self.driver.work(true);
+                self.driver.link_standby();
+            }
+            if self.one_in(200) {
+                self.driver.check_succession(self.random.usize(1..=3));
+            }
             if pace == Pace::Eager || self.one_in(8) {
                 self.driver.work(pace != Pace::Padded);
             }

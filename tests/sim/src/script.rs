@@ -189,6 +189,19 @@ impl Script {
     /// Crashes and starts the server, and waits until those who can have come back.
     pub fn restart(&mut self) {
         self.world.crash_server(false);
+        self.start();
+    }
+
+    /// Sends the server a SIGTERM, and waits until it has exited.
+    pub fn stop(&mut self) {
+        self.world.stop_server();
+        while self.world.is_stopping() {
+            self.wait(MOMENT);
+        }
+    }
+
+    /// Starts whatever server is missing, and waits until those who can have come back.
+    pub fn start(&mut self) {
         self.world.start_server();
         self.wait(RECONNECT);
     }

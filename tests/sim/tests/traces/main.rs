@@ -2,9 +2,11 @@
 
 mod backup_first;
 mod granting;
+mod handover;
 mod marks;
 mod periods;
 mod reconnect;
 mod restart;
 mod restore;
 mod sessions;
+mod standby;
