@@ -130,6 +130,9 @@ impl Cluster {
                 self.tally.reach(Path::LateClaim);
             }
         }
+        if self.is_record_old() {
+            self.forget_the_record();
+        }
         Ok(())
     }
 

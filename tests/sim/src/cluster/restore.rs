@@ -113,12 +113,16 @@ impl Cluster {
         if is_missed {
             return Invariant::Restore.broken("a client has not proved the record old".into());
         }
-        self.forget_the_record();
         Ok(())
     }
 
+    /// Whether the record is an old copy that no server has yet dealt with as one.
+    pub(super) fn is_record_old(&self) -> bool {
+        self.world.witness.is_some() || self.world.disk.record.restored
+    }
+
     /// For the checkers that follow the record from one write to the next.
-    fn forget_the_record(&mut self) {
+    pub(super) fn forget_the_record(&mut self) {
         (self.periods, self.knowledge, self.orders) = Default::default();
     }
 
