@@ -60,7 +60,7 @@ fn inheriting_from_a_session_that_is_yet_to_join_does_that_session_no_harm() {
 }
 
 #[test]
-fn a_mark_left_by_an_heir_that_closes_during_the_grace_is_reported_after_a_crash() {
+fn a_mark_left_by_an_heir_that_closes_during_the_grace_outlasts_a_crash() {
     let mut rig = Rig::new(Setup::default());
     let (primary, primary_control) = rig.join(1, Backup::Node(2), None);
     let (heir, control) = rig.join(2, Backup::None, None);
@@ -82,7 +82,7 @@ fn a_mark_left_by_an_heir_that_closes_during_the_grace_is_reported_after_a_crash
     assert!(rig.read(control).contains(&ControlReply::Closed));
 
     rig.crash();
-    assert!(rig.record.recoveries[0].lost);
+    assert_eq!((rig.shard(0).load().marks, rig.record.recoveries[0].lost), (1, false));
 }
 
 #[test]

@@ -211,7 +211,7 @@ fn an_order_is_confirmed_only_once_it_is_durable() {
     let session = Some(Text(p.session));
     for (route, order, left) in [
         (Route::Control, Query::Evict { node: 3, fenced: false }, &[1, 2, 3][..]),
-        (script.shard_of(1), Query::ClearMarks { lock: Text(1.into()) }, &[2, 3]),
+        (Route::Shard(0), Query::ClearMarks { lock: Text(1.into()) }, &[2, 3]),
         (Route::Shard(0), Query::ClearPage { cursor: None, session, durable: false }, &[]),
     ] {
         script.world.disk.failing = true;

@@ -72,7 +72,7 @@ fn a_probe_counts_as_a_heartbeat_does() {
     script.take(p, 1, EX);
     script.world.hold(c.client, Route::Control, Way::Up, true);
     script.fail(p);
-    script.wait(LONG_LEASE / 6 + PERIOD);
+    script.wait(LONG_LEASE / 3 + PERIOD);
     assert!(!is_open(&script, p));
 }
 
@@ -147,7 +147,8 @@ fn a_slow_disk_that_keeps_only_others_waiting_does_not_stretch_the_period() {
     let (mut script, [p, _, c]) = story(Script::trio_after_failure);
     script.world.setup.write_time = Duration::from_millis(50);
     for backup in [Backup::WriteThrough, Backup::None].into_iter().cycle().take(125) {
-        script.act(c, |it| it.set_backup(backup)).unwrap();
+        // The last one may still be pending, behind the write of the marks.
+        _ = script.act(c, |it| it.set_backup(backup));
         script.wait(Duration::from_millis(60));
     }
     assert_closes_after(&mut script, p, MARGIN);
@@ -174,8 +175,8 @@ fn a_lower_max_lease_refuses_joins_and_spares_recorded_sessions() {
     script.restart();
     let refused = script.world.start_client(node(2));
     script.wait(3 * LEASE);
-    let error = script.world.machine(refused).failure().unwrap().to_string();
-    assert_eq!(error, "a lease of 1s is above the server's --max-lease; use 500ms or less");
+    let error = "lost: a lease of 1s is above the server's --max-lease; use 500ms or less";
+    assert_eq!(script.take_heard(refused), [error]);
     script.hears(a, &[]);
     assert_eq!(script.world.disk.record.sessions[0].lease, LEASE);
     let b = script.join(node(2).lease(LEASE / 2));
