@@ -134,8 +134,14 @@ fn it_is_healthy_but_not_ready_in_grace() {
 fn clearing_many_marks_takes_few_writes() {
     const LOCKS: usize = 20_000;
     let mut server = Server::start("--shards 1");
-    let script = String::from_iter((0..LOCKS).map(|lock| format!("acquire {lock} ex\n")));
-    server.script("", script + "abandon\n").fails(1, "abandoned");
+    let mut writer = server.shell("");
+    for batch in Vec::from_iter(0..LOCKS).chunks(200) {
+        writer
+            .process
+            .write(String::from_iter(batch.iter().map(|it| format!("acquire {it} ex\n"))));
+        batch.iter().for_each(|_| _ = writer.expect(serde_json::json!({"event": "granted"})));
+    }
+    server.fence(&mut writer);
     server.await_rows("recovery list", serde_json::json!([{"recorded": true}]));
     server.process.end_with(Signal::KILL);
     server.restart(&format!("--shards 1 {FLAG}"));

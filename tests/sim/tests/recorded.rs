@@ -71,13 +71,14 @@ fn a_crash_between_the_parts_loses_knowledge_and_keeps_the_marks_so_far() {
     let mut script = quiet();
     let [writer, asker] = script.nodes();
     script.take_many(writer, 40_000, EX);
-    script.world.setup.write_time = WRITE_TIME;
+    // So slow that the shards have reported everything long before it is written.
+    script.world.setup.write_time = 10 * WRITE_TIME;
     abandon(&mut script, writer);
-    let written = loop {
-        if let written @ 1.. = count_written(&mut script, WRITE_TIME) {
-            break written;
-        }
-    };
+    let mut written = 0;
+    while written < 10_000 {
+        script.wait(WRITE_TIME);
+        written = script.world.disk.record.marks.iter().map(|page| page.marks.len()).sum();
+    }
     script.restart();
     script.hears(asker, &["knowledge of node 1 lost"]);
     assert!(written < 40_000 && script.load().marks == written, "{written}");
