@@ -128,7 +128,10 @@ impl Roster {
     }
 
     fn confirm_clearings(&mut self) {
-        while let Some((_, shard)) = self.clearings.pop_front_if(|it| self.marks.has_taken(it.0)) {
+        while let Some(&(turn, shard)) = self.clearings.front()
+            && self.marks.has_taken(turn)
+        {
+            self.clearings.pop_front();
             self.journal.then(Effect::Tell(News::Cleared(shard)));
         }
     }
