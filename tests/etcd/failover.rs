@@ -72,6 +72,32 @@ fn the_backup_goes_first_when_its_primary_dies_with_the_active_server() {
 }
 
 #[test]
+fn a_standby_takes_over_the_marks_of_both_kinds() {
+    let etcd = Etcd::start();
+    let [mut active, standby] =
+        [(); 2].map(|()| etcd.server_with_lease("3s", "--recovery-period unlimited"));
+    let [_, open] =
+        [("--node 1", "firm"), ("--node 2 --backup 9", "provisional")].map(|(flags, lock)| {
+            let mut writer = active.shell(flags);
+            writer.acquire(lock, "ex");
+            active.fence(&mut writer);
+            writer.session
+        });
+    active.await_rows("recovery list", json!([{"recorded": true}, {"recorded": true}]));
+    active.process.end_with(Signal::KILL);
+
+    standby.await_roles(&["active"]);
+    standby.run(&format!("recovery close {open}")).succeeds();
+    let mut reader = standby.shell("");
+    for (lock, unrecovered) in [("firm", true), ("provisional", true), ("other", false)] {
+        assert_fits(
+            &reader.acquire(lock, "pr"),
+            json!({"unrecovered": unrecovered, "suspect": false}),
+        );
+    }
+}
+
+#[test]
 fn without_etcd_clients_ride_it_out_in_jeopardy() {
     let etcd = Etcd::start();
     let server = etcd.server_with_lease("2s", "");

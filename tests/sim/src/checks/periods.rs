@@ -35,8 +35,9 @@ impl Periods {
     ) -> Checked {
         let open = || record.recoveries.iter().filter(|it| it.open).map(|it| it.session);
         open().for_each(|failed| _ = self.open.entry(failed).or_insert(now));
-        for (failed, since) in self.open.extract_if(.., |&failed, _| open().all(|it| it != failed))
-        {
+        let is_closed = |failed: &SessionId| open().all(|it| it != *failed);
+        for failed in Vec::from_iter(self.open.keys().copied().filter(is_closed)) {
+            let since = self.open.remove(&failed).expect("it was just listed");
             if !self.decided.contains(&failed) && silent_from + SLACK < since + period {
                 return Invariant::Periods.broken(format!("that of {failed} ran out in silence"));
             }
