@@ -1,7 +1,11 @@
 //! Today's server takes over the release's record, under the release's clients.
 
+use std::fs;
+use std::time::Duration;
+
 use heirlock_harness::{
-    Binary, Etcd, Listeners, Process, Server, Shell, assert_fits, eventually, fits, own_host, token,
+    Binary, Etcd, Listeners, Process, Server, Shell, assert_fits, eventually, fits, own_host,
+    scaled, token,
 };
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -64,6 +68,33 @@ fn the_release_says_that_todays_record_needs_a_later_one_and_leaves_it() {
             .fails(1, "needs a later release");
         restart_as_today(&mut server, &keys, &flags);
         await_status(&server, &keys, json!({"cluster": before["cluster"]}));
+    }
+}
+
+#[test]
+fn the_releases_clients_are_lost_and_warned_after_a_restore() {
+    for is_declared in [true, false] {
+        let (keys, lease) = (Keys::none(), scaled(Duration::from_secs(3)));
+        let flags = format!("--max-lease {}ms", lease.as_millis());
+        let mut server = start(&today(), &keys, &flags);
+        let record = server.state_dir.path().join("record");
+        let copy = fs::read(&record).unwrap();
+        let mut unknown = server.shell_with_lease(lease, "");
+        server.process.end_with(Signal::KILL);
+        fs::write(&record, copy).unwrap();
+        if is_declared {
+            let mut declare = today().command("record restored --state-dir");
+            Process::run(declare.arg(server.state_dir.path())).succeeds();
+        }
+        restart_as_today(&mut server, &keys, &flags);
+        unknown.skip_to(json!({"event": "lost"}));
+
+        let mut later = server.shell_with_lease(lease, "");
+        let notice = later.expect(json!({"event": "knowledge-lost", "node": 0}));
+        later.send("acquire disk ex").expect(json!({"event": "granted", "suspect": true}));
+        let session = notice["session"].as_str().unwrap();
+        server.run(&format!("recovery acknowledge {session}")).succeeds();
+        assert_eq!(later.acquire("other", "ex")["suspect"], false);
     }
 }
 

@@ -142,9 +142,9 @@ impl Rig {
                     self.record = record;
                     self.tell_control(ToControl::Written(Ok(())));
                 }
-                FromControl::ToWriter(ToWriter::Resign(_) | ToWriter::Disproved(..)) => {
-                    unreachable!("its term never ends")
-                }
+                // It stands by until the next crash.
+                FromControl::ToWriter(ToWriter::Disproved(_, record)) => self.record = record,
+                FromControl::ToWriter(ToWriter::Resign(_)) => {}
                 FromControl::ToEveryShard(mail) => self.mail.push_back(mail),
                 FromControl::HandOver(line, shard, handover) => {
                     self.wires[line.0].shard = Some(shard);

@@ -12,6 +12,7 @@ use super::{Cluster, Life, Phase};
 use crate::checks::{Checked, Invariant};
 use crate::faults::FaultStep;
 use crate::tally::Path;
+use crate::world::Way;
 
 #[derive(Default)]
 pub struct Restores {
@@ -50,11 +51,24 @@ impl Cluster {
         if is_declared || !is_lost || !self.choose_witness() {
             self.world.declare_restored();
             self.tally.reach(Path::Restored);
+            self.strain_the_wait();
         } else {
             self.restores.forgotten += 1;
             self.step_after(6 * self.scenario.lease, FaultStep::RememberRestore);
         }
         self.start_server_soon();
+    }
+
+    /// Now and then a node does not hear that it is lost, and the server crashes in the wait.
+    fn strain_the_wait(&mut self) {
+        let clients = Vec::from_iter(self.lives().map(|life| life.client));
+        if let Some(client) = self.world.random.choice(clients).filter(|_| self.world.random.bool())
+        {
+            self.world.partition(client, Way::Up, true);
+            self.step_after(self.scenario.lease, FaultStep::Heal(client, Way::Up));
+            let delay = self.world.delay(self.scenario.lease);
+            self.step_after(delay, FaultStep::CrashServer);
+        }
     }
 
     fn choose_witness(&mut self) -> bool {

@@ -2,11 +2,11 @@
 
 use heirlock::internals::model::limits::{ANSWERS_OWED_MAX, FAILURES_PER_KEY_MAX, SESSIONS_MAX};
 use heirlock::internals::wire::{
-    Ask, ControlReply, ControlRequest, Lowering, Restatement, Role, Route, ShardReply,
-    ShardRequest, Verdict,
+    Ask, ControlReply, ControlRequest, Features, Hello, Lowering, Receipt, Restatement, Role,
+    Route, ShardReply, ShardRequest, Verdict,
 };
 use heirlock::{Backup, LockId, Mode, NodeId, Refusal, SessionId, Token};
-use heirlock_sim::rig::{Line, Rig, Setup};
+use heirlock_sim::rig::{CLUSTER, Line, Rig, Setup};
 
 const LOCK: LockId = LockId::new(1);
 const ACQUIRE: ShardRequest = ShardRequest::Acquire(LOCK, Ask::new(Mode::Exclusive));
@@ -217,4 +217,30 @@ fn a_node_that_fails_over_and_over_shuts_out_only_itself() {
             .open(Route::Control, Role::Join { node, key: 9, backup, lease, recall_timeout: None });
         assert_eq!(rig.is_closed(line), is_refused);
     }
+}
+
+#[test]
+fn only_a_receipt_that_a_server_has_sealed_proves_the_record_old() {
+    let mut rig = Rig::new(Setup::default());
+    let (session, _) = rig.join(1, Backup::None, None);
+    let (epoch, copy) = (rig.record.epoch, rig.record.clone());
+    let show = |rig: &mut Rig, epoch, receipt| {
+        let (line, seen) = (rig.dial(), Token::new(0));
+        let role = Role::Attach { session, node: 1, key: 1, cluster: CLUSTER, epoch, seen };
+        rig.send(line, Hello { route: Route::Control, role, features: Features::HISTORY, receipt });
+        rig.read::<ControlReply>(line)
+    };
+    rig.join(2, Backup::None, None);
+    let [ControlReply::Recorded(receipt)] = show(&mut rig, epoch, Receipt::NONE)[..] else {
+        panic!("no receipt")
+    };
+    rig.record = copy;
+    rig.crash();
+
+    show(&mut rig, epoch, Receipt { writes: receipt.writes + 1, ..receipt });
+    show(&mut rig, epoch, Receipt { seal: receipt.seal ^ 1, ..receipt });
+    (1..=2).for_each(|later| _ = show(&mut rig, epoch + later, receipt));
+    assert!(!rig.record.restored);
+    show(&mut rig, epoch, receipt);
+    assert!(rig.record.restored);
 }
