@@ -144,9 +144,9 @@ impl Rig {
                     self.record = record;
                     self.tell_control(ToControl::Written(Ok(())));
                 }
-                FromControl::ToWriter(ToWriter::Resign(_) | ToWriter::Disproved(..)) => {
-                    unreachable!("its term never ends")
-                }
+                // It stands by until the next crash.
+                FromControl::ToWriter(ToWriter::Disproved(_, record)) => self.record = record,
+                FromControl::ToWriter(ToWriter::Resign(_)) => {}
                 FromControl::ToWriter(ToWriter::TakeOver(..))
                 | FromControl::Dial(..)
                 | FromControl::Stopped(_) => unreachable!("it neither follows nor stops"),
