@@ -6,13 +6,14 @@ use std::mem::take;
 
 use super::following::Following;
 use super::handshakes::HandshakeStats;
+use super::lookouts::Lookouts;
 use super::{Admitted, FromControl, Handover, Handshakes, ToControl, ToShard, ToWriter};
-use crate::model::{Address, Origin, Time};
+use crate::model::{Address, ClusterId, NodeId, Origin, Time};
 use crate::replica::Stamp;
 use crate::roster::mail::Term;
 use crate::roster::{Parting, Roster, Stats};
 use crate::transport::{Endpoint, Outbox, PeerId};
-use crate::wire::{Fault, Hello, Message, Redirect, Rejection, Route};
+use crate::wire::{Fault, Hello, Message, Redirect, Rejection, Role, Route};
 
 enum Duty {
     /// Until this time, unless its lease in etcd is renewed first.
@@ -38,6 +39,7 @@ pub struct ControlCore {
     addresses: Vec<Address>,
     duty: Duty,
     following: Option<Following>,
+    lookouts: Lookouts,
     /// Why it last could not follow, so that the log says it once.
     trouble: Option<String>,
     is_stopping: bool,
@@ -57,6 +59,7 @@ impl ControlCore {
             addresses,
             duty,
             following,
+            lookouts: Lookouts::default(),
             trouble,
             is_stopping,
             leaving,
@@ -104,11 +107,14 @@ impl ControlCore {
                 self.stop_following(out);
                 let (roster, term) = start.finish(now);
                 tracing::info!(epoch = term.epoch, "this is the active server");
+                self.lookouts.cluster = Some(roster.stamp().cluster);
                 self.duty = Duty::Active(Box::new(roster), ends);
+                self.lookouts.dismiss(&self.redirect(), out);
                 self.output.push_back(FromControl::ToEveryShard(ToShard::Term(term)));
             }
             (ToControl::StandBy(redirect), _) => {
                 self.stand_by(redirect.clone(), out);
+                self.lookouts.tell(&redirect, out);
                 self.start_following(&redirect, out);
             }
             (ToControl::Replicas(life, replicas), _) => {
@@ -229,6 +235,9 @@ impl ControlCore {
     }
 
     fn direct(&mut self, peer: PeerId, Admitted { hello, received }: Admitted, out: &mut Outbox) {
+        if let Role::Lookout { node, cluster } = hello.role {
+            return self.admit_lookout(peer, node, cluster, out);
+        }
         match (hello.route, &mut self.duty) {
             (_, Duty::Standby(redirect)) => redirect.encode(out.to(peer)),
             (Route::Control, Duty::Active(roster, _)) => {
@@ -242,6 +251,27 @@ impl ControlCore {
             (Route::Shard(_), _) => Rejection::from(Fault::WrongEpoch).encode(out.to(peer)),
         }
         out.close(peer);
+    }
+
+    fn admit_lookout(&mut self, peer: PeerId, node: NodeId, cluster: ClusterId, out: &mut Outbox) {
+        if self.lookouts.cluster != Some(cluster) {
+            Rejection::from(Fault::WrongEpoch).encode(out.to(peer));
+            return out.close(peer);
+        }
+        self.redirect().encode(out.to(peer));
+        if self.is_active() { out.close(peer) } else { self.lookouts.keep(peer, node, out) }
+    }
+
+    /// Where the active server is, which may be here.
+    fn redirect(&self) -> Redirect {
+        match &self.duty {
+            Duty::Active(roster, _) => Redirect {
+                epoch: roster.epoch(),
+                active: self.addresses.clone(),
+                is_cut_off: false,
+            },
+            Duty::Standby(redirect) => redirect.clone(),
+        }
     }
 
     fn stats(&self) -> ControlStats {
@@ -263,10 +293,13 @@ impl Endpoint for ControlCore {
             received.extend_from_slice(bytes);
         } else if let Some(following) = self.following.as_mut().filter(|it| it.is_on(peer)) {
             following.hear(bytes, &self.addresses, &mut self.output, out);
+            self.lookouts.cluster = following.cluster().or(self.lookouts.cluster);
         } else if let Duty::Active(roster, _) = &mut self.duty {
             roster.handle_bytes(peer, bytes, out);
         } else {
-            unreachable!("a standby lets nobody in");
+            assert!(self.lookouts.forget(peer), "a standby lets nobody else in");
+            Rejection::from(Fault::OutOfOrder).encode(out.to(peer));
+            out.close(peer);
         }
     }
 
@@ -275,6 +308,7 @@ impl Endpoint for ControlCore {
             following.handle_closed();
         } else if !self.handshakes.handle_closed(peer)
             && self.leaving.remove(&peer).is_none()
+            && !self.lookouts.forget(peer)
             && let Duty::Active(roster, _) = &mut self.duty
         {
             roster.handle_closed(peer);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::uplink::Uplink;
 use super::{FromControl, Handshakes, ToShard, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
-use crate::model::{Address, Epoch, Life, Time};
+use crate::model::{Address, ClusterId, Epoch, Life, Time};
 use crate::replica::{PassedTable, Replica, Stamp};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::standby::{ActiveWord, StandbyWord};
@@ -75,6 +75,10 @@ impl Following {
 
     pub fn epoch(&self) -> Epoch {
         self.epoch
+    }
+
+    pub fn cluster(&self) -> Option<ClusterId> {
+        self.welcome.map(|welcome| welcome.cluster)
     }
 
     pub fn is_over(&self) -> bool {

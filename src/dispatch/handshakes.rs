@@ -8,7 +8,8 @@ use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
 use crate::model::{Origin, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{
-    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, first_frame_bytes, split_frame,
+    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, Role, first_frame_bytes,
+    split_frame,
 };
 
 /// A stranger must not be able to fill the log.
@@ -106,16 +107,21 @@ impl Handshakes {
 
     /// Forgets a connection that has ended, and says whether it was one of these.
     pub fn handle_closed(&mut self, peer: PeerId) -> bool {
-        let Some(Handshake { from, arrived, challenged, .. }) = self.remove(peer) else {
-            return false;
-        };
+        let Some(handshake) = self.remove(peer) else { return false };
+        // A short session ends before its lookout is made.
+        if !matches!(handshake.challenged, Some((Hello { role: Role::Lookout { .. }, .. }, _))) {
+            self.note_failure(handshake);
+        }
+        true
+    }
+
+    fn note_failure(&mut self, Handshake { from, arrived, challenged, .. }: Handshake) {
         self.failed += 1;
         if let Some((hello, _)) = challenged.filter(|_| arrived >= self.quiet_until) {
             self.quiet_until = arrived + WARNING_INTERVAL;
             let (from, key) = (from.map(tracing::field::display), hello.role.scope());
             tracing::warn!(from, %key, "turned away a client that did not prove its key");
         }
-        true
     }
 
     #[inline]
@@ -155,7 +161,8 @@ impl Handshakes {
     /// With no rejection, a client simply tries again.
     fn close(&mut self, peer: PeerId, out: &mut Outbox) {
         out.close(peer);
-        self.handle_closed(peer);
+        let handshake = self.remove(peer).expect("only an open one is closed");
+        self.note_failure(handshake);
     }
 
     fn remove(&mut self, peer: PeerId) -> Option<Handshake> {

@@ -6,12 +6,14 @@
 //! record writer ◄──────────► ControlCore ─────────────────► ShardCore, one to a shard
 //!                 ToControl  ├ Handshakes ◄──────────────── ├ Handshakes, for RDMA
 //!                            ├ Roster         ToControl     ├ Shard
-//!                            └ Following, on a standby      └ Replicas, on a standby
+//!                            ├ Following, on a standby      └ Replicas, on a standby
+//!                            └ Lookouts, on a standby
 //! ```
 
 mod control;
 mod following;
 mod handshakes;
+mod lookouts;
 mod mail;
 mod replicas;
 mod shard;

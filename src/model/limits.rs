@@ -24,8 +24,11 @@ pub const SOCKET_PATH_BYTES_MAX: usize = 107;
 pub const KEY_FILE_BYTES_MAX: usize = 64 << 10;
 pub const KEYS_MAX: usize = 64;
 
-/// Servers that a client remembers because a standby has pointed at them.
+/// Servers that a client remembers because another has named them.
 pub const SERVERS_LEARNED_MAX: usize = 16;
+/// The pause before a lookout is made again. It doubles while none lasts for the longest pause.
+pub const LOOKOUT_BACKOFF_MIN: Duration = Duration::from_millis(10);
+pub const LOOKOUT_BACKOFF_MAX: Duration = Duration::from_secs(5);
 
 /// Idle locks that a `Client` keeps, unless it is told otherwise.
 pub const CACHE_CAPACITY_DEFAULT: usize = 1 << 16;
@@ -62,6 +65,8 @@ mod server {
     pub const ADVERTISED_MAX: usize = 16;
     /// Standbys that are linked to the active server.
     pub const STANDBYS_MAX: usize = 16;
+    /// Lookouts that a standby keeps: one for each session that there can be.
+    pub const LOOKOUTS_MAX: usize = SESSIONS_MAX;
     /// How long the active server waits for a standby's word. A standby waits twice as long.
     pub const STANDBY_PATIENCE: Duration = Duration::from_millis(200);
     /// Changes of one shard that its standby has not acknowledged, at which background work waits.

@@ -90,6 +90,10 @@ impl Peers {
         welcomed.for_each(|(&id, peer)| peer.send_receipt(id, receipt, out));
     }
 
+    pub fn has_feature(&self, id: PeerId, feature: Features) -> bool {
+        self.open[&id].features.contains(feature)
+    }
+
     /// The sessions that have a connection, each with it.
     pub fn of_sessions(&self) -> impl Iterator<Item = (SessionId, PeerId)> {
         self.open.iter().filter_map(|(&id, peer)| match peer.speaker {
@@ -190,6 +194,7 @@ impl Roster {
         }
         let id = match hello.role {
             _ if hello.route != Route::Control => return Err(Fault::Misrouted.into()),
+            Role::Lookout { .. } => return Err(Fault::Misrouted.into()),
             Role::Operator if self.peers.operators() >= OPERATORS_MAX => {
                 return Err(Fault::Limit.into());
             }
@@ -265,9 +270,7 @@ impl Roster {
                 self.peers.send_receipt(peer, self.history.receipt, out);
                 session.heartbeat(stamp).encode(out.to(peer));
             }
-            ControlRequest::HasBackup(_)
-                if !self.peers.get(peer).features.contains(Features::HISTORY) =>
-            {
+            ControlRequest::HasBackup(_) if !self.peers.has_feature(peer, Features::HISTORY) => {
                 return Err(Fault::UnknownOpcode);
             }
             ControlRequest::HasBackup(stated) => self.hear_backup(id, stated),

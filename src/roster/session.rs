@@ -186,6 +186,9 @@ impl Roster {
         };
         self.welcome_for(peer, id, node).encode(out.to(peer));
         self.peers.send_receipt(peer, self.history.receipt, out);
+        if self.standbys.is_announced() {
+            self.tell_of_standby(peer, out);
+        }
         for recovery in self.recoveries.values() {
             recovery.notices_for(node).for_each(|notice| notice.encode(out.to(peer)));
         }

@@ -10,12 +10,13 @@ use std::collections::BTreeMap;
 use super::Roster;
 use super::journal::Effect;
 use super::mail::News;
+use super::session;
 use crate::model::limits::{HAND_OVER_TIME_MAX, STANDBYS_MAX};
 use crate::model::{Address, Life, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{StandbyRow, Text};
 use crate::wire::standby::{ActiveWord, StandbyWord};
-use crate::wire::{Fault, Message};
+use crate::wire::{ControlReply, Fault, Features, Message};
 
 const BEATS_PER_PATIENCE: u32 = 4;
 /// Each standby that is lost holds up grants, so the next is not tried at once.
@@ -44,6 +45,8 @@ enum Stage {
 pub struct Standbys {
     linked: BTreeMap<PeerId, Linked>,
     chosen: Option<(Life, Stage)>,
+    /// The one at which sessions keep their lookouts (R5).
+    announced: Option<(Life, Vec<Address>)>,
     next_beat: Time,
     rests_until: Time,
     /// Until when a server that is stopping waits for a standby, on the real clock.
@@ -63,6 +66,10 @@ impl Standbys {
     /// The one that the record is to name.
     pub fn named(&self) -> Option<Life> {
         self.chosen.filter(|it| matches!(it.1, Stage::Named(_) | Stage::Yielded)).map(|it| it.0)
+    }
+
+    pub fn is_announced(&self) -> bool {
+        self.announced.is_some()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -167,6 +174,31 @@ impl Roster {
             standbys.next_beat = now + patience / BEATS_PER_PATIENCE;
             let beat = ActiveWord::Beat(patience, self.history.receipt.writes);
             standbys.linked.keys().for_each(|&peer| beat.encode(out.to(peer)));
+        }
+        self.announce_standby(out);
+    }
+
+    /// A new life is news even at the same address, since a lookout does not notice a reboot.
+    fn announce_standby(&mut self, out: &mut Outbox) {
+        let Standbys { linked, chosen, announced, .. } = &mut self.standbys;
+        let (chosen, last) = (chosen.map(|it| it.0), announced.as_ref().map(|it| it.0));
+        let offers = linked.values().filter_map(|it| Some((it.life, it.addresses.as_ref()?)));
+        let best = offers.max_by_key(|&(life, _)| (Some(life) == chosen, Some(life) == last));
+        if best.map(|it| it.0) == last {
+            return;
+        }
+        *announced = best.map(|(life, addresses)| (life, addresses.clone()));
+        for (id, peer) in self.peers.of_sessions() {
+            if !matches!(self.sessions[id].stage, session::Stage::Joining) {
+                self.tell_of_standby(peer, out);
+            }
+        }
+    }
+
+    pub(super) fn tell_of_standby(&self, peer: PeerId, out: &mut Outbox) {
+        if self.peers.has_feature(peer, Features::LOOKOUT) {
+            let addresses = self.standbys.announced.as_ref().map(|it| it.1.clone());
+            ControlReply::Standby(addresses.unwrap_or_default()).encode(out.to(peer));
         }
     }
 

@@ -153,7 +153,7 @@ impl Shard {
         let (session, features) = (SessionId::new(0), Features::empty());
         let mut welcome = Welcome { cluster, epoch, shards, session, node: 0, features };
         let speaker = match role {
-            Role::Join { .. } => return Err(Fault::Misrouted),
+            Role::Join { .. } | Role::Lookout { .. } => return Err(Fault::Misrouted),
             Role::Operator if self.operators() >= OPERATORS_MAX => return Err(Fault::Limit),
             Role::Operator => Speaker::Operator,
             Role::Standby { epoch: theirs, .. } if theirs != epoch => {

@@ -3,7 +3,7 @@
 use super::frame::Flags;
 use super::locking::refusal_numbered;
 use super::{Fault, Frame, Message, Opcode};
-use crate::model::{Backup, NodeId, Refusal, SessionId};
+use crate::model::{Address, Backup, NodeId, Refusal, SessionId};
 
 /// What a backup says about a failed session once its claims are answered (B4).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +71,7 @@ impl Message<'_> for ControlRequest {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ControlReply {
     /// The heartbeat with this number renewed the lease.
     Renewed(u64),
@@ -88,6 +88,8 @@ pub enum ControlReply {
     /// The server cannot name the locks that this session's failure marked (R4).
     KnowledgeLost(SessionId, NodeId),
     Recorded(Receipt),
+    /// Where to keep a lookout (R5). Empty once no standby is linked.
+    Standby(Vec<Address>),
 }
 
 impl Message<'_> for ControlReply {
@@ -114,11 +116,15 @@ impl Message<'_> for ControlReply {
             Self::Recorded(Receipt { writes, seal }) => {
                 Frame::new(Opcode::Recorded).with_word(writes).with_id(seal.into())
             }
+            Self::Standby(ref addresses) => {
+                let urls = Address::join(addresses);
+                return Frame::new(Opcode::Standby).write_with(urls.as_bytes(), output);
+            }
         };
         frame.write(output);
     }
 
-    fn decode(frame: &Frame, _: &[u8]) -> Result<Self, Fault> {
+    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
         let word = frame.word.get();
         let (session, node) = (SessionId::new(word), frame.id.get() as NodeId);
         Ok(match frame.opcode()? {
@@ -140,6 +146,7 @@ impl Message<'_> for ControlReply {
             Opcode::Recorded => {
                 Self::Recorded(Receipt { writes: word, seal: frame.id.get() as u64 })
             }
+            Opcode::Standby => Self::Standby(Address::split(&String::from_utf8_lossy(body))),
             _ => return Err(Fault::UnknownOpcode),
         })
     }

@@ -34,6 +34,7 @@ pub enum Opcode {
     NodeFailed = 0x26,
     KnowledgeLost = 0x27,
     Recorded = 0x28,
+    Standby = 0x29,
 
     Acquire = 0x30,
     Release = 0x31,

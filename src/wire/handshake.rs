@@ -20,6 +20,8 @@ bitflags::bitflags! {
     pub struct Features: u64 {
         /// On a control connection: `Recorded`, `HasBackup`, and a receipt in the `Hello` (R8).
         const HISTORY = 1 << 0;
+        /// On a control connection: `Standby`, which says where to keep a lookout (R5).
+        const LOOKOUT = 1 << 1;
     }
 }
 
@@ -75,6 +77,11 @@ pub enum Role {
         life: Life,
         epoch: Epoch,
     },
+    /// Wait at a standby for word of the next active server (R5).
+    Lookout {
+        node: NodeId,
+        cluster: ClusterId,
+    },
 }
 
 impl Role {
@@ -82,7 +89,7 @@ impl Role {
         match self {
             Self::Join { node: 0, .. } => Scope::Temporary,
             Self::Join { node, .. } => Scope::Node(node),
-            Self::Attach { node, .. } => Scope::of_member(node),
+            Self::Attach { node, .. } | Self::Lookout { node, .. } => Scope::of_member(node),
             Self::Operator => Scope::Operator,
             Self::Standby { .. } => Scope::Cluster,
         }
@@ -126,6 +133,7 @@ const JOIN: u8 = 0;
 const ATTACH: u8 = 1;
 const OPERATOR: u8 = 2;
 const STANDBY: u8 = 3;
+const LOOKOUT: u8 = 4;
 
 fn check_opening(frame: &Frame, opcode: Opcode) -> Result<(), Fault> {
     let expected = frame.opcode() == Ok(opcode) && frame.word == MAGIC;
@@ -165,6 +173,9 @@ impl Message<'_> for Hello {
             Role::Standby { life, epoch } => {
                 (frame.mode, body.key, body.epoch) = (STANDBY, life.into(), epoch.into());
             }
+            Role::Lookout { node, cluster } => {
+                (frame.mode, body.node, frame.id) = (LOOKOUT, node.into(), cluster.into());
+            }
         }
         let receipt = [self.receipt.writes, self.receipt.seal].map(U64::new);
         let receipt = if self.receipt == Receipt::NONE { &[] } else { receipt.as_bytes() };
@@ -197,6 +208,7 @@ impl Message<'_> for Hello {
             },
             OPERATOR => Role::Operator,
             STANDBY => Role::Standby { life: body.key.get(), epoch: body.epoch.get() },
+            LOOKOUT => Role::Lookout { node: body.node.get(), cluster: frame.id.get() },
             _ => return Err(Fault::Malformed),
         };
         let features = Features::from_bits_truncate(body.features.get());
@@ -294,7 +306,7 @@ impl Message<'_> for Welcome {
     }
 }
 
-/// A standby's answer to every [`Hello`].
+/// A standby's answer to every [`Hello`], and all that a lookout is told.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Redirect {
     /// The newest that it knows of, or zero.

@@ -62,6 +62,7 @@ impl<'a> Unchecked<'a> {
         self.check("join", Hello::new(Route::Control, join));
         self.check("attach", Hello::new(Route::Shard(1), attach));
         self.check("operator", Hello::new(Route::Control, Role::Operator));
+        self.check("lookout", Hello::new(Route::Control, Role::Lookout { node: 1, cluster }));
         self.check("challenge", Credential::Challenge(&[1; 40]));
         self.check("proof", Credential::Proof(&[2; 32]));
         let features = Features::empty();
@@ -100,6 +101,7 @@ impl<'a> Unchecked<'a> {
         self.check("node-failed", NodeFailed(FAILED, 3));
         self.check("knowledge-lost", KnowledgeLost(FAILED, 3));
         self.check("recorded", Recorded(RECEIPT));
+        self.check("standby", Standby(crate::model::Address::split("tcp://10.0.0.2:7420")));
     }
 
     fn check_shard_requests(&mut self) {

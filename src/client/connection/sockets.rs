@@ -14,11 +14,10 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::unix::connect_unix;
 use crate::auth::Keys;
-use crate::client::core::{Action, Machine};
+use crate::client::core::{Action, Line, Machine};
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Time};
 use crate::rdma::{Fabric, Sizing, StreamEvent, StreamKey};
-use crate::wire::Route;
 
 const READ_BYTES: usize = 64 << 10;
 const READ_OR_WRITE: Interest = Interest::READABLE.add(Interest::WRITABLE);
@@ -61,7 +60,7 @@ enum Link {
 pub struct Sockets {
     poll: Poll,
     events: Events,
-    /// By route number.
+    /// By line number.
     open: Vec<Option<(Address, Link)>>,
     scratch: Box<[u8]>,
     fabric: Option<Fabric>,
@@ -97,12 +96,12 @@ impl Sockets {
 
     /// Says whether the descriptor will announce the next thing to read, so that sleeping is safe.
     pub fn prepare_to_sleep(&mut self, machine: &Machine) -> bool {
-        let has_unread = |route: Route| {
-            let link = self.open.get(route.number()).and_then(Option::as_ref);
+        let has_unread = |line: Line| {
+            let link = self.open.get(line.number()).and_then(Option::as_ref);
             matches!(link, Some((_, Link::Socket(Socket { readable: true, .. }))))
-                && machine.wants_input(route)
+                && machine.wants_input(line)
         };
-        !machine.routes().any(has_unread)
+        !machine.lines().any(has_unread)
             && self.fabric.as_mut().is_none_or(Fabric::prepare_to_sleep)
     }
 
@@ -129,19 +128,19 @@ impl Sockets {
         self.act(machine);
         self.read_fabric(machine, now);
         for number in 0..self.open.len() {
-            let route = Route::numbered(number);
+            let line = Line::numbered(number);
             while let Some((server, Link::Socket(socket))) = &mut self.open[number]
                 && socket.readable
-                && machine.wants_input(route)
+                && machine.wants_input(line)
             {
                 match recv(&socket.stream, &mut self.scratch[..], RecvFlags::empty()) {
-                    Ok((0, _)) => close(machine, route, *server, &"connection closed"),
+                    Ok((0, _)) => close(machine, line, *server, &"connection closed"),
                     Ok((count, _)) => {
                         socket.readable = count == READ_BYTES || socket.ending;
-                        machine.handle_bytes(route, &self.scratch[..count], now);
+                        machine.handle_bytes(line, &self.scratch[..count], now);
                     }
                     Err(Errno::AGAIN) => socket.readable = false,
-                    Err(error) => close(machine, route, *server, &error),
+                    Err(error) => close(machine, line, *server, &error),
                 }
                 self.act(machine);
             }
@@ -151,21 +150,21 @@ impl Sockets {
     pub fn write(&mut self, machine: &mut Machine) {
         self.act(machine);
         for number in 0..self.open.len() {
-            let route = Route::numbered(number);
+            let line = Line::numbered(number);
             if let (Some((_, Link::Rdma(Some(key)))), Some(fabric)) =
                 (&self.open[number], &mut self.fabric)
             {
-                let count = fabric.write(*key, machine.output(route), !machine.wants_input(route));
-                machine.handle_written(route, count);
+                let count = fabric.write(*key, machine.output(line), !machine.wants_input(line));
+                machine.handle_written(line, count);
             }
             while let Some((server, Link::Socket(socket))) = &mut self.open[number]
                 && socket.writable
-                && !machine.output(route).is_empty()
+                && !machine.output(line).is_empty()
             {
-                let outcome = match send(&socket.stream, machine.output(route), SendFlags::NOSIGNAL)
+                let outcome = match send(&socket.stream, machine.output(line), SendFlags::NOSIGNAL)
                 {
                     Ok(count) => {
-                        machine.handle_written(route, count);
+                        machine.handle_written(line, count);
                         Ok(())
                     }
                     Err(Errno::AGAIN) => socket.set_writable(false, number, self.poll.registry()),
@@ -177,7 +176,7 @@ impl Sockets {
                     Err(error) => Err(error.into()),
                 };
                 if let Err(error) = outcome {
-                    close(machine, route, *server, &error);
+                    close(machine, line, *server, &error);
                     self.act(machine);
                 }
             }
@@ -197,13 +196,13 @@ impl Sockets {
             if let StreamEvent::Ended(_) = event {
                 *stream = None;
             }
-            let route = Route::numbered(number);
+            let line = Line::numbered(number);
             match event {
                 // What came earlier in this batch has made the machine drop the connection.
-                _ if machine.is_dropping(route) => {}
-                StreamEvent::Bytes(bytes) => machine.handle_bytes(route, bytes, now),
+                _ if machine.is_dropping(line) => {}
+                StreamEvent::Bytes(bytes) => machine.handle_bytes(line, bytes, now),
                 StreamEvent::Writable => {}
-                StreamEvent::Ended(cause) => close(machine, route, server, &cause),
+                StreamEvent::Ended(cause) => close(machine, line, server, &cause),
             }
         });
         self.act(machine);
@@ -213,8 +212,8 @@ impl Sockets {
     fn act(&mut self, machine: &mut Machine) {
         while let Some(action) = machine.poll_action() {
             match action {
-                Action::Disconnect(route) => {
-                    let link = self.open[route.number()].take();
+                Action::Disconnect(line) => {
+                    let link = self.open[line.number()].take();
                     if let (Some((_, Link::Rdma(Some(key)))), Some(fabric)) =
                         (link, &mut self.fabric)
                     {
@@ -226,21 +225,22 @@ impl Sockets {
                     let _ = self.keys.as_ref().map(Keys::reload);
                     machine.handle_keys_reloaded();
                 }
-                Action::Connect(route, server) => {
-                    let number = route.number();
+                Action::Connect(line, server) => {
+                    let number = line.number();
                     if self.open.len() <= number {
                         self.open.resize_with(number + 1, || None);
                     }
-                    match self.connect(number, server) {
+                    match self.connect(line, server) {
                         Ok(link) => self.open[number] = Some((server, link)),
-                        Err(error) => close(machine, route, server, &error),
+                        Err(error) => close(machine, line, server, &error),
                     }
                 }
             }
         }
     }
 
-    fn connect(&mut self, number: usize, server: Address) -> io::Result<Link> {
+    fn connect(&mut self, line: Line, server: Address) -> io::Result<Link> {
+        let number = line.number();
         match (server, &mut self.fabric) {
             (Address::Tcp(address), _) => {
                 let stream = TcpStream::connect(address)?;
@@ -249,7 +249,8 @@ impl Sockets {
             }
             (Address::Unix(path), _) => self.watch(number, connect_unix(path)?.into()),
             (Address::Rdma(address), Some(fabric)) => {
-                Ok(Link::Rdma(Some(fabric.connect(address, number)?)))
+                let Line::Session(route) = line else { unreachable!("a lookout is on TCP") };
+                Ok(Link::Rdma(Some(fabric.connect(address, route.number())?)))
             }
             (Address::Rdma(_), None) => unreachable!("such servers were passed over"),
         }
@@ -266,6 +267,6 @@ impl Sockets {
 }
 
 #[cold]
-fn close(machine: &mut Machine, route: Route, server: Address, cause: &dyn Display) {
-    machine.handle_closed(route, &format!("{server}: {cause}"), Time::now());
+fn close(machine: &mut Machine, line: Line, server: Address, cause: &dyn Display) {
+    machine.handle_closed(line, &format!("{server}: {cause}"), Time::now());
 }

@@ -60,6 +60,7 @@ impl Machine {
             ControlReply::Renewed(sent_at) => self.renew(Time(sent_at).min(self.now)),
             ControlReply::NotRenewed => {}
             ControlReply::Recorded(receipt) => self.receipt = receipt,
+            ControlReply::Standby(addresses) => self.handle_standby(&addresses),
             ControlReply::BackupSet(backup) => {
                 if self.backup_change.take_if(|wanted| *wanted == backup).is_some() {
                     self.backup = backup;

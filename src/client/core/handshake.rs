@@ -33,27 +33,32 @@ impl Credentials {
     pub fn node(&self) -> Option<NodeId> {
         self.node
     }
+
+    pub fn greet(&mut self, hello: Hello, output: &mut Vec<u8>) -> Greeting {
+        Greeting::open(hello, self.keys.clone(), &mut self.nonces, output)
+    }
 }
 
 impl Machine {
     pub(super) fn connect(&mut self, route: Route) {
-        let Credentials { join, attach_key, keys, nonces, .. } = &mut self.credentials;
+        let Credentials { join, attach_key, .. } = self.credentials;
         let link = &mut self.routes[route];
         let role =
-            self.welcome.map_or(*join, |Welcome { session, node, cluster, epoch, .. }| {
-                Role::Attach { session, node, key: *attach_key, cluster, epoch, seen: link.seen }
+            self.welcome.map_or(join, |Welcome { session, node, cluster, epoch, .. }| {
+                Role::Attach { session, node, key: attach_key, cluster, epoch, seen: link.seen }
             });
         let mut hello = Hello::new(route, role);
         if route == Route::Control {
-            (hello.features, hello.receipt) = (Features::HISTORY, self.receipt);
+            (hello.features, hello.receipt) = (Features::HISTORY | Features::LOOKOUT, self.receipt);
         }
-        link.greet(self.now, |out| Greeting::open(hello, keys.clone(), nonces, out));
-        self.actions.push_back(Action::Connect(route, self.servers.current()));
+        link.greet(self.now, |out| self.credentials.greet(hello, out));
+        self.actions.push_back(Action::Connect(route.into(), self.servers.current()));
     }
 
     /// Goes on with the handshakes that asked for [`Action::ReloadKeys`].
     pub fn handle_keys_reloaded(&mut self) {
         self.routes().for_each(|route| self.continue_handshake(route));
+        self.read_lookout();
     }
 
     pub(super) fn continue_handshake(&mut self, route: Route) {
@@ -104,6 +109,8 @@ impl Machine {
             Some(known) if welcome.epoch == known.epoch => {}
             _ => self.enter_epoch(welcome),
         }
+        // A server that has a standby names it next.
+        self.lookout.standby = None;
         self.routes[Route::Control].bring_up(self.now);
         self.restate_to_control(welcome.features);
     }

@@ -5,6 +5,7 @@
 //! | `requests`, `answers`, `withdrawals` | locks: from the host, from the shards, and taken back |
 //! | `control`, `phase` | the session as a whole |
 //! | `handshake`, `restate`, `reconnect` | a connection's start, first words and end |
+//! | `lookout` | word from a standby of a new active server |
 //!
 //! The other files each have one part of [`Machine`], and know nothing of it.
 
@@ -15,6 +16,7 @@ mod joining;
 mod lease;
 mod ledger;
 mod link;
+mod lookout;
 mod phase;
 mod reconnect;
 mod requests;
@@ -35,19 +37,45 @@ use joining::Joining;
 use lease::Lease;
 use ledger::Ledger;
 use link::Link;
+use lookout::Lookout;
 use phase::Phase;
 use routes::Routes;
 use servers::Servers;
 use verdicts::Verdicts;
 use withdrawals::Withdrawals;
 
+/// One of a session's connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Line {
+    /// To a standby.
+    Lookout,
+    Session(Route),
+}
+
+impl Line {
+    /// Zero for the lookout, then the routes in order.
+    pub fn number(self) -> usize {
+        if let Self::Session(route) = self { route.number() + 1 } else { 0 }
+    }
+
+    pub fn numbered(number: usize) -> Self {
+        number.checked_sub(1).map_or(Self::Lookout, |route| Route::numbered(route).into())
+    }
+}
+
+impl From<Route> for Line {
+    fn from(route: Route) -> Self {
+        Self::Session(route)
+    }
+}
+
 /// What the driver must do to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Open a connection for this route to this server.
-    Connect(Route, Address),
-    /// Drop this route's connection, and report nothing more from it.
-    Disconnect(Route),
+    /// Open a connection for this line to this server.
+    Connect(Line, Address),
+    /// Drop this line's connection, and report nothing more from it.
+    Disconnect(Line),
     /// A server takes none of the keys. Read their file again, if there is one, and then call
     /// [`Machine::handle_keys_reloaded`].
     ReloadKeys,
@@ -75,6 +103,7 @@ pub struct Machine {
     /// The newest server's welcome.
     welcome: Option<Welcome>,
     routes: Routes,
+    lookout: Lookout,
 
     ledger: Ledger,
     withdrawals: Withdrawals,
@@ -112,6 +141,7 @@ impl Machine {
             servers: Servers::new(servers),
             welcome: None,
             routes: Routes::new(config.lease),
+            lookout: Lookout::new(),
             ledger: Ledger::new(seed),
             withdrawals: Withdrawals::default(),
             unsettled: BTreeSet::new(),
@@ -156,40 +186,59 @@ impl Machine {
         self.actions.pop_front()
     }
 
-    /// Whether an action that the driver has yet to take drops a route's connection.
-    pub fn is_dropping(&self, route: Route) -> bool {
-        self.actions.contains(&Action::Disconnect(route))
+    /// Whether an action that the driver has yet to take drops a line's connection.
+    pub fn is_dropping(&self, line: Line) -> bool {
+        self.actions.contains(&Action::Disconnect(line))
     }
 
-    /// The routes that may have a connection, control first.
-    pub fn routes(&self) -> impl Iterator<Item = Route> + use<> {
+    /// The lines that may have a connection.
+    pub fn lines(&self) -> impl Iterator<Item = Line> + use<> {
+        (0..self.routes.shards().len() + 2).map(Line::numbered)
+    }
+
+    /// Control first.
+    fn routes(&self) -> impl Iterator<Item = Route> + use<> {
         (0..=self.routes.shards().len()).map(Route::numbered)
     }
 
-    pub fn output(&self, route: Route) -> &[u8] {
-        self.routes[route].output()
+    fn link(&self, line: Line) -> &Link {
+        if let Line::Session(route) = line { &self.routes[route] } else { &self.lookout.link }
     }
 
-    pub fn handle_written(&mut self, route: Route, count: usize) {
-        self.routes[route].handle_written(count);
+    fn link_mut(&mut self, line: Line) -> &mut Link {
+        if let Line::Session(route) = line {
+            &mut self.routes[route]
+        } else {
+            &mut self.lookout.link
+        }
     }
 
-    pub fn wants_input(&self, route: Route) -> bool {
-        self.routes[route].wants_input()
+    pub fn output(&self, line: Line) -> &[u8] {
+        self.link(line).output()
     }
 
-    pub fn handle_bytes(&mut self, route: Route, bytes: &[u8], now: Time) {
+    pub fn handle_written(&mut self, line: Line, count: usize) {
+        self.link_mut(line).handle_written(count);
+    }
+
+    pub fn wants_input(&self, line: Line) -> bool {
+        self.link(line).wants_input()
+    }
+
+    pub fn handle_bytes(&mut self, line: Line, bytes: &[u8], now: Time) {
         self.advance(now);
-        self.routes[route].receive(bytes, now);
+        self.link_mut(line).receive(bytes, now);
+        let Line::Session(route) = line else { return self.read_lookout() };
         self.continue_handshake(route);
         if route == Route::Control {
             self.read_control();
         }
     }
 
-    /// Says that a route's connection has ended or could not be made.
-    pub fn handle_closed(&mut self, route: Route, cause: &str, now: Time) {
+    /// Says that a line's connection has ended or could not be made.
+    pub fn handle_closed(&mut self, line: Line, cause: &str, now: Time) {
         self.advance(now);
+        let Line::Session(route) = line else { return self.drop_lookout() };
         // Unread answers can go, since the restatement asks again; the server's last word cannot.
         match self.routes[route].final_rejection() {
             Some(rejection) => self.handle_rejection(route, rejection),
@@ -205,6 +254,7 @@ impl Machine {
             _ => Time::NEVER,
         };
         let links = self.routes().map(|route| self.link_deadline(route));
+        let own = own.min(self.lookout.deadline());
         links.fold(own.min(self.withdrawals.deadline()), Time::min)
     }
 
@@ -218,6 +268,7 @@ impl Machine {
             _ => {
                 self.withdraw_overdue(now);
                 self.routes().for_each(|route| self.tend_link(route));
+                self.tend_lookout();
             }
         }
     }

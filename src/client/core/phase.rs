@@ -115,6 +115,7 @@ impl Machine {
         self.ledger = Ledger::new(0);
         self.disconnect_shards();
         self.disconnect(Route::Control);
+        self.drop_lookout();
         self.events.push_back(event);
     }
 }

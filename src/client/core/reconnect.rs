@@ -80,7 +80,7 @@ impl Machine {
             return;
         }
         self.routes[route].bring_down(self.now);
-        self.actions.push_back(Action::Disconnect(route));
+        self.actions.push_back(Action::Disconnect(route.into()));
         if let Route::Shard(shard) = route {
             self.answer_withdrawn(shard);
         }

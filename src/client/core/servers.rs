@@ -6,7 +6,7 @@ use crate::model::limits::SERVERS_LEARNED_MAX;
 /// Goes round the servers in turn, with a detour wherever a standby points. The round goes on
 /// regardless, since a standby may point at a server that is long gone.
 pub struct Servers {
-    /// Those that the host named, then those that standbys have.
+    /// Those that the host named, then those that other servers have.
     servers: Vec<Address>,
     named: usize,
     turn: usize,
@@ -30,17 +30,33 @@ impl Servers {
     pub fn move_on(&mut self, active: &[Address]) {
         let failed = self.current();
         let active = failed.counterpart(active).filter(|&active| active != failed);
-        if let Some(unknown) = active.filter(|active| !self.servers.contains(active)) {
-            self.servers.push(unknown);
-            if self.servers.len() > self.named + SERVERS_LEARNED_MAX {
-                self.servers.remove(self.named);
-            }
-        }
+        self.learn(active);
         self.detour = active.filter(|_| self.detour.is_none());
         if self.detour.is_none() {
             let next = |turn| (turn + 1) % self.servers.len();
             let first = next(self.turn);
             self.turn = if self.servers[first] == failed { next(first) } else { first };
+        }
+    }
+
+    pub fn go_to(&mut self, active: Address) {
+        self.learn(Some(active));
+        self.detour = Some(active);
+    }
+
+    /// The current one stays so, even if it is forgotten to make room.
+    pub fn learn_standby(&mut self, addresses: &[Address]) {
+        let current = self.current();
+        self.learn(current.counterpart(addresses));
+        if self.current() != current {
+            self.detour = Some(current);
+        }
+    }
+
+    fn learn(&mut self, server: Option<Address>) {
+        self.servers.extend(server.filter(|server| !self.servers.contains(server)));
+        if self.servers.len() > self.named + SERVERS_LEARNED_MAX {
+            self.servers.remove(self.named);
         }
     }
 }
@@ -72,6 +88,15 @@ mod tests {
     fn stale_pointers_keep_no_server_from_its_turn() {
         assert_eq!(tried(&[1, 2, 3], |port| (port == 3).then_some(2)), [1, 2, 3, 2, 1, 2, 3]);
         assert_eq!(tried(&[1, 2, 3], |port| (port < 3).then(|| 3 - port)), [1, 2, 3, 1, 2, 3, 1]);
+    }
+
+    #[test]
+    fn no_number_of_standbys_changes_the_current_server() {
+        let mut servers = Servers::new(vec![tcp(1)]);
+        servers.learn_standby(&[tcp(2)]);
+        servers.move_on(&[]);
+        (3..100).for_each(|port| servers.learn_standby(&[tcp(port)]));
+        assert_eq!(servers.current(), tcp(2));
     }
 
     #[test]

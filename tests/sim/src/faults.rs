@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use heirlock::internals::client::core::Line;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::Query;
 
@@ -45,6 +46,7 @@ table! {
     Reset: Kind::Gentle,
     /// A connection breaks, and one end or neither hears of it.
     SilentReset: Kind::Harsh,
+    ResetLookout: Kind::Etcd,
     /// One way or both.
     Partition: Kind::Harsh,
     StallDisk: Kind::Gentle,
@@ -190,6 +192,10 @@ impl Cluster {
             Fault::SilentReset => {
                 let told = pick(&mut self.world.random, &[&[][..], &[Way::Up], &[Way::Down]]);
                 self.world.reset(client, route, told);
+            }
+            Fault::ResetLookout => {
+                let told = if silent { &[][..] } else { &[Way::Up, Way::Down] };
+                self.world.reset(client, Line::Lookout, told);
             }
             Fault::Partition => {
                 let ways = [&[Way::Up][..], &[Way::Down], &[Way::Up, Way::Down]];

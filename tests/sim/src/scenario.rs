@@ -120,7 +120,7 @@ impl Scenario {
             faults.extend([Fault::Restore, Fault::ForgetRestore]);
         }
         if setup.etcd_lease.is_some() {
-            faults.extend([Fault::CutOffFromEtcd, Fault::Depose]);
+            faults.extend([Fault::CutOffFromEtcd, Fault::Depose, Fault::ResetLookout]);
             faults.extend((!gentle).then_some(Fault::SplitClients));
         }
         Self {

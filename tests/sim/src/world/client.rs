@@ -1,17 +1,18 @@
 //! Client processes: the real state machine, with the world as its sockets.
 
 use std::fmt;
+use std::ops::Range;
 use std::time::Duration;
 
 use heirlock::internals::auth::Nonces;
-use heirlock::internals::client::core::{Action, Machine};
+use heirlock::internals::client::core::{Action, Line, Machine};
 use heirlock::internals::model::Time;
 use heirlock::internals::wire::Route;
 use heirlock::{Config, Event};
 
 use super::clock::{Clock, Schedule};
 use super::net::{Dialer, LinkId, Segment, Way};
-use super::server::address_of;
+use super::server::{Host, address_of};
 use super::{Step, World, describe};
 
 /// One life of one client.
@@ -29,25 +30,30 @@ pub struct Client {
     machine: Option<Machine>,
     clock: Clock,
     schedule: Schedule,
-    /// By route number.
+    /// By line number.
     links: Vec<Option<LinkId>>,
     /// By host and direction.
     pub cut: [[bool; 2]; 2],
 }
 
 impl Client {
-    pub fn link(&self, route: Route) -> Option<LinkId> {
-        *self.links.get(route.number())?
+    pub fn link(&self, line: Line) -> Option<LinkId> {
+        *self.links.get(line.number())?
     }
 }
 
 impl<Alarm> World<Alarm> {
     /// Starts a client, which begins to join.
     pub fn start_client(&mut self, config: Config) -> ClientId {
+        self.start_client_of(self.hosts(), config)
+    }
+
+    /// The same for one that is given only these servers.
+    pub fn start_client_of(&mut self, hosts: Range<Host>, config: Config) -> ClientId {
         let config = self.setup.keys.iter().cloned().fold(config, Config::keys);
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
         let (key, seed) = (self.random.u64(..), self.random.u64(..));
-        let servers = self.hosts().map(address_of).collect();
+        let servers = hosts.map(address_of).collect();
         let machine =
             Machine::new(&config, servers, key, seed, Nonces::Seeded(seed), clock.read(self.now));
         let (schedule, links) = (Schedule::IDLE, Vec::new());
@@ -85,6 +91,11 @@ impl<Alarm> World<Alarm> {
         self.clients[client.0].machine.as_mut().expect("the client has crashed")
     }
 
+    /// How many connections a client has made.
+    pub fn connections_of(&self, client: ClientId) -> usize {
+        self.links.iter().filter(|link| link.dialer == Dialer::Client(client)).count()
+    }
+
     pub fn time_at(&self, client: ClientId) -> Time {
         self.clients[client.0].clock.read(self.now)
     }
@@ -106,10 +117,10 @@ impl<Alarm> World<Alarm> {
     /// Sends what a client has to send, and sets its timer.
     pub fn flush(&mut self, client: ClientId) {
         self.act(client);
-        for route in self.machine(client).routes() {
-            let bytes = self.machine(client).output(route).to_vec();
-            if let Some(link) = self.clients[client.0].link(route).filter(|_| !bytes.is_empty()) {
-                self.machine(client).handle_written(route, bytes.len());
+        for line in self.machine(client).lines() {
+            let bytes = self.machine(client).output(line).to_vec();
+            if let Some(link) = self.clients[client.0].link(line).filter(|_| !bytes.is_empty()) {
+                self.machine(client).handle_written(line, bytes.len());
                 self.send(link, Way::Up, bytes);
             }
         }
@@ -140,13 +151,13 @@ impl<Alarm> World<Alarm> {
             return false;
         }
         let now = self.time_at(id);
-        for route in (0..self.clients[id.0].links.len()).map(Route::numbered) {
-            while let Some(link) = self.clients[id.0].link(route)
+        for line in (0..self.clients[id.0].links.len()).map(Line::numbered) {
+            while let Some(link) = self.clients[id.0].link(line)
                 && let Some(segment) = self.receive(link, Way::Down)
             {
                 match segment {
-                    Segment::Bytes(bytes) => self.machine(id).handle_bytes(route, &bytes, now),
-                    Segment::End => self.machine(id).handle_closed(route, "closed", now),
+                    Segment::Bytes(bytes) => self.machine(id).handle_bytes(line, &bytes, now),
+                    Segment::End => self.machine(id).handle_closed(line, "closed", now),
                 }
                 self.act(id);
             }
@@ -158,8 +169,10 @@ impl<Alarm> World<Alarm> {
     fn act(&mut self, client: ClientId) {
         while let Some(action) = self.machine(client).poll_action() {
             match action {
-                Action::Connect(route, address) => {
+                Action::Connect(line, address) => {
                     let session = self.machine(client).identity().map(|(_, session)| session);
+                    let route =
+                        if let Line::Session(route) = line { route } else { Route::Control };
                     let link = self.open_link(
                         Dialer::Client(client),
                         address.socket().unwrap().port().into(),
@@ -167,12 +180,12 @@ impl<Alarm> World<Alarm> {
                         session,
                     );
                     let links = &mut self.clients[client.0].links;
-                    links.resize(links.len().max(route.number() + 1), None);
-                    links[route.number()] = Some(link);
+                    links.resize(links.len().max(line.number() + 1), None);
+                    links[line.number()] = Some(link);
                 }
                 Action::ReloadKeys => self.machine(client).handle_keys_reloaded(),
-                Action::Disconnect(route) => {
-                    let link = self.clients[client.0].links[route.number()].take();
+                Action::Disconnect(line) => {
+                    let link = self.clients[client.0].links[line.number()].take();
                     self.shut(link.expect("only an open connection is dropped"), Way::Up);
                 }
             }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use heirlock::SessionId;
+use heirlock::internals::client::core::Line;
 use heirlock::internals::model::Time;
 use heirlock::internals::transport::PeerId;
 use heirlock::internals::wire::Route;
@@ -61,7 +62,7 @@ pub struct Link {
 impl<Alarm> World<Alarm> {
     /// Holds back what is sent one way on a client's present connection, or lets it through.
     pub fn hold(&mut self, client: ClientId, route: Route, way: Way, held: bool) {
-        let Some(link) = self.clients[client.0].link(route) else { return };
+        let Some(link) = self.clients[client.0].link(route.into()) else { return };
         let state = if held { "held" } else { "let through" };
         self.note(format_args!("{client} {route:?} {way:?} is {state}"));
         self.links[link].pipes[way as usize].held = held;
@@ -95,9 +96,10 @@ impl<Alarm> World<Alarm> {
 
     /// Breaks a client's present connection. What is under way is lost, and each end is told
     /// only if it is listed in `told`, by the direction that leads to it.
-    pub fn reset(&mut self, client: ClientId, route: Route, told: &[Way]) {
-        let Some(link) = self.clients[client.0].link(route) else { return };
-        self.note(format_args!("{client} {route:?} is broken; told: {told:?}"));
+    pub fn reset(&mut self, client: ClientId, line: impl Into<Line>, told: &[Way]) {
+        let line = line.into();
+        let Some(link) = self.clients[client.0].link(line) else { return };
+        self.note(format_args!("{client} {line:?} is broken; told: {told:?}"));
         for way in [Way::Up, Way::Down] {
             self.sever(link, way, told.contains(&way));
         }

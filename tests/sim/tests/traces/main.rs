@@ -2,6 +2,7 @@
 
 mod backup_first;
 mod granting;
+mod lookout;
 mod marks;
 mod periods;
 mod reconnect;
