@@ -54,7 +54,7 @@ fn a_clock_reading_from_before_a_pause_does_not_end_jeopardy() {
     let (mut script, [a]) = story(Script::nodes);
     let before = script.world.time_at(a.client);
     let machine = script.world.machine(a.client);
-    machine.handle_closed(Route::Control, "reset", before + 2 * LEASE);
+    machine.handle_closed(Route::Control.into(), "reset", before + 2 * LEASE);
     machine.handle_time(before);
     let events: Vec<_> = std::iter::from_fn(|| machine.next_event()).collect();
     assert!(matches!(events[..], [Event::Jeopardy]), "{events:?}");
