@@ -2,6 +2,7 @@
 
 mod backup_first;
 mod granting;
+mod handover;
 mod lookout;
 mod marks;
 mod periods;
@@ -9,3 +10,4 @@ mod reconnect;
 mod restart;
 mod restore;
 mod sessions;
+mod standby;
