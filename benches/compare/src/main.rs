@@ -55,6 +55,10 @@ struct Args {
     #[arg(long)]
     no_peers: bool,
 
+    /// How many locks are held in `succession`
+    #[arg(long, hide = true, default_value_t = 1_000_000)]
+    held: u64,
+
     /// Be the echo server, on this address or Unix socket
     #[arg(long, hide = true)]
     floor: Option<String>,
@@ -100,8 +104,10 @@ enum Section {
     CacheLines,
     /// What scraping the metrics costs
     Metrics,
-    /// Standby servers on etcd
+    /// A crash with a standby on etcd
     Failover,
+    /// Passing the table on, and what --replicate costs
+    Succession,
 }
 
 fn main() -> Result<()> {
@@ -135,6 +141,7 @@ fn main() -> Result<()> {
         Section::Client => sections::client::run(&args),
         Section::Metrics => sections::metrics::run(&args),
         Section::Failover => sections::failover::run(&args),
+        Section::Succession => sections::succession::run(&args),
         Section::CacheLines => sections::cache_lines::run(),
     })
 }

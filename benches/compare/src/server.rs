@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -128,6 +128,11 @@ impl Server {
         Self::launch(system, flags, false)
     }
 
+    /// For servers that must hear from each other, and so cannot be stopped in between.
+    pub fn start_running(system: System, flags: &[&str]) -> Result<Self> {
+        Self::start_with(system, flags).inspect(|it| it.process.signal(Signal::CONT))
+    }
+
     /// For Heirlock and the floor.
     pub fn start_on_unix_socket(system: System) -> Result<Self> {
         Self::launch(system, &[], true)
@@ -157,11 +162,17 @@ impl Server {
         Ok(server)
     }
 
-    /// Returns when the new process says that it listens, and leaves it running.
-    pub fn kill_and_restart(&mut self) {
-        self.process.end_with(Signal::KILL);
+    /// Starts it again as soon as it has ended, and leaves it running once it says that it listens.
+    pub fn restart(&mut self) -> Result<()> {
+        self.await_exit()?;
         self.process = Process::spawn(&mut self.command);
         self.process.listening_on();
+        Ok(())
+    }
+
+    /// For etcd.
+    pub fn http_url(&self) -> String {
+        format!("http://{}", self.address)
     }
 
     pub fn during<T>(&self, measure: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -204,13 +215,17 @@ impl Server {
 
     /// The CPU time that the first shard's thread has taken, system calls included.
     pub fn shard_seconds(&self) -> Result<f64> {
-        let mut threads = fs::read_dir(format!("/proc/{}/task", self.process.id()))?
-            .flatten()
-            .map(|it| it.path());
-        let shard =
-            threads.find(|it| fs::read(it.join("comm")).is_ok_and(|name| name == b"shard-0\n"));
-        let figures = fs::read_to_string(shard.context("there is no shard")?.join("schedstat"))?;
-        Ok(figures.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
+        let is_shard = |it: &PathBuf| fs::read(it.join("comm")).is_ok_and(|it| it == b"shard-0\n");
+        seconds_of(&self.threads()?.find(is_shard).context("there is no shard")?)
+    }
+
+    /// The same for all of its threads.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        self.threads()?.map(|thread| seconds_of(&thread)).sum()
+    }
+
+    fn threads(&self) -> Result<impl Iterator<Item = PathBuf>> {
+        Ok(fs::read_dir(format!("/proc/{}/task", self.process.id()))?.flatten().map(|it| it.path()))
     }
 
     pub fn record(&self) -> Result<Vec<u8>> {
@@ -243,6 +258,11 @@ impl Server {
         )?;
         Ok(())
     }
+}
+
+fn seconds_of(thread: &Path) -> Result<f64> {
+    let figures = fs::read_to_string(thread.join("schedstat"))?;
+    Ok(figures.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
 }
 
 impl Drop for Server {

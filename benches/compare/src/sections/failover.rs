@@ -1,4 +1,4 @@
-//! Two servers on etcd: how soon granting resumes, and what etcd costs otherwise.
+//! Two servers on etcd: how soon granting resumes after a crash, and what etcd costs otherwise.
 
 use std::time::{Duration, Instant};
 
@@ -17,45 +17,34 @@ const HELD: u64 = 10_000;
 
 pub fn run(args: &Args) -> Result<()> {
     let etcd = Server::start(System::Etcd)?;
-    let (url, lease) = (format!("http://{}", etcd.address), format!("{}s", ETCD_LEASE.as_secs()));
+    let (url, lease) = (etcd.http_url(), format!("{}s", ETCD_LEASE.as_secs()));
     let start = |prefix: &str| {
-        let server = Server::start_with(
-            System::Heirlock,
-            &["--etcd", &url, "--etcd-lease", &lease, "--etcd-prefix", prefix],
-        )?;
-        server.process.signal(Signal::CONT);
-        anyhow::Ok(server)
+        let flags = ["--etcd", &url, "--etcd-lease", &lease, "--etcd-prefix", prefix];
+        Server::start_running(System::Heirlock, &flags)
     };
     let on_file = Server::start(System::Heirlock)?;
     let load = Load::closed((4, 64), args.time);
     let figures = etcd.during(|| {
         interleave(args.rounds, || {
-            let [crash, hand_over] = [Signal::KILL, Signal::TERM].map(|signal| {
-                let prefix = format!("/{}", fastrand::u64(..));
-                gap(&[start(&prefix)?, start(&prefix)?], signal)
-            });
+            let prefix = format!("/{}", fastrand::u64(..));
+            let crash = gap(&[start(&prefix)?, start(&prefix)?])?;
             let on_etcd =
                 start(&format!("/{}", fastrand::u64(..)))?.measure(load)?.pairs_per_second;
             let milliseconds = |gap: Duration| gap.as_secs_f64() * 1e3;
             let steady = on_etcd / on_file.measure(load)?.pairs_per_second;
-            Ok(vec![
-                milliseconds(crash?) - milliseconds(ETCD_LEASE),
-                milliseconds(hand_over?),
-                steady,
-            ])
+            Ok(vec![milliseconds(crash) - milliseconds(ETCD_LEASE), steady])
         })
     })?;
     let names = [
         "ms from a crash to the next grant, beyond etcd's lease",
-        "ms from SIGTERM to the next grant",
         "4×64 on etcd ÷ on a file",
     ];
     measures(names.into_iter().zip(&figures));
     Ok(())
 }
 
-/// From signalling the active server until the standby grants, to a client with locks to restate.
-fn gap([active, standby]: &[Server; 2], signal: Signal) -> Result<Duration> {
+/// From killing the active server until the standby grants, to a client with locks to restate.
+fn gap([active, standby]: &[Server; 2]) -> Result<Duration> {
     let mut connection =
         Connection::connect(Config::new(format!("{},{}", active.address, standby.address)))?;
     let is_grant = |event: &Event| matches!(event, Event::Granted { .. });
@@ -65,7 +54,7 @@ fn gap([active, standby]: &[Server; 2], signal: Signal) -> Result<Duration> {
     std::thread::sleep(ETCD_LEASE.mul_f64(fastrand::f64() / 4.0));
 
     let signalled_at = Instant::now();
-    active.process.signal(signal);
+    active.process.signal(Signal::KILL);
     active.await_exit()?;
     connection.acquire(LockId::pair(1, 0), Mode::Exclusive)?;
     await_event(&mut connection, is_grant)?;

@@ -13,6 +13,7 @@ pub mod restart;
 pub mod shapes;
 pub mod shared;
 pub mod size;
+pub mod succession;
 pub mod turns;
 pub mod unix;
 

@@ -108,7 +108,8 @@ fn restart(case: &Case) -> Result<[f64; 3]> {
     // It has nothing to restate and a long lease, so it is there to see the grace end.
     let mut witness = Connection::connect(config.lease(session::LEASE))?;
 
-    server.kill_and_restart();
+    server.process.signal(Signal::KILL);
+    server.restart()?;
     let (started, accepted) = (Instant::now(), connections_accepted()?);
     witness.acquire(LockId::pair(u64::MAX, 0), Mode::Exclusive)?;
     clients.live.push(witness);
