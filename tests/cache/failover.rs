@@ -176,6 +176,22 @@ fn with_the_backup_killed_too_a_stripe_fails_until_it_is_overwritten_whole() {
 }
 
 #[test]
+fn after_an_upgrade_only_the_marked_stripes_fail() {
+    let mut cluster = trio();
+    write_through_a_only(&cluster);
+    cluster.node(A).signal(Signal::STOP);
+    [B, A].into_iter().for_each(|node| cluster.fence(node));
+    cluster.start_node(B, None, LONG_LEASE, "");
+    assert_io_error(&cluster, C, "read 0 512");
+
+    cluster.server.process.end_with(Signal::TERM).succeeds();
+    cluster.server.restart("");
+    cluster.qemu_io(B, "read -P 0 1M 64k").succeeds();
+    assert_io_error(&cluster, B, "read 64k 512");
+    assert_eq!(cluster.server.rows("status")[0]["knowledge_lost"], 0);
+}
+
+#[test]
 fn under_suspicion_reads_fail_until_the_operator_acknowledges() {
     let mut cluster = trio();
     write_through_a_only(&cluster);

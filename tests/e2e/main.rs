@@ -7,6 +7,7 @@
 mod backup_first;
 mod bench;
 mod demo;
+mod handover;
 mod keys;
 mod leases;
 mod manual;

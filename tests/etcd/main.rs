@@ -1,8 +1,15 @@
 //! Standby servers on a real etcd of one member, on loopback. The drill has the partitions.
 
 mod failover;
+mod handover;
 mod migration;
 mod pages;
+#[path = "../operations/raw_session.rs"]
+#[allow(dead_code, reason = "another suite uses the rest")]
+mod raw_session;
 mod record;
+mod replicate;
 mod restore;
+#[path = "../e2e/handover/scene.rs"]
+mod scene;
 mod security;

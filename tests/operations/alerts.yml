@@ -24,3 +24,18 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical }
             exp_annotations: { summary: "Storage may lack a failed node's writes on 3 locks." }
+  - name: a standby may restart, but not stay out of step, where one is meant to be in step
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_replicate{instance="a"}', values: 1+0x8 }
+      - { series: 'heirlock_standby_in_step{instance="a"}', values: 1 0 0 1 0 0 0 0 1 }
+      - { series: 'heirlock_replicate{instance="b"}', values: 0+0x8 }
+      - { series: 'heirlock_standby_in_step{instance="b"}', values: 0+0x8 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: HeirlockNoStandbyInStep, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: HeirlockNoStandbyInStep
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "If the active server died now, its successor would have a grace." }
+      - { eval_time: 8m, alertname: HeirlockNoStandbyInStep, exp_alerts: [] }

@@ -13,7 +13,7 @@ use heirlock::{Backup, Client, Config, Keys, Mode, Token};
 use heirlock_harness::{Keyring, LONG_LEASE, Raw, Server, eventually};
 use rustix::process::Signal;
 
-use crate::messages::{Receive, encode};
+use crate::raw_session::{Receive, encode};
 
 type Tape = Arc<Mutex<Vec<u8>>>;
 

@@ -9,7 +9,7 @@ use heirlock_harness::{Raw, Server, eventually, wait_until};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::json;
 
-use crate::messages::{encode, join};
+use crate::raw_session::{encode, join};
 
 pub fn allow_all_descriptors() {
     let limit = getrlimit(Resource::Nofile);

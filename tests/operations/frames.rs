@@ -7,7 +7,7 @@ use heirlock::{LockId, Mode};
 use heirlock_harness::{Raw, Server};
 use serde_json::json;
 
-use crate::messages::{Receive, encode, join};
+use crate::raw_session::{Receive, encode, join};
 
 /// Where a header has the length of its body.
 const BODY_LENGTH: std::ops::Range<usize> = 4..6;

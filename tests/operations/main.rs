@@ -9,6 +9,7 @@ mod memory;
 mod messages;
 mod metrics;
 mod quotas;
+mod raw_session;
 mod seccomp;
 mod shortage;
 mod top;

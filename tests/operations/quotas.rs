@@ -11,7 +11,7 @@ use heirlock_harness::{LONG_LEASE, Raw, Server, patience};
 use serde_json::json;
 
 use crate::exhaustion::allow_all_descriptors;
-use crate::messages::{Receive, encode};
+use crate::raw_session::{Receive, encode};
 
 #[test]
 fn locks_in_all_and_per_session() {

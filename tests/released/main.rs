@@ -3,6 +3,7 @@
 //!
 //! The counters in `v1/record` are far ahead of any clock, so a server that starts on it gives
 //! the same epoch, session ids and tokens every time. `v2` has the same entries, marks and a past.
+//! `v2/stopped` is the state directory that a server with two shards left on SIGTERM.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -107,6 +108,33 @@ fn a_restored_version_1_file_is_outwaited_for_the_longest_lease_of_its_release()
 #[test]
 fn a_version_2_directory_opens_whole() {
     assert_eq!(FileStore::peek(Path::new(V2_STATE)).unwrap(), Some(all_of_v2()));
+}
+
+#[test]
+fn a_version_1_table_is_taken_over_whole() {
+    let mut server = Server::start(FLAGS);
+    server.process.end_with(Signal::TERM).succeeds();
+    for file in std::fs::read_dir(Path::new(V2_STATE).with_file_name("stopped")).unwrap() {
+        let file = file.unwrap();
+        std::fs::copy(file.path(), server.state_dir.path().join(file.file_name())).unwrap();
+    }
+    server.restart(FLAGS);
+    let status = json!([{"grace": false, "sessions": 3, "locks": 6, "knowledge_lost": 0}]);
+    assert_fits(&server.rows("status"), status);
+    let recoveries = json!([{"node": 7, "state": "closed"}, {"node": 8, "state": "open", "blind": false}]);
+    assert_fits(&server.rows("recovery list"), recoveries);
+    for (lock, row) in (1..).zip([
+        json!({"holders": [{"node": 1, "mode": "ex", "token": "TOKEN1"}], "waiters": [{"node": 3, "mode": "pr"}, {"node": 2, "mode": "ex"}]}),
+        json!({"holder_count": 2}),
+        json!({"holders": [{"node": 1, "mode": "pr"}]}),
+        json!({"holders": [], "marks": [{"node": 7}]}),
+        json!({"holders": [], "marks": [{"node": 8, "claimable": true}]}),
+        json!({"holders": [{"node": 2, "mode": "ex", "inherited_from": "SESSION8"}]}),
+    ]) {
+        assert_fits(&server.rows(&format!("locks {lock}"))[0], row);
+    }
+    let value = json!({"event": "granted", "value": format!("{:0<64}", "c0ffee")});
+    server.shell("").send("acquire 3 pr value").expect(value);
 }
 
 #[cfg(feature = "etcd")]
