@@ -72,7 +72,9 @@ fn a_node_that_dies_with_the_server_has_an_ordinary_recovery_of_its_own_locks() 
     rival.acquire("during", "ex");
     assert_fits(&backup.claim(&primary, "disk"), json!({"unverified": false}));
     backup.send("release disk settled").send(&format!("done {}", primary.session));
-    rival.expect(json!({"event": "granted", "lock": "disk", "unrecovered": false, "suspect": false}));
+    rival.expect(
+        json!({"event": "granted", "lock": "disk", "unrecovered": false, "suspect": false}),
+    );
 }
 
 #[test]

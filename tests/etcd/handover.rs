@@ -50,7 +50,8 @@ fn a_standby_without_the_key_gets_no_table() {
     let key = ours.flag("cluster");
     for wrong in [theirs.flag("cluster"), String::new()] {
         let etcd = Etcd::start();
-        let [mut active, standby] = [&key, &wrong].map(|it| etcd.server(&format!("--replicate {it}")));
+        let [mut active, standby] =
+            [&key, &wrong].map(|it| etcd.server(&format!("--replicate {it}")));
         let mut holder = active.shell(&key);
         holder.acquire("disk", "ex");
         standby.process.await_log("cannot follow the active server", 1);
@@ -58,7 +59,10 @@ fn a_standby_without_the_key_gets_no_table() {
 
         active.process.end_with(Signal::TERM).succeeds();
         standby.process.await_log(ELECTED, 1);
-        assert_fits(&standby.rows(&format!("status {wrong}")), json!([{"grace": true, "locks": 0}]));
+        assert_fits(
+            &standby.rows(&format!("status {wrong}")),
+            json!([{"grace": true, "locks": 0}]),
+        );
     }
 }
 
@@ -82,7 +86,10 @@ fn a_saved_table_is_stale_once_another_server_has_had_a_term() {
     holder.process.signal(Signal::STOP);
     first.process.end_with(Signal::TERM).succeeds();
     let assert_grace = |server: &Server| {
-        assert_fits(&server.rows("status"), json!([{"grace": true, "locks": 0, "knowledge_lost": 0}]));
+        assert_fits(
+            &server.rows("status"),
+            json!([{"grace": true, "locks": 0, "knowledge_lost": 0}]),
+        );
     };
     let mut second = etcd.server("");
     assert_grace(&second);

@@ -121,7 +121,8 @@ fn a_version_1_table_is_taken_over_whole() {
     server.restart(FLAGS);
     let status = json!([{"grace": false, "sessions": 3, "locks": 6, "knowledge_lost": 0}]);
     assert_fits(&server.rows("status"), status);
-    let recoveries = json!([{"node": 7, "state": "closed"}, {"node": 8, "state": "open", "blind": false}]);
+    let recoveries =
+        json!([{"node": 7, "state": "closed"}, {"node": 8, "state": "open", "blind": false}]);
     assert_fits(&server.rows("recovery list"), recoveries);
     for (lock, row) in (1..).zip([
         json!({"holders": [{"node": 1, "mode": "ex", "token": "TOKEN1"}], "waiters": [{"node": 3, "mode": "pr"}, {"node": 2, "mode": "ex"}]}),

@@ -72,7 +72,10 @@ impl Scene {
         let free = newcomer.acquire("free", "ex");
         assert_fits(&free, json!({"unrecovered": false, "suspect": false}));
         assert!(token(&free) > self.last_token);
-        assert_fits(&newcomer.acquire("marked", "ex"), json!({"unrecovered": true, "suspect": false}));
+        assert_fits(
+            &newcomer.acquire("marked", "ex"),
+            json!({"unrecovered": true, "suspect": false}),
+        );
         for lock in ["held/0", "absent", "orphan", "inherited"] {
             newcomer.send(&format!("acquire {lock} ex nowait")).expect_refusal(lock, "would-block");
         }
@@ -85,9 +88,11 @@ impl Scene {
     pub fn play_out(mut self, server: &Server) {
         self.signal(Signal::CONT);
         let (backup, session) = (&mut self.backup, &self.failed.session);
-        let claim = backup.send(&format!("claim {session} orphan ex")).skip_to(json!({"lock": "orphan"}));
+        let claim =
+            backup.send(&format!("claim {session} orphan ex")).skip_to(json!({"lock": "orphan"}));
         assert_fits(&claim, json!({"event": "granted", "inherited": true, "unverified": false}));
-        let claim = backup.send(&format!("claim {session} other ex")).skip_to(json!({"lock": "other"}));
+        let claim =
+            backup.send(&format!("claim {session} other ex")).skip_to(json!({"lock": "other"}));
         assert_fits(&claim, json!({"event": "refused", "reason": "not-held"}));
         backup.send("release orphan settled").send("release inherited settled");
         backup.send(&format!("done {session}"));
@@ -121,7 +126,9 @@ fn locks_of(server: &Server, key: &str) -> Vec<Value> {
     let Value::Array(mut rows) = server.rows(&format!("locks {key}")) else { unreachable!() };
     for row in &mut rows {
         row["shard"].take();
-        for (list, passing) in [("holders", "held_ms"), ("holders", "recalled"), ("waiters", "waited_ms")] {
+        for (list, passing) in
+            [("holders", "held_ms"), ("holders", "recalled"), ("waiters", "waited_ms")]
+        {
             row[list].as_array_mut().unwrap().iter_mut().for_each(|it| _ = it[passing].take());
         }
         row["holders"].as_array_mut().unwrap().sort_by_key(token);

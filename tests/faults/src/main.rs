@@ -50,7 +50,7 @@ enum Part {
 
     /// Kills, stops and partitions two lock servers and their etcd under load. Fails if holds
     /// conflict, a token goes back, a client is lost without cause, or granting does not resume
-    Drill,
+    Drill(drill::Options),
 
     #[command(hide = true)]
     DrillClient { index: usize, seed_of_client: u64, servers: String },
@@ -67,7 +67,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let rng = Rng::with_seed(args.seed.expect("the supervisor names one"));
     match args.part {
         Part::Soak(options) => soak::run(&binary, rng, args.faults.unwrap_or(200), options),
-        Part::Drill => drill::run(&binary, rng, args.faults.unwrap_or(100)),
+        Part::Drill(options) => drill::run(&binary, rng, args.faults.unwrap_or(100), options),
         Part::DrillClient { .. } => unreachable!(),
     }
     Ok(ExitCode::SUCCESS)

@@ -35,10 +35,8 @@ pub fn run(args: &Args) -> Result<()> {
             Ok(vec![milliseconds(crash) - milliseconds(ETCD_LEASE), steady])
         })
     })?;
-    let names = [
-        "ms from a crash to the next grant, beyond etcd's lease",
-        "4×64 on etcd ÷ on a file",
-    ];
+    let names =
+        ["ms from a crash to the next grant, beyond etcd's lease", "4×64 on etcd ÷ on a file"];
     measures(names.into_iter().zip(&figures));
     Ok(())
 }

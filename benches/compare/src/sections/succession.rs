@@ -122,7 +122,8 @@ impl Cluster {
     /// The p50 at 1×1 in µs, and at 4×64 the nanoseconds of CPU time a pair, and the pairs a second.
     fn costs(&self, time: Duration) -> Result<[f64; 3]> {
         let (active, busy) = (&self.servers[0], 1 + usize::from(self.setup == Setup::Replicated));
-        let cpu_seconds = || self.servers[..busy].iter().map(Server::cpu_seconds).sum::<Result<f64>>();
+        let cpu_seconds =
+            || self.servers[..busy].iter().map(Server::cpu_seconds).sum::<Result<f64>>();
         let removals = || active.process.read_stderr().matches("giving up the standby").count();
         let removed = removals();
         let p50 = active.drive(Load::closed((1, 1), time))?.microseconds(0.5);

@@ -9,6 +9,8 @@ use super::history::{Entry, Episode, Event, Mode, Time};
 #[cfg(test)]
 mod tests;
 
+const TAKEOVERS_PER_COLD_ONE: usize = 20;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
     ConflictingHolds,
@@ -17,6 +19,9 @@ pub enum Rule {
     LockLost,
     LostWithoutQuorum,
     NoGrants,
+    BlindRecovery,
+    KnowledgeLost,
+    SeldomInStep,
 }
 
 pub struct Violation {
@@ -57,6 +62,7 @@ pub fn check(
         check_exclusion(holds, &mut report);
         check_tokens(holds, &mut report);
     }
+    check_knowledge(episodes, &mut report);
     found
 }
 
@@ -85,7 +91,7 @@ fn holds_of(client: usize, session: &[Entry]) -> Vec<Hold> {
             }
             Event::Trusted { until } => end = end.max(until),
             Event::Lost { .. } => end = end.min(at),
-            Event::Joined { .. } | Event::Jeopardy | Event::Resumed => {}
+            Event::Joined { .. } | Event::KnowledgeLost | Event::Jeopardy | Event::Resumed => {}
         }
     }
     holds.iter_mut().for_each(|hold| hold.trusted.end = hold.trusted.end.min(end));
@@ -137,6 +143,8 @@ fn check_losses(
         let episode = || episodes.iter().rfind(|episode| episode.struck <= *at);
         let rule = match event {
             Event::Vanished { .. } => Rule::LockLost,
+            Event::KnowledgeLost if episode().is_some_and(Episode::has_cold_takeover) => continue,
+            Event::KnowledgeLost => Rule::KnowledgeLost,
             Event::Lost { .. } => match episode() {
                 Some(episode) if episode.no_quorum => Rule::LostWithoutQuorum,
                 Some(episode) if episode.cut_off.contains(&client) => continue,
@@ -147,6 +155,28 @@ fn check_losses(
         let during = episode().map_or("the start", |episode| &episode.name);
         report(rule, format!("client {client} at {at}, in {during}: {event:?}"));
     }
+}
+
+/// Each fault begins with a standby in step, so a cold takeover takes a starved machine. If they
+/// were common, they would excuse everything.
+fn check_knowledge(episodes: &[Episode], report: &mut impl FnMut(Rule, String)) {
+    for episode in episodes.iter().filter(|it| !it.has_cold_takeover()) {
+        let rules =
+            [(episode.blind, Rule::BlindRecovery), (episode.lost_knowledge, Rule::KnowledgeLost)];
+        for (_, rule) in rules.into_iter().filter(|it| it.0) {
+            report(rule, format!("with a standby in step, in {}", episode.name));
+        }
+    }
+    let (all, cold) = count_takeovers(episodes);
+    if cold > all.div_ceil(TAKEOVERS_PER_COLD_ONE) {
+        report(Rule::SeldomInStep, format!("{cold} of {all} takeovers were cold"));
+    }
+}
+
+/// All, and those with no standby in step.
+pub fn count_takeovers(episodes: &[Episode]) -> (usize, usize) {
+    let takeovers = || episodes.iter().flat_map(|episode| &episode.takeovers);
+    (takeovers().count(), takeovers().filter(|&&in_step| !in_step).count())
 }
 
 fn check_progress(

@@ -86,6 +86,7 @@ impl Session<'_> {
                     self.record(Event::Lost { cause: error.to_string() })?;
                     return Ok(false);
                 }
+                Answer::KnowledgeLost { .. } => self.record(Event::KnowledgeLost)?,
                 // A hold is either brief or kept on purpose.
                 Answer::Recall { .. } => {}
                 other => bail!("unexpected: {other:?}"),
@@ -104,6 +105,9 @@ impl Session<'_> {
         let is_kept = self.kept.contains(&lock);
         let until = if is_kept { Time::MAX } else { now() + self.rng.u64(..PAUSE_MAX) };
         *state = State::Held { token: grant.token, until };
+        if grant.suspect {
+            self.record(Event::KnowledgeLost)?;
+        }
         self.record(Event::Granted { lock, mode, token: grant.token.get(), asked })
     }
 

@@ -1,10 +1,12 @@
 //! A three-member etcd, and what the drill asks of it through `etcdctl`.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use heirlock_harness::etcd::{self, Member};
 use heirlock_harness::{Outcome, Process, wait_for, wait_until};
 use serde_json::Value;
 
 use super::network::{Host, Network};
+use super::servers::{ACTIVE_KEY, PREFIX, STANDBY_KEY};
 use crate::daemon::Daemon;
 use crate::sandbox::SCRATCH;
 
@@ -14,6 +16,8 @@ pub struct Etcd {
     pub hosts: Vec<Host>,
     pub members: Vec<Daemon>,
     pub urls: String,
+    /// How far its history has been read, and whether the record named a standby by then.
+    read: (i64, bool),
 }
 
 impl Etcd {
@@ -32,7 +36,12 @@ impl Etcd {
             host.start(&etcd::member(&all, index, &flags), 0)
         };
         let urls = Vec::from_iter(all.iter().map(|it| it.client_url.as_str())).join(",");
-        Self { members: hosts.iter().enumerate().map(start).collect(), hosts, urls }
+        Self {
+            members: hosts.iter().enumerate().map(start).collect(),
+            hosts,
+            urls,
+            read: (1, false),
+        }
     }
 
     /// Waits until every member answers and names the same leader, and says which that is.
@@ -58,6 +67,31 @@ impl Etcd {
             // On a slow machine it may run out first.
             outcome.status.success() || outcome.stderr.contains("lease not found")
         });
+    }
+
+    /// For each election since the last call: whether the record named a standby at that revision.
+    /// So it is etcd that says who was in step, and no server.
+    pub fn takeovers(&mut self) -> Vec<bool> {
+        let revision = || self.query(&format!("get {ACTIVE_KEY}"))["header"]["revision"].as_i64();
+        let (latest, mut takeovers) = (wait_for("etcd's revision", revision), Vec::new());
+        let words = format!("watch --write-out=json --rev {} --prefix {PREFIX}", self.read.0 + 1);
+        let mut watch = Process::spawn(&mut etcd::etcdctl(&self.urls, &words));
+        while self.read.0 < latest {
+            let batch: Value =
+                serde_json::from_str(&watch.next_line().expect("it never ends")).unwrap();
+            for event in batch["Events"].as_array().into_iter().flatten() {
+                let field =
+                    |name| BASE64_STANDARD.decode(event["kv"][name].as_str().unwrap_or_default());
+                let (key, value) = (field("key").unwrap(), field("value").unwrap());
+                if key == STANDBY_KEY.as_bytes() {
+                    self.read.1 = !value.is_empty();
+                } else if key == ACTIVE_KEY.as_bytes() && value.starts_with(b"0 ") {
+                    takeovers.push(self.read.1);
+                }
+                self.read.0 = event["kv"]["mod_revision"].as_i64().expect("each has one");
+            }
+        }
+        takeovers
     }
 
     /// Null if there is no answer.

@@ -5,6 +5,7 @@ use std::{fmt, thread};
 use fastrand::Rng;
 use rustix::process::Signal;
 
+use super::casualty::Fate;
 use super::client::{CLIENTS, LEASE, node_of};
 use super::etcd::MEMBERS;
 use super::servers::{ACTIVE_KEY, ETCD_LEASE, Term};
@@ -27,9 +28,15 @@ enum Kind {
     /// The server cannot hear of it, so it serves on beside its successor.
     RevokeUnheard,
     KillWithCacheNode,
+    /// Its machine goes silent to everyone, and runs on.
+    Unplug,
+    KillStandby,
+    StopStandby,
+    TerminateStandby,
+    CutLink,
 }
 
-/// What every run starts with.
+/// What a run starts with.
 const FIRST: [Kind; 8] = [
     Kind::Kill,
     Kind::Stop,
@@ -42,19 +49,34 @@ const FIRST: [Kind; 8] = [
 ];
 const VARIANTS: [Kind; 3] =
     [Kind::KillMember { leader: false }, Kind::StallEtcd { members: MEMBERS - 1 }, Kind::Revoke];
+/// What one with `--replicate` starts with. It has all of the others too.
+const FIRST_REPLICATED: [Kind; 8] = [
+    Kind::Kill,
+    Kind::Stop,
+    Kind::Terminate,
+    Kind::Unplug,
+    Kind::KillStandby,
+    Kind::StopStandby,
+    Kind::TerminateStandby,
+    Kind::CutLink,
+];
 
 pub struct Fault {
     kind: Kind,
     /// The clients that it keeps from the active server.
     pub cut_off: Vec<usize>,
+    pub casualty: Option<Fate>,
     /// etcd's members, in the order in which they are picked.
     members: [usize; MEMBERS],
 }
 
 impl Fault {
     /// This many drawn faults, and last the cache node's.
-    pub fn schedule(mut rng: Rng, count: usize) -> Vec<Self> {
-        let (mut first, all) = (FIRST, [&FIRST[..], &VARIANTS].concat());
+    pub fn schedule(mut rng: Rng, count: usize, replicate: bool) -> Vec<Self> {
+        let (mut first, all) = match replicate {
+            false => (FIRST, [&FIRST[..], &VARIANTS].concat()),
+            true => (FIRST_REPLICATED, [&FIRST_REPLICATED[..], &FIRST, &VARIANTS].concat()),
+        };
         rng.shuffle(&mut first);
         let draw = |number| {
             let kind = match first.get(number) {
@@ -68,7 +90,9 @@ impl Fault {
             cut_off.truncate(if splits { CLIENTS / 2 } else { 0 });
             let mut members = std::array::from_fn(|member| member);
             rng.shuffle(&mut members);
-            Self { kind, cut_off, members }
+            let casualty =
+                replicate.then(|| if rng.bool() { Fate::DiesWith } else { Fate::FailsBefore });
+            Self { kind, cut_off, casualty, members }
         };
         (0..=count).map(draw).collect()
     }
@@ -143,6 +167,31 @@ impl Fault {
                 network.heal()
             }
             Kind::KillWithCacheNode => cache::kill_with_server(servers, network),
+            Kind::Unplug => network.unplugging(&servers.hosts[active], || {
+                servers.await_successor(term);
+                load.await_grants(&[]);
+            }),
+            Kind::KillStandby | Kind::TerminateStandby => {
+                match self.kind {
+                    Kind::KillStandby => servers.daemons[standby].kill(),
+                    _ => servers.daemons[standby].terminate(),
+                }
+                servers.await_removal(term);
+                load.await_grants(&[]);
+                servers.daemons[standby].restart()
+            }
+            Kind::StopStandby => {
+                servers.daemons[standby].signal(Signal::STOP);
+                servers.await_removal(term);
+                load.await_grants(&[]);
+                servers.daemons[standby].signal(Signal::CONT)
+            }
+            Kind::CutLink => {
+                network.cut(&servers.hosts[active], &servers.hosts[standby..=standby]);
+                servers.await_removal(term);
+                load.await_grants(&[]);
+                network.heal()
+            }
         }
     }
 }
@@ -166,6 +215,16 @@ impl fmt::Display for Fault {
             Kind::KillWithCacheNode => {
                 write!(f, "kill a cache node and the active server together")
             }
+            Kind::Unplug => write!(f, "unplug the active server"),
+            Kind::KillStandby => write!(f, "kill the standby"),
+            Kind::StopStandby => write!(f, "stop the standby"),
+            Kind::TerminateStandby => write!(f, "terminate the standby"),
+            Kind::CutLink => write!(f, "cut the link between the servers"),
+        }?;
+        match self.casualty {
+            None => Ok(()),
+            Some(Fate::FailsBefore) => write!(f, ", with a recovery open"),
+            Some(Fate::DiesWith) => write!(f, ", as a node dies"),
         }
     }
 }

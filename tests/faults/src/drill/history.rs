@@ -46,6 +46,8 @@ pub enum Event {
     Vanished {
         lock: u32,
     },
+    /// The server has said so, or has called a grant `suspect`.
+    KnowledgeLost,
     Jeopardy,
     Resumed,
     Lost {
@@ -63,6 +65,18 @@ pub struct Episode {
     /// The clients that could not reach the active server.
     pub cut_off: Vec<usize>,
     pub no_quorum: bool,
+    /// With `--replicate`, for each election: whether the record named a standby as in step.
+    pub takeovers: Vec<bool>,
+    /// Of the recovery of the node that failed in it.
+    pub blind: bool,
+    pub lost_knowledge: bool,
+}
+
+impl Episode {
+    /// Only then may a server have forgotten anything.
+    pub fn has_cold_takeover(&self) -> bool {
+        self.takeovers.contains(&false)
+    }
 }
 
 pub fn file_of(client: usize) -> String {

@@ -96,7 +96,7 @@ impl Client {
                 Event::Jeopardy => self.in_jeopardy = true,
                 Event::Joined { .. } | Event::Resumed => self.in_jeopardy = false,
                 Event::Lost { .. } => self.held.clear(),
-                Event::Trusted { .. } => {}
+                Event::Trusted { .. } | Event::KnowledgeLost => {}
             }
             self.history.push(entry);
             self.line.clear();

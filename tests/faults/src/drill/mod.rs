@@ -1,6 +1,7 @@
 //! The drill: real servers fail over on a real etcd, with every process on a host of its own.
 
 mod cache;
+mod casualty;
 mod check;
 pub mod client;
 mod etcd;
@@ -16,6 +17,7 @@ use fastrand::Rng;
 use heirlock_harness::Binary;
 
 use crate::scenario::{self, Scenario};
+use casualty::Casualty;
 use etcd::Etcd;
 use fault::Fault;
 use history::{Episode, Event, now};
@@ -25,6 +27,14 @@ use servers::{Servers, Term};
 
 /// One mistake of a server's tends to cause thousands.
 const VIOLATIONS_SHOWN: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Keep the standby in step, strike it too, and fail a node at each fault. Also fails on a
+    /// blind recovery or lost knowledge while the standby was in step
+    #[arg(long)]
+    replicate: bool,
+}
 
 /// Everything that a fault can strike.
 struct Cluster {
@@ -40,18 +50,21 @@ struct Drill {
     episodes: Vec<Episode>,
 }
 
-pub fn run(binary: &Binary, mut rng: Rng, faults: usize) {
-    let mut cluster = Cluster::start(binary, &mut rng);
-    let drill = Drill { term: cluster.await_health(), cluster, episodes: Vec::new() };
-    scenario::run(drill, Fault::schedule(rng, faults));
+pub fn run(binary: &Binary, mut rng: Rng, faults: usize, Options { replicate }: Options) {
+    let mut cluster = Cluster::start(binary, &mut rng, replicate);
+    let term = cluster.await_health();
+    // The first election is no takeover.
+    cluster.takeovers();
+    let drill = Drill { term, cluster, episodes: Vec::new() };
+    scenario::run(drill, Fault::schedule(rng, faults, replicate));
 }
 
 impl Cluster {
-    fn start(binary: &Binary, rng: &mut Rng) -> Self {
+    fn start(binary: &Binary, rng: &mut Rng, replicate: bool) -> Self {
         let mut network = Network::new();
         let mut etcd = Etcd::start(&mut network);
         etcd.await_leader();
-        let servers = Servers::start(binary, &mut network, &etcd.urls);
+        let servers = Servers::start(binary, &mut network, &etcd.urls, replicate);
         let load = Load::start(&mut network, &servers.urls(), rng);
         Self { load, servers, etcd, network }
     }
@@ -64,6 +77,10 @@ impl Cluster {
         self.load.await_grants(&[]);
         self.servers.await_pair()
     }
+
+    fn takeovers(&mut self) -> Vec<bool> {
+        if self.servers.replicate { self.etcd.takeovers() } else { Vec::new() }
+    }
 }
 
 impl Scenario for Drill {
@@ -73,13 +90,20 @@ impl Scenario for Drill {
         self.episodes.push(Episode {
             name: format!("fault {}: {fault}", self.episodes.len() + 1),
             struck: now(),
-            cured: None,
             cut_off: fault.cut_off.clone(),
             no_quorum: fault.breaks_quorum(),
+            ..Episode::default()
         });
-        fault.inflict(&mut self.cluster, self.term);
-        self.episodes.last_mut().expect("just pushed").cured = Some(now());
-        self.term = self.cluster.await_health();
+        let (cluster, episode) =
+            (&mut self.cluster, self.episodes.last_mut().expect("just pushed"));
+        let casualty = fault.casualty.map(|fate| Casualty::start(&cluster.servers, fate));
+        fault.inflict(cluster, self.term);
+        episode.cured = Some(now());
+        if let Some(casualty) = casualty {
+            casualty.recover(&cluster.servers, episode);
+        }
+        self.term = cluster.await_health();
+        episode.takeovers = cluster.takeovers();
     }
 
     fn check_records(&mut self) {
@@ -93,12 +117,19 @@ impl Scenario for Drill {
 
     fn progress(&self) -> String {
         let load = &self.cluster.load;
+        let (all, cold) = check::count_takeovers(&self.episodes);
+        let takeovers = self
+            .cluster
+            .servers
+            .replicate
+            .then(|| format!(", {} of {all} takeovers in step", all - cold));
         format!(
-            "server-{} active, {} grants, {} in jeopardy, {} lost",
+            "server-{} active, {} grants, {} in jeopardy, {} lost{}",
             self.term.server,
             load.count(|event| matches!(event, Event::Granted { .. })),
             load.count(|event| matches!(event, Event::Jeopardy)),
             load.count(|event| matches!(event, Event::Lost { .. })),
+            takeovers.unwrap_or_default(),
         )
     }
 }

@@ -62,6 +62,13 @@ impl Network {
         }
     }
 
+    /// Runs `meanwhile` with the host cut off from everyone at one instant, and the drill too.
+    pub fn unplugging(&self, host: &Host, meanwhile: impl FnOnce()) {
+        ip(&format!("link set {} nomaster", host.name));
+        meanwhile();
+        ip(&format!("link set {} master hub", host.name));
+    }
+
     pub fn heal(&mut self) {
         self.partitioned.drain(..).for_each(|it| it.nft("flush ruleset"))
     }

@@ -10,12 +10,17 @@ use crate::daemon::Daemon;
 use crate::scenario::SERVER_FLAGS;
 
 pub const ETCD_LEASE: Duration = Duration::from_secs(2);
+pub const PREFIX: &str = "/heirlock";
 pub const ACTIVE_KEY: &str = "/heirlock/active";
+pub const STANDBY_KEY: &str = "/heirlock/standby";
+/// The period is long enough for any fault, and lets a blind recovery end so that it can be judged.
+const REPLICATING_FLAGS: &str = "--spin 0s --recovery-period 30s --replicate";
 
 pub struct Servers {
     pub binary: Binary,
     pub hosts: Vec<Host>,
     pub daemons: Vec<Daemon>,
+    pub replicate: bool,
 }
 
 /// One server's spell as the active one.
@@ -26,38 +31,47 @@ pub struct Term {
 }
 
 impl Servers {
-    pub fn start(binary: &Binary, network: &mut Network, etcd: &str) -> Self {
+    pub fn start(binary: &Binary, network: &mut Network, etcd: &str, replicate: bool) -> Self {
+        let flags = if replicate { REPLICATING_FLAGS } else { SERVER_FLAGS };
         let hosts = network.add_hosts("server", 2);
         let start = |host: &Host| {
             let words = format!(
-                "serve --listen {}:7420 --insecure --etcd {etcd} --etcd-prefix /heirlock \
-                 --etcd-lease {}s --shards 2 {SERVER_FLAGS}",
+                "serve --listen {}:7420 --insecure --etcd {etcd} --etcd-prefix {PREFIX} \
+                 --etcd-lease {}s --shards 2 {flags}",
                 host.address,
                 ETCD_LEASE.as_secs(),
             );
             host.start(&binary.command(&words), 1)
         };
         let daemons = hosts.iter().map(start).collect();
-        Self { binary: binary.clone(), hosts, daemons }
+        Self { binary: binary.clone(), hosts, daemons, replicate }
     }
 
     pub fn urls(&self) -> String {
         self.hosts.iter().map(url).collect::<Vec<_>>().join(",")
     }
 
-    /// Waits until one server is active and the other stands by.
+    /// Waits until one server is active and the other stands by, in step if it is meant to be.
     pub fn await_pair(&mut self) -> Term {
         wait_for("one active server and one standby", || {
             self.daemons.iter_mut().for_each(Daemon::assert_running);
             let status = self.status(&self.urls());
             let stands_by = |server: usize| self.entry(&status, server)["role"] == "standby";
-            (0..2).find_map(|it| self.term(&status, it).filter(|_| stands_by(1 - it)))
+            let term = (0..2).find_map(|it| self.term(&status, it).filter(|_| stands_by(1 - it)));
+            term.filter(|_| has_standby_in_step(&status) == self.replicate)
         })
     }
 
     /// Waits until the other server is active.
     pub fn await_successor(&self, of: Term) -> Term {
         wait_for("the standby to take over", || self.term_of(1 - of.server))
+    }
+
+    /// Waits until the active server has given its standby up, or has been succeeded by it.
+    pub fn await_removal(&self, term: Term) {
+        wait_until("the standby's removal", || {
+            !has_standby_in_step(&self.status(&url(&self.hosts[term.server])))
+        })
     }
 
     /// Waits until either server is active in a later epoch.
@@ -95,14 +109,18 @@ impl Servers {
         entries.find(|entry| entry["url"] == url(&self.hosts[server])).unwrap_or(&Value::Null)
     }
 
-    fn status(&self, urls: &str) -> Value {
+    pub fn status(&self, urls: &str) -> Value {
         self.rows(urls, "status")[0].clone()
     }
 
     /// An empty array if the command fails.
-    fn rows(&self, urls: &str, query: &str) -> Value {
+    pub fn rows(&self, urls: &str, query: &str) -> Value {
         Process::run(&mut self.binary.command(&format!("{query} --json --server {urls}"))).rows()
     }
+}
+
+fn has_standby_in_step(status: &Value) -> bool {
+    status["standbys"].as_array().into_iter().flatten().any(|it| it["state"] == "in-step")
 }
 
 fn url(host: &Host) -> String {

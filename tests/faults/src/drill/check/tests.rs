@@ -110,3 +110,29 @@ fn granting_resumes_between_a_cure_and_the_next_fault() {
     assert_eq!(served(21, 35), [NoGrants]);
     assert_eq!(broken(&[vec![]], &episodes), [NoGrants]);
 }
+
+#[test]
+fn only_a_cold_takeover_excuses_forgetting() {
+    for (takeovers, is_excused) in [(vec![], false), (vec![true], false), (vec![true, false], true)]
+    {
+        let after = Episode { takeovers, ..episode(10) };
+        let unless_excused = |rule| Vec::from_iter((!is_excused).then_some(rule));
+        let blind = Episode { blind: true, ..after.clone() };
+        assert_eq!(broken(&[], &[blind]), unless_excused(BlindRecovery));
+        let lost = Episode { lost_knowledge: true, ..after.clone() };
+        assert_eq!(broken(&[], &[lost]), unless_excused(KnowledgeLost));
+        let (told, episodes) = (|at| [vec![(at, Event::KnowledgeLost)]], [after, episode(20)]);
+        assert_eq!(broken(&told(15), &episodes), unless_excused(KnowledgeLost));
+        assert_eq!(broken(&told(25), &episodes), [KnowledgeLost]);
+    }
+}
+
+#[test]
+fn cold_takeovers_must_be_rare() {
+    let run = |warm, cold| Episode {
+        takeovers: [vec![true; warm], vec![false; cold]].concat(),
+        ..episode(10)
+    };
+    assert_eq!(broken(&[], &[run(38, 2)]), []);
+    assert_eq!(broken(&[], &[run(37, 3)]), [SeldomInStep]);
+}
