@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use heirlock::SessionId;
 use heirlock::internals::model::Time;
 use heirlock::internals::replica::{PassedTable, Replica, Stamp};
 use heirlock::internals::roster::mail::{Joined, News, Term};
@@ -42,7 +43,9 @@ impl Standby {
             say(StandbyWord::Applied(self.applied), shard, out);
         }
         if self.replica.is_whole() {
-            assert_eq!(contents([&self.replica]), contents([&save(shard)]), "the replica (left)");
+            let saved = save(shard);
+            let all = |replica| contents([replica], |_| true);
+            assert_eq!(all(&self.replica), all(&saved), "the replica (left)");
         }
         self.replica.is_whole()
     }
@@ -73,7 +76,9 @@ pub fn check_succession(shard: &Shard, world: &World, shards: usize) {
         while successor.work(&mut Outbox::default()) {}
         save(&successor)
     }));
-    assert_eq!(contents(&successors), contents(&table.shards), "the successors (left)");
+    // Nobody can claim from a failure that the record has forgotten, so its orphans are not loaded.
+    let loaded = |shards| contents(shards, |from| term.known.contains(&from));
+    assert_eq!(loaded(&successors), loaded(&table.shards), "the successors (left)");
 }
 
 fn say<'a>(message: impl Message<'a>, shard: &mut Shard, out: &mut Outbox) {
@@ -91,7 +96,10 @@ fn save(shard: &Shard) -> Replica {
 }
 
 /// With sessions in place of members' numbers, which differ from shard to shard.
-fn contents<'a>(replicas: impl IntoIterator<Item = &'a Replica>) -> BTreeSet<String> {
+fn contents<'a>(
+    replicas: impl IntoIterator<Item = &'a Replica>,
+    has_orphans: impl Fn(SessionId) -> bool,
+) -> BTreeSet<String> {
     let mut lines = BTreeSet::new();
     for replica in replicas {
         let sessions = Vec::from_iter(replica.sessions());
@@ -99,6 +107,7 @@ fn contents<'a>(replicas: impl IntoIterator<Item = &'a Replica>) -> BTreeSet<Str
         let hold = |Holding { token, member, mode }| (session(member), mode, token);
         lines.extend(replica.holds().map(|(lock, it)| format!("{lock} held {:?}", hold(it))));
         for (&(lock, _), &Remains { from, marked, orphan, heir, reprieved }) in &replica.remnants {
+            let orphan = orphan.filter(|_| has_orphans(session(from)));
             let remains = (session(from), marked, orphan, heir.map(hold), reprieved);
             lines.insert(format!("{lock} left {remains:?}"));
         }
