@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
@@ -24,11 +25,17 @@ impl TableFile {
     pub fn save(&self, stamp: Stamp, shards: &[Mailbox<Delivery>]) {
         let write = || -> io::Result<bool> {
             self.0.parent().map(fs::create_dir_all).transpose()?;
-            let file = BufWriter::new(File::create(&self.0)?);
+            // It has the value blocks, which only clients with a key may read.
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&self.0)?;
             let (sender, pieces) = mpsc::sync_channel(shards.len());
             shards.iter().for_each(|shard| shard.send([Delivery::Save(sender.clone())]));
             drop(sender);
-            saved::write(stamp, shards.len(), pieces, file)
+            saved::write(stamp, shards.len(), pieces, BufWriter::new(file))
         };
         match write() {
             Ok(true) => return tracing::info!(path = ?self.0, "saved the table"),

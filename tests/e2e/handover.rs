@@ -3,6 +3,7 @@
 mod scene;
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use heirlock_harness::{Listeners, Server, Shell, assert_fits};
@@ -110,6 +111,12 @@ fn a_missing_table_means_a_grace_and_a_stop_in_the_grace_leaves_none() {
         stop(&mut server);
         assert!(!table_of(&server).exists());
     }
+}
+
+#[test]
+fn only_its_owner_can_read_a_table() {
+    let (server, _holder) = stopped_with_a_holder();
+    assert_eq!(fs::metadata(table_of(&server)).unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[test]
