@@ -117,6 +117,9 @@ impl ControlCore {
                 self.lookouts.tell(&redirect, out);
                 self.start_following(&redirect, out);
             }
+            (ToControl::Vacant, _) => {
+                self.following.iter_mut().for_each(|it| it.gather(&mut self.output));
+            }
             (ToControl::Replicas(life, replicas), _) => {
                 if let Some(following) = &mut self.following {
                     following.handle_replicas(life, replicas, &mut self.output);

@@ -137,7 +137,7 @@ impl Following {
                         );
                     }
                 }
-                (Ok(ActiveWord::Yield), Stage::Following) => self.gather(output),
+                (Ok(ActiveWord::Yield), _) => self.gather(output),
                 // A later release may have more to say.
                 _ => {}
             }
@@ -204,14 +204,15 @@ impl Following {
     /// Ends it with no takeover.
     pub fn drop_links(mut self, output: &mut Output, out: &mut Outbox) {
         self.link.take().inspect(|link| out.close(link.peer));
-        if matches!(self.stage, Stage::Following) {
-            self.gather(output);
-        }
+        self.gather(output);
     }
 
-    fn gather(&mut self, output: &mut Output) {
-        self.stage = Stage::Gathering(self.own_shards, BTreeMap::new());
-        output.push_back(FromControl::ToEveryShard(ToShard::StopFollowing(self.life)));
+    /// If its threads have replicas, they are to acknowledge no more, and hand them in.
+    pub fn gather(&mut self, output: &mut Output) {
+        if matches!(self.stage, Stage::Following) {
+            self.stage = Stage::Gathering(self.own_shards, BTreeMap::new());
+            output.push_back(FromControl::ToEveryShard(ToShard::StopFollowing(self.life)));
+        }
     }
 
     fn dial(&self, route: Route, thread: Route, output: &mut Output) {

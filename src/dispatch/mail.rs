@@ -19,6 +19,8 @@ pub enum ToControl {
     Elected(Box<Start>, Time),
     Renewed(Time),
     StandBy(Redirect),
+    /// Nobody has the `active` key, and the record names a standby, which may be this one (R7).
+    Vacant,
     Written(Result<(), String>),
     /// One thread's answer to `StopFollowing`, by the active server's shard.
     Replicas(Life, Vec<(usize, Replica)>),

@@ -25,7 +25,7 @@ use crate::wire::Redirect;
 const RETRY_DELAY: Duration = Duration::from_millis(25);
 /// After an error that only an operator can mend.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
-/// Long enough for a standby that is in step to notice the silence, and take over.
+/// Long enough for a standby that is in step to notice the vacancy, and take over.
 const PRECEDENCE: Duration = STANDBY_PATIENCE.saturating_mul(3);
 const RAN_OUT: &str = "its etcd lease has run out, by its own count";
 
@@ -145,8 +145,10 @@ impl Candidate {
     /// Sends clients to the active server, until it may have changed. Says whether there is none.
     async fn follow(&mut self) -> Result<bool, EtcdError> {
         let Some(active) = self.etcd.active().await? else {
-            // One that is in step needs no grace, so it goes first.
+            // One that is in step needs no grace, so it goes first. It cannot wait for silence: a
+            // server may go on beating until its next renewal shows that it has lost the key.
             if self.etcd.names_a_standby().await? {
+                self.control.send([ToControl::Vacant]);
                 sleep(PRECEDENCE).await;
             }
             return Ok(true);

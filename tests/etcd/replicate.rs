@@ -43,6 +43,18 @@ fn the_standby_of_a_killed_server_has_everything() {
     scene.play_out(&standby);
 }
 
+/// The old server goes on beating, since its next renewal is minutes away.
+#[test]
+fn the_standby_has_everything_when_the_key_is_deleted() {
+    let etcd = Etcd::start();
+    let [active, standby] = start(&etcd, [3, 2]);
+    let scene = Scene::set(&standby, "");
+    await_in_step(&active, &standby);
+    etcd.control("del /heirlock/active").succeeds();
+    standby.process.await_log(ELECTED, 1);
+    scene.assert_passed_to(&standby);
+}
+
 fn a_node_goes_with_the_active_server(signal: Signal) {
     let etcd = Etcd::start();
     let [active, standby] = start(&etcd, [2, 2]);

@@ -14,8 +14,8 @@ use super::{Step, World};
 pub struct Etcd {
     /// The `active` key, and when its lease runs out.
     active: Option<(Host, Epoch, Time)>,
-    vacant_since: Option<Time>,
     /// By host.
+    vacant_since: [Option<Time>; 2],
     cut_off_until: [Time; 2],
     next_call: [Time; 2],
 }
@@ -82,8 +82,8 @@ impl<Alarm> World<Alarm> {
         let is_named = |(life, _): &mut (Life, _)| self.disk.record.standby == Some(*life);
         server.replica.take_if(|replica| !is_named(replica));
         let vacant_since =
-            self.etcd.active.is_none().then(|| self.etcd.vacant_since.unwrap_or(now));
-        self.etcd.vacant_since = vacant_since;
+            self.etcd.active.is_none().then(|| self.etcd.vacant_since[host].unwrap_or(now));
+        self.etcd.vacant_since[host] = vacant_since;
         let precedence =
             u32::from(self.disk.record.standby.is_some()) * 3 * self.setup.standby_patience;
         let may_lead =
@@ -105,6 +105,9 @@ impl<Alarm> World<Alarm> {
                 });
                 server.leave_term();
                 self.post(host, Mail::Control(ToControl::StandBy(redirect)));
+                if other.is_none() && self.disk.record.standby.is_some() {
+                    self.post(host, Mail::Control(ToControl::Vacant));
+                }
             }
         }
     }

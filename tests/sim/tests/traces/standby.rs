@@ -124,6 +124,19 @@ fn r7_an_isolated_server_grants_nothing_once_its_standby_has_taken_over() {
 }
 
 #[test]
+fn r7_a_standby_that_finds_the_key_vacant_keeps_its_table_though_the_server_still_beats() {
+    let mut script = in_step();
+    let [a, absent] =
+        [1, 2].map(|it| script.join(node(it).backup(Backup::WriteThrough).lease(60 * LEASE)));
+    script.crash(absent);
+    script.world.cut_off_from_etcd(10 * ETCD_LEASE);
+    script.world.depose();
+    script.wait(ETCD_LEASE);
+    assert_eq!(script.world.succession, Succession::Standby);
+    script.take(a, 1, EX);
+}
+
+#[test]
 fn r7_a_release_that_the_standby_lacks_is_made_up_for() {
     let mut script = in_step();
     let [a, b] = script.nodes();
