@@ -38,9 +38,10 @@ impl Lookouts {
         self.kept.remove(&peer).is_some()
     }
 
-    /// If this names a new active server, it is each lookout's last word.
+    /// If this names a new active server, it is each lookout's last word. One that has won but not
+    /// yet written the record has epoch zero, which would move no client.
     pub fn tell(&mut self, redirect: &Redirect, out: &mut Outbox) {
-        if redirect.active.is_empty() || redirect.epoch == self.epoch {
+        if redirect.active.is_empty() || [0, self.epoch].contains(&redirect.epoch) {
             return;
         }
         self.epoch = redirect.epoch;
@@ -58,6 +59,20 @@ impl Lookouts {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lookouts_are_kept_until_the_winner_has_an_epoch() {
+        let (mut lookouts, mut out, peer) = (Lookouts::default(), Outbox::default(), PeerId(0));
+        let active = vec!["tcp://127.0.0.1:1".parse().unwrap()];
+        let of = |epoch| Redirect { epoch, active: active.clone(), is_cut_off: false };
+        out.reset(peer);
+        lookouts.tell(&of(1), &mut out);
+        lookouts.keep(peer, 1, &mut out);
+        lookouts.tell(&of(0), &mut out);
+        assert!(!out.is_closing(peer));
+        lookouts.tell(&of(2), &mut out);
+        assert!(out.is_closing(peer));
+    }
 
     #[test]
     fn a_nodes_earlier_lookout_makes_way_or_else_the_oldest() {
