@@ -150,8 +150,9 @@ impl Roster {
     /// Call it after the journal's effects, so that the shards hear of one standby at a time.
     pub(super) fn tend_standbys(&mut self, out: &mut Outbox) {
         let (now, patience) = (self.clock.now(), self.config.standby_patience);
-        let is_silent = |_: &PeerId, it: &mut Linked| now - it.heard > patience;
-        for (peer, _) in self.standbys.linked.extract_if(.., is_silent) {
+        let is_silent = |it: &Linked| now - it.heard > patience;
+        while let Some((&peer, _)) = self.standbys.linked.iter().find(|it| is_silent(it.1)) {
+            self.standbys.unlink(peer);
             self.peers.close(peer, out);
         }
         if let Some((life, stage)) = self.standbys.chosen {

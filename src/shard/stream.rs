@@ -76,7 +76,8 @@ impl Stream {
     }
 
     pub fn poll_report(&mut self) -> Option<Report> {
-        self.reports.pop_front_if(|(needed, _)| *needed <= self.applied).map(|(_, report)| report)
+        self.reports.front().filter(|(needed, _)| *needed <= self.applied)?;
+        self.reports.pop_front().map(|(_, report)| report)
     }
 
     pub fn handle_applied(&mut self, applied: u64, now: Time) -> Result<(), Fault> {

@@ -19,8 +19,8 @@ impl Withheld {
         if self.bytes.len() > self.marked {
             self.runs.push_back((needed, self.bytes.len() - self.marked));
         }
-        let due = std::iter::from_fn(|| self.runs.pop_front_if(|(mark, _)| *mark <= reached));
-        let count: usize = due.map(|(_, count)| count).sum();
+        let due = self.runs.iter().take_while(|(mark, _)| *mark <= reached).count();
+        let count: usize = self.runs.drain(..due).map(|(_, count)| count).sum();
         if count == self.bytes.len() && output.is_empty() {
             std::mem::swap(&mut self.bytes, output);
         } else {

@@ -80,7 +80,8 @@ fn a_node_that_dies_with_the_server_has_an_ordinary_recovery_of_its_own_locks() 
 
 #[test]
 fn a_table_that_cannot_be_read_whole_means_a_grace() {
-    let cases: [(fn(&mut Vec<u8>), &str); 6] = [
+    type Damage = fn(&mut Vec<u8>);
+    let cases: [(Damage, &str); 6] = [
         (|table| *table.iter_mut().nth_back(20).unwrap() ^= 1, "it is damaged"),
         (|table| table[32] ^= 1, "it is damaged"),
         (|table| _ = table.pop(), "it is damaged"),
