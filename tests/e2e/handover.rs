@@ -3,6 +3,7 @@
 mod scene;
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use heirlock_harness::{Listeners, Server, Shell, assert_fits};
@@ -79,7 +80,8 @@ fn a_node_that_dies_with_the_server_has_an_ordinary_recovery_of_its_own_locks() 
 
 #[test]
 fn a_table_that_cannot_be_read_whole_means_a_grace() {
-    let cases: [(fn(&mut Vec<u8>), &str); 6] = [
+    type Damage = fn(&mut Vec<u8>);
+    let cases: [(Damage, &str); 6] = [
         (|table| *table.iter_mut().nth_back(20).unwrap() ^= 1, "it is damaged"),
         (|table| table[32] ^= 1, "it is damaged"),
         (|table| _ = table.pop(), "it is damaged"),
@@ -110,6 +112,12 @@ fn a_missing_table_means_a_grace_and_a_stop_in_the_grace_leaves_none() {
         stop(&mut server);
         assert!(!table_of(&server).exists());
     }
+}
+
+#[test]
+fn only_its_owner_can_read_a_table() {
+    let (server, _holder) = stopped_with_a_holder();
+    assert_eq!(fs::metadata(table_of(&server)).unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[test]
