@@ -40,7 +40,8 @@ impl Lookouts {
 
     /// If this names a new active server, it is each lookout's last word.
     pub fn tell(&mut self, redirect: &Redirect, out: &mut Outbox) {
-        if redirect.active.is_empty() || redirect.epoch == self.epoch {
+        // The winner of an election has no epoch until it has written the record.
+        if redirect.active.is_empty() || [0, self.epoch].contains(&redirect.epoch) {
             return;
         }
         self.epoch = redirect.epoch;
