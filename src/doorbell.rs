@@ -1,7 +1,7 @@
 //! How one thread wakes another that waits on descriptors.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,8 +29,9 @@ impl Doorbell {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 
-    /// Waits until it rings, `other` is readable or `timeout` has passed, and silences it.
-    pub fn wait(&self, other: &impl AsFd, timeout: Duration) -> io::Result<()> {
+    /// Waits until it rings, `other` is readable or `timeout` has passed, and silences it. Says
+    /// whether `other` is readable.
+    pub fn wait(&self, other: &impl AsFd, timeout: Duration) -> io::Result<bool> {
         let mut both = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(other, PollFlags::IN)];
         match poll(&mut both, Timespec::try_from(timeout).ok().as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
@@ -39,7 +40,13 @@ impl Doorbell {
         if !both[0].revents().is_empty() {
             self.silence();
         }
-        Ok(())
+        Ok(!both[1].revents().is_empty())
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

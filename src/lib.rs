@@ -45,7 +45,8 @@ mod transport;
 pub use auth::{KeyError, Keys};
 pub use client::{
     Acquire, Claimed, Client, ClientBuilder, Config, Connection, Error, Event, Flush,
-    FlushCompletion, Guard, Held, Inherited, LockError, Notice, Pending, Release, Request, Upgrade,
+    FlushCompletion, Guard, Held, Inherited, Invalidation, LockError, Notice, Pending, Release,
+    Request, Upgrade,
 };
 pub use model::{
     Backup, Grant, LockId, Mode, NodeId, ParseModeError, Refusal, SessionId, Token, Value,

@@ -1,13 +1,13 @@
 //! What can go wrong for a client.
 
-use std::io;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::auth::KeyError;
 use crate::model::{LockId, Mode, NodeId, Refusal};
 
 /// Why a call failed, or why a session ended.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Error {
@@ -65,6 +65,16 @@ pub enum Error {
     /// The operating system refused something that the client cannot do without.
     #[error("{0}")]
     Io(Arc<io::Error>),
+    /// The [`Client`](crate::Client) was made by this process's parent, before a `fork`.
+    #[error("the session belongs to the parent process; connect again in this one")]
+    Forked,
+}
+
+/// The same text, since this is what `?` in `main` prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
 }
 
 impl From<KeyError> for Error {

@@ -1,5 +1,5 @@
-//! The client, in three layers: a state machine that does no I/O, the poll-driven [`Connection`]
-//! that gives it sockets, and the shared handle on top.
+//! The client: a core that does no I/O, the network that carries its bytes, and two drivers that
+//! join them. [`Connection`] does so for a host's event loop, and [`Client`] for any threads.
 
 mod config;
 mod connection;
@@ -7,17 +7,19 @@ mod connection;
 pub mod core;
 mod error;
 mod event;
+mod net;
 mod request;
 mod shared;
 
+pub use self::core::{Flush, Invalidation, Notice};
 pub use config::Config;
 pub use connection::Connection;
-#[cfg(feature = "server")]
-pub use connection::{resolve::resolve_servers, unix::connect_unix};
 pub use error::Error;
 pub use event::Event;
+#[cfg(feature = "server")]
+pub use net::{resolve::resolve_servers, unix::connect_unix};
 pub use request::{Held, Release, Request};
 pub use shared::{
-    Acquire, Claimed, Client, ClientBuilder, Flush, FlushCompletion, Guard, Inherited, LockError,
-    Notice, Pending, Upgrade,
+    Acquire, Claimed, Client, ClientBuilder, FlushCompletion, Guard, Inherited, LockError, Pending,
+    Upgrade,
 };

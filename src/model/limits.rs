@@ -32,7 +32,11 @@ pub const LOOKOUT_BACKOFF_MAX: Duration = Duration::from_secs(5);
 
 /// Idle locks that a `Client` keeps, unless it is told otherwise.
 pub const CACHE_CAPACITY_DEFAULT: usize = 1 << 16;
-/// Unfinished operations at which a `Client` lets no more lock requests wait.
+/// Cached locks that a `Client` serves with no mutex. Any beyond take that of their shard.
+pub const CACHE_CELLS_MAX: usize = 1 << 20;
+/// Failures with unsettled marks that a client remembers before it asks which are still there.
+pub const UNSETTLED_REVIEW_MIN: usize = 256;
+/// Lock requests that may wait in a `Client`. Each shard has an equal part.
 pub const CLIENT_WAITING_MAX: usize = 1 << 22;
 /// Verdicts of one `Client` that the server has not answered.
 pub const CLIENT_VERDICTS_MAX: usize = 1 << 14;

@@ -1,5 +1,6 @@
 //! Time as the state machines see it: a number that the caller hands in.
 
+use std::num::NonZeroU64;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ impl Time {
 /// Changes with the kernel's tick, every 10 ms at most, and is far cheaper to read than the time.
 /// Suspending takes many ticks, so two equal readings were taken moments apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CoarseTime(pub i64, pub i64);
+pub struct CoarseTime(pub NonZeroU64);
 
 impl CoarseTime {
     /// Ten times the longest tick, for when the core that keeps the time is late.
@@ -32,7 +33,7 @@ impl CoarseTime {
     #[inline]
     pub fn now() -> Self {
         let time = clock_gettime(ClockId::MonotonicCoarse);
-        Self(time.tv_sec, time.tv_nsec)
+        Self(NonZeroU64::MIN | (time.tv_sec << 30 | time.tv_nsec) as u64)
     }
 }
 

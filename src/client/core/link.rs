@@ -1,174 +1,95 @@
-//! One connection: its buffers, and when to probe it, give it up or make it again (S3, S4).
+//! One connection: its buffers, its handshake, and when to probe it or give it up (S3, S4).
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::ledger::HoldKey;
 use crate::auth::Denial;
 use crate::model::limits::CLIENT_INPUT_BYTES_MAX;
-use crate::model::{Mode, Time, Token, Value};
+use crate::model::{Address, Time};
 use crate::wire::{
-    ControlRequest, Fault, Frame, Greeting, Heard, Message, Opcode, Rejection, Route, ShardRequest,
+    Fault, Frame, Greeting, Heard, Message, Opcode, Redirect, Rejection, Route, Welcome,
     split_frame,
 };
 
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
 const BACKOFF_MAX: Duration = Duration::from_millis(50);
-/// However long the lease, a handshake gets no longer than this.
-const HANDSHAKE_PATIENCE_MAX: Duration = Duration::from_secs(2);
 /// Buffers that a burst has grown beyond this shrink again.
 const BUFFER_BYTES_KEPT: usize = 256 << 10;
 
+/// One of a session's connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Line {
+    /// To a standby.
+    Lookout,
+    Session(Route),
+}
+
+impl Line {
+    /// Zero for the lookout, then the routes in order.
+    #[inline]
+    pub fn number(self) -> usize {
+        if let Self::Session(route) = self { route.number() + 1 } else { 0 }
+    }
+
+    #[inline]
+    pub fn numbered(number: usize) -> Self {
+        number.checked_sub(1).map_or(Self::Lookout, |route| Route::numbered(route).into())
+    }
+}
+
+impl From<Route> for Line {
+    fn from(route: Route) -> Self {
+        Self::Session(route)
+    }
+}
+
+/// One try at a connection. No two of a session's are equal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    pub number: u64,
+    pub server: Address,
+}
+
+/// A driver keeps a connection for the [`attempt`](Self::attempt), and none once that is another.
+/// It moves the bytes both ways, and says when the connection has ended. The session's turn does
+/// everything else.
 pub struct Link {
-    route: Route,
     /// The session's. Every timer is a fraction of it.
     lease: Duration,
+    attempt: Option<Attempt>,
     stage: Stage,
     backoff: Duration,
     input: Buffer,
     output: Buffer,
-    /// Pings that the shard has not answered.
-    unanswered: usize,
-    /// The highest token read from this shard. A hold above it is one whose grant was lost.
-    pub seen: Token,
-    pub unconfirmed: VecDeque<Unconfirmed>,
+    /// Why it must be given up.
+    trouble: Option<Word>,
 }
 
 enum Stage {
     Down { retry_at: Time },
     // `Hello` is out, and no request may follow until the `Welcome`.
     Greeting { give_up_at: Time, greeting: Greeting, reloaded_keys: bool },
-    // Sends a probe at `probe_at`. With one unanswered, it is taken for dead at `dead_at`.
-    Up { probe_at: Time, dead_at: Time },
+    // With a probe unanswered it is taken for dead at `dead_at`, unless it has been heard since.
+    Up { probe_at: Time, dead_at: Time, is_heard: bool },
 }
 
-/// A release or downgrade that is sent again on each new connection until it is confirmed.
-pub struct Unconfirmed {
-    pub key: HoldKey,
-    pub token: Token,
-    pub keep: Option<Mode>,
-    pub settled: bool,
-    pub value: Option<Box<Value>>,
-    /// The host's context, if it wants an event.
-    pub report: Option<u64>,
+/// What a link has for the session to act on.
+pub enum Word {
+    Welcome(Welcome),
+    Redirect(Redirect),
+    Rejection(Rejection),
+    /// The server takes none of the keys. It is heard again once their file has been read.
+    NeedsKeys,
+    Denied(String),
+    Failed(String),
 }
 
 impl Link {
-    pub fn new(route: Route, lease: Duration, seen: Token) -> Self {
-        Self {
-            route,
-            lease,
-            stage: Stage::Down { retry_at: Time(0) },
-            backoff: Duration::ZERO,
-            input: Buffer::default(),
-            output: Buffer::default(),
-            unanswered: 0,
-            seen,
-            unconfirmed: VecDeque::new(),
-        }
+    #[inline]
+    pub fn attempt(&self) -> Option<Attempt> {
+        self.attempt
     }
 
     #[inline]
-    pub fn is_up(&self) -> bool {
-        matches!(self.stage, Stage::Up { .. })
-    }
-
-    pub fn is_down(&self) -> bool {
-        matches!(self.stage, Stage::Down { .. })
-    }
-
-    /// When it is to be probed or given up, or if it is down, made again.
-    pub fn deadline(&self) -> Time {
-        match self.stage {
-            Stage::Down { retry_at: at } | Stage::Greeting { give_up_at: at, .. } => at,
-            Stage::Up { probe_at, dead_at } => probe_at.min(dead_at),
-        }
-    }
-
-    pub fn is_silent(&self, now: Time) -> bool {
-        match self.stage {
-            Stage::Greeting { give_up_at: at, .. } | Stage::Up { dead_at: at, .. } => at <= now,
-            Stage::Down { .. } => false,
-        }
-    }
-
-    /// Starts the handshake with what `open` writes.
-    pub fn greet(&mut self, now: Time, open: impl FnOnce(&mut Vec<u8>) -> Greeting) {
-        let give_up_at = now + HANDSHAKE_PATIENCE_MAX.min(self.lease / 5);
-        let greeting = open(&mut self.output.bytes);
-        self.stage = Stage::Greeting { give_up_at, greeting, reloaded_keys: false };
-    }
-
-    /// Takes the handshake's steps, if one is under way, up to a frame that is none.
-    /// That frame stays unread.
-    pub fn hear_greeting(&mut self) -> Option<Result<Heard, Denial>> {
-        use Opcode::{Challenge, Proof, Redirect, Welcome};
-        let Stage::Greeting { greeting, .. } = &mut self.stage else { return None };
-        loop {
-            let mut unread = self.input.unread();
-            let expected = [Challenge, Proof, Welcome, Opcode::Rejection, Redirect];
-            if !expected.map(|it| it as u8).contains(unread.first()?) {
-                return Some(Ok(Heard::Unproven(Fault::NotHeirlock)));
-            }
-            let (frame, body) = split_frame(&mut unread)?;
-            match greeting.hear(frame, body, &mut self.output.bytes) {
-                Ok(Heard::Step) => self.input.taken += Frame::BYTES + body.len(),
-                heard => return Some(heard),
-            }
-        }
-    }
-
-    /// Says yes once in a handshake.
-    pub fn may_reload_keys(&mut self) -> bool {
-        let Stage::Greeting { reloaded_keys, .. } = &mut self.stage else { return false };
-        !std::mem::replace(reloaded_keys, true)
-    }
-
-    pub fn bring_up(&mut self, now: Time) {
-        self.stage = Stage::Up { probe_at: now + self.lease / 3, dead_at: Time::NEVER };
-        self.backoff = Duration::ZERO;
-    }
-
-    pub fn bring_down(&mut self, now: Time) {
-        let longest = (self.lease / 20).clamp(BACKOFF_MIN, BACKOFF_MAX);
-        self.backoff = (self.backoff * 2).clamp(BACKOFF_MIN, longest);
-        self.stage = Stage::Down { retry_at: now + self.backoff };
-        (self.input, self.output, self.unanswered) = Default::default();
-    }
-
-    /// With these fractions a silent control connection is replaced in half a lease, which leaves
-    /// the other half to renew over the new one.
-    pub fn probe(&mut self, now: Time) {
-        let Stage::Up { probe_at, dead_at } = &mut self.stage else { return };
-        (*probe_at, *dead_at) = (now + self.lease / 6, (now + self.lease / 3).min(*dead_at));
-        match self.route {
-            Route::Control => self.send(ControlRequest::Heartbeat(now.0)),
-            Route::Shard(_) => self.ping(ShardRequest::Ping),
-        }
-    }
-
-    /// Sends `Ping` or `Restated`, whose answer shows that the shard has all that came before.
-    pub fn ping(&mut self, ping: ShardRequest) {
-        self.unanswered += usize::from(self.is_up());
-        self.send(ping);
-    }
-
-    pub fn handle_pong(&mut self) {
-        self.unanswered = self.unanswered.saturating_sub(1);
-    }
-
-    pub fn has_answered_pings(&self) -> bool {
-        self.is_up() && self.unanswered == 0
-    }
-
-    /// Sends a message if the link is up. Otherwise the next restatement stands in for it.
-    #[inline(always)]
-    pub fn send<'a>(&mut self, message: impl Message<'a>) {
-        if self.is_up() {
-            message.encode(&mut self.output.bytes);
-        }
-    }
-
     pub fn output(&self) -> &[u8] {
         self.output.unread()
     }
@@ -182,42 +103,224 @@ impl Link {
         self.input.unread().len() < CLIENT_INPUT_BYTES_MAX
     }
 
-    pub fn receive(&mut self, bytes: &[u8], now: Time) {
+    /// Where to append what has arrived.
+    pub fn input(&mut self) -> &mut Vec<u8> {
         self.input.compact();
-        self.input.bytes.extend_from_slice(bytes);
-        if let Stage::Up { probe_at, dead_at } = &mut self.stage {
-            *dead_at = Time::NEVER;
-            // Control's probes are the heartbeats, which nothing else stands in for.
-            if self.route != Route::Control {
-                *probe_at = now + self.lease / 3;
+        &mut self.input.bytes
+    }
+
+    /// Says that the attempt's connection has ended, or could not be made.
+    pub fn handle_closed(&mut self, cause: &dyn std::fmt::Display) {
+        let Some(Attempt { server, .. }) = self.attempt else { return };
+        self.trouble.get_or_insert_with(|| Word::Failed(format!("{server}: {cause}")));
+    }
+
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        matches!(self.stage, Stage::Up { .. })
+    }
+
+    /// Whether the session must look at it now.
+    #[inline]
+    pub fn calls(&self) -> bool {
+        self.trouble.is_some() || !self.is_up() && split_frame(&mut self.input.unread()).is_some()
+    }
+}
+
+impl Link {
+    pub(super) fn new(lease: Duration) -> Self {
+        Self {
+            lease,
+            attempt: None,
+            stage: Stage::Down { retry_at: Time(0) },
+            backoff: Duration::ZERO,
+            input: Buffer::default(),
+            output: Buffer::default(),
+            trouble: None,
+        }
+    }
+
+    pub(super) fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.attempt.is_none()
+    }
+
+    /// When it is to be probed or given up, or if it is down, made again.
+    pub(super) fn deadline(&self) -> Time {
+        match self.stage {
+            _ if self.trouble.is_some() => Time(0),
+            Stage::Down { retry_at: at } | Stage::Greeting { give_up_at: at, .. } => at,
+            Stage::Up { probe_at, dead_at, .. } => probe_at.min(dead_at),
+        }
+    }
+
+    /// Starts the handshake with what `open` writes.
+    pub(super) fn greet(
+        &mut self,
+        attempt: Attempt,
+        give_up_at: Time,
+        open: impl FnOnce(&mut Vec<u8>) -> Greeting,
+    ) {
+        let greeting = open(&mut self.output.bytes);
+        self.attempt = Some(attempt);
+        self.stage = Stage::Greeting { give_up_at, greeting, reloaded_keys: false };
+    }
+
+    pub(super) fn bring_up(&mut self, now: Time) {
+        let probe_at = now + self.lease / 3;
+        self.stage = Stage::Up { probe_at, dead_at: Time::NEVER, is_heard: false };
+        self.backoff = Duration::ZERO;
+    }
+
+    pub(super) fn bring_down(&mut self, now: Time) {
+        if self.attempt.take().is_some() {
+            let longest = (self.lease / 20).clamp(BACKOFF_MIN, BACKOFF_MAX);
+            self.backoff = (self.backoff * 2).clamp(BACKOFF_MIN, longest);
+            self.stage = Stage::Down { retry_at: now + self.backoff };
+            (self.input, self.output, self.trouble) = Default::default();
+        }
+    }
+
+    /// What the handshake has come to, or why the link must be given up.
+    pub(super) fn hear(&mut self, now: Time) -> Option<Word> {
+        if let Some(word) = self.hear_greeting() {
+            return Some(word);
+        }
+        if let Some(trouble) = self.trouble.take() {
+            // Unread answers can go, since the restatement asks again; the last word cannot.
+            return Some(self.final_rejection().map_or(trouble, Word::Rejection));
+        }
+        self.is_silent(now).then(|| Word::Failed("no answer".into()))
+    }
+
+    /// Answers that the host has yet to read are no silence.
+    fn is_silent(&mut self, now: Time) -> bool {
+        let has_unread = self.has_frame();
+        match &mut self.stage {
+            Stage::Greeting { give_up_at, .. } => *give_up_at <= now,
+            Stage::Up { dead_at, is_heard, .. } if *dead_at <= now => {
+                *dead_at = now + self.lease / 3;
+                !std::mem::take(is_heard) && !has_unread
             }
+            _ => false,
+        }
+    }
+
+    /// Says whether a probe is due, and if so starts to wait for its answer. With these fractions a
+    /// silent control connection is replaced in half a lease, which leaves the other half to renew
+    /// over the new one.
+    pub(super) fn start_probe(&mut self, now: Time, is_early: bool) -> bool {
+        let Stage::Up { probe_at, dead_at, is_heard } = &mut self.stage else { return false };
+        let is_due = is_early || *probe_at <= now;
+        if is_due {
+            *probe_at = now + self.lease / 6;
+            if *dead_at == Time::NEVER {
+                (*dead_at, *is_heard) = (now + self.lease / 3, false);
+            }
+        }
+        is_due
+    }
+
+    /// The server has got something from this end, so it may only be behind with the probe.
+    #[inline]
+    pub(super) fn note_answer(&mut self) {
+        if let Stage::Up { is_heard, .. } = &mut self.stage {
+            *is_heard = true;
+        }
+    }
+
+    /// The probe has been answered. The next one comes after `rest`, at the earliest.
+    pub(super) fn end_probe(&mut self, rest: Duration) {
+        if let Stage::Up { probe_at, dead_at, .. } = &mut self.stage
+            && std::mem::replace(dead_at, Time::NEVER) != Time::NEVER
+        {
+            *probe_at = *probe_at + rest;
+        }
+    }
+
+    /// Sends a message if the link is up. Otherwise the next restatement stands in for it.
+    #[inline(always)]
+    pub(super) fn send<'a>(&mut self, message: impl Message<'a>) {
+        if self.is_up() {
+            message.encode(&mut self.output.bytes);
         }
     }
 
     #[inline]
-    pub fn has_frame(&self) -> bool {
+    pub(super) fn has_frame(&self) -> bool {
         self.is_up() && split_frame(&mut self.input.unread()).is_some()
     }
 
+    /// The next message. Anything else is the link's end, unless it is only unknown: a later
+    /// server may send notices that this client does not know.
     #[inline(always)]
-    pub fn take_frame(&mut self) -> Option<(&Frame, &[u8])> {
-        let (frame, body) = split_frame(&mut &self.input.bytes[self.input.taken..])?;
-        self.input.taken += Frame::BYTES + body.len();
-        Some((frame, body))
+    pub(super) fn read<M: for<'a> Message<'a>>(&mut self) -> Option<M> {
+        while self.is_up() {
+            let (frame, body) = self.input.take_frame()?;
+            match M::decode(frame, body) {
+                Ok(message) => return Some(message),
+                Err(fault) => {
+                    if let Some(trouble) = Word::unexpected(frame, body, fault) {
+                        (self.trouble, self.input) = (Some(trouble), Buffer::default());
+                    }
+                }
+            }
+        }
+        None
     }
 
-    /// The next frame: as an `M`, or else as a rejection, or else what is wrong with it.
-    #[inline(always)]
-    pub fn read<M: for<'a> Message<'a>>(&mut self) -> Option<Result<M, Result<Rejection, Fault>>> {
-        let (frame, body) = self.take_frame()?;
-        Some(M::decode(frame, body).map_err(|it| Rejection::decode(frame, body).map_err(|_| it)))
+    fn hear_greeting(&mut self) -> Option<Word> {
+        let Stage::Greeting { greeting, reloaded_keys, .. } = &mut self.stage else { return None };
+        loop {
+            use Opcode::{Challenge, Proof};
+            let mut unread = self.input.unread();
+            let expected = [Challenge, Proof, Opcode::Welcome, Opcode::Rejection, Opcode::Redirect];
+            if !expected.map(|it| it as u8).contains(unread.first()?) {
+                return Some(Word::Failed(Fault::NotHeirlock.to_string()));
+            }
+            let (frame, body) = split_frame(&mut unread)?;
+            let word = match greeting.hear(frame, body, &mut self.output.bytes) {
+                Ok(Heard::Step) => None,
+                Ok(Heard::Answer) => Some(Word::answering_hello(frame, body)),
+                Ok(Heard::Unproven(fault @ Fault::Denied)) => Some(Word::Denied(fault.to_string())),
+                Ok(Heard::Unproven(fault)) => Some(Word::Failed(fault.to_string())),
+                Err(Denial::NoSharedKey(_)) if !std::mem::replace(reloaded_keys, true) => {
+                    return Some(Word::NeedsKeys);
+                }
+                Err(denial) => Some(Word::Denied(denial.to_string())),
+            };
+            self.input.taken += Frame::BYTES + body.len();
+            if word.is_some() {
+                return word;
+            }
+        }
     }
 
     /// The rejection with which the unread input ends, if the handshake was over.
-    pub fn final_rejection(&self) -> Option<Rejection> {
+    fn final_rejection(&self) -> Option<Rejection> {
         let mut unread = self.input.unread();
         let (frame, body) = std::iter::from_fn(|| split_frame(&mut unread)).last()?;
         Rejection::decode(frame, body).ok().filter(|_| self.is_up())
+    }
+}
+
+impl Word {
+    fn answering_hello(frame: &Frame, body: &[u8]) -> Self {
+        let refusal = Rejection::decode(frame, body).map(Self::Rejection);
+        let refusal = refusal.or_else(|_| Redirect::decode(frame, body).map(Self::Redirect));
+        let answer = refusal.or_else(|_| Welcome::decode(frame, body).map(Self::Welcome));
+        answer.unwrap_or_else(|fault| Self::Failed(fault.to_string()))
+    }
+
+    #[cold]
+    fn unexpected(frame: &Frame, body: &[u8], fault: Fault) -> Option<Self> {
+        match Rejection::decode(frame, body) {
+            Ok(rejection) => Some(Self::Rejection(rejection)),
+            Err(_) => (fault != Fault::UnknownOpcode).then(|| Self::Failed(fault.to_string())),
+        }
     }
 }
 
@@ -231,6 +334,13 @@ impl Buffer {
     #[inline]
     fn unread(&self) -> &[u8] {
         &self.bytes[self.taken..]
+    }
+
+    #[inline(always)]
+    fn take_frame(&mut self) -> Option<(&Frame, &[u8])> {
+        let (frame, body) = split_frame(&mut &self.bytes[self.taken..])?;
+        self.taken += Frame::BYTES + body.len();
+        Some((frame, body))
     }
 
     /// Drops what was read, once that costs no more than reading it did.

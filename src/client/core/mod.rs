@@ -1,303 +1,97 @@
 //! A session's side of the protocol, with no I/O, no clock and no randomness of its own.
 //!
-//! | file | job |
-//! |---|---|
-//! | `requests`, `answers`, `withdrawals` | locks: from the host, from the shards, and taken back |
-//! | `control`, `phase` | the session as a whole |
-//! | `handshake`, `restate`, `reconnect` | a connection's start, first words and end |
-//! | `lookout` | word from a standby of a new active server |
+//! |  | on the wire | for a [`Client`](crate::Client)'s local users |
+//! |---|---|---|
+//! | the session | [`Session`]: lease, servers, backup, verdicts | [`Common`]: notices, batches of claims |
+//! | each shard's locks | [`Lane`]: its link, holds and requests | [`Cache`]: guards, queues, hooks |
 //!
-//! The other files each have one part of [`Machine`], and know nothing of it.
+//! The right column copies nothing from the left, and asks it instead. The top row reaches the
+//! bottom through [`Lanes`], and is never called back: a lane that needs the session says so with its
+//! deadline. So a driver may put each lane under a mutex of its own. All of them read the
+//! [`Standing`], which takes none. [`Machine`] puts the parts together for one thread.
 
-mod answers;
-mod control;
-mod handshake;
-mod joining;
-mod lease;
-mod ledger;
+mod cache;
+mod common;
+mod lane;
 mod link;
-mod lookout;
-mod phase;
-mod reconnect;
-mod requests;
-mod restate;
-mod routes;
-mod servers;
-pub(super) mod verdicts;
-mod withdrawals;
+mod machine;
+mod session;
+mod standing;
+mod ticket;
 
-use std::collections::{BTreeSet, VecDeque};
+pub use cache::{
+    Admission, Cache, CacheTerms, Caches, Chore, Entered, Flush, InheritedHold, Invalidation,
+    LocalRequest, Place, Seat, next_chore,
+};
+pub use common::{BatchId, Common, Notice};
+pub use lane::Lane;
+pub use link::{Attempt, Line, Link};
+pub use machine::Machine;
+pub use session::Session;
+pub use standing::{Phase, Standing};
+pub use ticket::Ticket;
 
-use super::{Config, Error, Event};
-use crate::auth::Nonces;
-use crate::model::{Address, Backup, Epoch, NodeId, SessionId, Time};
-use crate::wire::{Receipt, Route, Welcome};
-use handshake::Credentials;
-use joining::Joining;
-use lease::Lease;
-use ledger::Ledger;
-use link::Link;
-use lookout::Lookout;
-use phase::Phase;
-use routes::Routes;
-use servers::Servers;
-use verdicts::Verdicts;
-use withdrawals::Withdrawals;
+use std::collections::VecDeque;
 
-/// One of a session's connections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Line {
-    /// To a standby.
-    Lookout,
-    Session(Route),
+use super::Event;
+use crate::model::{LockId, Time};
+
+/// All that a session has on one shard: a [`Lane`], or a [`Cache`] around one.
+pub trait Part: Sized {
+    fn lane(&self) -> &Lane;
+
+    fn lane_mut(&mut self) -> &mut Lane;
+
+    /// Runs its timers, and does a slice of whatever takes long.
+    fn work(&mut self, now: Time, events: &mut VecDeque<Event>);
+
+    /// When the session must next have a turn on its account, its link's timers aside.
+    fn deadline(&self) -> Time;
+
+    /// Whether a session that is closing has nothing left here.
+    fn is_drained(&self) -> bool;
+
+    /// An empty one of the same session, for one of so many shards.
+    fn sibling(&self, shards: usize) -> Self;
+
+    /// Moves a slice of what it has to those that now own it, and says whether more is left.
+    fn move_to(&mut self, successors: &mut [Self]) -> bool;
 }
 
-impl Line {
-    /// Zero for the lookout, then the routes in order.
-    pub fn number(self) -> usize {
-        if let Self::Session(route) = self { route.number() + 1 } else { 0 }
+/// A session's parts, by shard.
+pub trait Lanes {
+    type Part: Part;
+
+    fn count(&self) -> usize;
+
+    fn with<R>(&mut self, shard: usize, act: impl FnOnce(&mut Self::Part) -> R) -> R;
+
+    fn with_lock<R>(&mut self, lock: LockId, act: impl FnOnce(&mut Self::Part) -> R) -> R {
+        self.with(lock.shard(self.count()), act)
     }
 
-    pub fn numbered(number: usize) -> Self {
-        number.checked_sub(1).map_or(Self::Lookout, |route| Route::numbered(route).into())
+    fn all(&mut self, mut test: impl FnMut(&mut Self::Part) -> bool) -> bool {
+        (0..self.count()).all(|shard| self.with(shard, &mut test))
+    }
+
+    fn each(&mut self, mut act: impl FnMut(&mut Self::Part)) {
+        (0..self.count()).for_each(|shard| self.with(shard, &mut act));
     }
 }
 
-impl From<Route> for Line {
-    fn from(route: Route) -> Self {
-        Self::Session(route)
-    }
-}
-
-/// What the driver must do to its connections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// Open a connection for this line to this server.
-    Connect(Line, Address),
-    /// Drop this line's connection, and report nothing more from it.
-    Disconnect(Line),
-    /// A server takes none of the keys. Read their file again, if there is one, and then call
-    /// [`Machine::handle_keys_reloaded`].
-    ReloadKeys,
-}
-
-/// One session.
-///
-/// A driver repeats these steps:
-/// 1. carry out each [`poll_action`](Self::poll_action), then write each [`output`](Self::output);
-/// 2. wait for input or the [`deadline`](Self::deadline);
-/// 3. call [`handle_bytes`](Self::handle_bytes) and [`handle_closed`](Self::handle_closed), with
-///    step 1's actions after each, then [`handle_time`](Self::handle_time);
-/// 4. take each [`next_event`](Self::next_event), making requests as it goes.
-///
-/// A shard's frames take effect only in step 4, so what the machine believes is always what its
-/// host has been told.
-pub struct Machine {
-    now: Time,
-    phase: Phase,
-    joining: Joining,
-    lease: Lease,
-
-    credentials: Credentials,
-    servers: Servers,
-    /// The newest server's welcome.
-    welcome: Option<Welcome>,
-    routes: Routes,
-    lookout: Lookout,
-
-    ledger: Ledger,
-    withdrawals: Withdrawals,
-    /// Failed sessions with a mark that this one knows of and holds no inherited hold for.
-    /// A restarted server must hear of these, or the mark would vanish unreported (R4).
-    unsettled: BTreeSet<SessionId>,
-    verdicts: Verdicts<()>,
-    /// As it was last confirmed.
-    backup: Backup,
-    backup_change: Option<Backup>,
-    /// The last one in this epoch.
-    receipt: Receipt,
-
-    actions: VecDeque<Action>,
-    events: VecDeque<Event>,
-}
-
-impl Machine {
-    /// A session that starts joining one of `servers`. Both numbers are to be random:
-    /// `key` ties its connections together, and `seed` keys its table.
-    pub fn new(
-        config: &Config,
-        servers: Vec<Address>,
-        key: u64,
-        seed: u64,
-        nonces: Nonces,
-        now: Time,
-    ) -> Self {
-        let mut machine = Self {
-            now,
-            phase: Phase::Joining,
-            joining: Joining::new(config.connect_timeout, now),
-            lease: Lease::new(config.lease),
-            credentials: Credentials::new(config, key, nonces),
-            servers: Servers::new(servers),
-            welcome: None,
-            routes: Routes::new(config.lease),
-            lookout: Lookout::new(),
-            ledger: Ledger::new(seed),
-            withdrawals: Withdrawals::default(),
-            unsettled: BTreeSet::new(),
-            verdicts: Verdicts::new(),
-            backup: config.backup,
-            backup_change: None,
-            receipt: Receipt::NONE,
-            actions: VecDeque::new(),
-            events: VecDeque::new(),
-        };
-        machine.handle_time(now);
-        machine
-    }
-
-    pub fn identity(&self) -> Option<(NodeId, SessionId)> {
-        self.welcome.map(|welcome| (welcome.node, welcome.session))
-    }
-
-    /// The newest epoch and count of the record's writes that it knows of.
-    pub fn witnessed(&self) -> Option<(Epoch, u64)> {
-        self.welcome.map(|welcome| (welcome.epoch, self.receipt.writes))
-    }
-
-    /// Until when the session's holds may be trusted (S1).
-    pub fn valid_until(&self) -> Time {
-        self.lease.valid_until()
-    }
-
-    pub fn is_past_joining(&self) -> bool {
-        self.phase != Phase::Joining
-    }
-
-    /// The error with which the session ended, while the host has not taken that event.
-    pub fn failure(&self) -> Option<&Error> {
-        match self.events.back() {
-            Some(Event::Lost(error)) => Some(error),
-            _ => None,
+/// Deals the locks out for a server with another number of shards. With millions of locks that
+/// outlasts a lease, so `between` is called after each slice, to keep the heartbeat going.
+pub fn reshard<'a, P: Part + 'a>(
+    parts: impl IntoIterator<Item = &'a mut P>,
+    shards: usize,
+    mut between: impl FnMut(),
+) -> Vec<P> {
+    let mut successors = Vec::new();
+    for part in parts {
+        successors.resize_with(shards, || part.sibling(shards));
+        while part.move_to(&mut successors) {
+            between();
         }
     }
-
-    pub fn poll_action(&mut self) -> Option<Action> {
-        self.actions.pop_front()
-    }
-
-    /// Whether an action that the driver has yet to take drops a line's connection.
-    pub fn is_dropping(&self, line: Line) -> bool {
-        self.actions.contains(&Action::Disconnect(line))
-    }
-
-    /// The lines that may have a connection.
-    pub fn lines(&self) -> impl Iterator<Item = Line> + use<> {
-        (0..self.routes.shards().len() + 2).map(Line::numbered)
-    }
-
-    /// Control first.
-    fn routes(&self) -> impl Iterator<Item = Route> + use<> {
-        (0..=self.routes.shards().len()).map(Route::numbered)
-    }
-
-    fn link(&self, line: Line) -> &Link {
-        if let Line::Session(route) = line { &self.routes[route] } else { &self.lookout.link }
-    }
-
-    fn link_mut(&mut self, line: Line) -> &mut Link {
-        if let Line::Session(route) = line {
-            &mut self.routes[route]
-        } else {
-            &mut self.lookout.link
-        }
-    }
-
-    pub fn output(&self, line: Line) -> &[u8] {
-        self.link(line).output()
-    }
-
-    pub fn handle_written(&mut self, line: Line, count: usize) {
-        self.link_mut(line).handle_written(count);
-    }
-
-    pub fn wants_input(&self, line: Line) -> bool {
-        self.link(line).wants_input()
-    }
-
-    pub fn handle_bytes(&mut self, line: Line, bytes: &[u8], now: Time) {
-        self.advance(now);
-        self.link_mut(line).receive(bytes, now);
-        let Line::Session(route) = line else { return self.read_lookout() };
-        self.continue_handshake(route);
-        if route == Route::Control {
-            self.read_control();
-        }
-    }
-
-    /// Says that a line's connection has ended or could not be made.
-    pub fn handle_closed(&mut self, line: Line, cause: &str, now: Time) {
-        self.advance(now);
-        let Line::Session(route) = line else { return self.drop_lookout() };
-        // Unread answers can go, since the restatement asks again; the server's last word cannot.
-        match self.routes[route].final_rejection() {
-            Some(rejection) => self.handle_rejection(route, rejection),
-            None => self.fail_link(route, cause),
-        }
-    }
-
-    pub fn deadline(&self) -> Time {
-        let own = match self.phase {
-            Phase::Ended => return Time::NEVER,
-            Phase::Joining => self.joining.deadline(),
-            _ if self.reads_answers() => self.valid_until(),
-            _ => Time::NEVER,
-        };
-        let links = self.routes().map(|route| self.link_deadline(route));
-        let own = own.min(self.lookout.deadline());
-        links.fold(own.min(self.withdrawals.deadline()), Time::min)
-    }
-
-    pub fn handle_time(&mut self, now: Time) {
-        self.advance(now);
-        match self.phase {
-            Phase::Ended => {}
-            Phase::Joining if now >= self.joining.deadline() => {
-                self.end(Event::Lost(self.joining.error(self.credentials.node())));
-            }
-            _ => {
-                self.withdraw_overdue(now);
-                self.routes().for_each(|route| self.tend_link(route));
-                self.tend_lookout();
-            }
-        }
-    }
-
-    /// The next answer or notice. There is none before `Ready`, unless joining fails.
-    #[inline(always)]
-    pub fn next_event(&mut self) -> Option<Event> {
-        while self.is_past_joining() {
-            if !self.events.is_empty() {
-                return self.events.pop_front();
-            }
-            if !self.reads_answers() {
-                return None;
-            }
-            let shard = self.routes.shard_with_input()?;
-            let event = match self.phase {
-                Phase::Open => self.read_answer(shard),
-                _ => self.read_answer_while_closing(shard),
-            };
-            if event.is_some() {
-                return event;
-            }
-        }
-        None
-    }
-
-    /// Whether [`next_event`](Self::next_event) has anything to look at.
-    pub fn has_events(&self) -> bool {
-        self.is_past_joining() && !self.events.is_empty()
-            || self.reads_answers() && self.routes.shards().iter().any(Link::has_frame)
-    }
+    successors
 }

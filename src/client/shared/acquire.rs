@@ -2,19 +2,17 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use super::Guard;
-use super::pending::block_on;
 use super::session::{Handle, Session};
-use super::state::{Admission, LocalRequest, QueuePlace};
+use super::{Guard, lead};
 use crate::client::Error;
-use crate::model::{CoarseTime, LockId, Mode, Refusal, Time};
+use crate::client::core::{Admission, Entered, LocalRequest, Place, Seat};
+use crate::model::{LockId, Mode, Refusal, Time, Token};
 
 /// Why [`Client::lock`](super::Client::lock) gave no ordinary guard.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum LockError {
     /// The lock was granted, but it is [unrecovered](Guard::is_unrecovered) or
@@ -23,7 +21,7 @@ pub enum LockError {
     #[error("{}", Error::Unrecovered(.0.lock_id()))]
     Unrecovered(Guard),
     /// `WouldBlock`, `Timeout` or `Limit`.
-    #[error("refused: {0}")]
+    #[error("{}", Error::Refused(*.0))]
     Refused(Refusal),
     /// The session is closing or has ended.
     #[error(transparent)]
@@ -38,6 +36,13 @@ impl LockError {
             Self::Refused(reason) => Err(Error::Refused(reason)),
             Self::Session(error) => Err(error),
         }
+    }
+}
+
+/// The same text, since this is what `?` in `main` prints.
+impl fmt::Debug for LockError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
     }
 }
 
@@ -56,13 +61,13 @@ impl From<Error> for LockError {
 #[must_use = "nothing is locked until it is awaited or `.wait()` is called"]
 pub struct Acquire {
     /// Passes to the guard.
-    handle: Option<Arc<Handle>>,
+    handle: Option<Handle>,
     attempt: Attempt,
 }
 
 impl Acquire {
-    #[inline]
-    pub(super) fn new(handle: Arc<Handle>, lock: LockId, mode: Mode) -> Self {
+    #[inline(always)]
+    pub(super) fn new(handle: Handle, lock: LockId, mode: Mode) -> Self {
         Self { handle: Some(handle), attempt: Attempt::new(lock, mode, None) }
     }
 
@@ -76,44 +81,48 @@ impl Acquire {
 
     /// Is refused with `Timeout` if it has not been granted this long after the first poll.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.attempt.request.timeout = Some(timeout);
+        self.attempt.timeout = Some(timeout);
         self
     }
 
     /// Blocks this thread until the request is answered.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<Guard, LockError> {
-        match self.take_from_cache() {
+        match self.take_from_cell() {
             Some(guard) => Ok(guard),
-            None => block_on(self),
+            None => self.wait_in_queue(),
         }
     }
 
     #[inline(always)]
-    fn take_from_cache(&mut self) -> Option<Guard> {
+    fn take_from_cell(&mut self) -> Option<Guard> {
         let LocalRequest { lock, mode, .. } = self.attempt.request;
         let session = self.handle.as_ref().filter(|_| self.attempt.place.is_none())?;
-        let admission =
-            session.quietly(|state| state.admit_from_cache(lock, mode, CoarseTime::now()))?;
-        Some(self.guard(admission))
+        let (seat, token) = session.enter_cell(lock, mode)?;
+        Some(self.guard(Some(seat), token))
     }
 
     #[inline(always)]
-    fn guard(&mut self, Admission { slot, token, .. }: Admission) -> Guard {
+    fn guard(&mut self, seat: Option<Seat>, token: Token) -> Guard {
         let LocalRequest { lock, mode, .. } = self.attempt.request;
-        Guard { handle: self.handle.take(), slot, lock, mode, token }
+        Guard { handle: self.handle.take(), seat, lock, mode, token, id: 0.into() }
+    }
+
+    #[inline(never)]
+    fn wait_in_queue(mut self) -> Result<Guard, LockError> {
+        let answer = self.attempt.wait(self.handle.as_ref().expect("it was ready before"));
+        self.finish(answer)
     }
 
     fn poll_queue(&mut self, waker: &Waker) -> Poll<Result<Guard, LockError>> {
         let session = self.handle.as_ref().expect("polled after it was ready");
-        let admission =
-            ready!(self.attempt.poll(session, waker)).inspect_err(|_| self.handle = None)?;
-        let guard = self.guard(admission);
-        Poll::Ready(if admission.needs_repair {
-            Err(LockError::Unrecovered(guard))
-        } else {
-            Ok(guard)
-        })
+        self.attempt.poll(session, waker).map(|answer| self.finish(answer))
+    }
+
+    fn finish(&mut self, answer: Result<Admission, Error>) -> Result<Guard, LockError> {
+        let Admission { token, needs_repair } = answer.inspect_err(|_| self.handle = None)?;
+        let guard = self.guard(None, token);
+        if needs_repair { Err(LockError::Unrecovered(guard)) } else { Ok(guard) }
     }
 }
 
@@ -122,7 +131,7 @@ impl Future for Acquire {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.take_from_cache() {
+        match self.take_from_cell() {
             Some(guard) => Poll::Ready(Ok(guard)),
             None => self.poll_queue(context.waker()),
         }
@@ -130,10 +139,10 @@ impl Future for Acquire {
 }
 
 impl Drop for Acquire {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(handle) = &self.handle {
-            self.attempt.withdraw(handle);
+        if let (Some(handle), Some(place)) = (&self.handle, self.attempt.place.take()) {
+            withdraw(handle, self.attempt.request, place);
         }
     }
 }
@@ -160,13 +169,35 @@ impl<'a> Upgrade<'a> {
 
     /// As [`Acquire::timeout`].
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.attempt.request.timeout = Some(timeout);
+        self.attempt.timeout = Some(timeout);
         self
     }
 
     /// Blocks this thread until the request is answered.
-    pub fn wait(self) -> Result<(), Error> {
-        block_on(self)
+    pub fn wait(mut self) -> Result<(), Error> {
+        if !self.is_needed()? {
+            return Ok(());
+        }
+        let answer = self.attempt.wait(self.guard.session());
+        self.finish(answer?)
+    }
+
+    fn is_needed(&self) -> Result<bool, Error> {
+        self.guard.session().check_process()?;
+        let (held, wanted) = (self.guard.mode, self.attempt.request.mode);
+        let is_needed = !held.covers(wanted);
+        if is_needed && !wanted.covers(held) {
+            return Err(Error::NotAnUpgrade { held, wanted });
+        }
+        Ok(is_needed)
+    }
+
+    fn finish(&mut self, Admission { token, needs_repair }: Admission) -> Result<(), Error> {
+        let Guard { lock, mode: held, .. } = *self.guard;
+        let (id, mode) = (*self.guard.id.get_mut(), self.attempt.request.mode);
+        self.guard.session().with_cache(lock, |it| it.finish_upgrade(lock, id, held, mode))?;
+        (self.guard.mode, self.guard.token) = (mode, token);
+        if needs_repair { Err(Error::Unrecovered(lock)) } else { Ok(()) }
     }
 }
 
@@ -174,66 +205,84 @@ impl Future for Upgrade<'_> {
     type Output = Result<(), Error>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { guard, attempt } = self.get_mut();
-        let (held, wanted) = (guard.mode, attempt.request.mode);
-        if held.covers(wanted) {
+        let this = self.get_mut();
+        if !this.is_needed()? {
             return Poll::Ready(Ok(()));
         }
-        if !wanted.covers(held) {
-            return Poll::Ready(Err(Error::NotAnUpgrade { held, wanted }));
-        }
-        let admission = ready!(attempt.poll(guard.session(), context.waker()))?;
-        (guard.mode, guard.token) = (wanted, admission.token);
-        Poll::Ready(if admission.needs_repair {
-            Err(Error::Unrecovered(guard.lock))
-        } else {
-            Ok(())
-        })
+        let admission = ready!(this.attempt.poll(this.guard.session(), context.waker()))?;
+        Poll::Ready(this.finish(admission))
     }
 }
 
 impl Drop for Upgrade<'_> {
     fn drop(&mut self) {
-        self.attempt.withdraw(self.guard.session());
+        if let Some(place) = self.attempt.place.take() {
+            withdraw(self.guard.session(), self.attempt.request, place);
+        }
     }
 }
 
 /// What the two futures have in common.
 struct Attempt {
     request: LocalRequest,
-    place: Option<QueuePlace>,
+    timeout: Option<Duration>,
+    place: Option<Place>,
 }
 
 impl Attempt {
-    #[inline]
+    #[inline(always)]
     fn new(lock: LockId, mode: Mode, held: Option<Mode>) -> Self {
-        Self {
-            request: LocalRequest { lock, mode, held, nowait: false, timeout: None },
-            place: None,
+        let request = LocalRequest { lock, mode, held, nowait: false, deadline: Time::NEVER };
+        Self { request, timeout: None, place: None }
+    }
+
+    /// Says if it has been admitted without queueing.
+    fn enter(&mut self, session: &Session, will_block: bool) -> Result<Option<Admission>, Error> {
+        if self.place.is_some() {
+            return session.check_process().map(|()| None);
         }
+        self.request.deadline = self.timeout.map_or(Time::NEVER, |timeout| Time::now() + timeout);
+        session.with_shard(self.request.lock, |shard| {
+            match shard.cache.enter(&self.request)? {
+                Entered::Now(admission) => return Ok(Some(admission)),
+                Entered::Queued(place) => self.place = Some(place),
+            }
+            shard.may_send |= will_block;
+            Ok(None)
+        })?
     }
 
     fn poll(&mut self, session: &Session, waker: &Waker) -> Poll<Result<Admission, Error>> {
-        let mut stale = None;
-        let answer = match self.place {
-            Some(place) => session.with(|state| state.collect(place, waker, &mut stale)),
-            None => session.with(|state| {
-                state.check_lease_in(CoarseTime::now(), Time::now);
-                let place = *self.place.insert(state.enqueue(&self.request, Time::now)?);
-                state.collect(place, waker, &mut stale)
-            }),
-        };
-        if answer.is_ready() {
-            self.place = None;
+        if let Some(admission) = self.enter(session, false)? {
+            return Poll::Ready(Ok(admission));
         }
-        answer
+        let place = self.place.as_ref().expect("it has queued");
+        place.poll(waker).map(|answer| self.collect(session, answer))
     }
 
-    fn withdraw(&mut self, session: &Session) {
-        if let Some(place) = self.place.take() {
-            let mut stale = None;
-            session.with(|state| state.withdraw(place, &mut stale));
+    fn wait(&mut self, session: &Session) -> Result<Admission, Error> {
+        if let Some(admission) = self.enter(session, true)? {
+            return Ok(admission);
         }
+        let place = self.place.as_ref().expect("it has queued");
+        self.collect(session, lead::wait_for(session, self.request.lock, place))
+    }
+
+    fn collect(
+        &mut self,
+        session: &Session,
+        answer: Result<Admission, Error>,
+    ) -> Result<Admission, Error> {
+        self.place = None;
+        let admission = answer?;
+        session.caches.standing.check_alive().map(|()| admission)
+    }
+}
+
+fn withdraw(session: &Session, request: LocalRequest, place: Place) {
+    if session.check_process().is_ok() {
+        place.forget_waker();
+        let _ = session.with_cache(request.lock, |cache| cache.withdraw(&request, &place));
     }
 }
 

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::counted::Owner;
 use super::inherited::ClaimBatch;
 use super::pending::Answer;
-use super::session::Handle;
-use super::state::{State, Ticket};
-use super::{Acquire, Claimed, ClientBuilder, Inherited, Notice, Pending};
-use crate::client::{Config, Error};
+use super::session::Interest;
+use super::{Acquire, Claimed, ClientBuilder, Inherited, Pending};
+use crate::client::core::{Common, Ticket};
+use crate::client::{Config, Error, Notice};
 use crate::model::{Backup, LockId, Mode, NodeId, SessionId};
 use crate::wire::Verdict;
 
@@ -19,6 +20,9 @@ use crate::wire::Verdict;
 ///
 /// Dropping the last clone, guard and future before [`close`](Self::close) has finished stops
 /// everything, flushes and heartbeats too, so the session fails once its lease has run out.
+///
+/// It does not survive `fork`. In the child its guards are invalid, its calls fail with
+/// [`Error::Forked`], and nothing touches the parent's session.
 ///
 /// ```
 /// use heirlock::{Client, Mode};
@@ -34,18 +38,19 @@ use crate::wire::Verdict;
 /// ```
 #[derive(Clone)]
 pub struct Client {
-    pub(super) handle: Arc<Handle>,
+    pub(super) owner: Arc<Owner<Interest>>,
+    pub(super) cluster: u128,
     pub(super) node: NodeId,
     pub(super) session: SessionId,
 }
 
 impl Client {
-    /// Joins with no flush hook and the default cache, and blocks until the session is ready.
+    /// Joins with no hooks and the default cache, and blocks until the session is ready.
     pub fn connect(config: impl Into<Config>) -> Result<Self, Error> {
         Self::builder(config).connect()
     }
 
-    /// For a client with a flush hook or another cache size.
+    /// For a client with hooks or another cache size, or to join without blocking.
     pub fn builder(config: impl Into<Config>) -> ClientBuilder {
         ClientBuilder::new(config.into())
     }
@@ -60,18 +65,38 @@ impl Client {
         self.session
     }
 
-    /// As [`Guard::is_valid`](super::Guard::is_valid), for all of the session's locks.
-    pub fn is_valid(&self) -> bool {
-        self.handle.is_valid()
+    /// The id of the cluster. It stays the same across restarts and failovers, so a host can store
+    /// it to notice that it has been pointed at another cluster.
+    pub fn cluster(&self) -> u128 {
+        self.cluster
     }
 
-    /// Takes a lock. One that the session has cached costs no system call and no allocation.
+    /// As [`Guard::is_valid`](super::Guard::is_valid), for all of the session's locks.
+    pub fn is_valid(&self) -> bool {
+        self.owner.is_valid()
+    }
+
+    /// Takes a lock. One that the session has cached costs no system call and no allocation,
+    /// unless it is held only in NL or CR, beside which a writer may have come and failed.
     ///
     /// Local users obey the mode table among themselves, first come first served. Locks are not
     /// reentrant: asking again while holding a guard can wait for ever, even in a shared mode.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self, lock: impl Into<LockId>, mode: Mode) -> Acquire {
-        Acquire::new(self.handle.clone(), lock.into(), mode)
+        Acquire::new(self.owner.lend(), lock.into(), mode)
+    }
+
+    /// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark
+    /// it. What was cached stays valid, and writing again takes a new grant. Finishes when the
+    /// server has confirmed, or at once if the lock is not held in PW or EX. Dropping the future
+    /// does not stop it.
+    ///
+    /// It is refused with `WouldBlock` while the lock has a PW or EX guard, and reports
+    /// [`Error::FlushFailed`] as [`Guard::release`](super::Guard::release) does.
+    pub fn clean(&self, lock: impl Into<LockId>) -> Pending<Result<(), Error>> {
+        let lock = lock.into();
+        let ticket = self.owner.with_cache(lock, |cache| cache.clean(lock)).flatten();
+        Pending::of(self.owner.lend(), Some(lock), ticket, std::convert::identity)
     }
 
     /// The next notice. Once the session has ended and all are read, the error says how it ended:
@@ -79,13 +104,13 @@ impl Client {
     ///
     /// Each notice goes to one caller, and dropping the future loses none.
     pub fn next_notice(&self) -> Pending<Result<Notice, Error>> {
-        let handle = self.handle.clone();
-        Pending::new(async move {
+        let handle = self.owner.lend();
+        Pending::new(Some(handle.clone()), async move {
             loop {
-                match handle.with(State::take_notice) {
+                match handle.with_common(Common::take_notice)? {
                     Ok(notice) => return notice,
                     // Whatever the answer, the next look finds the reason for it.
-                    Err(ticket) => _ = Answer::new(handle.clone(), ticket).await,
+                    Err(ticket) => _ = Answer::new(handle.clone(), Ok(ticket)).await,
                 }
             }
         })
@@ -98,8 +123,8 @@ impl Client {
         session: SessionId,
         lock: impl Into<LockId>,
     ) -> Pending<Result<Inherited, Error>> {
-        let claims = ClaimBatch::start(self.handle.clone(), session, vec![lock.into()]);
-        Pending::new(async {
+        let claims = ClaimBatch::start(self.owner.lend(), session, vec![lock.into()]);
+        Pending::new(Some(self.owner.lend()), async {
             let (_, answer) = claims.finish().await?.pop().expect("one answer for one lock");
             answer.map_err(Error::Refused)
         })
@@ -113,7 +138,8 @@ impl Client {
         locks: impl IntoIterator<Item: Into<LockId>>,
     ) -> Pending<Result<Vec<Claimed>, Error>> {
         let locks = locks.into_iter().map(Into::into).collect();
-        Pending::new(ClaimBatch::start(self.handle.clone(), session, locks).finish())
+        let claims = ClaimBatch::start(self.owner.lend(), session, locks);
+        Pending::new(Some(self.owner.lend()), claims.finish())
     }
 
     /// Vouches that this node's mirror of `session` is unbroken since it was named, and that it
@@ -124,44 +150,49 @@ impl Client {
     /// of them is withdrawn first, and with `Limit` if one of them is refused so. A claim that you
     /// have seen refused with `Limit` is undecided too: repeat it, or [give up](Self::give_up).
     pub fn done(&self, session: SessionId) -> Pending<Result<(), Error>> {
-        self.start(|state| state.conclude(session, Verdict::Done))
+        self.start(|common| common.conclude(session, Verdict::Done))
     }
 
     /// Ends the recovery period of `session` like [`done`](Self::done), but vouches for nothing:
     /// the unclaimed locks stay marked. Say this if the mirror was ever broken or lost.
     pub fn give_up(&self, session: SessionId) -> Pending<Result<(), Error>> {
-        self.start(|state| state.conclude(session, Verdict::GiveUp))
+        self.start(|common| common.conclude(session, Verdict::GiveUp))
     }
 
     /// Changes this session's backup, and finishes when that is durable. One change may be under
     /// way at a time. Dropping the future does not stop it.
     pub fn set_backup(&self, backup: Backup) -> Pending<Result<(), Error>> {
-        self.start(|state| state.set_backup(backup))
+        self.start(|common| common.set_backup(backup))
     }
 
     /// Ends the session cleanly, for every clone. It refuses waiting and new requests, recalls the
     /// guards and **waits until all are dropped**, flushes, releases, and has the server confirm.
-    /// With no server in reach it waits for one. Dropping the future does not stop it, as long as
-    /// a clone of the client remains.
+    /// With no server in reach it waits for one, or until its [`timeout`](Pending::timeout).
+    /// Dropping the future does not stop it, as long as a clone of the client remains.
     ///
     /// A lock is never released unflushed. After five failed flushes of one lock in a row this
     /// reports [`Error::FlushFailed`], while the session lives on and keeps retrying. Call `close`
     /// again to go on waiting, or [`abandon`](Self::abandon) to leave the data to the backup.
     pub fn close(&self) -> Pending<Result<(), Error>> {
-        self.start(State::close)
+        self.start(|common| Ok(common.close()))
     }
 
     /// Fails the session now, so that its backup need not wait for the lease. Call it only once
     /// this node has stopped writing, flushes included.
     ///
     /// Guards are invalid from this call on, and nothing more is flushed. It finishes when the
-    /// session has ended; with no server in reach it waits for one.
+    /// session has ended; with no server in reach it waits for one, or until its
+    /// [`timeout`](Pending::timeout).
     pub fn abandon(&self) -> Pending<()> {
-        Answer::to(self.handle.clone(), State::abandon).pending_either_way()
+        Pending::of(self.owner.lend(), None, self.owner.with_common(Common::abandon), drop)
     }
 
-    fn start(&self, operation: impl FnOnce(&mut State) -> Ticket) -> Pending<Result<(), Error>> {
-        Answer::to(self.handle.clone(), operation).pending()
+    fn start(
+        &self,
+        operation: impl FnOnce(&mut Common) -> Result<Ticket, Error>,
+    ) -> Pending<Result<(), Error>> {
+        let ticket = self.owner.with_common(operation).flatten();
+        Pending::of(self.owner.lend(), None, ticket, std::convert::identity)
     }
 }
 

@@ -1,13 +1,12 @@
 //! One local user's share of a hold.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::pending::Answer;
-use super::session::Handle;
-use super::state::Slot;
+use super::session::{Handle, Session};
 use super::{Pending, Upgrade};
 use crate::client::Error;
+use crate::client::core::{Cache, Seat, Ticket};
 use crate::model::{LockId, Mode, Token, Value};
 
 /// A lock, held until this is dropped. The session then keeps it cached until it is recalled or
@@ -18,8 +17,11 @@ use crate::model::{LockId, Mode, Token, Value};
 #[must_use = "dropping a guard unlocks"]
 pub struct Guard {
     /// Gone only during `release`.
-    pub(super) handle: Option<Arc<Handle>>,
-    pub(super) slot: Slot,
+    pub(super) handle: Option<Handle>,
+    /// If it came through a cell, where it may still be.
+    pub(super) seat: Option<Seat>,
+    /// Zero until it first waits for its recall.
+    pub(super) id: AtomicU64,
     pub(super) lock: LockId,
     pub(super) mode: Mode,
     pub(super) token: Token,
@@ -51,26 +53,32 @@ impl Guard {
         self.session().is_valid()
     }
 
-    /// Whether this guard should go: another session waits for a mode that it blocks, or this
-    /// session is closing or has ended. Waiters within this session do not count.
+    /// Whether this guard should go: another session has asked for a mode that it blocks, or
+    /// this session is closing or has ended. Waiters within this session do not count.
     pub fn is_recalled(&self) -> bool {
-        self.session().with(|state| state.is_recalled(self.slot, self.mode))
+        self.with(|cache| cache.is_recalled(self.lock, self.mode)).unwrap_or(true)
     }
 
-    /// Finishes once [`is_recalled`](Self::is_recalled) is true, or the lock has no guard left.
+    /// Finishes once [`is_recalled`](Self::is_recalled) is true, in whatever mode the guard then
+    /// has, or the lock has no guard left.
     pub fn recalled(&self) -> Pending<()> {
-        Answer::to(self.session().clone(), |state| state.watch(self.slot, self.mode))
-            .pending_either_way()
+        let ticket = self.with(|cache| {
+            if self.id.load(Ordering::Relaxed) == 0 {
+                self.id.store(self.session().caches.new_guard_id(), Ordering::Relaxed);
+            }
+            cache.watch(self.lock, self.id.load(Ordering::Relaxed), self.mode)
+        });
+        Pending::of(self.session().clone(), None, ticket, drop)
     }
 
     /// Whether the lock is marked: a writer failed, and storage may lack its data.
     pub fn is_unrecovered(&self) -> bool {
-        self.session().with(|state| state.hold(self.slot).unrecovered)
+        self.with(|cache| cache.is_unrecovered(self.lock)).unwrap_or(false)
     }
 
     /// Whether the server has lost track of which locks are marked, so that this may be one.
     pub fn is_suspect(&self) -> bool {
-        self.session().with(|state| state.hold(self.slot).suspect)
+        self.with(|cache| cache.is_suspect(self.lock)).unwrap_or(true)
     }
 
     /// Vouches that the data under this lock is whole again, which clears its mark for everyone.
@@ -80,19 +88,19 @@ impl Guard {
     /// Suspicion ends only for this hold; later grants are suspect until an operator acknowledges.
     pub fn settle(&self) -> Result<(), Error> {
         self.check_writer()?;
-        self.session().with(|state| state.settle(self.slot))
+        self.with(|cache| cache.settle(self.lock))?
     }
 
     /// The value block as of the server's grant, or as set here since. `None` if it is invalid.
     pub fn value(&self) -> Option<Value> {
-        self.session().with(|state| state.hold(self.slot).value)
+        self.with(|cache| cache.value(self.lock)).ok()?
     }
 
     /// Sets the value block, which takes a PW or EX guard. Local users see it at once, and the
     /// server when the hold is next released or downgraded.
     pub fn set_value(&self, value: Value) -> Result<(), Error> {
         self.check_writer()?;
-        self.session().with(|state| state.set_value(self.slot, value))
+        self.with(|cache| cache.set_value(self.lock, value))?
     }
 
     /// Moves to a stronger mode without letting go, ahead of local requests for new guards. The
@@ -106,14 +114,30 @@ impl Guard {
     }
 
     /// Moves to a weaker mode, at once. The session's hold follows, after a flush, as soon as
-    /// another session wants what this makes room for.
+    /// another session wants what this makes room for; with the cache off, without waiting for that.
     pub fn downgrade(&mut self, mode: Mode) -> Result<(), Error> {
         if !self.mode.covers(mode) {
             return Err(Error::NotADowngrade { held: self.mode, wanted: mode });
         }
-        self.session().with(|state| state.downgrade(self.slot, self.mode, mode));
+        let id = *self.id.get_mut();
+        self.session().with_shard(self.lock, |shard| {
+            shard.cache.downgrade(self.lock, id, self.mode, mode);
+            // It gives no future to wait on, so the frame is to leave before it returns.
+            shard.send();
+        })?;
         self.mode = mode;
         Ok(())
+    }
+
+    /// [Downgrades](Self::downgrade), and has the session's hold follow now, as far as the other
+    /// guards on it allow. Finishes when the hooks have run and the server has confirmed, so that
+    /// another session's `nowait` then finds the room. Dropping the future does not stop it.
+    ///
+    /// It reports [`Error::FlushFailed`] as [`release`](Self::release) does.
+    pub fn downgrade_confirmed(&mut self, mode: Mode) -> Pending<Result<(), Error>> {
+        let lower = |this: &Self| this.with(|cache| cache.lower_hold(this.lock, mode))?;
+        let ticket: Result<Ticket, _> = self.downgrade(mode).and_then(|()| lower(self));
+        Pending::of(self.session().clone(), Some(self.lock), ticket, std::convert::identity)
     }
 
     /// Unlocks, and gives the lock back to the server rather than caching it. Finishes when it has
@@ -124,12 +148,17 @@ impl Guard {
     /// retries go on.
     pub fn release(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is released once");
-        Answer::to(handle, |state| state.release(self.slot, self.mode)).pending()
+        let ticket = handle.with_cache(self.lock, |cache| cache.release(self.lock, self.mode));
+        Pending::of(handle, Some(self.lock), ticket, std::convert::identity)
     }
 
     #[inline]
-    pub(super) fn session(&self) -> &Arc<Handle> {
+    pub(super) fn session(&self) -> &Handle {
         self.handle.as_ref().expect("`release` consumes the guard")
+    }
+
+    fn with<R>(&self, act: impl FnOnce(&mut Cache) -> R) -> Result<R, Error> {
+        self.session().with_cache(self.lock, act)
     }
 
     fn check_writer(&self) -> Result<(), Error> {
@@ -138,14 +167,20 @@ impl Guard {
 }
 
 impl Drop for Guard {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(handle) = &self.handle
-            && handle.quietly(|state| state.leave_in_cache(self.slot, self.mode)).is_none()
+            && !self.seat.is_some_and(|seat| handle.caches.leave(seat))
         {
-            handle.with(|state| state.leave(self.slot, self.mode));
+            leave_cache(handle, self.lock, self.mode);
         }
     }
+}
+
+#[inline(never)]
+fn leave_cache(session: &Session, lock: LockId, mode: Mode) {
+    // In a forked child there is nothing to leave.
+    let _ = session.with_cache(lock, |cache| cache.leave(lock, mode));
 }
 
 impl fmt::Debug for Guard {

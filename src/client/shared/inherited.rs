@@ -1,13 +1,12 @@
 //! A backup's claims, and the guards that they give.
 
 use std::fmt;
-use std::sync::Arc;
 
 use super::Pending;
 use super::pending::Answer;
 use super::session::Handle;
-use super::state::{InheritedHold, Ticket};
 use crate::client::Error;
+use crate::client::core::{BatchId, InheritedHold};
 use crate::model::{LockId, Mode, Refusal, SessionId, Token};
 
 /// One lock's outcome in [`Client::claim_all`](super::Client::claim_all).
@@ -22,7 +21,7 @@ pub type Claimed = (LockId, Result<Inherited, Refusal>);
 #[must_use = "dropping it releases the lock and leaves it marked"]
 pub struct Inherited {
     /// Gone only during `release_settled`.
-    handle: Option<Arc<Handle>>,
+    handle: Option<Handle>,
     from: SessionId,
     lock: LockId,
     hold: InheritedHold,
@@ -62,7 +61,8 @@ impl Inherited {
     /// Whether someone waits for this lock, or this session is closing or has ended. Flush such
     /// locks first.
     pub fn is_recalled(&self) -> bool {
-        self.session().with(|state| state.is_claim_recalled(self.from, self.lock))
+        let Self { from, lock, .. } = *self;
+        self.session().with_cache(lock, |cache| cache.is_claim_recalled(from, lock)).unwrap_or(true)
     }
 
     /// Vouches that storage has all of the failed session's data for this lock, and releases it.
@@ -70,7 +70,8 @@ impl Inherited {
     /// Dropping the future does not stop it.
     pub fn release_settled(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is settled once");
-        Answer::to(handle, |state| state.settle_claim(self.from, self.lock)).pending()
+        let ticket = handle.with_cache(self.lock, |cache| cache.settle_claim(self.from, self.lock));
+        Pending::of(handle, Some(self.lock), ticket.flatten(), std::convert::identity)
     }
 
     fn session(&self) -> &Handle {
@@ -81,7 +82,7 @@ impl Inherited {
 impl Drop for Inherited {
     fn drop(&mut self) {
         if let Some(handle) = &self.handle {
-            handle.with(|state| state.leave_claim(self.from, self.lock));
+            let _ = handle.with_cache(self.lock, |cache| cache.leave_claim(self.from, self.lock));
         }
     }
 }
@@ -96,31 +97,30 @@ impl fmt::Debug for Inherited {
 
 /// Claims that are under way. Dropping them gives back whatever they have won.
 pub struct ClaimBatch {
-    handle: Arc<Handle>,
     from: SessionId,
-    ticket: Ticket,
+    id: Option<BatchId>,
     answer: Answer,
 }
 
 impl ClaimBatch {
-    pub fn start(handle: Arc<Handle>, from: SessionId, locks: Vec<LockId>) -> Self {
-        let ticket = handle.with(|state| state.claim(from, locks));
-        Self { answer: Answer::new(handle.clone(), ticket), handle, from, ticket }
+    pub fn start(handle: Handle, from: SessionId, locks: Vec<LockId>) -> Self {
+        let started = handle.with_common(|common| common.claim(from, locks)).flatten();
+        let id = started.as_ref().ok().map(|&(id, _)| id);
+        Self { from, id, answer: Answer::new(handle, started.map(|(_, ticket)| ticket)) }
     }
 
     pub async fn finish(mut self) -> Result<Vec<Claimed>, Error> {
         (&mut self.answer).await?;
-        let answers = self.handle.with(|state| state.collect_claims(self.ticket))?;
-        let guard = |lock, hold| {
-            let handle = Some(self.handle.clone());
-            Inherited { handle, from: self.from, lock, hold }
-        };
+        let (handle, id) = (&self.answer.handle, self.id.expect("it has been answered"));
+        let answers = handle.with_common(|common| common.collect_claims(id))??;
+        let guard =
+            |lock, hold| Inherited { handle: Some(handle.clone()), from: self.from, lock, hold };
         Ok(answers.map(|(lock, answer)| (lock, answer.map(|it| guard(lock, it)))).collect())
     }
 }
 
 impl Drop for ClaimBatch {
     fn drop(&mut self) {
-        self.handle.with(|state| state.withdraw_claims(self.ticket));
+        self.id.map(|id| self.answer.handle.with_common(|common| common.withdraw_claims(id)));
     }
 }

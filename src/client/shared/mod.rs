@@ -1,30 +1,32 @@
-//! The cloneable [`Client`]: one session shared by many threads, with a cache of locks.
+//! The cloneable [`Client`]: the core's parts under mutexes, for any number of threads.
 //!
 //! ```text
-//! application threads ─┐                    ┌─ driver thread ── Connection
-//!   (handles, futures) ├──► Mutex<State> ◄──┘    (commands out, events in)
-//! flusher thread ──────┘
+//! callers ──► a lock's cell                  one word, while the lock is only cached
+//!         ──► a shard's cache and socket ◄─┬── the hooks' thread
+//!         ──► what is common ◄─────────────┴── the driver's thread: timers, heartbeats, any socket
 //! ```
 //!
-//! `State` decides everything and does no I/O. The driver alone owns the connection, so no
-//! system call, waker or hook runs under the mutex.
+//! The mutex on what is common comes before those on the shards. No waker or hook runs under any.
 
 mod acquire;
+mod alarm;
 mod builder;
 mod client;
+mod counted;
 mod driver;
-mod flusher;
+mod forks;
 mod guard;
+mod hooks;
 mod inherited;
+mod lead;
 mod pending;
 mod session;
-mod state;
+mod shards;
 
 pub use acquire::{Acquire, LockError, Upgrade};
 pub use builder::ClientBuilder;
 pub use client::Client;
-pub use flusher::FlushCompletion;
 pub use guard::Guard;
+pub use hooks::FlushCompletion;
 pub use inherited::{Claimed, Inherited};
 pub use pending::Pending;
-pub use state::{Flush, Notice};

@@ -1,34 +1,102 @@
-//! The future of every operation that has no options.
+//! The future of every operation but taking and upgrading a lock.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
+use super::lead;
 use super::session::Handle;
-use super::state::{State, Ticket};
 use crate::client::Error;
+use crate::client::core::Ticket;
+use crate::model::{LockId, Refusal, Time};
 
 /// An operation that is under way. Await it on any runtime, or block with [`wait`](Self::wait).
 ///
 /// The call that returned it has started the operation, and says what dropping it does.
 #[must_use = "await it or call `.wait()` to learn the outcome"]
-pub struct Pending<T>(Operation<T>);
+pub struct Pending<T> {
+    /// There is none if the session could not be started.
+    handle: Option<Handle>,
+    operation: Operation<T>,
+}
 
 enum Operation<T> {
-    /// The usual kind, which needs no allocation.
-    Plain(Answer, fn(Result<(), Error>) -> T),
+    /// The usual kind: the answer on a ticket, and the lock that it is about, if any.
+    Plain(Answer, Option<LockId>, fn(Result<(), Error>) -> T),
     Composed(Pin<Box<dyn Future<Output = T> + Send + Sync>>),
 }
 
 impl<T> Pending<T> {
-    pub(super) fn new(future: impl Future<Output = T> + Send + Sync + 'static) -> Self {
-        Self(Operation::Composed(Box::pin(future)))
+    pub(super) fn new(
+        handle: Option<Handle>,
+        future: impl Future<Output = T> + Send + Sync + 'static,
+    ) -> Self {
+        Self { handle, operation: Operation::Composed(Box::pin(future)) }
+    }
+
+    /// For an operation whose answer comes on a ticket.
+    pub(super) fn of(
+        handle: Handle,
+        lock: Option<LockId>,
+        ticket: Result<Ticket, Error>,
+        finish: fn(Result<(), Error>) -> T,
+    ) -> Self {
+        Self {
+            handle: None,
+            operation: Operation::Plain(Answer::new(handle, ticket), lock, finish),
+        }
     }
 
     /// Blocks this thread until the operation is over.
     pub fn wait(self) -> T {
-        block_on(self)
+        match &self.operation {
+            Operation::Plain(Answer { handle, ticket: Ok(ticket) }, Some(lock), finish) => {
+                finish(handle.check_process().and_then(|()| lead::wait_for(handle, *lock, ticket)))
+            }
+            _ => pollster::block_on(self),
+        }
+    }
+
+    fn limited<U: 'static>(
+        mut self,
+        limit: Duration,
+        finish: fn(T) -> Result<U, Error>,
+    ) -> Pending<Result<U, Error>>
+    where
+        T: 'static,
+    {
+        let handle = match &self.operation {
+            Operation::Plain(answer, ..) => Some(answer.handle.clone()),
+            Operation::Composed(_) => self.handle.take(),
+        };
+        let mut alarm = handle.clone().map(|handle| Alarm::set(handle, Time::now() + limit));
+        let future = poll_fn(move |context| match Pin::new(&mut self).poll(context) {
+            Poll::Ready(outcome) => Poll::Ready(finish(outcome)),
+            Poll::Pending => {
+                let Alarm(answer, _) = alarm.as_mut().expect("only a session keeps anyone waiting");
+                Pin::new(answer)
+                    .poll(context)
+                    .map(|rung| rung.and(Err(Error::Refused(Refusal::Timeout))))
+            }
+        });
+        Pending::new(handle, future)
+    }
+}
+
+impl<T: 'static> Pending<Result<T, Error>> {
+    /// Is refused with `Timeout` if the operation is not over this long from now. What becomes of
+    /// it then is what dropping this future does.
+    pub fn timeout(self, limit: Duration) -> Self {
+        self.limited(limit, std::convert::identity)
+    }
+}
+
+impl Pending<()> {
+    /// Is refused with `Timeout` if the operation is not over this long from now. It goes on.
+    pub fn timeout(self, limit: Duration) -> Pending<Result<(), Error>> {
+        self.limited(limit, Ok)
     }
 }
 
@@ -36,8 +104,8 @@ impl<T> Future for Pending<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        match &mut self.0 {
-            Operation::Plain(answer, finish) => Pin::new(answer).poll(context).map(*finish),
+        match &mut self.operation {
+            Operation::Plain(answer, _, finish) => Pin::new(answer).poll(context).map(*finish),
             Operation::Composed(future) => future.as_mut().poll(context),
         }
     }
@@ -49,61 +117,49 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
-/// Tries once before setting a real waker up, which allocates.
-#[inline]
-pub fn block_on<F: Future + Unpin>(mut future: F) -> F::Output {
-    match Pin::new(&mut future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(output) => output,
-        Poll::Pending => pollster::block_on(future),
-    }
-}
-
-/// The answer on a ticket.
+/// The answer on a ticket, or the reason why there is no ticket.
 pub struct Answer {
-    handle: Arc<Handle>,
-    ticket: Option<Ticket>,
+    pub handle: Handle,
+    ticket: Result<Ticket, Error>,
 }
 
 impl Answer {
-    pub fn new(handle: Arc<Handle>, ticket: Ticket) -> Self {
-        Self { handle, ticket: Some(ticket) }
-    }
-
-    pub fn to(handle: Arc<Handle>, start: impl FnOnce(&mut State) -> Ticket) -> Self {
-        let ticket = handle.with(start);
-        Self::new(handle, ticket)
-    }
-
-    pub fn pending(self) -> Pending<Result<(), Error>> {
-        Pending(Operation::Plain(self, std::convert::identity))
-    }
-
-    /// For an operation whose only error is the session's end, which also ends it.
-    pub fn pending_either_way(self) -> Pending<()> {
-        Pending(Operation::Plain(self, drop))
+    pub fn new(handle: Handle, ticket: Result<Ticket, Error>) -> Self {
+        Self { handle, ticket }
     }
 }
 
 impl Future for Answer {
     type Output = Result<(), Error>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let ticket = self.ticket.expect("polled after it was ready");
-        let mut stale = None;
-        let answer =
-            self.handle.with(|state| state.tickets.poll(ticket, context.waker(), &mut stale));
-        if answer.is_ready() {
-            self.ticket = None;
-        }
-        answer
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.handle.check_process()?;
+        self.ticket.as_ref().map_err(Error::clone)?.poll(context.waker())
     }
 }
 
 impl Drop for Answer {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
-            let mut stale = None;
-            self.handle.with(|state| state.tickets.discard(ticket, &mut stale));
+        if let (Ok(ticket), Ok(())) = (&self.ticket, self.handle.check_process()) {
+            ticket.discard();
+        }
+    }
+}
+
+/// The session's driver answers it at its time.
+struct Alarm(Answer, Time);
+
+impl Alarm {
+    fn set(handle: Handle, time: Time) -> Self {
+        let ticket = handle.with_common(|common| common.set_alarm(time));
+        Self(Answer::new(handle, ticket), time)
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        if let Self(Answer { handle, ticket: Ok(ticket) }, time) = &*self {
+            let _ = handle.with_common(|common| common.clear_alarm(*time, ticket));
         }
     }
 }

@@ -1,84 +1,167 @@
-//! What a session's threads share, and the one way in.
+//! What a session's threads share, and the ways in.
 
 use std::io;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::panic::RefUnwindSafe;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
+use std::time::Duration;
 
-use super::state::State;
+use super::alarm::Alarm;
+use super::counted::Ref;
+use super::forks::Process;
+use super::shards::{Shard, Shards};
 use crate::client::Error;
-use crate::doorbell::Doorbell;
-use crate::model::Time;
+use crate::client::core::{self, Cache, CacheTerms, Caches, Common, Part, Seat};
+use crate::client::net::random;
+use crate::model::{CoarseTime, LockId, Mode, Time, Token};
+
+/// How long a session whose joining was called off has to close.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 pub struct Session {
-    state: Mutex<State>,
-    /// A copy of the state's, so that a guard can check it without the mutex.
-    valid_until: AtomicU64,
-    pub doorbell: Doorbell,
+    process: Process,
+    pub caches: Arc<Caches>,
+    pub shards: Shards,
+    /// How long a blocked caller polls before it sleeps.
+    pub spin: Duration,
+    pub alarm: Alarm,
+    common: Mutex<Common>,
 }
 
 impl Session {
-    pub fn new(state: State) -> io::Result<Self> {
-        Ok(Self {
-            valid_until: AtomicU64::new(state.valid_until().0),
-            state: Mutex::new(state),
-            doorbell: Doorbell::new()?,
-        })
+    pub fn new(
+        session: core::Session,
+        terms: CacheTerms,
+        spin: Duration,
+        chore_waker: Waker,
+    ) -> io::Result<Self> {
+        let standing = session.standing().clone();
+        let caches = Arc::new(Caches::new(terms, standing.clone(), chore_waker, random()?));
+        let shards =
+            Shards::new(Cache::new(session.first_lane(random()?), caches.clone()), standing);
+        let common = Mutex::new(Common::new(session));
+        Ok(Self { process: Process::this()?, caches, shards, spin, alarm: Alarm::new()?, common })
     }
 
-    /// Changes the state, then, with the mutex free again, wakes whoever the change concerns.
-    pub fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = self.state.lock().unwrap_or_else(|poisoned| {
-            // A state that broke an invariant may believe in locks that it does not hold.
-            let mut state = poisoned.into_inner();
-            state.end(Error::Lost);
-            state
-        });
-        let result = change(&mut state);
-        if self.valid_until.load(Ordering::Relaxed) != state.valid_until().0 {
-            self.valid_until.store(state.valid_until().0, Ordering::Release);
-        }
-        let (ring, woken) = (state.take_driver_call(), state.take_woken());
-        drop(state);
-        if ring {
-            self.doorbell.ring();
-        }
-        if let Some(woken) = woken {
-            woken.into_iter().for_each(Waker::wake);
-        }
-        result
-    }
-
-    /// For a change that concerns no other thread. Where it cannot be made, use [`with`](Self::with).
-    #[inline(always)]
-    pub fn quietly<R>(&self, change: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
-        change(&mut *self.state.lock().ok()?)
+    /// A child has the parent's sockets and a copy of its mutexes, but none of its threads.
+    #[inline]
+    pub fn check_process(&self) -> Result<(), Error> {
+        if self.process.is_this() { Ok(()) } else { Err(Error::Forked) }
     }
 
     #[inline]
     pub fn is_valid(&self) -> bool {
         // The clock is read last, so that a pause between the two errs towards invalid.
-        let valid_until = Time(self.valid_until.load(Ordering::Acquire));
-        Time::now() < valid_until
+        let valid_until = self.caches.standing.valid_until();
+        self.process.is_this() && Time::now() < valid_until
+    }
+
+    #[inline(always)]
+    pub fn enter_cell(&self, lock: LockId, mode: Mode) -> Option<(Seat, Token)> {
+        let tick = CoarseTime::now();
+        self.process.is_this().then(|| self.caches.enter(lock, mode, tick, Time::now))?
+    }
+
+    /// Acts on the cache that has a lock.
+    #[inline]
+    pub fn with_cache<R>(
+        &self,
+        lock: LockId,
+        act: impl FnOnce(&mut Cache) -> R,
+    ) -> Result<R, Error> {
+        self.with_shard(lock, |shard| act(&mut shard.cache))
+    }
+
+    #[inline]
+    pub fn with_shard<R>(
+        &self,
+        lock: LockId,
+        act: impl FnOnce(&mut Shard) -> R,
+    ) -> Result<R, Error> {
+        self.check_process()?;
+        Ok(self.change(self.shards.lock_for(lock).1, act))
+    }
+
+    /// Changes a shard. Then, with its mutex free again, wakes whoever the change concerns.
+    #[inline]
+    pub fn change<R>(
+        &self,
+        mut shard: MutexGuard<'_, Shard>,
+        act: impl FnOnce(&mut Shard) -> R,
+    ) -> R {
+        let result = act(&mut shard);
+        self.finish_change(shard);
+        result
+    }
+
+    fn finish_change(&self, mut shard: MutexGuard<'_, Shard>) {
+        let has_output = |shard: &Shard| !shard.cache.lane().link.output().is_empty();
+        if has_output(&shard) && std::mem::take(&mut shard.may_send) {
+            shard.send();
+        }
+        let due = if has_output(&shard) { Time(0) } else { shard.cache.deadline() };
+        let woken = &mut shard.cache.lane_mut().woken;
+        let (last, others) = (woken.pop(), Vec::from_iter(woken.drain(..)));
+        drop(shard);
+        self.alarm.call(due);
+        others.into_iter().chain(last).for_each(Waker::wake);
+    }
+
+    /// Acts on what is common, and has the driver take a turn.
+    pub fn with_common<R>(&self, act: impl FnOnce(&mut Common) -> R) -> Result<R, Error> {
+        self.check_process()?;
+        let mut common = self.lock_common();
+        let (result, woken) = (act(&mut common), std::mem::take(common.woken()));
+        drop(common);
+        self.alarm.call(Time(0));
+        woken.into_iter().for_each(Waker::wake);
+        Ok(result)
+    }
+
+    pub fn lock_common(&self) -> MutexGuard<'_, Common> {
+        self.common.lock().unwrap_or_else(|poisoned| {
+            self.caches.standing.end(Error::Lost);
+            poisoned.into_inner()
+        })
     }
 }
 
 /// The application's interest in a session, shared by its clients, guards and futures. The
 /// library's own threads have none, so they stop when it goes.
-pub struct Handle(pub Arc<Session>);
+pub struct Interest {
+    session: Arc<Session>,
+    /// The application has been given a client, and so may have written under the session.
+    pub is_in_use: OnceLock<()>,
+}
 
-impl Deref for Handle {
-    type Target = Session;
+/// What guards and futures have of it.
+pub type Handle = Ref<Interest>;
 
-    #[inline]
-    fn deref(&self) -> &Session {
-        &self.0
+impl Interest {
+    pub fn new(session: Arc<Session>) -> Self {
+        Self { session, is_in_use: Default::default() }
     }
 }
 
-impl Drop for Handle {
+// A panic within poisons a mutex, and that ends the session.
+impl RefUnwindSafe for Session {}
+
+impl Deref for Interest {
+    type Target = Session;
+
+    #[inline(always)]
+    fn deref(&self) -> &Session {
+        &self.session
+    }
+}
+
+impl Drop for Interest {
     fn drop(&mut self) {
-        self.with(|state| state.end(Error::Lost));
+        // In a child it does nothing, and the driver's share of the session is never dropped.
+        let _ = self.with_common(|common| match self.is_in_use.get() {
+            Some(()) => self.caches.standing.end(Error::Lost),
+            None => common.close_by(Time::now() + FAREWELL),
+        });
     }
 }

@@ -100,7 +100,7 @@ impl Script {
     #[track_caller]
     pub fn joined(&mut self, client: ClientId) -> Life {
         assert_eq!(self.heard.entry(client).or_default().remove(0), "ready");
-        Life { client, session: self.world.machine(client).identity().unwrap().1 }
+        Life { client, session: self.world.machine(client).session.identity().unwrap().1 }
     }
 
     /// Does something as a client, and sends it without letting time pass.

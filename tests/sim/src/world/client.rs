@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use heirlock::internals::auth::Nonces;
-use heirlock::internals::client::core::{Action, Line, Machine};
+use heirlock::internals::client::core::{Attempt, Line, Machine, Session};
 use heirlock::internals::model::Time;
 use heirlock::internals::wire::Route;
 use heirlock::{Config, Event};
@@ -30,15 +30,15 @@ pub struct Client {
     machine: Option<Machine>,
     clock: Clock,
     schedule: Schedule,
-    /// By line number.
-    links: Vec<Option<LinkId>>,
+    /// By line number, with the attempt that each is for.
+    links: Vec<Option<(Attempt, LinkId)>>,
     /// By host and direction.
     pub cut: [[bool; 2]; 2],
 }
 
 impl Client {
     pub fn link(&self, line: Line) -> Option<LinkId> {
-        *self.links.get(line.number())?
+        Some(self.links.get(line.number())?.as_ref()?.1)
     }
 }
 
@@ -54,8 +54,9 @@ impl<Alarm> World<Alarm> {
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
         let (key, seed) = (self.random.u64(..), self.random.u64(..));
         let servers = hosts.map(address_of).collect();
-        let machine =
-            Machine::new(&config, servers, key, seed, Nonces::Seeded(seed), clock.read(self.now));
+        let session =
+            Session::new(&config, servers, key, Nonces::Seeded(seed), clock.read(self.now));
+        let machine = Machine::new(session, seed);
         let (schedule, links) = (Schedule::IDLE, Vec::new());
         self.clients.push(Client {
             machine: Some(machine),
@@ -73,7 +74,7 @@ impl<Alarm> World<Alarm> {
     pub fn crash_client(&mut self, client: ClientId, silent: bool) {
         self.note(format_args!("{client} crashes"));
         self.clients[client.0].machine = None;
-        for link in std::mem::take(&mut self.clients[client.0].links).into_iter().flatten() {
+        for (_, link) in std::mem::take(&mut self.clients[client.0].links).into_iter().flatten() {
             self.sever(link, Way::Up, !silent);
         }
     }
@@ -116,11 +117,11 @@ impl<Alarm> World<Alarm> {
 
     /// Sends what a client has to send, and sets its timer.
     pub fn flush(&mut self, client: ClientId) {
-        self.act(client);
+        self.follow_attempts(client);
         for line in self.machine(client).lines() {
-            let bytes = self.machine(client).output(line).to_vec();
+            let bytes = self.machine(client).link(line).output().to_vec();
             if let Some(link) = self.clients[client.0].link(line).filter(|_| !bytes.is_empty()) {
-                self.machine(client).handle_written(line, bytes.len());
+                self.machine(client).link(line).handle_written(bytes.len());
                 self.send(link, Way::Up, bytes);
             }
         }
@@ -150,45 +151,45 @@ impl<Alarm> World<Alarm> {
             self.wake_client(id, self.now);
             return false;
         }
-        let now = self.time_at(id);
         for line in (0..self.clients[id.0].links.len()).map(Line::numbered) {
             while let Some(link) = self.clients[id.0].link(line)
                 && let Some(segment) = self.receive(link, Way::Down)
             {
                 match segment {
-                    Segment::Bytes(bytes) => self.machine(id).handle_bytes(line, &bytes, now),
-                    Segment::End => self.machine(id).handle_closed(line, "closed", now),
+                    Segment::Bytes(bytes) => self.machine(id).link(line).input().extend(bytes),
+                    Segment::End => self.machine(id).link(line).handle_closed(&"closed"),
                 }
-                self.act(id);
             }
         }
-        self.machine(id).handle_time(now);
+        let now = self.time_at(id);
+        self.machine(id).handle_time(now, |_| {});
+        self.machine(id).session.take_wish_for_keys();
+        self.follow_attempts(id);
         true
     }
 
-    fn act(&mut self, client: ClientId) {
-        while let Some(action) = self.machine(client).poll_action() {
-            match action {
-                Action::Connect(line, address) => {
-                    let session = self.machine(client).identity().map(|(_, session)| session);
-                    let route =
-                        if let Line::Session(route) = line { route } else { Route::Control };
-                    let link = self.open_link(
-                        Dialer::Client(client),
-                        address.socket().unwrap().port().into(),
-                        route,
-                        session,
-                    );
-                    let links = &mut self.clients[client.0].links;
-                    links.resize(links.len().max(line.number() + 1), None);
-                    links[line.number()] = Some(link);
-                }
-                Action::ReloadKeys => self.machine(client).handle_keys_reloaded(),
-                Action::Disconnect(line) => {
-                    let link = self.clients[client.0].links[line.number()].take();
-                    self.shut(link.expect("only an open connection is dropped"), Way::Up);
-                }
+    /// Gives each of a client's links the connection that it wants.
+    fn follow_attempts(&mut self, client: ClientId) {
+        let lines = self.machine(client).lines().len();
+        let links = &mut self.clients[client.0].links;
+        links.resize(links.len().max(lines), None);
+        for number in 0..links.len() {
+            let line = Line::numbered(number);
+            let wanted =
+                (number < lines).then(|| self.machine(client).link(line).attempt()).flatten();
+            let open = &mut self.clients[client.0].links[number];
+            if open.map(|(attempt, _)| attempt) == wanted {
+                continue;
             }
+            if let Some((_, link)) = open.take() {
+                self.shut(link, Way::Up);
+            }
+            let Some(attempt) = wanted else { continue };
+            let session = self.machine(client).session.identity().map(|(_, session)| session);
+            let route = if let Line::Session(route) = line { route } else { Route::Control };
+            let host = attempt.server.socket().unwrap().port().into();
+            let link = self.open_link(Dialer::Client(client), host, route, session);
+            self.clients[client.0].links[number] = Some((attempt, link));
         }
     }
 }

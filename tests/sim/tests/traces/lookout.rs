@@ -47,7 +47,7 @@ fn await_election(script: &mut Script) {
 #[track_caller]
 fn assert_follows_at_once(script: &mut Script, life: Life) {
     script.wait(2 * MILLISECOND);
-    let epoch = script.world.machine(life.client).witnessed().map(|it| it.0);
+    let epoch = script.world.machine(life.client).session.witnessed().map(|it| it.0);
     assert_eq!(epoch, Some(script.world.disk.record.epoch));
 }
 
@@ -102,7 +102,7 @@ fn a_handshake_with_the_silent_server_is_given_up() {
 fn a_join_that_has_had_its_welcome_ends_at_the_successor() {
     let mut script = pair(Setup { replicate: true, ..Setup::default() });
     let client = script.world.start_client_of(0..1, patient(1));
-    while script.world.machine(client).identity().is_none() {
+    while script.world.machine(client).session.identity().is_none() {
         script.wait(Duration::from_micros(10));
     }
     script.world.crash_server(true);

@@ -54,8 +54,8 @@ fn a_clock_reading_from_before_a_pause_does_not_end_jeopardy() {
     let (mut script, [a]) = story(Script::nodes);
     let before = script.world.time_at(a.client);
     let machine = script.world.machine(a.client);
-    machine.handle_closed(Route::Control.into(), "reset", before + 2 * LEASE);
-    machine.handle_time(before);
+    machine.session.keep_alive(before + 2 * LEASE);
+    machine.handle_time(before, |_| {});
     let events: Vec<_> = std::iter::from_fn(|| machine.next_event()).collect();
     assert!(matches!(events[..], [Event::Jeopardy]), "{events:?}");
 }

@@ -1,0 +1,100 @@
+//! What the application is told unasked.
+
+use std::collections::{HashSet, VecDeque};
+use std::task::Waker;
+
+use crate::client::core::Ticket;
+use crate::model::limits::RECALL_NOTICES_MAX;
+use crate::model::{LockId, NodeId, SessionId};
+
+/// News from [`Client::next_notice`](crate::Client::next_notice).
+///
+/// A notice is not queued again while it is unread, and of several unread spells of jeopardy only
+/// the last is reported. Failures are never dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Notice {
+    /// A session that named this node as its backup has failed: claim its locks. Repeated after
+    /// each reconnect while its recovery is open or has marks.
+    #[non_exhaustive]
+    NodeFailed { node: NodeId, session: SessionId },
+    /// The server cannot name the locks that this session's failure marked. Repeated after each
+    /// reconnect until an operator acknowledges it. Node 0 stands for a restore of its record.
+    #[non_exhaustive]
+    KnowledgeLost { node: NodeId, session: SessionId },
+    /// The lease has run out by this side's count: guards are invalid, and requests wait.
+    Jeopardy,
+    /// The session lives, with all of its locks.
+    Resumed,
+    /// Someone waits for the hold inherited from `session`: flush it next. These come after all
+    /// other notices, and beyond 65,536 unread ones they are dropped;
+    /// [`Inherited::is_recalled`](crate::Inherited::is_recalled) always knows.
+    #[non_exhaustive]
+    InheritedRecalled { session: SessionId, lock: LockId },
+}
+
+#[derive(Default)]
+pub struct Notices {
+    /// At most two per failed session, and two about the lease.
+    news: VecDeque<Notice>,
+    unread_news: HashSet<Notice>,
+    recalls: VecDeque<Notice>,
+    listeners: Vec<Ticket>,
+}
+
+impl Notices {
+    pub fn listen(&mut self) -> Ticket {
+        Ticket::listed_in(&mut self.listeners)
+    }
+
+    pub fn wake_listeners(&mut self, woken: &mut Vec<Waker>) {
+        super::answer_all(&mut self.listeners, Ok(()), woken);
+    }
+
+    pub fn push(&mut self, notice: Notice, woken: &mut Vec<Waker>) {
+        self.wake_listeners(woken);
+        if matches!(notice, Notice::InheritedRecalled { .. }) {
+            if self.recalls.len() < RECALL_NOTICES_MAX {
+                self.recalls.push_back(notice);
+            }
+            return;
+        }
+        if notice == Notice::Jeopardy && self.unread_news.remove(&Notice::Resumed) {
+            // The reader's last word must be the present state, so the earlier spell goes.
+            self.unread_news.remove(&Notice::Jeopardy);
+            self.news.retain(|it| !matches!(it, Notice::Jeopardy | Notice::Resumed));
+        }
+        if self.unread_news.insert(notice) {
+            self.news.push_back(notice);
+        }
+    }
+
+    pub fn pop(&mut self) -> Option<Notice> {
+        let news = self.news.pop_front().inspect(|notice| _ = self.unread_news.remove(notice));
+        news.or_else(|| self.recalls.pop_front())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_drops_recalls_and_old_jeopardy_but_no_failure() {
+        let session = SessionId::new(1);
+        let failure = |node| Notice::NodeFailed { node, session };
+        let mut notices = Notices::default();
+        for lock in 0..RECALL_NOTICES_MAX as u64 + 9 {
+            notices.push(Notice::InheritedRecalled { session, lock: lock.into() }, &mut Vec::new());
+        }
+        for node in [1, 2, 1] {
+            for notice in [Notice::Jeopardy, Notice::Resumed, failure(node)] {
+                notices.push(notice, &mut Vec::new());
+            }
+        }
+        let read: Vec<_> = std::iter::from_fn(|| notices.pop()).collect();
+        assert_eq!(read[..4], [failure(1), failure(2), Notice::Jeopardy, Notice::Resumed]);
+        assert_eq!(read.len(), 4 + RECALL_NOTICES_MAX);
+    }
+}

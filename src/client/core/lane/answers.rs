@@ -1,0 +1,219 @@
+//! What the shard says, turned into beliefs and events.
+
+use super::ledger::{Hold, HoldKey, PendingRequest};
+use super::{Asker, Lane};
+use crate::client::core::Phase;
+use crate::client::{Event, Release};
+use crate::model::{Grant, LockId, Mode, ModeSet, Refusal, Value};
+use crate::wire::ShardReply;
+
+/// What a frame has meant.
+pub enum Answer {
+    Event(Event),
+    /// The modes for which requests wait on this lock have changed.
+    Awaited(LockId),
+    /// They may have on any lock, since the restatement is over.
+    Restated,
+    Nothing,
+}
+
+impl Lane {
+    #[inline]
+    pub fn has_answers(&self) -> bool {
+        !self.events.is_empty() || self.link.has_frame()
+    }
+
+    /// Whether there are some that come from no frame.
+    #[inline]
+    pub fn has_own_answers(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    /// A frame takes effect only here, so what the lane believes is what its owner has been told.
+    #[inline(always)]
+    pub fn next_answer(&mut self) -> Option<Answer> {
+        if !self.events.is_empty() {
+            return self.events.pop_front().map(Answer::Event);
+        }
+        let event = match self.link.read()? {
+            // It comes unasked, so it does not show that the shard hears this end.
+            ShardReply::Recall(lock, from, wanted) => {
+                return Some(self.handle_recall(HoldKey { lock, from }, wanted, true));
+            }
+            ShardReply::Hint(lock, from, wanted) => {
+                return Some(self.handle_recall(HoldKey { lock, from }, wanted, false));
+            }
+            ShardReply::Awaited(lock, from, modes) => {
+                return Some(self.handle_awaited(HoldKey { lock, from }, modes));
+            }
+            ShardReply::Granted(grant) => self.handle_granted(grant),
+            ShardReply::Confirmed(..) => self.handle_confirmed(),
+            ShardReply::Refused(lock, from, reason) => {
+                self.handle_refused(HoldKey { lock, from }, reason)
+            }
+            ShardReply::Queued(lock, inherited_from) => {
+                Some(Event::Queued { lock, inherited_from })
+            }
+            ShardReply::Ready => {
+                self.cut_off_since = None;
+                self.handle_pong();
+                return Some(Answer::Restated);
+            }
+            ShardReply::Pong => {
+                self.handle_pong();
+                None
+            }
+        };
+        self.link.note_answer();
+        Some(event.map_or(Answer::Nothing, Answer::Event))
+    }
+
+    fn handle_pong(&mut self) {
+        self.unanswered = self.unanswered.saturating_sub(1);
+        if self.unanswered == 0 {
+            self.link.end_probe(self.link.lease() / 6);
+            self.calls |= self.standing.phase() == Phase::Confirming;
+        }
+    }
+
+    #[inline(always)]
+    fn handle_granted(&mut self, grant: Grant) -> Option<Event> {
+        let Grant { lock, mode, token, inherited_from: from, .. } = grant;
+        let key = HoldKey { lock, from };
+        self.seen = self.seen.max(token);
+        if self.standing.phase() == Phase::Draining {
+            self.withdraw(key, Refusal::Cancelled);
+        }
+        if self.withdrawals.is_under_way(key) {
+            return self.give_back(key, grant);
+        }
+        let pending = self.ledger.update(key, |entry| {
+            let pending = entry.pending.take()?;
+            let (recalled, awaited) = (ModeSet::EMPTY, ModeSet::EMPTY);
+            let fresh = Hold { token, mode, recalled, awaited, settled: false };
+            entry.hold = Some(Hold { token, mode, ..entry.hold.unwrap_or(fresh) });
+            Some(pending)
+        })?;
+        self.finish_request(key, pending);
+        if !pending.raced {
+            return Some(Event::Granted { grant, context: pending.context });
+        }
+        let value = self.redo_overtaken(key, grant);
+        let value = value.filter(|_| pending.ask.want_value).or(grant.value);
+        let grant = Grant { value, ..grant };
+        self.events.push_back(Event::Granted { grant, context: pending.context });
+        None
+    }
+
+    /// The grant overtook releases or downgrades, which the shard will ignore for their outdated
+    /// token (G8). So what they said is said again under the new one, and the host is told that
+    /// they came first, which has the same outcome. Returns the value that they wrote.
+    #[cold]
+    fn redo_overtaken(&mut self, key: HoldKey, grant: Grant) -> Option<Value> {
+        let mut again = Release::new();
+        for overtaken in self.unconfirmed.iter_mut().filter(|it| it.key == key) {
+            if let Some(Asker::Host(context)) = overtaken.asker {
+                overtaken.asker = None;
+                self.events.push_back(confirmation(key, overtaken.keep, context));
+            }
+            again.settled |= overtaken.settled;
+            again.value = overtaken.value.as_deref().copied().or(again.value);
+        }
+        if again.settled || again.value.is_some() {
+            self.send_lowering(key, grant.token, Some(grant.mode), again, None);
+        }
+        again.value
+    }
+
+    /// Undoes a grant that won the race against its cancel (G5).
+    #[cold]
+    fn give_back(&mut self, key: HoldKey, grant: Grant) -> Option<Event> {
+        if self.ledger.get(key).pending.is_some_and(|pending| pending.raced) {
+            self.redo_overtaken(key, grant);
+        }
+        let kept = self.ledger.update(key, |entry| {
+            let hold = entry.hold.as_mut()?;
+            hold.token = grant.token;
+            Some(hold.mode)
+        });
+        if kept != Some(grant.mode) {
+            self.unsettled.extend(key.from);
+            self.send_lowering(key, grant.token, kept, Release::new(), None);
+        }
+        self.handle_refused(key, Refusal::Cancelled)
+    }
+
+    #[inline]
+    fn handle_confirmed(&mut self) -> Option<Event> {
+        let confirmed = self.unconfirmed.pop_front()?;
+        match confirmed.asker? {
+            Asker::Host(context) => {
+                return Some(confirmation(confirmed.key, confirmed.keep, context));
+            }
+            Asker::User(ticket) => ticket.answer(Ok(()), &mut self.woken),
+        }
+        None
+    }
+
+    pub(super) fn handle_refused(&mut self, key: HoldKey, reason: Refusal) -> Option<Event> {
+        let pending = self.ledger.update(key, |entry| entry.pending.take())?;
+        if reason == Refusal::TooLate {
+            self.unsettled.extend(key.from);
+        }
+        let withdrawn = self.withdrawals.finish(key);
+        let reason = withdrawn.filter(|_| reason == Refusal::Cancelled).unwrap_or(reason);
+        if let (Some(from), Refusal::Cancelled | Refusal::Timeout | Refusal::Limit) =
+            (key.from, reason)
+            && self.undecided.iter().all(|it| it.0 != from)
+        {
+            self.undecided.push((from, reason));
+            self.calls = true;
+        }
+        self.finish_request(key, pending);
+        self.calls |= self.standing.phase() == Phase::Draining && self.ledger.len() == 0;
+        let HoldKey { lock, from: inherited_from } = key;
+        Some(Event::Refused { lock, inherited_from, reason, context: pending.context })
+    }
+
+    #[inline]
+    fn finish_request(&mut self, key: HoldKey, pending: PendingRequest) {
+        self.withdrawals.clear_timeout(key, pending.deadline);
+        // A verdict may be waiting for it.
+        self.calls |= key.from.is_some_and(|from| !self.ledger.has_unanswered_claims(from));
+    }
+
+    /// A recall may cross the release that answers it, and a reconnect repeats it.
+    fn handle_recall(&mut self, key: HoldKey, wanted: Mode, is_awaited: bool) -> Answer {
+        let HoldKey { lock, from: inherited_from } = key;
+        self.ledger.update(key, |entry| {
+            let Some(hold) = entry.hold.as_mut().filter(|it| !it.mode.fits(wanted)) else {
+                return Answer::Nothing;
+            };
+            if is_awaited {
+                hold.awaited.insert(wanted);
+            }
+            if hold.recalled.contains(wanted) {
+                return Answer::Awaited(lock);
+            }
+            hold.recalled.insert(wanted);
+            Answer::Event(Event::Recall { lock, inherited_from, wanted })
+        })
+    }
+
+    fn handle_awaited(&mut self, key: HoldKey, modes: ModeSet) -> Answer {
+        self.ledger.update(key, |entry| {
+            let Some(hold) = &mut entry.hold else { return Answer::Nothing };
+            hold.awaited = hold.awaited.iter().filter(|&mode| modes.contains(mode)).collect();
+            Answer::Awaited(key.lock)
+        })
+    }
+}
+
+#[inline]
+fn confirmation(key: HoldKey, keep: Option<Mode>, context: u64) -> Event {
+    let HoldKey { lock, from: inherited_from } = key;
+    match keep {
+        None => Event::Released { lock, inherited_from, context },
+        Some(_) => Event::Downgraded { lock, inherited_from, context },
+    }
+}
