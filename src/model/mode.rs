@@ -89,6 +89,17 @@ pub struct ModeSet(u8);
 impl ModeSet {
     pub const EMPTY: Self = Self(0);
 
+    /// Bit `n` is the mode numbered `n`. Higher bits are dropped.
+    #[inline]
+    pub const fn from_bits(bits: u8) -> Self {
+        Self(bits & 0b111111)
+    }
+
+    #[inline]
+    pub const fn bits(self) -> u8 {
+        self.0
+    }
+
     pub fn is_empty(self) -> bool {
         self == Self::EMPTY
     }

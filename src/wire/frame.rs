@@ -53,6 +53,7 @@ pub enum Opcode {
     Confirmed = 0x44,
     Ready = 0x45,
     Pong = 0x46,
+    Awaited = 0x47,
 
     Query = 0x50,
     Row = 0x51,
@@ -89,6 +90,7 @@ bitflags::bitflags! {
         const UNVERIFIED = 1 << 7;
         const SUSPECT = 1 << 8;
         const ASKING = 1 << 9;
+        const UNAWAITED = 1 << 10;
     }
 }
 

@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const HISTORY = 1 << 0;
         /// On a control connection: `Standby`, which says where to keep a lookout (R5).
         const LOOKOUT = 1 << 1;
+        /// On a shard connection: hints, and `Awaited` (G4).
+        const AWAITED = 1 << 2;
     }
 }
 

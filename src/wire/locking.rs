@@ -2,7 +2,7 @@
 
 use super::frame::{Flags, mode_numbered};
 use super::{Fault, Frame, Message, Opcode};
-use crate::model::{Grant, LockId, Mode, Refusal, SessionId, Token, Value};
+use crate::model::{Grant, LockId, Mode, ModeSet, Refusal, SessionId, Token, Value};
 
 /// The terms of an ordinary request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +125,10 @@ pub enum ShardReply {
     Queued(LockId, Option<SessionId>),
     /// A hold blocks a request for this mode (G4).
     Recall(LockId, Option<SessionId>, Mode),
+    /// A recall for a request that did not stay to wait.
+    Hint(LockId, Option<SessionId>, Mode),
+    /// Of the modes that a hold was recalled for, requests still wait only for these.
+    Awaited(LockId, Option<SessionId>, ModeSet),
     /// The release or downgrade that named this token has been dealt with.
     Confirmed(LockId, Token),
     /// Answers `Restated`.
@@ -288,6 +292,13 @@ impl Message<'_> for ShardReply {
             Self::Recall(lock, from, wanted) => {
                 about(Opcode::Recall, lock, from).with_mode(wanted).write(output);
             }
+            Self::Hint(lock, from, wanted) => {
+                let frame = about(Opcode::Recall, lock, from).with_mode(wanted);
+                frame.with_flags(frame.flags() | Flags::UNAWAITED).write(output);
+            }
+            Self::Awaited(lock, from, modes) => {
+                about(Opcode::Awaited, lock, from).with_detail(modes.bits().into()).write(output);
+            }
             Self::Confirmed(lock, token) => {
                 Frame::on(Opcode::Confirmed, lock).with_word(token.get()).write(output);
             }
@@ -321,7 +332,14 @@ impl Message<'_> for ShardReply {
                 Self::Refused(lock, session_in_word(frame), refusal_numbered(frame.detail.get())?)
             }
             Opcode::Queued => Self::Queued(lock, session_in_word(frame)),
+            Opcode::Recall if flags.contains(Flags::UNAWAITED) => {
+                Self::Hint(lock, session_in_word(frame), frame.mode()?)
+            }
             Opcode::Recall => Self::Recall(lock, session_in_word(frame), frame.mode()?),
+            Opcode::Awaited => {
+                let modes = ModeSet::from_bits(frame.detail.get() as u8);
+                Self::Awaited(lock, session_in_word(frame), modes)
+            }
             Opcode::Confirmed => Self::Confirmed(lock, token),
             Opcode::Ready => Self::Ready,
             Opcode::Pong => Self::Pong,
