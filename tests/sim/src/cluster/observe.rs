@@ -46,14 +46,15 @@ impl Cluster {
             .into_iter()
             .filter(|(reached, _)| *reached)
             .for_each(|(_, path)| self.tally.reach(path));
-        let is_beside_an_heir = grant.mode.fits(Mode::ProtectedWrite);
-        if self.scenario.gentle && (grant.suspect || grant.unrecovered && !is_beside_an_heir) {
-            return Invariant::Data
-                .broken(format!("lock {lock} is flagged though nothing is lost"));
-        }
         let held = self.life(index).beliefs.ordinary[lock];
         let is_repeat =
             grant.inherited_from.is_none() && held.is_some_and(|it| it.covers(grant.mode));
+        // These need not wait for an heir, or for a mark in doubt to be decided (R4).
+        let may_meet_a_mark = is_repeat || grant.mode.fits(Mode::ProtectedWrite);
+        if self.scenario.gentle && (grant.suspect || grant.unrecovered && !may_meet_a_mark) {
+            return Invariant::Data
+                .broken(format!("lock {lock} is flagged though nothing is lost"));
+        }
         self.tokens.check(session, grant, is_repeat)?;
         self.observe_beliefs(index)
     }
