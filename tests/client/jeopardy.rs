@@ -1,6 +1,7 @@
 //! A server that goes away and comes back.
 
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, thread};
@@ -38,7 +39,12 @@ impl Cluster {
     }
 
     fn start(&mut self) {
-        let server = Server::start(server_config().state_dir(self.state.path())).unwrap();
+        self.start_with(2);
+    }
+
+    fn start_with(&mut self, shards: usize) {
+        let config = server_config().shards(shards).state_dir(self.state.path());
+        let server = Server::start(config).unwrap();
         *self.back.lock().unwrap() = Some(server.address());
         self.server = Some(server);
     }
@@ -118,4 +124,39 @@ fn after_a_blind_recovery_claims_are_unverified_and_grants_suspect() {
         panic!("the grant was not suspect");
     };
     assert!(guard.is_suspect() && !guard.is_unrecovered());
+}
+
+#[test]
+fn callers_go_on_while_the_number_of_shards_changes() {
+    let mut cluster = Cluster::new();
+    let config = cluster.config().lease(Duration::from_secs(60));
+    let connect = || Client::builder(config.clone()).on_flush(|_| Ok(())).connect().unwrap();
+    let (clients, is_over) = ([(); 2].map(|()| connect()), AtomicBool::new(false));
+    let kept = Vec::from_iter((100..200_u64).map(|lock| take(&clients[0], lock, EX).token()));
+    let (counts, owners) =
+        ([const { AtomicU64::new(0) }; 4], [const { AtomicBool::new(false) }; 8]);
+    thread::scope(|scope| {
+        for (client, count) in clients.iter().cycle().zip(&counts) {
+            scope.spawn(|| {
+                while !is_over.load(SeqCst) {
+                    let lock = fastrand::usize(..owners.len());
+                    let _guard = client.lock(lock as u64, EX).timeout(PATIENCE).wait().unwrap();
+                    assert!(!owners[lock].swap(true, SeqCst));
+                    count.fetch_add(1, SeqCst);
+                    owners[lock].store(false, SeqCst);
+                }
+            });
+        }
+        for shards in [5, 1, 3] {
+            cluster.stop();
+            cluster.start_with(shards);
+            counts.iter().for_each(|count| count.store(0, SeqCst));
+            heirlock_harness::wait_until("all go on", || {
+                counts.iter().all(|it| it.load(SeqCst) > 50)
+            });
+        }
+        is_over.store(true, SeqCst);
+    });
+    assert!((100..200_u64).map(|lock| take(&clients[0], lock, EX).token()).eq(kept));
+    clients.iter().for_each(|client| client.close().finish().unwrap());
 }

@@ -3,10 +3,13 @@
 mod backup;
 mod caching;
 mod closing;
+mod deadlines;
 mod flushing;
 mod futures;
 mod jeopardy;
 mod locking;
+mod lowering;
+mod recalls;
 mod stress;
 mod support;
 mod unrecovered;

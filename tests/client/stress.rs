@@ -63,6 +63,7 @@ fn acquire(client: &Client, random: &mut Rng) -> Option<Guard> {
             };
             answer
         }
+        3..6 => return Some(request.timeout(PATIENCE).wait().unwrap()),
         _ => return Some(request.finish().unwrap()),
     };
     match answer {

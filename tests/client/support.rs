@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -145,6 +145,21 @@ pub trait Drive: Future + Unpin + Sized {
             }
             thread::park_timeout(PATIENCE);
             assert!(Instant::now() < deadline, "never woken");
+        }
+    }
+
+    /// Polls it once and, unless that gives the answer, waits until it is woken.
+    fn until_woken(&mut self) -> Option<Self::Output> {
+        struct Report(Sender<()>);
+        impl Wake for Report {
+            fn wake(self: Arc<Self>) {
+                let _ = self.0.send(());
+            }
+        }
+        let (sender, woken) = channel();
+        match Pin::new(self).poll(&mut Context::from_waker(&Arc::new(Report(sender)).into())) {
+            Poll::Ready(output) => Some(output),
+            Poll::Pending => woken.recv_timeout(PATIENCE).map(|()| None).expect("never woken"),
         }
     }
 

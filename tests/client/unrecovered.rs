@@ -1,7 +1,7 @@
 //! Grants of locks whose last writer failed.
 
 use heirlock::server::Server;
-use heirlock::{Client, Error, Guard, LockError, Mode};
+use heirlock::{Backup, Client, Error, Guard, LockError, Mode};
 
 use crate::support::*;
 
@@ -57,4 +57,42 @@ fn an_upgrade_tells_of_a_failure_since_the_grant() {
     let mut guard = take(&client(&server), LOCK, CR);
     fail_while_writing(&server, PW);
     assert!(matches!(guard.upgrade(PR).finish(), Err(Error::Unrecovered(LOCK))));
+}
+
+#[test]
+fn a_hold_beside_which_a_writer_may_fail_says_what_a_fresh_grant_would() {
+    for (mode, is_in_use) in [(CR, false), (CR, true), (NL, false)] {
+        let (server, [here, there]) = server_and_clients();
+        let _user = [(); 3].map(|()| take(&here, LOCK, mode)).into_iter().find(|_| is_in_use);
+        let writer = take(&there, LOCK, PW);
+        writer.set_value([7; 32]).unwrap();
+        writer.release().wait().unwrap();
+        assert_eq!(take(&here, LOCK, mode).value(), Some([7; 32]));
+        fail_while_writing(&server, PW);
+        drop(take_unrecovered(&there, PW));
+        assert_eq!(take_unrecovered(&here, mode).value(), None);
+    }
+}
+
+#[test]
+fn such_a_hold_waits_for_the_backup_as_a_fresh_request_does() {
+    let (server, [here]) = server_and_clients();
+    let backup = Client::connect(config(&server).node(2)).unwrap();
+    let primary = Client::connect(config(&server).backup(Backup::Node(2))).unwrap();
+    drop((take(&here, LOCK, CR), take(&primary, LOCK, PW)));
+    primary.abandon().wait();
+    let heir = backup.claim(primary.session(), LOCK).wait().unwrap();
+    let reader = here.lock(LOCK, CR).waiting();
+    heir.release_settled().wait().unwrap();
+    backup.done(primary.session()).wait().unwrap();
+    assert!(!reader.finish().unwrap().is_unrecovered());
+}
+
+#[test]
+fn the_error_that_main_prints_names_the_remedy() {
+    let server = server();
+    fail_while_writing(&server, EX);
+    let error: Box<dyn std::error::Error> =
+        client(&server).lock(LOCK, EX).wait().unwrap_err().into();
+    assert!(format!("{error:?}").ends_with("repair it, then settle"), "{error:?}");
 }
