@@ -30,8 +30,8 @@ pub enum Invariant {
     Periods,
     /// No acknowledged write is lost without a word, and none at all in a gentle run.
     Data,
-    /// A client that has seen more than the record proves it old, no other does, and no claim
-    /// outlives a restore.
+    /// A client that has seen more than the record proves it old, no other does, and no claim or
+    /// open recovery outlives a restore.
     Restore,
     /// Knowledge is lost only if a server stopped before it could record the marks.
     Knowledge,
