@@ -125,12 +125,12 @@ fn a_version_1_table_is_taken_over_whole() {
         json!([{"node": 7, "state": "closed"}, {"node": 8, "state": "open", "blind": false}]);
     assert_fits(&server.rows("recovery list"), recoveries);
     for (lock, row) in (1..).zip([
-        json!({"holders": [{"node": 1, "mode": "ex", "token": "TOKEN1"}], "waiters": [{"node": 3, "mode": "pr"}, {"node": 2, "mode": "ex"}]}),
+        json!({"holders": [{"node": 1, "mode": "ex", "token": "1798517636793511599"}], "waiters": [{"node": 3, "mode": "pr"}, {"node": 2, "mode": "ex"}]}),
         json!({"holder_count": 2}),
         json!({"holders": [{"node": 1, "mode": "pr"}]}),
         json!({"holders": [], "marks": [{"node": 7}]}),
         json!({"holders": [], "marks": [{"node": 8, "claimable": true}]}),
-        json!({"holders": [{"node": 2, "mode": "ex", "inherited_from": "SESSION8"}]}),
+        json!({"holders": [{"node": 2, "mode": "ex", "inherited_from": "1798517636793511603"}]}),
     ]) {
         assert_fits(&server.rows(&format!("locks {lock}"))[0], row);
     }
