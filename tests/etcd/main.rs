@@ -2,6 +2,7 @@
 
 mod failover;
 mod handover;
+mod lookout;
 mod migration;
 mod pages;
 #[path = "../operations/raw_session.rs"]

@@ -3,6 +3,7 @@
 mod backup_first;
 mod granting;
 mod handover;
+mod lookout;
 mod marks;
 mod periods;
 mod reconnect;
