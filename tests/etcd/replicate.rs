@@ -43,6 +43,19 @@ fn the_standby_of_a_killed_server_has_everything() {
     scene.play_out(&standby);
 }
 
+/// The old server does not notice for minutes, so the standby goes on hearing from it.
+#[test]
+fn the_standby_takes_a_deleted_key_with_its_table() {
+    let etcd = Etcd::start();
+    let [active, standby] = start(&etcd, [2, 3]);
+    let scene = Scene::set(&standby, "");
+    await_in_step(&active, &standby);
+    let _cold = start(&etcd, [1]);
+    etcd.control("del /heirlock/active").succeeds();
+    standby.process.await_log(ELECTED, 1);
+    scene.assert_passed_to(&standby);
+}
+
 fn a_node_goes_with_the_active_server(signal: Signal) {
     let etcd = Etcd::start();
     let [active, standby] = start(&etcd, [2, 2]);
