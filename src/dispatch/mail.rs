@@ -32,7 +32,8 @@ pub enum ToShard {
     /// Forget everything, and serve this term. A standby's shards have an empty one.
     Term(Term),
     News(News),
-    /// Acknowledge nothing more to the active server.
+    /// Acknowledge nothing more to the active server. Both control and the election may say so,
+    /// and only the first is answered.
     StopFollowing(Life),
     Examine(mpsc::Sender<ShardStats>),
 }

@@ -86,7 +86,9 @@ impl ShardCore {
             }
             ToShard::News(news) => self.shard.handle_news(news, out),
             ToShard::StopFollowing(life) => {
-                self.answers.push_back(ToControl::Replicas(life, self.replicas.stop(out)));
+                if self.replicas.last_stopped.replace(life) != Some(life) {
+                    self.answers.push_back(ToControl::Replicas(life, self.replicas.stop(out)));
+                }
             }
             ToShard::Examine(reply) => {
                 let (row, handshakes) = (self.shard.row(), self.handshakes.stats());

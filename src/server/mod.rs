@@ -158,8 +158,9 @@ impl Server {
             (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
             #[cfg(feature = "etcd")]
             (None, Some(etcd)) => {
+                let (saved, shards) = (table, shards.clone());
                 let entrant =
-                    election::Entrant { roster, addresses, saved: table, table_bytes_max };
+                    election::Entrant { roster, addresses, saved, table_bytes_max, shards };
                 election::spawn(etcd, entrant, control.clone(), &mut threads)?
             }
             _ => unreachable!("the record is somewhere"),

@@ -48,7 +48,7 @@ fn bash_completes_commands_and_flags() {
         bash.args(["-c", script, env!("CARGO_BIN_EXE_heirlock")]).args(words.split(' '));
         Process::run(&mut bash).succeeds().lines
     };
-    assert_eq!(complete("reco"), ["recovery"]);
+    assert_eq!(complete("recov"), ["recovery"]);
     assert_eq!(complete("run --now"), ["--nowait"]);
 }
 

@@ -134,9 +134,11 @@ impl Etcd {
         tokio::time::timeout(WATCH_TIME, change).await.unwrap_or(Ok(()))
     }
 
-    pub async fn names_a_standby(&mut self) -> Result<bool, EtcdError> {
+    /// The standby that is in step, if one is.
+    pub async fn named_standby(&mut self) -> Result<Option<Life>, EtcdError> {
         let key = self.keys.standby.as_str();
-        Ok(self.members.call(async |client| client.get(key, None).await).await?.count() > 0)
+        let found = self.members.call(async |client| client.get(key, None).await).await?;
+        Ok(found.kvs().first().and_then(|life| life.value_str().ok()?.parse().ok()))
     }
 
     /// Takes the `active` key, and reads the record as of that step. A standby that is in step
