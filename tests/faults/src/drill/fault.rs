@@ -49,7 +49,7 @@ const FIRST: [Kind; 8] = [
 ];
 const VARIANTS: [Kind; 3] =
     [Kind::KillMember { leader: false }, Kind::StallEtcd { members: MEMBERS - 1 }, Kind::Revoke];
-/// What one with `--replicate` starts with. It has all of the others too.
+/// What one with `--replicate` starts with. It has the others too, but less often.
 const FIRST_REPLICATED: [Kind; 8] = [
     Kind::Kill,
     Kind::Stop,
@@ -75,7 +75,9 @@ impl Fault {
     pub fn schedule(mut rng: Rng, count: usize, replicate: bool) -> Vec<Self> {
         let (mut first, all) = match replicate {
             false => (FIRST, [&FIRST[..], &VARIANTS].concat()),
-            true => (FIRST_REPLICATED, [&FIRST_REPLICATED[..], &FIRST, &VARIANTS].concat()),
+            true => {
+                (FIRST_REPLICATED, [&FIRST_REPLICATED.repeat(2)[..], &FIRST, &VARIANTS].concat())
+            }
         };
         rng.shuffle(&mut first);
         let draw = |number| {
@@ -118,8 +120,9 @@ impl Fault {
             }
             Kind::Stop => {
                 servers.daemons[active].signal(Signal::STOP);
-                servers.await_successor(term);
+                // In this order, since a standby would send `status` on to the silent server.
                 load.await_grants(&[]);
+                servers.await_successor(term);
                 servers.daemons[active].signal(Signal::CONT)
             }
             Kind::CutFromEtcd => {
@@ -168,8 +171,8 @@ impl Fault {
             }
             Kind::KillWithCacheNode => cache::kill_with_server(servers, network),
             Kind::Unplug => network.unplugging(&servers.hosts[active], || {
-                servers.await_successor(term);
                 load.await_grants(&[]);
+                servers.await_successor(term);
             }),
             Kind::KillStandby | Kind::TerminateStandby => {
                 match self.kind {
