@@ -181,14 +181,10 @@ impl Following {
         replicas: Vec<(usize, Replica)>,
         output: &mut Output,
     ) {
+        let Stage::Gathering(awaited, all) = &mut self.stage else { return };
         if life != self.life {
             return;
         }
-        if matches!(self.stage, Stage::Following) {
-            tracing::warn!(epoch = self.epoch, "the active server has lost its key in etcd");
-            self.gather(output);
-        }
-        let Stage::Gathering(awaited, all) = &mut self.stage else { return };
         all.extend(replicas);
         *awaited -= 1;
         if *awaited == 0 {

@@ -32,8 +32,7 @@ pub enum ToShard {
     /// Forget everything, and serve this term. A standby's shards have an empty one.
     Term(Term),
     News(News),
-    /// Acknowledge nothing more to the active server. Both control and the election may say so,
-    /// and only the first is answered.
+    /// Acknowledge nothing more to the active server.
     StopFollowing(Life),
     Examine(mpsc::Sender<ShardStats>),
 }

@@ -2,7 +2,6 @@
 
 use super::Handshakes;
 use super::uplink::Uplink;
-use crate::model::Life;
 use crate::replica::Replica;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::standby::{Changes, StandbyWord};
@@ -21,7 +20,6 @@ pub struct Replicas {
     followed: Vec<Followed>,
     /// Reads that have brought changes.
     pub reads: u64,
-    pub last_stopped: Option<Life>,
 }
 
 impl Replicas {

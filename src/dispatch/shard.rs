@@ -86,9 +86,7 @@ impl ShardCore {
             }
             ToShard::News(news) => self.shard.handle_news(news, out),
             ToShard::StopFollowing(life) => {
-                if self.replicas.last_stopped.replace(life) != Some(life) {
-                    self.answers.push_back(ToControl::Replicas(life, self.replicas.stop(out)));
-                }
+                self.answers.push_back(ToControl::Replicas(life, self.replicas.stop(out)));
             }
             ToShard::Examine(reply) => {
                 let (row, handshakes) = (self.shard.row(), self.handshakes.stats());

@@ -10,9 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use super::error::{Cause, StartError};
 use super::record_writer::{RecordWriter, next_epoch};
-use super::shard_thread::Delivery;
 use super::threads::{Mailbox, Threads};
-use crate::dispatch::{ToControl, ToShard, ToWriter};
+use crate::dispatch::{ToControl, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
 use crate::model::{Address, Life, Time};
 use crate::record::EtcdConfig;
@@ -26,7 +25,7 @@ use crate::wire::Redirect;
 const RETRY_DELAY: Duration = Duration::from_millis(25);
 /// After an error that only an operator can mend.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
-/// Long enough for a standby that is in step to notice, and take over.
+/// Long enough for a standby that is in step to notice the silence, and take over.
 const PRECEDENCE: Duration = STANDBY_PATIENCE.saturating_mul(3);
 const RAN_OUT: &str = "its etcd lease has run out, by its own count";
 
@@ -40,8 +39,6 @@ pub struct Entrant {
     pub saved: Option<Arc<PassedTable>>,
     /// It takes over with no larger table.
     pub table_bytes_max: usize,
-    /// They have its replicas.
-    pub shards: Vec<Mailbox<Delivery>>,
 }
 
 /// Returns once the server knows its role, or has found no member that answers.
@@ -148,12 +145,8 @@ impl Candidate {
     /// Sends clients to the active server, until it may have changed. Says whether there is none.
     async fn follow(&mut self) -> Result<bool, EtcdError> {
         let Some(active) = self.etcd.active().await? else {
-            // One that is in step needs no grace, so it goes first. If that is this one, it must
-            // not wait for silence: a server whose key was deleted may talk on for a lease.
-            if let Some(life) = self.etcd.named_standby().await? {
-                for shard in &self.entrant.shards {
-                    shard.send([Delivery::Mail(ToShard::StopFollowing(life))]);
-                }
+            // One that is in step needs no grace, so it goes first.
+            if self.etcd.names_a_standby().await? {
                 sleep(PRECEDENCE).await;
             }
             return Ok(true);

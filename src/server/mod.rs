@@ -158,9 +158,8 @@ impl Server {
             (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
             #[cfg(feature = "etcd")]
             (None, Some(etcd)) => {
-                let (saved, shards) = (table, shards.clone());
                 let entrant =
-                    election::Entrant { roster, addresses, saved, table_bytes_max, shards };
+                    election::Entrant { roster, addresses, saved: table, table_bytes_max };
                 election::spawn(etcd, entrant, control.clone(), &mut threads)?
             }
             _ => unreachable!("the record is somewhere"),

@@ -134,11 +134,9 @@ impl Etcd {
         tokio::time::timeout(WATCH_TIME, change).await.unwrap_or(Ok(()))
     }
 
-    /// The standby that is in step, if one is.
-    pub async fn named_standby(&mut self) -> Result<Option<Life>, EtcdError> {
+    pub async fn names_a_standby(&mut self) -> Result<bool, EtcdError> {
         let key = self.keys.standby.as_str();
-        let found = self.members.call(async |client| client.get(key, None).await).await?;
-        Ok(found.kvs().first().and_then(|life| life.value_str().ok()?.parse().ok()))
+        Ok(self.members.call(async |client| client.get(key, None).await).await?.count() > 0)
     }
 
     /// Takes the `active` key, and reads the record as of that step. A standby that is in step
