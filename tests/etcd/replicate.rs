@@ -43,14 +43,14 @@ fn the_standby_of_a_killed_server_has_everything() {
     scene.play_out(&standby);
 }
 
-/// The old server does not notice for minutes, so the standby goes on hearing from it.
+/// The old server goes on beating, since its next renewal is minutes away.
 #[test]
-fn the_standby_takes_a_deleted_key_with_its_table() {
+fn the_standby_has_everything_when_the_key_is_deleted() {
     let etcd = Etcd::start();
-    let [active, standby] = start(&etcd, [2, 3]);
+    let [active, standby] = start(&etcd, [3, 2]);
     let scene = Scene::set(&standby, "");
     await_in_step(&active, &standby);
-    let _cold = start(&etcd, [1]);
+    let _cold_rival = start(&etcd, [1]);
     etcd.control("del /heirlock/active").succeeds();
     standby.process.await_log(ELECTED, 1);
     scene.assert_passed_to(&standby);
