@@ -50,6 +50,7 @@ fn the_standby_has_everything_when_the_key_is_deleted() {
     let [active, standby] = start(&etcd, [3, 2]);
     let scene = Scene::set(&standby, "");
     await_in_step(&active, &standby);
+    let _cold_rival = start(&etcd, [1]);
     etcd.control("del /heirlock/active").succeeds();
     standby.process.await_log(ELECTED, 1);
     scene.assert_passed_to(&standby);
