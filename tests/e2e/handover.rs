@@ -1,14 +1,12 @@
 //! A planned stop passes the table on through the state directory (R6).
 
-mod scene;
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use heirlock_harness::scene::{FLAGS, Scene};
 use heirlock_harness::{Listeners, Server, Shell, assert_fits};
 use rustix::process::Signal;
-use scene::{FLAGS, Scene};
 use serde_json::json;
 
 fn table_of(server: &Server) -> PathBuf {

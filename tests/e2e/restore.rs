@@ -1,37 +1,35 @@
 //! `heirlock record restored` on a file, and a restore without it.
 
-mod histories;
-
 use std::fs;
 
+use heirlock_harness::restores::{self, Site, Step};
 use heirlock_harness::{Process, heirlock};
-use histories::{Site, Step};
 use rustix::process::Signal;
 use serde_json::json;
 
 #[test]
 fn a_backup_named_after_the_copy_is_not_forgotten_in_silence() {
-    histories::a_backup_named_after_the_copy(Site::start(None), Step::Taken);
+    restores::a_backup_named_after_the_copy(Site::start(None), Step::Taken);
 }
 
 #[test]
 fn a_node_that_has_named_a_backup_proves_the_copy_old() {
-    histories::a_backup_named_after_the_copy(Site::start(None), Step::Forgotten);
+    restores::a_backup_named_after_the_copy(Site::start(None), Step::Forgotten);
 }
 
 #[test]
 fn a_session_that_failed_after_the_copy_does_not_resume() {
-    histories::a_session_that_failed_after_the_copy(Site::start(None), Step::Taken);
+    restores::a_session_that_failed_after_the_copy(Site::start(None), Step::Taken);
 }
 
 #[test]
 fn the_node_that_got_its_lock_proves_the_copy_old() {
-    histories::a_session_that_failed_after_the_copy(Site::start(None), Step::Forgotten);
+    restores::a_session_that_failed_after_the_copy(Site::start(None), Step::Forgotten);
 }
 
 #[test]
 fn the_step_is_refused_while_the_server_runs() {
-    histories::a_running_server_is_left_alone(Site::start(None), "another server is using");
+    restores::a_running_server_is_left_alone(Site::start(None), "another server is using");
 }
 
 #[test]

@@ -1,10 +1,9 @@
 //! A planned stop passes the table to a standby (R6).
 
+use heirlock_harness::scene::{FLAGS, Scene};
 use heirlock_harness::{Etcd, Keyring, Server, assert_fits};
 use rustix::process::Signal;
 use serde_json::json;
-
-use crate::scene::{FLAGS, Scene};
 
 /// What a server logs as it begins a term.
 pub const ELECTED: &str = "this is the active server";

@@ -1,11 +1,11 @@
 //! Finding the successor of a server that says nothing of it (R5).
 
-use heirlock::internals::wire::{
-    Fault, Hello, Message, Redirect, Rejection, Role, Route, split_frame,
-};
+use heirlock::internals::wire::{Fault, Hello, Redirect, Rejection, Role, Route};
 use heirlock_harness::{Etcd, Keyring, Raw, Server};
 use rustix::process::Signal;
 use serde_json::{Value, json};
+
+use crate::raw_session::{Receive, encode};
 
 fn await_standby(active: &Server, state: &str) {
     active.await_status(json!({"standbys": [{"state": state}]}));
@@ -16,17 +16,9 @@ fn number(text: &Value, radix: u32) -> u128 {
 }
 
 fn lookout(server: &Server, node: u32, cluster: u128) -> Raw {
-    let (mut raw, mut hello) = (Raw::connect(server), Vec::new());
-    Hello::new(Route::Control, Role::Lookout { node, cluster }).encode(&mut hello);
-    raw.send(&hello);
+    let mut raw = Raw::connect(server);
+    raw.send(&encode(Hello::new(Route::Control, Role::Lookout { node, cluster })));
     raw
-}
-
-#[track_caller]
-fn receive<M: for<'a> Message<'a>>(raw: &mut Raw) -> M {
-    let bytes = raw.next_frame();
-    let (frame, body) = split_frame(&mut &bytes[..]).unwrap();
-    M::decode(frame, body).unwrap()
 }
 
 #[test]
@@ -74,11 +66,11 @@ fn a_standby_that_loses_the_election_names_the_winner() {
     let loser = etcd.server("--replicate");
     active.await_status(json!({"standbys": [{}, {}]}));
     let mut raw = lookout(&loser, 1, number(&active.rows("status")[0]["cluster"], 16));
-    let before: Redirect = receive(&mut raw);
+    let before: Redirect = raw.receive();
     assert_eq!(before.active, [active.url.parse().unwrap()]);
 
     active.process.signal(Signal::STOP);
-    let after: Redirect = receive(&mut raw);
+    let after: Redirect = raw.receive();
     raw.expect_end();
     assert_eq!(after.active, [winner.url.parse().unwrap()]);
     assert_eq!(u128::from(after.epoch), number(&winner.await_roles(&["active"])["epoch"], 10));
@@ -92,17 +84,17 @@ fn only_a_standby_keeps_lookouts_one_to_a_node_of_its_own_cluster_and_silent() {
     let cluster = number(&active.rows("status")[0]["cluster"], 16);
 
     let mut foreign = lookout(&standby, 1, !cluster);
-    assert_eq!(receive::<Rejection>(&mut foreign).fault, Fault::WrongEpoch);
+    assert_eq!(foreign.receive::<Rejection>().fault, Fault::WrongEpoch);
     foreign.expect_end();
 
     let [mut astray, mut first, mut second] = [&active, &standby, &standby].map(|server| {
         let mut raw = lookout(server, 1, cluster);
-        assert_eq!(receive::<Redirect>(&mut raw).active, [active.url.parse().unwrap()]);
+        assert_eq!(raw.receive::<Redirect>().active, [active.url.parse().unwrap()]);
         raw
     });
     astray.expect_end();
     first.expect_end();
-    assert_eq!(receive::<Rejection>(second.send(b"?")).fault, Fault::OutOfOrder);
+    assert_eq!(second.send(b"?").receive::<Rejection>().fault, Fault::OutOfOrder);
     second.expect_end();
     standby.await_roles(&["standby", "active"]);
 }

@@ -11,6 +11,4 @@ mod raw_session;
 mod record;
 mod replicate;
 mod restore;
-#[path = "../e2e/handover/scene.rs"]
-mod scene;
 mod security;

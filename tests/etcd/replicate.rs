@@ -5,13 +5,13 @@ use std::net::TcpStream;
 
 use heirlock::internals::wire::{Ask, Message, ShardReply, ShardRequest, split_frame};
 use heirlock::{LockId, Mode};
+use heirlock_harness::scene::{FLAGS, Scene};
 use heirlock_harness::{Etcd, Server, assert_fits, short_lease, token, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::handover::ELECTED;
 use crate::raw_session::{Receive, encode, join};
-use crate::scene::{FLAGS, Scene};
 
 fn start<const N: usize>(etcd: &Etcd, shards: [usize; N]) -> [Server; N] {
     shards.map(|shards| etcd.server(&format!("--replicate {FLAGS} --shards {shards}")))

@@ -1,12 +1,9 @@
 //! `heirlock record restored` on a snapshot of etcd, and a restore without it.
 
-#[path = "../e2e/restore/histories.rs"]
-mod histories;
-
 use heirlock::internals::record::Record;
 use heirlock::internals::record::etcd::EtcdError;
+use heirlock_harness::restores::{self, Site, Step};
 use heirlock_harness::{Etcd, Process, heirlock};
-use histories::{Site, Step};
 use rustix::process::Signal;
 
 use crate::pages::{FULL, stored, with_pages};
@@ -18,27 +15,27 @@ fn site() -> Site {
 
 #[test]
 fn a_backup_named_after_the_copy_is_not_forgotten_in_silence() {
-    histories::a_backup_named_after_the_copy(site(), Step::Taken);
+    restores::a_backup_named_after_the_copy(site(), Step::Taken);
 }
 
 #[test]
 fn a_node_that_has_named_a_backup_proves_the_copy_old() {
-    histories::a_backup_named_after_the_copy(site(), Step::Forgotten);
+    restores::a_backup_named_after_the_copy(site(), Step::Forgotten);
 }
 
 #[test]
 fn a_session_that_failed_after_the_copy_does_not_resume() {
-    histories::a_session_that_failed_after_the_copy(site(), Step::Taken);
+    restores::a_session_that_failed_after_the_copy(site(), Step::Taken);
 }
 
 #[test]
 fn the_node_that_got_its_lock_proves_the_copy_old() {
-    histories::a_session_that_failed_after_the_copy(site(), Step::Forgotten);
+    restores::a_session_that_failed_after_the_copy(site(), Step::Forgotten);
 }
 
 #[test]
 fn the_step_is_refused_while_a_server_runs() {
-    histories::a_running_server_is_left_alone(site(), "stop every server");
+    restores::a_running_server_is_left_alone(site(), "stop every server");
 }
 
 #[test]

@@ -12,6 +12,8 @@ mod keyring;
 pub mod nbd;
 mod process;
 mod raw;
+pub mod restores;
+pub mod scene;
 mod server;
 mod shell;
 mod terminal;

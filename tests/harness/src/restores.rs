@@ -1,15 +1,14 @@
-//! What a restore must not lose (R8). `tests/etcd` runs the same histories on etcd.
+//! What a restore must not lose (R8). The suites run these histories on a file and on etcd.
 
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use heirlock_harness::{
-    Etcd, Outcome, Process, Server, Shell, assert_fits, heirlock, scaled, token,
-};
 use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
+
+use crate::{Etcd, Outcome, Process, Server, Shell, assert_fits, heirlock, scaled, token};
 
 /// Whether the operator runs `record restored`.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,9 +1,10 @@
 //! A table with one of everything. Its clients stay stopped until the successor has been seen to
 //! have it, so no restatement can stand in for it.
 
-use heirlock_harness::{Server, Shell, assert_fits, token};
 use rustix::process::Signal;
 use serde_json::{Value, json};
+
+use crate::{Server, Shell, assert_fits, token};
 
 /// For every server that the scene passes through.
 pub const FLAGS: &str = "--recovery-period unlimited";
