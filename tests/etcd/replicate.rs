@@ -5,13 +5,13 @@ use std::net::TcpStream;
 
 use heirlock::internals::wire::{Ask, Message, ShardReply, ShardRequest, split_frame};
 use heirlock::{LockId, Mode};
+use heirlock_harness::scene::{FLAGS, Scene};
 use heirlock_harness::{Etcd, Server, assert_fits, short_lease, token, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::handover::ELECTED;
 use crate::raw_session::{Receive, encode, join};
-use crate::scene::{FLAGS, Scene};
 
 fn start<const N: usize>(etcd: &Etcd, shards: [usize; N]) -> [Server; N] {
     shards.map(|shards| etcd.server(&format!("--replicate {FLAGS} --shards {shards}")))
@@ -50,6 +50,7 @@ fn the_standby_has_everything_when_the_key_is_deleted() {
     let [active, standby] = start(&etcd, [3, 2]);
     let scene = Scene::set(&standby, "");
     await_in_step(&active, &standby);
+    let _cold_rival = start(&etcd, [1]);
     etcd.control("del /heirlock/active").succeeds();
     standby.process.await_log(ELECTED, 1);
     scene.assert_passed_to(&standby);

@@ -110,6 +110,10 @@ impl Cluster {
         if self.world.disproofs > 0 {
             self.tally.reach(Path::Disproved);
         }
+        let mut open = self.world.disk.record.recoveries.iter().filter(|it| it.open);
+        if !self.is_record_old() && open.any(|it| !self.restores.is_after_last(it.session)) {
+            return Invariant::Restore.broken("a recovery has outlived a restore".into());
+        }
         let Some(witness) = &self.world.witness else { return Ok(()) };
         let is_missed = match self.restores.witness_mirroring {
             None => witness.was_renewed || witness.was_dismissed,
