@@ -74,7 +74,8 @@ impl Engine {
     fn new() -> Self {
         let (session, scope, seen) = (SessionId::new(1), RecoveryScope::Held, Token::new(0));
         let config = ShardConfig { index: 0, shards: 1, scope, quota: Default::default(), seed: 1 };
-        let joined = Joined { session, node: 1, key: 0, backup: Default::default() };
+        let (backup, lease, has_recall_timeout) = Default::default();
+        let joined = Joined { session, node: 1, key: 0, backup, lease, has_recall_timeout };
         let (token_limit, sessions) = (1 << 62, vec![joined]);
         let term = Term { cluster: 1, epoch: 1, token_limit, sessions, ..Term::default() };
         let shard = Shard::new(config, term, Time(0));

@@ -111,6 +111,16 @@ mod server {
     pub const WAITING_DIVISOR: usize = 8;
     /// Waiting requests of one session, and its waiting claims on one shard.
     pub const WAITING_PER_SESSION_MAX: usize = 1 << 22;
+    /// However short its lease, a session gets this long for a step of connecting or restating.
+    pub const PATIENCE_MIN: Duration = Duration::from_millis(250);
+    /// How many more of those it has, once a shard doubts its connection.
+    pub const DOUBT_PATIENCES: u32 = 2;
+    /// Connections in a row on which a restatement may start over and still count as progress.
+    pub const RESTATEMENT_TRIES: u32 = 3;
+    /// This many holders of a lock hear only with the next survey that a request has left.
+    pub const CROWD_HOLDERS: usize = 64;
+    /// Locks of one shard for which that is put off at a time.
+    pub const CROWDS_MAX: usize = 16;
     /// Answers that one session waits for on its control connections.
     pub const ANSWERS_OWED_MAX: usize = 1 << 15;
     /// Tokens reserved ahead of need by a server that has just started.

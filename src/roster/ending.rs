@@ -27,8 +27,13 @@ pub enum Cause {
     Fenced,
     #[error("it left a recall unanswered")]
     RecallUnanswered,
-    #[error("it made no progress restating")]
+    #[error("it made no progress restating; check the MTU and firewalls on its way here")]
     RestatingStalled,
+    #[error(
+        "its heartbeats arrive, but its connection to shard {0} does not work and others wait for \
+         its locks; check the MTU and firewalls on its way here"
+    )]
+    CutOff(usize),
 }
 
 pub struct Ending {

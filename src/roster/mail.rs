@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId};
+use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId, Time};
 use crate::record::{Mark, MarkKind};
 use crate::replica::PassedTable;
 
@@ -65,8 +65,8 @@ pub enum News {
     Replicate(Life, Duration),
     /// That standby is not in the record, and never will be.
     GrantAlone,
-    /// Report how these sessions are getting on.
-    Survey(Vec<SessionId>),
+    /// Report how these sessions are getting on. They are in order, and the time leaves out stalls.
+    Survey(Vec<SessionId>, Time),
     /// Answer with this number once everything before has taken full effect.
     Sync(u64),
 }
@@ -79,6 +79,8 @@ pub struct Joined {
     /// What its connections must present.
     pub key: u64,
     pub backup: Backup,
+    pub lease: Duration,
+    pub has_recall_timeout: bool,
 }
 
 /// A failed session's recovery, as far as a shard cares.
@@ -111,6 +113,8 @@ pub enum Report {
     GraceEnded,
     /// The shard's next token is this one, and it will soon need more.
     TokensLow(u64),
+    /// The shard has members to keep an eye on.
+    WantsSurvey,
     /// And whether a session has been heard since the last survey.
     Surveyed(Vec<Progress>, bool),
     Synced(u64, Load),
@@ -164,15 +168,29 @@ pub struct MarkSummary {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub session: SessionId,
-    pub owes_recall: bool,
-    /// Its releases and downgrades so far.
-    pub releases: u64,
-    /// It has yet to finish restating.
+    pub owed: Owed,
+    /// It has yet to finish restating after a start without a table (R2).
     pub restating: bool,
     /// Rises as it restates more than ever before, and when it finishes.
     pub restated: u64,
+    /// A request has waited for it, and nothing has shown since that its connection works (S7).
+    pub is_in_doubt: bool,
+    /// The shard, if it is in doubt there and a request waits for it now.
+    pub blocks_at: Option<usize>,
+    /// Rises as it gets on with a restatement of any kind.
+    pub advances: u64,
     /// The shard has yet to read some of what it has sent.
     pub is_unread: bool,
+}
+
+/// A session's holds for which requests wait (S2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owed {
+    pub count: u64,
+    /// How often it has made way for a waiting request so far.
+    pub answered: u64,
+    /// With a recall timeout: the survey that first found the oldest ones, and how many they are.
+    pub oldest: Option<(Time, u64)>,
 }
 
 /// What a shard has in its table.

@@ -19,6 +19,7 @@
 //! written ─► journal ► effects: news, welcomes, farewells, notices, and replies by way of syncs
 //! ```
 
+mod arrears;
 mod clock;
 mod ending;
 mod history;
@@ -115,6 +116,8 @@ pub struct Roster {
     journal: Journal,
     peers: Peers,
     survey: Option<Survey>,
+    /// A shard has asked for one.
+    is_survey_wanted: bool,
     syncs: Syncs,
     news: VecDeque<News>,
     totals: Totals,
@@ -136,6 +139,7 @@ impl Roster {
             Report::Unsettled(session) => self.revise(session, |it| it.note_unsettled(shard)),
             Report::GraceEnded => self.handle_grace_ended(),
             Report::TokensLow(next) => self.reserve_tokens(next),
+            Report::WantsSurvey => self.is_survey_wanted = true,
             Report::Surveyed(progress, heard) => self.handle_surveyed(progress, heard),
             Report::Synced(number, load) => {
                 self.syncs.note_answer(shard, number, load);

@@ -80,8 +80,8 @@ impl Session {
     }
 
     pub fn joined(&self) -> Joined {
-        let SessionEntry { session, node, key, backup, .. } = self.entry;
-        Joined { session, node, key, backup }
+        let SessionEntry { session, node, key, backup, lease, recall_timeout, .. } = self.entry;
+        Joined { session, node, key, backup, lease, has_recall_timeout: recall_timeout.is_some() }
     }
 
     pub fn evict(&mut self, cause: Cause) {

@@ -116,6 +116,7 @@ impl Start {
             journal: Default::default(),
             peers: Default::default(),
             survey: None,
+            is_survey_wanted: false,
             syncs: Syncs::new(config.shards),
             news: VecDeque::new(),
             totals: Default::default(),

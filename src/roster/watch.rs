@@ -1,26 +1,28 @@
-//! Evicts sessions that heartbeat but hold others up: by leaving a recall unanswered (S2), or by
-//! never finishing their restatement (R2). Only the shards can tell, so they are surveyed.
+//! Evicts sessions that heartbeat but hold others up: by leaving a recall unanswered (S2), by having
+//! no working connection to a shard (S7), or by never finishing their restatement (R2). Only the
+//! shards can tell, so they are surveyed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Roster;
+use super::arrears::Arrears;
 use super::ending::Cause;
 use super::mail::{News, Progress};
 use super::recovery::Recovery;
 use super::session::Session;
+use crate::model::limits::{DOUBT_PATIENCES, PATIENCE_MIN};
 use crate::model::{SessionId, Time};
-
-/// However short its lease, a session gets this long to connect to the shards and restate.
-const RESTATING_PATIENCE_MIN: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Watch {
     pub restating: bool,
     /// How far it has restated, and since when. None until it is back.
     restated: Option<(u64, Time)>,
-    /// While it owes a recall: how many releases it has made, and since when.
-    owing: Option<(u64, Time)>,
+    /// While a shard doubts its connection: how far it has restated anywhere, and since when.
+    doubted: Option<(u64, Time)>,
+    arrears: Arrears,
+    judged: Option<Time>,
 }
 
 impl Watch {
@@ -53,30 +55,43 @@ fn standstill(last: &mut (u64, Time), count: u64, now: Time) -> Duration {
 }
 
 impl Session {
+    fn may_be_evicted(&self) -> bool {
+        self.is_live() && self.evicted.is_none()
+    }
+
     fn is_watched(&self) -> bool {
-        let has_duties = self.watch.restating || self.entry.recall_timeout.is_some();
-        has_duties && self.is_live() && self.evicted.is_none()
+        let Watch { restating, doubted, .. } = self.watch;
+        let has_duties = restating || doubted.is_some() || self.entry.recall_timeout.is_some();
+        has_duties && self.may_be_evicted()
     }
 
     fn judge(&mut self, progress: Progress, now: Time) {
         let watch = &mut self.watch;
         // A table that was handed over speaks for its locks, but not for its being alive.
         watch.restating = progress.restating || watch.is_absent();
-        let patience = self.entry.lease.max(RESTATING_PATIENCE_MIN);
         let restated = watch.restated.as_mut().filter(|_| progress.restating);
         let stood_still = restated.map(|last| standstill(last, progress.restated, now));
-        if stood_still.is_some_and(|it| it > patience) && !progress.is_unread {
-            return self.evict(Cause::RestatingStalled);
+        // One that is not back has the time that R5 gives it.
+        let is_in_doubt = progress.is_in_doubt && !watch.is_absent();
+        watch.doubted = watch.doubted.or(Some((progress.advances, now))).filter(|_| is_in_doubt);
+        let elapsed = now - watch.judged.replace(now).unwrap_or(now);
+        // A client may give up a connection because the shard is behind with it.
+        if let Some((_, since)) = watch.doubted.as_mut().filter(|_| progress.is_unread) {
+            *since = now.min(*since + elapsed);
         }
-        if !progress.owes_recall {
-            watch.owing = None;
+        let doubted = watch.doubted.as_mut().map(|last| standstill(last, progress.advances, now));
+        let unanswered = watch.arrears.update(progress.owed, now);
+        if progress.is_unread {
             return;
         }
-        let last = watch.owing.get_or_insert((progress.releases, now));
-        let unanswered = standstill(last, progress.releases, now);
-        if self.entry.recall_timeout.is_some_and(|timeout| unanswered > timeout)
-            && !progress.is_unread
+        let patience = self.entry.lease.max(PATIENCE_MIN);
+        if stood_still.is_some_and(|it| it > patience) {
+            self.evict(Cause::RestatingStalled);
+        } else if let Some(shard) = progress.blocks_at
+            && doubted.is_some_and(|it| it > DOUBT_PATIENCES * patience)
         {
+            self.evict(Cause::CutOff(shard));
+        } else if self.entry.recall_timeout.is_some_and(|timeout| unanswered > timeout) {
             self.evict(Cause::RecallUnanswered);
         }
     }
@@ -90,7 +105,8 @@ impl Roster {
         let watched = self.sessions.iter().filter(|session| session.is_watched());
         let watched: Vec<_> = watched.map(|session| session.entry.session).collect();
         // While a period runs, even an empty survey shows whether the shards keep up and hear anyone.
-        if !watched.is_empty() || self.recoveries.values().any(Recovery::is_timed) {
+        let is_wanted = std::mem::take(&mut self.is_survey_wanted) || !watched.is_empty();
+        if is_wanted || self.recoveries.values().any(Recovery::is_timed) {
             self.survey = Some(Survey {
                 asked: self.clock.now(),
                 really_asked: self.clock.real(),
@@ -98,7 +114,7 @@ impl Roster {
                 heard: false,
                 totals: BTreeMap::new(),
             });
-            self.news.push_back(News::Survey(watched));
+            self.news.push_back(News::Survey(watched, self.clock.serving()));
         } else {
             self.hearing.skip_survey();
         }
@@ -108,8 +124,10 @@ impl Roster {
         let survey = self.survey.as_mut().expect("shards answer only what was asked");
         for answer in answers {
             let add = |total: &mut Progress| {
-                total.owes_recall |= answer.owes_recall;
-                total.releases += answer.releases;
+                total.owed.add(answer.owed);
+                total.is_in_doubt |= answer.is_in_doubt;
+                total.blocks_at = total.blocks_at.or(answer.blocks_at);
+                total.advances += answer.advances;
                 total.restating |= answer.restating;
                 total.restated += answer.restated;
                 total.is_unread |= answer.is_unread;
@@ -122,7 +140,7 @@ impl Roster {
         self.hearing.note_survey(survey.heard, survey.really_asked);
         let now = self.clock.serving();
         for (id, total) in survey.totals {
-            if let Some(session) = self.sessions.get_mut(id).filter(|it| it.is_watched()) {
+            if let Some(session) = self.sessions.get_mut(id).filter(|it| it.may_be_evicted()) {
                 session.judge(total, now);
             }
         }

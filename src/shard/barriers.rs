@@ -38,8 +38,9 @@ impl Barriers {
         self.awaited.remove(&recorded) && !self.is_grace()
     }
 
-    pub fn raise(&mut self, failed: Slot) {
-        self.recoveries.insert(failed);
+    /// Says whether it was down.
+    pub fn raise(&mut self, failed: Slot) -> bool {
+        self.recoveries.insert(failed)
     }
 
     /// Says whether it was up.

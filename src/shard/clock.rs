@@ -1,4 +1,5 @@
-//! The time by which holds and waits are dated. No rule depends on it.
+//! The time by which holds, waits and connections are dated. It counts stalls, so nobody is
+//! evicted by it.
 
 use crate::model::Time;
 

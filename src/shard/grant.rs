@@ -1,6 +1,6 @@
-//! Ordinary requests: order, conversion, recall and release (G1 to G8).
+//! Ordinary requests: order, conversion and release (G1 to G8).
 
-use super::lock::{Hold, Waiter};
+use super::lock::{Hold, Recalls, Waiter};
 use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::{Grant, Mode, Refusal, SessionId};
@@ -57,7 +57,7 @@ impl Visit<'_> {
     fn turn_away(&mut self, waiter: Waiter, refusal: Refusal) {
         self.refuse(waiter.owner, None, refusal);
         if !self.is_held_back() {
-            self.recall_for(waiter.mode, Some(waiter.owner.slot));
+            self.hint(waiter.mode, waiter.owner.slot);
         }
     }
 
@@ -114,7 +114,6 @@ impl Visit<'_> {
         if let Some(&value) = lowering.value.filter(|_| mode.is_dirty()) {
             self.set_value(self.has_room_for_a_value().then_some(value));
         }
-        self.shard.members[slot].releases += 1;
     }
 
     /// Grants from the head of the queue until a request does not fit (G2).
@@ -145,22 +144,16 @@ impl Visit<'_> {
     fn grant(&mut self, waiter: Waiter) {
         let Waiter { owner, mode, want_value, .. } = waiter;
         let mut hold = Hold::new(owner, mode, self.shard.tokens.take(), self.shard.clock.tenths());
-        if let Some(old) = self.hold_of(owner.slot) {
-            // A recall binds the hold across upgrades (G4).
-            hold.recalled = old.recalled;
-            self.remove_hold(old);
-        }
+        let old = self.hold_of(owner.slot);
+        // A recall binds the hold across upgrades (G4).
+        hold.recalls = old.map_or(Recalls::NONE, |old| old.recalls);
         if mode != Mode::Null {
             self.lapse_orphans();
         }
         self.send_grant(hold, want_value);
         // Before it joins its sharers, or all of them would be gone through again.
-        for wanted in self.lock().waiters.wanted().iter() {
-            if hold.recall(wanted) {
-                self.send_recall(owner, None, wanted);
-            }
-        }
-        self.add_hold(hold);
+        let hold = self.recall_granted(hold);
+        self.change_hold(old, Some(hold));
     }
 
     pub fn send_grant(&mut self, hold: Hold, want_value: bool) {
@@ -172,38 +165,6 @@ impl Visit<'_> {
         self.send(hold.owner, ShardReply::Granted(grant));
         // The holder may think that it has answered them, with a release that this grant outdates.
         self.repeat_recalls(hold, None);
-    }
-
-    /// Recalls every hold that blocks any waiter, not just the head (G4).
-    pub fn recall_blockers(&mut self) {
-        for wanted in self.lock().waiters.wanted().iter() {
-            // Nobody blocks themselves.
-            self.recall_for(wanted, self.lock().waiters.sole_asker(wanted));
-        }
-    }
-
-    fn recall_for(&mut self, wanted: Mode, asker: Option<Slot>) {
-        self.recall_holds(wanted, asker);
-        for index in 0..self.lock().failed_holds.len() {
-            let recalled = self.edit_failed_hold(index, |failed| {
-                let heir = failed.heir.as_mut()?;
-                heir.recall(wanted).then_some((heir.owner, failed.from))
-            });
-            if let Some((owner, from)) = recalled {
-                self.send_recall(owner, Some(self.shard.members[from].session), wanted);
-            }
-        }
-    }
-
-    fn send_recall(&mut self, owner: Owner, from: Option<SessionId>, wanted: Mode) {
-        self.shard.activity.recalls += 1;
-        self.send(owner, ShardReply::Recall(self.lock().id, from, wanted));
-    }
-
-    pub fn repeat_recalls(&mut self, hold: Hold, from: Option<SessionId>) {
-        for wanted in hold.recalled.iter() {
-            self.send(hold.owner, ShardReply::Recall(self.lock().id, from, wanted));
-        }
     }
 
     pub fn refuse(&mut self, owner: Owner, from: Option<SessionId>, refusal: Refusal) {

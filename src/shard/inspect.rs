@@ -197,7 +197,7 @@ impl Visit<'_> {
             mode: Text(hold.mode),
             token: Text(hold.token),
             held_ms: now.milliseconds_since(hold.since),
-            recalled: hold.recalled.iter().next().map(Text),
+            recalled: hold.recalls.recalled().iter().next().map(Text),
             inherited_from: from.map(session),
         };
         let waiter = |owner: Owner, mode, since: Time, claims: Option<SessionId>| WaiterRow {

@@ -35,7 +35,7 @@ impl Entry {
     /// The entry that says all of a lock, if there is one.
     #[inline]
     fn pack(lock: &Lock, remnants: &mut Remnants) -> Result<Option<Self>, TooComplex> {
-        if lock.is_contended() || lock.value.is_some() {
+        if lock.is_contended() || lock.value.is_some() || !lock.announced.to_some.is_empty() {
             return Err(TooComplex);
         }
         let mut id_of = |failed| remnants.id_of(failed).ok_or(TooComplex);

@@ -7,12 +7,15 @@ use std::ops::{Index, IndexMut};
 use slab::Slab;
 
 use super::blocks::{Block, Blocks};
+use super::contact::Contact;
+use super::debts::{Debt, Debts};
 use super::lock::{FailedHold, Hold, Lock, Pools};
 use super::sweep::Pass;
-use crate::model::{NodeId, SessionId, Token};
+use crate::model::{ModeSet, NodeId, SessionId, Token};
 use crate::record::MarkKind;
 use crate::roster::mail::{Joined, MarkSummary};
 use crate::transport::PeerId;
+use crate::wire::Features;
 
 /// A member's place. It is reused only when nothing in the table refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,7 +96,6 @@ pub struct Counts {
     pub waiting: usize,
     /// Ordinary holds in a dirty mode.
     pub dirty: usize,
-    pub recalled: usize,
     /// Inherited holds that stand for a mark, by the failed member.
     pub inherited: BTreeMap<Slot, usize>,
 
@@ -116,6 +118,8 @@ pub struct Member {
     pub known: bool,
 
     pub peer: Option<PeerId>,
+    /// Those of its latest connection.
+    pub features: Features,
     /// Counts its connections, wrapping.
     pub connection: u16,
     /// No entry is from a connection before this one.
@@ -128,7 +132,8 @@ pub struct Member {
     pub counts: Counts,
     /// Every block in which it has had an entry or a failed hold, or a claim has named it.
     pub blocks: Blocks,
-    pub releases: u64,
+    pub debts: Debts,
+    pub contact: Contact,
     pub restated_most: usize,
     /// Once frozen, the failed members whose marks go unreported until its end.
     pub inherited_from: Vec<Slot>,
@@ -148,13 +153,15 @@ impl Member {
             standing,
             known: false,
             peer: None,
+            features: Features::empty(),
             connection: 0,
             oldest_connection: 0,
             restated: false,
             seen: Token::new(0),
             counts: Counts::default(),
             blocks: Blocks::default(),
-            releases: 0,
+            debts: Debts::default(),
+            contact: Contact::default(),
             restated_most: 0,
             inherited_from: Vec::new(),
             has_frozen_heir: false,
@@ -163,14 +170,27 @@ impl Member {
         }
     }
 
-    pub fn live(Joined { session, node, key, backup }: Joined) -> Self {
-        Self { key, backup: backup.node(), ..Self::new(session, node, Standing::Live) }
+    pub fn live(Joined { session, node, key, backup, lease, has_recall_timeout }: Joined) -> Self {
+        let (debts, contact) = (Debts::new(has_recall_timeout), Contact::new(lease));
+        Self {
+            key,
+            backup: backup.node(),
+            debts,
+            contact,
+            ..Self::new(session, node, Standing::Live)
+        }
     }
 
     /// A failure that the record has forgotten, and whose heir still holds a lock.
     pub fn forgotten(session: SessionId) -> Self {
         let recovery = Recovery { forgotten: true, ..Recovery::default() };
         Self { recovery, ..Self::new(session, 0, Standing::Failed) }
+    }
+
+    /// Whether each of its holds can be recalled on its present connection.
+    #[inline]
+    pub fn is_through(&self) -> bool {
+        self.restated || self.known && self.counts.stale == 0
     }
 
     pub fn has_ended(&self) -> bool {
@@ -220,6 +240,8 @@ pub struct Members {
     pub changed: BTreeSet<Slot>,
     /// Those that have entries for the sweep to remove.
     outdated: Vec<Slot>,
+    /// Those that have yet to show that their connections work (S7).
+    pub on_trial: Vec<Slot>,
     /// Waiting requests and claims of all members.
     pub waiting: usize,
     /// The claims among those.
@@ -249,6 +271,7 @@ impl Members {
     pub fn remove(&mut self, slot: Slot) {
         let session = self.slots.remove(slot.index()).session;
         self.outdated.retain(|&outdated| outdated != slot);
+        self.on_trial.retain(|&on_trial| on_trial != slot);
         // A client may have restated an inheritance from an id that a real session has got since.
         if self.find(session) == Some(slot) {
             self.by_session.remove(&session);
@@ -348,14 +371,35 @@ impl Members {
     pub fn count_hold(&mut self, hold: &Hold, change: Change) {
         let counts = self.count_entry(hold.owner, change);
         change.apply(&mut counts.dirty, hold.mode.is_dirty());
-        change.apply(&mut counts.recalled, !hold.recalled.is_empty());
+    }
+
+    /// A hold has come, gone or changed. A lock on the plain path has no debts.
+    #[inline]
+    pub fn count_debt(&mut self, debt: Debt, old: Option<Hold>, new: Option<Hold>) {
+        let awaited = |hold: Option<Hold>| hold.map_or(ModeSet::EMPTY, |it| it.recalls.awaited());
+        let (before, after) = (awaited(old), awaited(new));
+        if let Some(old) = old.filter(|_| !before.is_empty()) {
+            let member = &mut self[old.owner.slot];
+            if new.is_none_or(|new| before.blocked_by(new.mode) != before) {
+                member.debts.note_answer();
+                member.contact.note_proof();
+            }
+            if after.is_empty() {
+                member.debts.remove(debt);
+            }
+        } else if let Some(new) = new.filter(|_| !after.is_empty()) {
+            let member = &mut self[new.owner.slot];
+            member.debts.insert(debt);
+            if member.contact.start_trial() {
+                self.on_trial.push(new.owner.slot);
+            }
+        }
     }
 
     pub fn count_failed_hold(&mut self, failed: &FailedHold, change: Change) {
         let FailedHold { from, marked, orphan, heir, recorded, in_doubt, .. } = *failed;
         if let Some(heir) = heir {
             let counts = self.count_entry(heir.owner, change);
-            change.apply(&mut counts.recalled, !heir.recalled.is_empty());
             change.apply(counts.inherited.entry(from).or_default(), marked);
         }
         let unclaimed = in_doubt || orphan.is_some_and(|orphan| !orphan.claimed);

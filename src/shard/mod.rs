@@ -10,11 +10,13 @@
 //!                 ├─► inspect  an operator's questions
 //!                 └─► visit ─► catch up ─► the rule ─► serve the queue ─► invariants
 //!                      ▲                   ├ grant    request, cancel, release (G)
+//!                      │                   ├ recall   what holders hear of the queue (G4)
 //!                      │                   ├ inherit  orphans, claims, marks (B)
 //!                      │                   ├ marks    which of them the record needs (R4)
 //! work ─┬─► sweep ─────┘                   └ restate  after a reconnect (S4, R2)
 //!       └─► reports ─► the roster
 //! the roster ─► news ─► members, barriers, tokens; and asks for a sweep
+//! the roster ─► survey ─► debts, contact: who holds others up (S2)
 //! each change ─► stream ─► a standby, which first gets all there is from `describe`
 //! a standby's or a saved table ─► succeed
 //! ```
@@ -23,6 +25,8 @@ mod activity;
 mod barriers;
 mod blocks;
 mod clock;
+mod contact;
+mod debts;
 mod describe;
 mod grant;
 mod inherit;
@@ -36,18 +40,20 @@ mod news;
 mod peers;
 mod plain;
 mod quota;
+mod recall;
 mod remnants;
 mod reports;
 mod restate;
 mod stream;
 mod succeed;
+mod survey;
 mod sweep;
 mod tokens;
 mod visit;
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::model::{ClusterId, Epoch, SessionId, Time};
+use crate::model::{ClusterId, Epoch, LockId, SessionId, Time};
 use crate::roster::mail::{Load, Term};
 use crate::transport::Outbox;
 use activity::Activity;
@@ -101,6 +107,8 @@ pub struct Shard {
     restore: Option<SessionId>,
     /// Failures with marks in doubt (R4).
     doubted: BTreeSet<Slot>,
+    /// Locks whose many holders have yet to hear that a mode is no longer awaited (G4).
+    crowds: Vec<LockId>,
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
@@ -123,6 +131,7 @@ impl Shard {
             suspect: BTreeSet::new(),
             restore: None,
             doubted: BTreeSet::new(),
+            crowds: Vec::new(),
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),

@@ -92,7 +92,7 @@ impl Shard {
                 assert!(self.stream.replace(stream).is_none(), "there is one standby at a time");
             }
             News::GrantAlone => self.grant_alone(out),
-            News::Survey(sessions) => self.report_progress(sessions, out),
+            News::Survey(sessions, now) => self.answer_survey(sessions, now, out),
             News::Sync(number) => self.reports.sync_after(number, self.sweep.horizon()),
         }
     }
@@ -158,9 +158,9 @@ impl Shard {
     /// Holds back the whole shard, or stops doing so, as this member's recovery calls for (B2, R3).
     fn bar_for(&mut self, slot: Slot) {
         let Member { recovery, known, .. } = self.members[slot];
-        if recovery.open && (!known || self.config.scope == RecoveryScope::Shard) {
-            self.barriers.raise(slot);
-        } else if self.barriers.lift(slot) {
+        let bars = recovery.open && (!known || self.config.scope == RecoveryScope::Shard);
+        let has_changed = if bars { self.barriers.raise(slot) } else { self.barriers.lift(slot) };
+        if has_changed {
             self.wake_waiters();
         }
     }
@@ -207,7 +207,7 @@ impl Shard {
         self.reports.end_grace(self.sweep.horizon());
     }
 
-    /// Looks again at whatever waits, now that something that held it back is gone.
+    /// Looks again at whatever waits, now that what holds it back has changed.
     pub(super) fn wake_waiters(&mut self) {
         if self.members.waiting > 0 {
             let contended = self.locks.contended_blocks();

@@ -33,7 +33,7 @@ impl Endpoint for Shard {
         let Peer { mut deframer, mut speaker } = self.peers[id.0]
             .take()
             .unwrap_or(Peer { deframer: Deframer::default(), speaker: Speaker::Stranger });
-        let mut queries = 0;
+        let (mut queries, requests) = (0, self.activity.requests);
         let outcome = deframer.feed(bytes, |mut batch| {
             if let Speaker::Session(owner) = speaker {
                 self.reports.note_word();
@@ -59,6 +59,11 @@ impl Endpoint for Shard {
             }
         });
         self.peers[id.0] = Some(Peer { deframer, speaker });
+        if let Speaker::Session(owner) = speaker {
+            let (member, requests) =
+                (&mut self.members[owner.slot], self.activity.requests - requests);
+            member.contact.note_read(requests, member.is_through(), self.clock.now());
+        }
         if let Err(fault) = outcome {
             out.take_back(id);
             Rejection::from(fault).encode(out.to(id));
@@ -145,7 +150,7 @@ impl Shard {
         body: &[u8],
         out: &mut Outbox,
     ) -> Result<Speaker, Fault> {
-        let Hello { route, role, .. } = Hello::decode(frame, body)?;
+        let Hello { route, role, features: offered, .. } = Hello::decode(frame, body)?;
         let Self { config: super::ShardConfig { index, shards, .. }, cluster, epoch, .. } = *self;
         if route != Route::Shard(index) {
             return Err(Fault::Misrouted);
@@ -180,7 +185,10 @@ impl Shard {
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
                 (welcome.session, welcome.node) = (session, node);
-                Speaker::Session(self.attach(slot, peer, seen, out)?)
+                welcome.features = offered & Features::AWAITED;
+                let owner = self.attach(slot, peer, seen, out)?;
+                self.members[slot].features = welcome.features;
+                Speaker::Session(owner)
             }
         };
         welcome.encode(out.to(peer));
@@ -225,6 +233,7 @@ impl Shard {
         let member = &mut self.members[slot];
         (member.peer, member.connection, member.seen) = (Some(peer), connection, seen);
         member.restated = false;
+        member.contact.note_attach();
         member.counts.stale = member.counts.entries;
         Ok(Owner { slot, connection })
     }

@@ -106,7 +106,6 @@ impl Shard {
             _ => return false,
         };
         self.members.count_hold(&hold, Change::Remove);
-        self.members[owner.slot].releases += 1;
         self.stream_change(Told::NoHold(lock, owner.slot.into()));
         true
     }

@@ -5,9 +5,7 @@ use std::collections::VecDeque;
 use super::Shard;
 use super::members::{Member, Slot, Standing};
 use super::sweep::Pass;
-use crate::model::SessionId;
 use crate::roster::mail::{Cleared, FreezeReport, MarkChange, MarkSummary, Progress, Report};
-use crate::transport::Outbox;
 
 #[derive(Default)]
 pub struct Reports {
@@ -22,6 +20,8 @@ pub struct Reports {
     grace_swept: Option<Pass>,
     /// A session has sent a request or a probe since the last survey.
     is_spoken_to: bool,
+    /// It has asked for another.
+    awaits_survey: bool,
 }
 
 impl Reports {
@@ -32,6 +32,12 @@ impl Reports {
     #[inline]
     pub fn note_word(&mut self) {
         self.is_spoken_to = true;
+    }
+
+    pub fn answer_survey(&mut self, answers: Vec<Progress>) {
+        let heard = std::mem::take(&mut self.is_spoken_to);
+        self.push(Report::Surveyed(answers, heard));
+        self.awaits_survey = false;
     }
 
     pub fn take(&mut self) -> impl Iterator<Item = Report> {
@@ -79,34 +85,14 @@ impl Shard {
         }
     }
 
-    pub(super) fn report_progress(&mut self, sessions: Vec<SessionId>, out: &Outbox) {
-        let progress = sessions.into_iter().map(|it| self.progress(it, out)).collect();
-        let heard = std::mem::take(&mut self.reports.is_spoken_to);
-        self.reports.push(Report::Surveyed(progress, heard));
-    }
-
-    fn progress(&mut self, session: SessionId, out: &Outbox) -> Progress {
-        let slot = self.slot(session);
-        let member = &mut self.members[slot];
-        if !member.known {
-            let restated = member.counts.entries - member.counts.stale;
-            member.restated_most = member.restated_most.max(restated);
-        }
-        Progress {
-            session,
-            owes_recall: member.counts.recalled > 0,
-            releases: member.releases,
-            restating: !member.known,
-            restated: member.restated_most as u64 + u64::from(member.known),
-            is_unread: member.peer.is_some_and(|peer| out.is_behind(peer)),
-        }
-    }
-
     /// The marks go first, so that the answer to a `Sync` finds the roster up to date.
     #[inline]
     pub(super) fn report(&mut self) {
         if let Some(next) = self.tokens.poll_low() {
             self.reports.push(Report::TokensLow(next));
+        }
+        if self.wants_survey() && !std::mem::replace(&mut self.reports.awaits_survey, true) {
+            self.reports.push(Report::WantsSurvey);
         }
         // These cannot wait for the sweep: the heir that left one may be about to close, and after
         // a crash nobody would speak of it (R4).

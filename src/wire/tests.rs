@@ -165,6 +165,8 @@ impl<'a> Unchecked<'a> {
         self.check("refused-claim", Refused(LOCK, Some(FAILED), Refusal::TooLate));
         self.check("queued", Queued(LOCK, None));
         self.check("recall", Recall(LOCK, Some(FAILED), mode));
+        self.check("hint", Hint(LOCK, None, mode));
+        self.check("awaited", Awaited(LOCK, None, [mode, Mode::Exclusive].into_iter().collect()));
         self.check("confirmed", Confirmed(LOCK, TOKEN));
         self.check("ready", Ready);
         self.check("pong", Pong);

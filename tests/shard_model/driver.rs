@@ -1,21 +1,24 @@
 //! Does each step to a real shard and to the model, and compares what they say.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use heirlock::internals::model::Time;
 use heirlock::internals::record::{Mark, MarkKind};
 use heirlock::internals::roster::mail::{
-    FreezeReport, Joined, Load, MarkChange, MarkSummary, News, RecoveryState, Report, Term,
+    FreezeReport, Joined, Load, MarkChange, MarkSummary, News, Progress, RecoveryState, Report,
+    Term,
 };
 use heirlock::internals::shard::{RecoveryScope, Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::internals::wire::{
-    Ask, Fault, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest, split_frame,
+    Ask, Fault, Features, Hello, Message, Rejection, Role, Route, ShardReply, ShardRequest,
+    split_frame,
 };
 use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
 
-use crate::lock::{Reply, Said};
+use crate::lock::{Reply, Said, hears_of_waits};
 use crate::model::{Life, Model, Session};
 use crate::standby::{Standby, check_succession};
 
@@ -47,6 +50,11 @@ pub struct Driver {
 
 fn peer_of(session: SessionId) -> PeerId {
     PeerId(session.get() as usize)
+}
+
+pub fn joined(session: SessionId, node: NodeId, backup: Backup) -> Joined {
+    let (lease, has_recall_timeout) = (Duration::from_secs(1), node % 2 == 1);
+    Joined { session, node, key: 7, backup, lease, has_recall_timeout }
 }
 
 impl Driver {
@@ -97,7 +105,9 @@ impl Driver {
 
     fn connect(&mut self, peer: PeerId, role: Role) {
         self.out.reset(peer);
-        self.send(peer, Hello::new(Route::Shard(0), role));
+        let mut hello = Hello::new(Route::Shard(0), role);
+        hello.features.set(Features::AWAITED, hears_of_waits(SessionId::new(peer.0 as u64)));
+        self.send(peer, hello);
         assert!(!self.out.is_closing(peer));
         self.out.unsent(peer).clear();
     }
@@ -137,7 +147,7 @@ impl Driver {
     pub fn join(&mut self, node: NodeId, backup: Backup) -> SessionId {
         let session = SessionId::new(self.model.world.sessions.len() as u64 + 1);
         self.model.world.sessions.insert(session, Session { node, backup, life: Life::Live });
-        self.tell(News::Joined(Joined { session, node, key: 7, backup }));
+        self.tell(News::Joined(joined(session, node, backup)));
         let role =
             Role::Attach { session, node, key: 7, cluster: 1, epoch: 1, seen: Token::new(0) };
         self.connect(peer_of(session), role);
@@ -237,6 +247,12 @@ impl Driver {
         self.model.world.reached.extend(self.is_mid_pass.then_some("pass is left half done"));
         self.is_behind = self.is_mid_pass;
         self.compare();
+        if !self.is_behind {
+            let live = self.model.world.sessions.iter().filter(|(_, it)| it.life == Life::Live);
+            let survey = News::Survey(live.map(|(&id, _)| id).collect(), Time(0));
+            self.shard.handle_news(survey, &mut self.out);
+            self.turn();
+        }
         self.compare_reports();
     }
 
@@ -299,6 +315,8 @@ impl Driver {
                     ShardReply::Refused(_, from, refusal) => (from, Reply::Refused(refusal)),
                     ShardReply::Queued(_, from) => (from, Reply::Queued),
                     ShardReply::Recall(_, from, wanted) => (from, Reply::Recall(wanted)),
+                    ShardReply::Hint(_, from, wanted) => (from, Reply::Hint(wanted)),
+                    ShardReply::Awaited(_, from, modes) => (from, Reply::Awaited(modes)),
                     ShardReply::Confirmed(_, token) => (None, Reply::Confirmed(token)),
                     other => panic!("nobody asked for {other:?}"),
                 };
@@ -321,6 +339,13 @@ impl Driver {
                     for MarkChange { mark, old, new } in changes {
                         assert_eq!(self.recorded.remove(&mark), old, "{mark:?}");
                         self.recorded.extend(new.map(|kind| (mark, kind)));
+                    }
+                }
+                Report::Surveyed(answers, _) => {
+                    for Progress { session, owed, .. } in answers {
+                        assert_eq!(owed.count, self.model.owed_by(session), "by {session}");
+                        let is_timed = self.model.session(session).node % 2 == 1;
+                        assert_eq!(owed.oldest.is_some(), is_timed && owed.count > 0);
                     }
                 }
                 _ => {}

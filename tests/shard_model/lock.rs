@@ -1,8 +1,8 @@
 //! One lock of the model, and the rules of granting it (G1 to G8).
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use heirlock::internals::model::ModeSet;
 use heirlock::internals::wire::{Ask, Lowering};
 use heirlock::{LockId, Mode, Refusal, SessionId, Token, Value};
 
@@ -19,6 +19,18 @@ fn covers(strong: Mode, weak: Mode) -> bool {
     Mode::ALL.into_iter().all(|mode| !fits(strong, mode) || fits(weak, mode))
 }
 
+/// Modes, by number.
+type Modes = BTreeSet<u8>;
+
+fn strongest_first(modes: &Modes) -> impl Iterator<Item = Mode> + use<> {
+    modes.clone().into_iter().rev().map(|number| Mode::ALL[usize::from(number)])
+}
+
+/// Whether it offers `AWAITED`. The others stand for clients of the first release.
+pub fn hears_of_waits(session: SessionId) -> bool {
+    !session.get().is_multiple_of(3)
+}
+
 /// Who is told, about which lock, and for a claim the failed session.
 pub type Topic = (SessionId, LockId, Option<SessionId>);
 pub type Said = (Topic, Reply);
@@ -29,6 +41,8 @@ pub enum Reply {
     Refused(Refusal),
     Queued,
     Recall(Mode),
+    Hint(Mode),
+    Awaited(ModeSet),
     Confirmed(Token),
 }
 
@@ -38,7 +52,8 @@ pub struct Hold {
     pub from: Option<SessionId>,
     pub mode: Mode,
     pub token: Token,
-    recalled: Vec<Mode>,
+    recalled: Modes,
+    pub awaited: Modes,
 }
 
 #[derive(Debug)]
@@ -121,7 +136,7 @@ impl Lock {
         } else if ask.nowait {
             self.refuse(world, session, None, Refusal::WouldBlock);
             if !held_back {
-                self.recall(world, session, ask.mode);
+                self.hint(world, session, ask.mode);
             }
         } else if self.queue[place..].iter().any(blocks) {
             self.refuse(world, session, None, Refusal::Deadlock);
@@ -136,14 +151,16 @@ impl Lock {
     }
 
     fn grant(&mut self, world: &mut World, session: SessionId, ask: Ask) {
-        let recalled = self.own_hold(session).map(|hold| hold.recalled.clone()).unwrap_or_default();
+        let old = self.own_hold(session).map(|hold| (hold.recalled.clone(), hold.awaited.clone()));
+        let (recalled, awaited) = old.unwrap_or_default();
         if !recalled.is_empty() {
             world.reached.push("recall outlasts an upgrade");
         }
         self.holds.retain(|hold| !hold.is_own(session));
-        let hold = Hold { recalled, ..Hold::new(world, session, None, ask.mode) };
+        let hold = Hold { recalled, awaited, ..Hold::new(world, session, None, ask.mode) };
         self.tell_grant(world, &hold, ask.want_value);
         self.holds.push(hold);
+        self.recall(world, self.holds.len() - 1);
         // B5. An inherited hold is no orphan while its heir may still write.
         for (&from, failed) in &mut self.failed_holds {
             let is_writing = |hold: &Hold| hold.from == Some(from) && hold.mode.is_dirty();
@@ -162,17 +179,51 @@ impl Lock {
             world.reached.push(from.map_or("unrecovered grant", |_| "claim beside an older mark"));
         }
         self.say(world, session, from, Reply::Granted { mode, token, unrecovered, value });
-        for wanted in Mode::ALL.into_iter().rev().filter(|mode| hold.recalled.contains(mode)) {
-            self.say(world, session, from, Reply::Recall(wanted));
+        let mut recalls = Vec::from_iter(strongest_first(&hold.recalled).map(|it| hold.recall(it)));
+        recalls.sort_by_key(|reply| matches!(reply, Reply::Hint(_)));
+        if !hears_of_waits(session) {
+            recalls.reverse();
+        }
+        recalls.into_iter().for_each(|reply| self.say(world, session, from, reply));
+    }
+
+    /// For a request that does not stay.
+    fn hint(&mut self, world: &mut World, asker: SessionId, wanted: Mode) {
+        for hold in self.holds.iter_mut().filter(|hold| !hold.is_own(asker)) {
+            if !fits(hold.mode, wanted) && hold.recalled.insert(wanted as u8) {
+                world.said.push(((hold.session, self.id, hold.from), hold.recall(wanted)));
+            }
         }
     }
 
-    fn recall(&mut self, world: &mut World, asker: SessionId, wanted: Mode) {
-        for hold in self.holds.iter_mut().filter(|hold| !hold.is_own(asker)) {
-            if !fits(hold.mode, wanted) && !hold.recalled.iter().any(|&it| covers(it, wanted)) {
-                hold.recalled.push(wanted);
+    /// Tells a holder what has changed about the requests that wait for it.
+    fn recall(&mut self, world: &mut World, index: usize) {
+        let is_held_back = self.is_held_back(world);
+        let hold = &mut self.holds[index];
+        let blocked = self.queue.iter().filter(|&&(asker, ask)| {
+            !is_held_back && !hold.is_own(asker) && !fits(hold.mode, ask.mode)
+        });
+        let awaited = blocked.map(|(_, ask)| ask.mode as u8).collect();
+        let before = std::mem::replace(&mut hold.awaited, awaited);
+        let (topic, hears) = ((hold.session, self.id, hold.from), hears_of_waits(hold.session));
+        if hears && !before.is_subset(&hold.awaited) {
+            let left = strongest_first(&(&before & &hold.awaited)).collect();
+            world.reached.push(if is_held_back { "wait is held back" } else { "wait ends" });
+            world.said.push((topic, Reply::Awaited(left)));
+        }
+        let mut fresh = Vec::from_iter(strongest_first(&(&hold.awaited - &before)));
+        if !hears {
+            fresh.reverse();
+        }
+        for wanted in fresh {
+            let is_weaker =
+                strongest_first(&hold.recalled).any(|it| it != wanted && covers(it, wanted));
+            let is_first = hold.recalled.insert(wanted as u8);
+            if is_first || hears {
+                world.reached.extend(is_weaker.then_some("weaker recall follows"));
+                world.reached.extend((!is_first).then_some("recall comes again"));
                 world.reached.extend(hold.from.map(|_| "heir is recalled"));
-                world.said.push(((hold.session, self.id, hold.from), Reply::Recall(wanted)));
+                world.said.push((topic, Reply::Recall(wanted)));
             }
         }
     }
@@ -188,7 +239,9 @@ impl Lock {
             Some(keep) if !covers(mode, keep) => return,
             Some(keep) => {
                 self.holds[index].mode = keep;
-                self.holds[index].recalled.retain(|&wanted| !fits(keep, wanted));
+                let is_blocked = |&wanted: &u8| !fits(keep, Mode::ALL[usize::from(wanted)]);
+                self.holds[index].recalled.retain(is_blocked);
+                self.holds[index].awaited.retain(is_blocked);
             }
             None => _ = self.holds.remove(index),
         }
@@ -250,10 +303,8 @@ impl Lock {
                 self.queue.remove(0);
                 self.grant(world, session, ask);
             }
-            let mut waiters = self.queue.clone();
-            waiters.sort_by_key(|(_, ask)| Reverse(ask.mode as u8));
-            waiters.into_iter().for_each(|(session, ask)| self.recall(world, session, ask.mode));
         }
+        (0..self.holds.len()).for_each(|index| self.recall(world, index));
         self.record_marks(world);
         world.reached.extend((self.holds.len() > 12).then_some("dozen holders"));
         world.reached.extend((self.queue.len() > 12).then_some("dozen waiters"));
@@ -266,7 +317,13 @@ impl Lock {
 impl Hold {
     pub fn new(world: &mut World, session: SessionId, from: Option<SessionId>, mode: Mode) -> Self {
         world.tokens += 1;
-        Self { session, from, mode, token: Token::new(world.tokens), recalled: Vec::new() }
+        let (recalled, awaited) = Default::default();
+        Self { session, from, mode, token: Token::new(world.tokens), recalled, awaited }
+    }
+
+    fn recall(&self, wanted: Mode) -> Reply {
+        let is_hint = hears_of_waits(self.session) && !self.awaited.contains(&(wanted as u8));
+        if is_hint { Reply::Hint(wanted) } else { Reply::Recall(wanted) }
     }
 
     /// An inherited hold counts as another session's (B3).

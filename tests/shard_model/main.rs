@@ -21,7 +21,7 @@ use steps::{Pace, Player};
 const STEPS: usize = 400;
 
 /// Agreement means little unless the histories get this far.
-const RARE_PATHS: [&str; 29] = [
+const RARE_PATHS: [&str; 33] = [
     "would-block",
     "deadlock",
     "cancelled",
@@ -31,6 +31,10 @@ const RARE_PATHS: [&str; 29] = [
     "between PR and CW",
     "upgrade passes a waiter",
     "recall outlasts an upgrade",
+    "weaker recall follows",
+    "wait ends",
+    "wait is held back",
+    "recall comes again",
     "outdated token",
     "value is read",
     "failure voids a value",

@@ -180,6 +180,12 @@ impl Model {
         marks.collect()
     }
 
+    /// How many of its holds a request waits for (S2).
+    pub fn owed_by(&self, session: SessionId) -> u64 {
+        let holds = self.locks.values().flat_map(|lock| &lock.holds);
+        holds.filter(|hold| hold.session == session && !hold.awaited.is_empty()).count() as u64
+    }
+
     pub fn load(&self) -> Load {
         Load {
             locks: self.locks.values().filter(|lock| lock.exists()).count(),

@@ -26,6 +26,7 @@ impl Machine {
             Ok(ShardReply::Recall(lock, from, wanted)) => {
                 self.handle_recall(HoldKey { lock, from }, wanted)
             }
+            Ok(ShardReply::Hint(..) | ShardReply::Awaited(..)) => None,
             Ok(ShardReply::Ready | ShardReply::Pong) => {
                 link.handle_pong();
                 None

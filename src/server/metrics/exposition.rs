@@ -43,7 +43,7 @@ const SHARD: &[Metric<ShardRow>] = &[
     ("grants_total", "Grants, upgrades and granted claims.", |it| it.grants as f64),
     ("claims_total", "Claims granted to a backup.", |it| it.claims as f64),
     ("queued_total", "Requests that have had to wait.", |it| it.queued as f64),
-    ("recalls_total", "Recalls sent to holders.", |it| it.recalls as f64),
+    ("recalls_total", "Recalls sent to holders, hints included.", |it| it.recalls as f64),
     ("refusals_total", "Requests and claims refused, for any reason.", |it| it.refusals as f64),
     ("limit_refusals_total", "Requests and claims refused because of a limit.", |it| it.limit_refusals as f64),
     ("shard_busy_seconds_total", "Time spent on requests, without the spinning between them.", |it| it.busy_us as f64 / 1e6),

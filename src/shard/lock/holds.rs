@@ -29,7 +29,8 @@ impl Sharers {
     /// The second must follow.
     pub fn starting_with(first: Hold, pool: &mut Pool<Hold>, lock: Hash) -> Self {
         let map = SlotMap::new(pool, lock);
-        let mut sharers = Self { map, mode: first.mode, recalled: first.recalled, spared: None };
+        let recalled = first.recalls.recalled();
+        let mut sharers = Self { map, mode: first.mode, recalled, spared: None };
         assert!(sharers.insert(pool, first));
         sharers
     }
@@ -41,7 +42,7 @@ impl Sharers {
         assert!(hold.mode == self.mode && hold.mode.fits(hold.mode), "not so: holds fit (G1)");
         let is_new = self.map.insert(pool, hold);
         if !self.recalled.is_empty() && is_new {
-            self.recalled = self.recalled.iter().filter(|&it| hold.recalled.covers(it)).collect();
+            self.recalled = self.recalled & hold.recalls.recalled();
         }
         is_new
     }
@@ -82,7 +83,7 @@ impl Sharers {
         asker: Option<Slot>,
         recall: impl FnMut(&mut Hold),
     ) {
-        if self.recalled.covers(wanted) {
+        if self.recalled.contains(wanted) {
             let spared = self.spared.filter(|&spared| Some(spared) != asker);
             spared.and_then(|slot| self.map.get_mut(pool, slot)).into_iter().for_each(recall);
         } else {
@@ -122,6 +123,14 @@ impl Holders {
             Self::Nobody => None,
             Self::One(hold) => (hold.slot() == slot).then_some(hold),
             Self::Many(sharers) => sharers.map.get(pool, slot).copied(),
+        }
+    }
+
+    #[inline]
+    fn block(&self, modes: ModeSet) -> bool {
+        match self {
+            Self::Nobody => false,
+            Self::One(Hold { mode, .. }) | Self::Many(Sharers { mode, .. }) => !modes.fits(*mode),
         }
     }
 
@@ -214,6 +223,38 @@ impl Holds {
             ),
         };
         assert_eq!(removed, Some(hold), "the hold was read from this lock");
+    }
+
+    /// How many block one of `modes`.
+    #[inline]
+    pub fn count_blockers(&self, modes: ModeSet) -> usize {
+        self.0.iter().filter(|holders| holders.block(modes)).map(Holders::len).sum()
+    }
+
+    /// Passes `recall` each hold that blocks one of `modes`.
+    #[inline]
+    pub fn for_each_blocker(
+        &mut self,
+        pool: &mut Pool<Hold>,
+        modes: ModeSet,
+        mut recall: impl FnMut(&mut Hold),
+    ) {
+        for holders in self.0.iter_mut().filter(|holders| holders.block(modes)) {
+            match holders {
+                Holders::Nobody => {}
+                Holders::One(hold) => recall(hold),
+                Holders::Many(sharers) => sharers.map.iter_mut(pool).for_each(&mut recall),
+            }
+        }
+    }
+
+    /// Only its recalls may be changed.
+    pub fn get_mut<'a>(&'a mut self, pool: &'a mut Pool<Hold>, hold: Hold) -> Option<&'a mut Hold> {
+        match self.place_of(hold.mode) {
+            Holders::Nobody => None,
+            Holders::One(only) => (only.slot() == hold.slot()).then_some(only),
+            Holders::Many(sharers) => sharers.map.get_mut(pool, hold.slot()),
+        }
     }
 
     /// Passes `recall` each hold that blocks `wanted` and may not have been recalled for it,

@@ -3,6 +3,7 @@
 mod holds;
 mod pool;
 mod queue;
+mod recalls;
 mod slot_map;
 
 use super::clock::Tenths;
@@ -12,7 +13,9 @@ use crate::record::MarkKind;
 use crate::wire::Ask;
 pub use holds::{Holders, Holds, Sharers};
 use pool::Pool;
-use queue::{Queue, Queued};
+pub use queue::Queue;
+use queue::Queued;
+pub use recalls::Recalls;
 
 /// Packed, so that a lock with one holder fits a 40-byte table entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,24 +25,19 @@ pub struct Hold {
     pub since: Tenths,
     pub owner: Owner,
     pub mode: Mode,
-    /// The modes that it has been recalled for and still blocks (G4).
-    pub recalled: ModeSet,
+    pub recalls: Recalls,
 }
+
+const _: () = assert!(size_of::<Option<Hold>>() == 18);
 
 impl Hold {
     #[inline]
     pub fn new(owner: Owner, mode: Mode, token: Token, since: Tenths) -> Self {
-        Self { token, since, owner, mode, recalled: ModeSet::EMPTY }
+        Self { token, since, owner, mode, recalls: Recalls::NONE }
     }
 
     pub fn lowered_to(self, mode: Mode) -> Self {
-        Self { mode, recalled: self.recalled.blocked_by(mode), ..self }
-    }
-
-    /// Notes that `wanted` is wanted, and says whether the holder must be told.
-    #[inline]
-    pub fn recall(&mut self, wanted: Mode) -> bool {
-        !self.mode.fits(wanted) && self.recalled.insert_uncovered(wanted)
+        Self { mode, recalls: self.recalls.blocked_by(mode), ..self }
     }
 }
 
@@ -107,6 +105,15 @@ pub struct Pools {
     pub waiters: Pool<Queued>,
 }
 
+/// What the holds know of the queue, so that they are gone through only when that changes (G4).
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Announced {
+    /// No hold has any other mode as awaited.
+    pub to_some: ModeSet,
+    /// Each hold that blocks one of these has it as awaited, unless only its own session waits.
+    pub to_all: ModeSet,
+}
+
 #[derive(Debug)]
 pub struct Lock {
     pub id: LockId,
@@ -114,6 +121,7 @@ pub struct Lock {
     pub holds: Holds,
     /// The queue (G2), with at most one request per session.
     pub waiters: Queue,
+    pub announced: Announced,
     pub claims: Vec<Claim>,
     pub failed_holds: Vec<FailedHold>,
     pub value: Option<Value>,
@@ -122,8 +130,8 @@ pub struct Lock {
 impl Lock {
     #[inline]
     pub fn new(id: LockId) -> Self {
-        let (holds, waiters, claims, failed_holds) = Default::default();
-        Self { id, holds, waiters, claims, failed_holds, value: None }
+        let (holds, waiters, announced, claims, failed_holds) = Default::default();
+        Self { id, holds, waiters, announced, claims, failed_holds, value: None }
     }
 
     /// The conflict test: whether `mode` fits beside all holds but the ordinary one of `asker`.

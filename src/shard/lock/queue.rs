@@ -1,8 +1,8 @@
 //! A lock's waiting requests (G2): in order, found by member, and counted by mode.
 
-use super::Waiter;
 use super::pool::{Moved, Pool};
 use super::slot_map::{Keyed, SlotMap};
+use super::{Hold, Waiter};
 use crate::model::{Mode, ModeSet};
 use crate::shard::members::Slot;
 use crate::table::Hash;
@@ -62,6 +62,13 @@ impl Queue {
     pub fn sole_asker(&self, mode: Mode) -> Option<Slot> {
         let Demand { count, slots } = self.demands[mode as usize];
         Slot::numbered(slots).filter(|_| count == 1)
+    }
+
+    /// The modes for which requests wait on account of a hold. Nobody blocks themselves.
+    #[inline]
+    pub fn blocked_by(&self, hold: &Hold) -> ModeSet {
+        let blocked = self.wanted.blocked_by(hold.mode).iter();
+        blocked.filter(|&mode| self.sole_asker(mode) != Some(hold.owner.slot)).collect()
     }
 
     /// How many of the requests are marked as upgrades.

@@ -2,17 +2,38 @@
 //! tells the standby.
 
 use super::Visit;
-use crate::model::{Mode, Value};
+use crate::model::limits::CROWD_HOLDERS;
+use crate::model::{LockId, Mode, ModeSet, Value};
 use crate::record::Mark;
 use crate::roster::mail::MarkChange;
 use crate::shard::Shard;
-use crate::shard::lock::{Claim, FailedHold, Hold, Waiter};
-use crate::shard::members::{Change, Slot};
+use crate::shard::lock::{Announced, Claim, FailedHold, Hold, Queue, Recalls, Waiter};
+use crate::shard::members::{Change, Members, Slot};
+use crate::transport::Outbox;
 use crate::wire::change::Change as Told;
-use crate::wire::{Message, ShardReply};
 
 impl Visit<'_> {
     pub fn add_hold(&mut self, hold: Hold) {
+        self.change_hold(None, Some(hold));
+    }
+
+    pub fn remove_hold(&mut self, hold: Hold) {
+        self.change_hold(Some(hold), None);
+    }
+
+    pub fn replace_hold(&mut self, old: Hold, new: Hold) {
+        self.change_hold(Some(old), Some(new));
+    }
+
+    /// Both are the same member's.
+    #[inline]
+    pub fn change_hold(&mut self, old: Option<Hold>, new: Option<Hold>) {
+        old.inspect(|&old| self.take_hold_out(old));
+        new.inspect(|&new| self.put_hold_in(new));
+        self.shard.members.count_debt((self.lock.id, None), old, new);
+    }
+
+    fn put_hold_in(&mut self, hold: Hold) {
         self.check_new_hold(hold);
         let Shard { members, locks, .. } = self.shard;
         members.sharing += usize::from(!self.lock.holds.is_empty());
@@ -22,7 +43,7 @@ impl Visit<'_> {
         self.steps += 1;
     }
 
-    pub fn remove_hold(&mut self, hold: Hold) {
+    fn take_hold_out(&mut self, hold: Hold) {
         let Shard { members, locks, .. } = self.shard;
         self.lock.holds.remove(&mut locks.pools.holds, hold);
         members.count_hold(&hold, Change::Remove);
@@ -31,34 +52,60 @@ impl Visit<'_> {
         self.steps += 1;
     }
 
-    pub fn replace_hold(&mut self, old: Hold, new: Hold) {
-        self.remove_hold(old);
-        self.add_hold(new);
+    /// Gives an ordinary hold these recalls, and tells its holder.
+    pub fn revise_hold(&mut self, hold: Hold, recalls: Recalls) {
+        let Shard { members, locks, activity, .. } = self.shard;
+        let hold = self.lock.holds.get_mut(&mut locks.pools.holds, hold).expect("it was just read");
+        activity.recalls += revise(self.lock.id, hold, recalls, members, self.out);
     }
 
-    /// Recalls the ordinary holds that block `wanted`, but for the asker's own (G4).
-    pub fn recall_holds(&mut self, wanted: Mode, asker: Option<Slot>) {
+    /// The same for each that blocks one of `modes`.
+    #[inline]
+    pub fn revise_blockers(&mut self, modes: ModeSet, revised: impl Fn(&Queue, &Hold) -> Recalls) {
         let Shard { members, locks, activity, .. } = self.shard;
-        self.lock.holds.offer_recall(&mut locks.pools.holds, wanted, asker, |hold| {
+        self.lock.holds.for_each_blocker(&mut locks.pools.holds, modes, |hold| {
             self.steps += 1;
-            let is_first = hold.recalled.is_empty();
-            if hold.recall(wanted) {
-                activity.recalls += 1;
-                members[hold.owner.slot].counts.recalled += usize::from(is_first);
-                if let Some(peer) = members.peer_of(hold.owner) {
-                    ShardReply::Recall(self.lock.id, None, wanted).encode(self.out.to(peer));
-                }
-            }
+            let recalls = revised(&self.lock.waiters, hold);
+            activity.recalls += revise(self.lock.id, hold, recalls, members, self.out);
         });
+    }
+
+    /// The same for each that may not have been recalled for `wanted`, but for the asker's own.
+    pub fn revise_unrecalled(
+        &mut self,
+        wanted: Mode,
+        asker: Slot,
+        revised: impl Fn(&Hold) -> Recalls,
+    ) {
+        let Shard { members, locks, activity, .. } = self.shard;
+        self.lock.holds.offer_recall(&mut locks.pools.holds, wanted, Some(asker), |hold| {
+            self.steps += 1;
+            activity.recalls += revise(self.lock.id, hold, revised(hold), members, self.out);
+        });
+    }
+
+    #[inline]
+    pub fn set_announced(&mut self, announced: Announced) {
+        self.lock.announced = announced;
+    }
+
+    /// A hold is not awaited by its own session's request. So it matters to a holder when it
+    /// becomes the only one to wait for a mode, and when it stops being that.
+    #[inline]
+    fn note_sole_asker(&mut self, mode: Mode) {
+        let hold = self.lock.waiters.sole_asker(mode).and_then(|slot| self.hold_of(slot));
+        self.upgraders.extend(hold.filter(|it| !it.mode.fits(mode)).map(|it| it.owner.slot));
     }
 
     /// Queues a request in front of that of `behind`, or at the back.
     pub fn add_waiter(&mut self, waiter: Waiter, behind: Option<Slot>) {
+        self.note_sole_asker(waiter.mode);
         let Shard { members, locks, .. } = self.shard;
         members.count_waiting(waiter.owner, Change::Add(self.block));
         let hash = || locks.table.hash(self.lock.id);
         self.lock.waiters.insert(&mut locks.pools.waiters, waiter, behind, hash);
         self.shard.stream_change(Told::Waiter(self.lock.id, waiter.into(), behind.map(Slot::into)));
+        self.note_sole_asker(waiter.mode);
     }
 
     /// Takes a member's request out, if it has one, and says whose was behind it.
@@ -67,6 +114,11 @@ impl Visit<'_> {
         let (waiter, behind) = self.lock.waiters.remove(&mut locks.pools.waiters, slot)?;
         members.count_waiting(waiter.owner, Change::Remove);
         self.shard.stream_change(Told::NoWaiter(self.lock.id, slot.into()));
+        // A crowd may go on taking the mode for awaited, and this holder never did.
+        if waiter.is_upgrade && self.lock.holds.len() >= CROWD_HOLDERS {
+            self.upgraders.push(slot);
+        }
+        self.note_sole_asker(waiter.mode);
         self.steps += 1;
         Some((waiter, behind))
     }
@@ -129,6 +181,12 @@ impl Visit<'_> {
         change(&mut self.lock.failed_holds);
         new.inspect(|new| members.count_failed_hold(new, Change::Add(self.block)));
         members.marked += usize::from(self.lock.is_marked());
+        let from = old.or(new).map(|failed| failed.from);
+        members.count_debt(
+            (self.lock.id, from),
+            old.and_then(|it| it.heir),
+            new.and_then(|it| it.heir),
+        );
 
         let (failed, [old, new]) = (old.or(new), [old, new].map(|it| it?.recorded));
         if let Some(failed) = failed.filter(|_| old != new) {
@@ -144,4 +202,22 @@ impl Visit<'_> {
             self.shard.stream_change(Told::Value(self.lock.id, value.as_ref()));
         }
     }
+}
+
+/// Returns how many recalls it has sent.
+#[inline]
+fn revise(
+    lock: LockId,
+    hold: &mut Hold,
+    recalls: Recalls,
+    members: &mut Members,
+    out: &mut Outbox,
+) -> u64 {
+    let old = *hold;
+    if old.recalls == recalls {
+        return 0;
+    }
+    hold.recalls = recalls;
+    members.count_debt((lock, None), Some(old), Some(*hold));
+    members[old.owner.slot].send_recalls((lock, None), old, recalls, out)
 }

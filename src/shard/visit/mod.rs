@@ -4,16 +4,16 @@ mod changes;
 
 use super::Shard;
 use super::blocks::Block;
-use super::lock::{Hold, Lock, Waiter};
+use super::lock::{Hold, Lock, Recalls, Waiter};
 use super::locks::{Entry, Move};
 use super::members::{Owner, Slot};
-use crate::model::{LockId, Mode};
+use crate::model::{LockId, Mode, SessionId};
 use crate::transport::Outbox;
 use crate::wire::{Message, ShardReply};
 
 /// A lock in its full form, with what the rules need around it. The rules are its methods, in
-/// `grant.rs`, `inherit.rs`, `marks.rs`, `quota.rs` and `restate.rs`. They can change the lock only through
-/// those in `changes.rs`.
+/// `grant.rs`, `recall.rs`, `inherit.rs`, `marks.rs`, `quota.rs` and `restate.rs`. They can change
+/// the lock only through those in `changes.rs`.
 pub struct Visit<'a> {
     pub shard: &'a mut Shard,
     lock: &'a mut Lock,
@@ -21,6 +21,8 @@ pub struct Visit<'a> {
     out: &'a mut Outbox,
     /// Roughly how many holds and requests it has dealt with.
     pub steps: usize,
+    /// Holders whose own requests have changed what they are awaited for.
+    pub upgraders: Vec<Slot>,
 }
 
 impl Shard {
@@ -58,7 +60,8 @@ impl Shard {
         let mut lock = Lock::new(id);
         let place = self.locks.take(&mut lock);
         let block = Block::of(place.position);
-        let mut visit = Visit { shard: self, lock: &mut lock, block, out, steps: 0 };
+        let mut visit =
+            Visit { shard: self, lock: &mut lock, block, out, steps: 0, upgraders: Vec::new() };
         let result = act(&mut visit);
         visit.check();
         if let Some(moved) = self.locks.put_back(lock, place) {
@@ -148,8 +151,8 @@ impl Visit<'_> {
         self.answer_claims();
         if !self.lock.waiters.is_empty() && !self.is_held_back() {
             self.grant_waiters();
-            self.recall_blockers();
         }
+        self.recall_blockers();
         if !self.lock.failed_holds.is_empty() {
             self.merge_marks();
             self.record_marks();
@@ -177,6 +180,11 @@ impl Visit<'_> {
     pub fn is_held_back(&self) -> bool {
         self.shard.barriers.hold_back_all()
             || self.lock.failed_holds.iter().any(|it| self.shard.members.protects(it))
+    }
+
+    #[inline]
+    pub fn send_recalls(&mut self, hold: Hold, from: Option<SessionId>, new: Recalls) -> u64 {
+        self.shard.members[hold.owner.slot].send_recalls((self.lock.id, from), hold, new, self.out)
     }
 
     /// Sends a reply about an entry, unless its owner has yet to restate it. What is still due

@@ -13,7 +13,7 @@ use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::{
-    Hello, Message, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
+    Features, Hello, Message, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };
 use heirlock::{Backup, NodeId, SessionId, Token};
 
@@ -122,6 +122,7 @@ impl Rig {
         if !self.shards_are_stalled {
             for index in 0..self.shards.len() {
                 let shard = &mut self.shards[index];
+                shard.start_turn(self.now);
                 self.mail.iter().for_each(|mail| shard.handle_mail(mail.clone(), &mut self.out));
                 shard.finish_turn(&mut self.out);
                 while let Some(report) = self.shards[index].poll() {
@@ -252,7 +253,17 @@ impl Rig {
         backup: Backup,
         recall_timeout: Option<Duration>,
     ) -> (SessionId, Line) {
-        let (key, lease) = (node.into(), Duration::from_secs(60));
+        self.join_for(Duration::from_secs(60), node, backup, recall_timeout)
+    }
+
+    pub fn join_for(
+        &mut self,
+        lease: Duration,
+        node: NodeId,
+        backup: Backup,
+        recall_timeout: Option<Duration>,
+    ) -> (SessionId, Line) {
+        let key = node.into();
         let line =
             self.open(Route::Control, Role::Join { node, key, backup, lease, recall_timeout });
         self.turns(3);
@@ -260,10 +271,22 @@ impl Rig {
     }
 
     pub fn attach(&mut self, route: Route, session: SessionId, key: u64) -> Line {
+        self.attach_with(Features::empty(), route, session, key)
+    }
+
+    pub fn attach_with(
+        &mut self,
+        features: Features,
+        route: Route,
+        session: SessionId,
+        key: u64,
+    ) -> Line {
         let (epoch, seen) = (self.record.epoch, Token::new(0));
         // `join` makes the key of the node.
         let role = Role::Attach { session, node: key as u32, key, cluster: CLUSTER, epoch, seen };
-        self.open(route, role)
+        let line = self.dial();
+        self.send(line, Hello { features, ..Hello::new(route, role) });
+        line
     }
 }
 

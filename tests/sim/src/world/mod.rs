@@ -148,6 +148,8 @@ pub struct World<Alarm> {
     etcd: election::Etcd,
     /// Nothing arrives between the servers.
     servers_are_cut: bool,
+    /// The paths that carry only small segments.
+    narrowed: Vec<(ClientId, Way)>,
 }
 
 impl<Alarm> World<Alarm> {
@@ -169,6 +171,7 @@ impl<Alarm> World<Alarm> {
             last_cold_epoch: 0,
             saved_tables: [None, None],
             servers_are_cut: false,
+            narrowed: Vec::new(),
             agenda: BinaryHeap::new(),
             steps: Slab::new(),
             scheduled: 0,

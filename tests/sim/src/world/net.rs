@@ -12,6 +12,8 @@ use super::{ClientId, Host, Step, Thread, World};
 
 pub type LinkId = usize;
 
+const NARROW_BYTES: usize = 1500;
+
 /// A direction on a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -86,6 +88,13 @@ impl<Alarm> World<Alarm> {
         [Way::Up, Way::Down].into_iter().for_each(|way| self.look_for_arrivals(client, way));
     }
 
+    /// From now on a large segment never arrives, nor does anything behind it on its connection.
+    /// That is what a wrong MTU does.
+    pub fn narrow(&mut self, client: ClientId, way: Way) {
+        self.note(format_args!("{client} {way:?} is narrowed"));
+        self.narrowed.push((client, way));
+    }
+
     fn look_for_arrivals(&mut self, client: ClientId, way: Way) {
         for link in 0..self.links.len() {
             if self.links[link].dialer == Dialer::Client(client) {
@@ -156,9 +165,13 @@ impl<Alarm> World<Alarm> {
     pub(super) fn receive(&mut self, link: LinkId, way: Way) -> Option<Segment> {
         let Link { dialer, host, ref mut pipes, .. } = self.links[link];
         let pipe = &mut pipes[way as usize];
-        let &(arrival, _) = pipe.segments.front()?;
+        let &(arrival, ref segment) = pipe.segments.front()?;
+        let is_large = matches!(segment, Segment::Bytes(bytes) if bytes.len() > NARROW_BYTES);
         let is_cut = match dialer {
-            Dialer::Client(client) => self.clients[client.0].cut[host][way as usize],
+            Dialer::Client(client) => {
+                self.clients[client.0].cut[host][way as usize]
+                    || is_large && self.narrowed.contains(&(client, way))
+            }
             Dialer::Standby(..) => self.servers_are_cut,
         };
         if arrival > self.now || pipe.held || is_cut {

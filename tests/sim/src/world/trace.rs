@@ -55,7 +55,7 @@ impl Trace {
     }
 
     pub(super) fn add_news(&mut self, now: Time, shard: usize, news: &News) {
-        if !matches!(news, News::Survey(_) | News::Sync(_) | News::Joined(_)) {
+        if !matches!(news, News::Survey(..) | News::Sync(_) | News::Joined(_)) {
             self.add(now, format_args!("  Shard({shard}) hears {news:?}"));
         }
     }

@@ -170,3 +170,14 @@ fn g8_a_recall_answered_by_an_outdated_release_comes_again() {
     script.world.hold(a.client, script.shard_of(1), Way::Down, false);
     script.hears(a, &["granted 1 ex", "recall 1 for ex"]);
 }
+
+#[test]
+fn g4_a_new_holder_hears_of_each_mode_that_it_blocks() {
+    let (mut script, [a, b, c, d]) = story(Script::nodes);
+    script.take(a, 1, EX);
+    [(b, EX), (c, PR), (d, EX)].into_iter().for_each(|(life, mode)| script.ask(life, 1, mode));
+    script.release(a, 1);
+    let mut heard = script.take_heard(b.client);
+    heard.sort();
+    assert_eq!(heard, ["granted 1 ex", "recall 1 for ex", "recall 1 for pr"]);
+}

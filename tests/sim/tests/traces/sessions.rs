@@ -1,4 +1,4 @@
-//! S1 to S3, S5, S6 and R1, with the faults that other lock services have had.
+//! S1 to S3, S5 to S7 and R1, with the faults that other lock services have had.
 
 use std::time::Duration;
 
@@ -136,21 +136,57 @@ fn a_plain_eviction_waits_for_the_lease_and_a_fenced_one_does_not() {
 }
 
 #[test]
-fn a_recall_timeout_evicts_only_a_session_that_releases_nothing() {
+fn a_recall_timeout_evicts_a_session_that_releases_only_other_locks() {
     let mut script = Script::default();
     let (a, b) = (script.join(node(1).recall_timeout(LEASE)), script.join(node(2)));
     (1..=5).for_each(|lock| script.take(a, lock, PR));
     script.wait(3 * LEASE);
     script.ask(b, 1, EX);
     for lock in 2..=5 {
-        script.wait(LEASE * 3 / 4);
+        script.wait(LEASE * 3 / 8);
         script.release(a, lock);
     }
-    script.wait(LEASE * 3 / 2);
     script.hears(a, &["recall 1 for ex"]);
-    script.wait(LEASE);
+    script.wait(LEASE * 3 / 4);
     script.hears(a, &["jeopardy", "lost"]);
     script.hears(b, &["granted 1 ex"]);
+}
+
+#[test]
+fn a_holder_fails_if_its_restatement_or_its_recalls_never_get_through() {
+    const LOCKS: u64 = 1000;
+    for way in [Way::Up, Way::Down] {
+        let mut script = Script::with(Setup { shards: 1, ..Setup::default() }, Record::default());
+        script.world.trace = heirlock_sim::world::Trace::new(false);
+        let [a, b] = script.writing_through();
+        script.take_many(a, LOCKS, EX);
+        script.world.narrow(a.client, way);
+        script.break_link(a, 0);
+        script.wait(10 * LEASE);
+        // It is in nobody's way.
+        script.hears(a, &[]);
+
+        let now = script.world.time_at(b.client);
+        script.act(b, |it| {
+            (0..LOCKS).for_each(|lock| it.request(lock.into(), None, EX.into(), || now).unwrap());
+        });
+        script.wait(7 * LEASE);
+        script.hears(a, &["jeopardy", "lost"]);
+        assert_eq!(script.take_heard(b.client).len() as u64, LOCKS);
+    }
+}
+
+#[test]
+fn a_holder_that_is_waited_for_outlives_broken_connections() {
+    let (mut script, [a, b]) = story(Script::nodes);
+    script.take(a, 1, EX);
+    script.ask(b, 1, EX);
+    for tenths in (1..30).chain([100]) {
+        script.world.reset(a.client, script.shard_of(1), &[]);
+        script.wait(LEASE * (7 + tenths) / 10);
+    }
+    script.hears(a, &["recall 1 for ex"]);
+    script.hears(b, &[]);
 }
 
 #[test]
