@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use heirlock::SessionId;
 use heirlock::internals::model::Time;
 use heirlock::internals::replica::{PassedTable, Replica, Stamp};
 use heirlock::internals::roster::mail::{News, Term};
@@ -43,7 +44,11 @@ impl Standby {
             say(StandbyWord::Applied(self.applied), shard, out);
         }
         if self.replica.is_whole() {
-            assert_eq!(contents([&self.replica]), contents([&save(shard)]), "the replica (left)");
+            assert_eq!(
+                contents([&self.replica], |_| true),
+                contents([&save(shard)], |_| true),
+                "the replica (left)"
+            );
         }
         self.replica.is_whole()
     }
@@ -74,7 +79,13 @@ pub fn check_succession(shard: &Shard, world: &World, shards: usize) {
         while successor.work(&mut Outbox::default()) {}
         save(&successor)
     }));
-    assert_eq!(contents(&successors), contents(&table.shards), "the successors (left)");
+    // The orphans of a forgotten failure are not passed on.
+    let is_known = |session| world.recovery(session).is_some();
+    assert_eq!(
+        contents(&successors, is_known),
+        contents(&table.shards, is_known),
+        "the successors (left)"
+    );
 }
 
 fn say<'a>(message: impl Message<'a>, shard: &mut Shard, out: &mut Outbox) {
@@ -92,7 +103,10 @@ fn save(shard: &Shard) -> Replica {
 }
 
 /// With sessions in place of members' numbers, which differ from shard to shard.
-fn contents<'a>(replicas: impl IntoIterator<Item = &'a Replica>) -> BTreeSet<String> {
+fn contents<'a>(
+    replicas: impl IntoIterator<Item = &'a Replica>,
+    is_claimable: impl Fn(SessionId) -> bool,
+) -> BTreeSet<String> {
     let mut lines = BTreeSet::new();
     for replica in replicas {
         let sessions = Vec::from_iter(replica.sessions());
@@ -100,6 +114,7 @@ fn contents<'a>(replicas: impl IntoIterator<Item = &'a Replica>) -> BTreeSet<Str
         let hold = |Holding { token, member, mode }| (session(member), mode, token);
         lines.extend(replica.holds().map(|(lock, it)| format!("{lock} held {:?}", hold(it))));
         for (&(lock, _), &Remains { from, marked, orphan, heir, reprieved }) in &replica.remnants {
+            let orphan = orphan.filter(|_| is_claimable(session(from)));
             let remains = (session(from), marked, orphan, heir.map(hold), reprieved);
             lines.insert(format!("{lock} left {remains:?}"));
         }

@@ -128,7 +128,7 @@ fn a_session_is_not_evicted_while_the_shard_has_yet_to_read_what_it_sent() {
         if is_restating {
             rig.crash();
         }
-        let (waiter, _) = rig.join(2, Backup::None, None);
+        let (waiter, waiters_control) = rig.join(2, Backup::None, None);
         let [line, _] = [(holder, 1), (waiter, 2)].map(|(session, node)| {
             let line = attach(&mut rig, session, node);
             rig.send(line, ACQUIRE);
@@ -137,6 +137,7 @@ fn a_session_is_not_evicted_while_the_shard_has_yet_to_read_what_it_sent() {
         let control = rig.attach(Route::Control, holder, 1);
         let mut heartbeat_after = |turns, behind| {
             rig.set_behind(line, behind);
+            rig.send(waiters_control, ControlRequest::Heartbeat(1));
             rig.turns(turns);
             rig.send(control, ControlRequest::Heartbeat(1));
             rig.read::<ControlReply>(control)

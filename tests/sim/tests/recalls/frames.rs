@@ -2,7 +2,7 @@
 
 use heirlock::internals::model::ModeSet;
 use heirlock::internals::model::limits::CROWD_HOLDERS;
-use heirlock::internals::wire::ShardReply::{Awaited, Hint, Recall};
+use heirlock::internals::wire::ShardReply::{Awaited, Granted, Hint, Recall};
 use heirlock::internals::wire::{ControlRequest, Features, Route, ShardRequest, Welcome};
 use heirlock::{LockId, Mode};
 use heirlock_sim::script::{CR, EX, PR, PW};
@@ -47,7 +47,7 @@ fn a_holder_hears_when_the_last_waiter_for_a_mode_goes_and_when_the_next_comes()
     let mut stage = Stage::new(1);
     let [a, b, c, d] = [(); 4].map(|()| stage.join());
     let released = stage.join_with(Features::empty(), None);
-    [a, released].map(|node| stage.take(node, LOCK, PR));
+    [a, released].into_iter().for_each(|node| _ = stage.take(node, LOCK, PR));
     stage.poll(b, LOCK, EX);
     [(b, EX), (c, EX), (d, PW)].into_iter().for_each(|(node, mode)| stage.ask(node, LOCK, mode));
     stage.cancel(b, LOCK);
@@ -105,10 +105,7 @@ fn each_hand_off_along_a_queue_takes_a_grant_and_a_recall() {
     nodes.into_iter().for_each(|node| stage.ask(node, LOCK, EX));
     for node in nodes {
         let heard = stage.heard(node);
-        let [heirlock::internals::wire::ShardReply::Granted(hold), ref rest @ ..] = heard[..]
-        else {
-            panic!("{heard:?}")
-        };
+        let [Granted(hold), ref rest @ ..] = heard[..] else { panic!("{heard:?}") };
         assert_eq!(rest, Vec::from_iter((node != nodes[5]).then_some(Recall(LOCK, None, EX))));
         stage.lower(node, hold, None);
         assert_eq!(stage.heard(node), []);
@@ -120,7 +117,7 @@ fn a_rival_that_polls_costs_a_crowd_no_frames_and_leaves_no_holder_out() {
     let mut stage = Stage::new(1);
     let crowd = [(); CROWD_HOLDERS].map(|()| stage.join());
     let [rival, late] = [(); 2].map(|()| stage.join());
-    crowd.map(|node| stage.take(node, LOCK, PR));
+    crowd.into_iter().for_each(|node| _ = stage.take(node, LOCK, PR));
     let bytes = stage.rig.shard(0).bytes_in_use();
     let all_hear = |stage: &mut Stage, nodes: &[usize], expected: &[_]| {
         nodes.iter().for_each(|&node| assert_eq!(stage.heard(node), expected, "node {node}"));

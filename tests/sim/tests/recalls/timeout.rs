@@ -2,6 +2,7 @@
 
 use heirlock::LockId;
 use heirlock::internals::wire::Features;
+use heirlock::internals::wire::ShardReply::Granted;
 use heirlock_sim::script::{EX, PR};
 
 use crate::{Stage, TIMEOUT, TURN};
@@ -33,8 +34,8 @@ fn it_runs_only_while_a_request_waits() {
 fn its_own_upgrade_does_not_keep_it_running() {
     let mut stage = Stage::new(1);
     let (a, b, c) = (stage.join_timed(), stage.join(), stage.join());
-    [a, b].map(|node| stage.take(node, LOCK, PR));
-    [a, c].map(|node| stage.ask(node, LOCK, EX));
+    [a, b].into_iter().for_each(|node| _ = stage.take(node, LOCK, PR));
+    [a, c].into_iter().for_each(|node| stage.ask(node, LOCK, EX));
     stage.cancel(c, LOCK);
     stage.wait(3 * TIMEOUT);
     assert!(!stage.is_evicted(a));
@@ -66,9 +67,7 @@ fn converting_to_and_fro_does_not_restart_it() {
         stage.lower(a, hold, Some(PR));
         stage.heard(a);
         stage.ask(a, LOCK, EX);
-        let heirlock::internals::wire::ShardReply::Granted(grant) = stage.heard(a)[0] else {
-            panic!("an upgrade goes first")
-        };
+        let Granted(grant) = stage.heard(a)[0] else { panic!("an upgrade goes first") };
         hold = grant;
     }
     assert!(stage.is_evicted(a));

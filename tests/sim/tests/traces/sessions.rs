@@ -181,9 +181,12 @@ fn a_holder_that_is_waited_for_outlives_broken_connections() {
     let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
     script.ask(b, 1, EX);
-    for tenths in (1..30).chain([100]) {
-        script.world.reset(a.client, script.shard_of(1), &[]);
-        script.wait(LEASE * (7 + tenths) / 10);
+    for tenths in 7..20 {
+        for _ in 0..3 {
+            script.world.reset(a.client, script.shard_of(1), &[]);
+            script.wait(LEASE * tenths / 10);
+        }
+        script.wait(2 * LEASE);
     }
     script.hears(a, &["recall 1 for ex"]);
     script.hears(b, &[]);
