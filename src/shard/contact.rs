@@ -33,6 +33,7 @@ struct Trial {
     unproven_since: Option<Time>,
     unheard_since: Option<Time>,
     is_proven: bool,
+    is_reviewed: bool,
 }
 
 /// What a survey finds.
@@ -103,12 +104,19 @@ impl Contact {
         self.trial.is_some()
     }
 
-    /// `now` leaves out the server's stalls.
-    pub fn survey(&mut self, now: Time, is_awaited: bool, is_unread: bool) -> Finding {
+    /// Says whether the trial has gone on since the last review.
+    pub fn review(&mut self, is_awaited: bool) -> bool {
         if self.trial.as_ref().is_some_and(|trial| trial.is_proven) {
             self.trial = is_awaited.then(Trial::default);
         }
-        let Some(trial) = &mut self.trial else { return Finding::default() };
+        self.trial.as_mut().is_some_and(|trial| std::mem::replace(&mut trial.is_reviewed, true))
+    }
+
+    /// `now` leaves out the server's stalls.
+    pub fn survey(&mut self, now: Time, is_unread: bool) -> Finding {
+        let Some(trial) = self.trial.as_mut().filter(|trial| !trial.is_proven) else {
+            return Finding::default();
+        };
         let is_overdue = |since: &mut Option<Time>| now - *since.get_or_insert(now) > self.patience;
         let is_in_doubt = is_overdue(&mut trial.unproven_since);
         let is_silent =

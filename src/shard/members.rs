@@ -335,6 +335,17 @@ impl Members {
         is_outdated
     }
 
+    /// Ends the trials that are over, and says whether any has outlasted two reviews.
+    pub fn review_trials(&mut self) -> bool {
+        let mut any_lasts = false;
+        self.on_trial.retain(|slot| {
+            let Member { contact, debts, standing, .. } = &mut self.slots[slot.index()];
+            any_lasts |= contact.review(!debts.is_empty());
+            contact.is_on_trial() && *standing == Standing::Live
+        });
+        any_lasts
+    }
+
     pub fn prune_outdated(&mut self) {
         self.outdated.retain(|slot| self.slots[slot.index()].is_outdated());
     }

@@ -109,6 +109,10 @@ pub struct Shard {
     doubted: BTreeSet<Slot>,
     /// Locks whose many holders have yet to hear that a mode is no longer awaited (G4).
     crowds: Vec<LockId>,
+    /// In a visit, the holders whose own requests have changed what they are awaited for.
+    upgraders: Vec<Slot>,
+    /// When it next looks at the members on trial.
+    review_at: Time,
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
@@ -132,6 +136,8 @@ impl Shard {
             restore: None,
             doubted: BTreeSet::new(),
             crowds: Vec::new(),
+            upgraders: Vec::new(),
+            review_at: Time::NEVER,
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),
@@ -162,6 +168,7 @@ impl Shard {
         if self.may_sweep() {
             self.sweep_slice(out);
         }
+        self.review_trials();
         self.report();
         self.stream.is_some() && self.send_changes(out) || self.may_sweep()
     }
@@ -174,7 +181,7 @@ impl Shard {
     /// When it next has work, if nothing else happens.
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.stream.as_ref().map_or(Time::NEVER, |stream| stream.deadline())
+        self.stream.as_ref().map_or(Time::NEVER, |stream| stream.deadline()).min(self.review_at)
     }
 
     /// Lock requests so far, probes not counted. While it rises, spinning pays.

@@ -32,7 +32,7 @@ impl Visit<'_> {
             let awaited = (queue.blocked_by(hold) & wanted) | (hold.recalls.awaited() & kept);
             Recalls::new(hold.recalls.recalled(), awaited)
         });
-        while let Some(slot) = self.upgraders.pop() {
+        while let Some(slot) = self.shard.upgraders.pop() {
             if let Some(hold) = self.hold_of(slot) {
                 let recalls = self.due_to(hold, wanted);
                 self.revise_hold(hold, recalls);
@@ -53,17 +53,17 @@ impl Visit<'_> {
         let crowds = &mut self.shard.crowds;
         if !crowds.contains(&id) && crowds.len() < CROWDS_MAX {
             crowds.push(id);
+            self.shard.reports.ask_for_survey();
         }
         crowds.contains(&id)
     }
 
-    /// The recalls for one hold that is dealt with apart from the others.
+    /// The recalls for one hold that is dealt with apart from the others. Nothing is put off for it.
     fn due_to(&mut self, hold: Hold, wanted: ModeSet) -> Recalls {
         let Announced { to_some, to_all } = self.lock().announced;
         let kept = (to_some - wanted).blocked_by(hold.mode);
         self.set_announced(Announced { to_some, to_all: to_all - kept });
-        let awaited = self.lock().waiters.blocked_by(&hold) & wanted;
-        Recalls::new(hold.recalls.recalled(), awaited | (hold.recalls.awaited() & kept))
+        Recalls::new(hold.recalls.recalled(), self.lock().waiters.blocked_by(&hold) & wanted)
     }
 
     /// Recalls a hold that has just been granted, and is yet to be put into the lock.

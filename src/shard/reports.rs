@@ -34,6 +34,12 @@ impl Reports {
         self.is_spoken_to = true;
     }
 
+    pub fn ask_for_survey(&mut self) {
+        if !std::mem::replace(&mut self.awaits_survey, true) {
+            self.push(Report::WantsSurvey);
+        }
+    }
+
     pub fn answer_survey(&mut self, answers: Vec<Progress>) {
         let heard = std::mem::take(&mut self.is_spoken_to);
         self.push(Report::Surveyed(answers, heard));
@@ -90,9 +96,6 @@ impl Shard {
     pub(super) fn report(&mut self) {
         if let Some(next) = self.tokens.poll_low() {
             self.reports.push(Report::TokensLow(next));
-        }
-        if self.wants_survey() && !std::mem::replace(&mut self.reports.awaits_survey, true) {
-            self.reports.push(Report::WantsSurvey);
         }
         // These cannot wait for the sweep: the heir that left one may be about to close, and after
         // a crash nobody would speak of it (R4).

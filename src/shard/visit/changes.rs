@@ -94,7 +94,7 @@ impl Visit<'_> {
     #[inline]
     fn note_sole_asker(&mut self, mode: Mode) {
         let hold = self.lock.waiters.sole_asker(mode).and_then(|slot| self.hold_of(slot));
-        self.upgraders.extend(hold.filter(|it| !it.mode.fits(mode)).map(|it| it.owner.slot));
+        self.shard.upgraders.extend(hold.filter(|it| !it.mode.fits(mode)).map(|it| it.owner.slot));
     }
 
     /// Queues a request in front of that of `behind`, or at the back.
@@ -116,7 +116,7 @@ impl Visit<'_> {
         self.shard.stream_change(Told::NoWaiter(self.lock.id, slot.into()));
         // A crowd may go on taking the mode for awaited, and this holder never did.
         if waiter.is_upgrade && self.lock.holds.len() >= CROWD_HOLDERS {
-            self.upgraders.push(slot);
+            self.shard.upgraders.push(slot);
         }
         self.note_sole_asker(waiter.mode);
         self.steps += 1;

@@ -21,8 +21,6 @@ pub struct Visit<'a> {
     out: &'a mut Outbox,
     /// Roughly how many holds and requests it has dealt with.
     pub steps: usize,
-    /// Holders whose own requests have changed what they are awaited for.
-    pub upgraders: Vec<Slot>,
 }
 
 impl Shard {
@@ -60,10 +58,10 @@ impl Shard {
         let mut lock = Lock::new(id);
         let place = self.locks.take(&mut lock);
         let block = Block::of(place.position);
-        let mut visit =
-            Visit { shard: self, lock: &mut lock, block, out, steps: 0, upgraders: Vec::new() };
+        let mut visit = Visit { shard: self, lock: &mut lock, block, out, steps: 0 };
         let result = act(&mut visit);
         visit.check();
+        self.upgraders.clear();
         if let Some(moved) = self.locks.put_back(lock, place) {
             self.follow(moved);
         }
