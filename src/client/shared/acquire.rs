@@ -274,8 +274,7 @@ impl Attempt {
         answer: Result<Admission, Error>,
     ) -> Result<Admission, Error> {
         self.place = None;
-        let admission = answer?;
-        session.caches.standing.check_alive().map(|()| admission)
+        session.caches.collect(answer)
     }
 }
 

@@ -91,7 +91,7 @@ impl Client {
     /// server has confirmed, or at once if the lock is not held in PW or EX. Dropping the future
     /// does not stop it.
     ///
-    /// It is refused with `WouldBlock` while the lock has a PW or EX guard, and reports
+    /// It is refused with `WouldBlock` while the lock has a CW, PW or EX guard, and reports
     /// [`Error::FlushFailed`] as [`Guard::release`](super::Guard::release) does.
     pub fn clean(&self, lock: impl Into<LockId>) -> Pending<Result<(), Error>> {
         let lock = lock.into();

@@ -58,9 +58,8 @@ impl Driver<'_> {
         let has_ended = common.session.standing().is(Phase::Ended);
         common.turn(Time::now(), &mut Visit { shards, woken: &mut self.woken });
         self.network.reload_keys(&mut common.session);
-        let count = common.session.shards();
-        let must_reshard = count != shards.count() && !common.session.standing().has_halted();
-        if must_reshard {
+        let new_count = common.wants_resharding(shards.count());
+        if let Some(count) = new_count {
             let keep_alive = || self.network.keep_alive(&mut common.session);
             shards.reshard(count, keep_alive, &mut self.woken);
             self.network.truncate(Line::from(Route::Shard(count)).number());
@@ -68,7 +67,7 @@ impl Driver<'_> {
         let deadline = self.write(common);
         self.woken.append(common.woken());
         let is_ending = common.session.standing().is(Phase::Ended);
-        (!has_ended).then_some(if must_reshard || is_ending { Time(0) } else { deadline })
+        (!has_ended).then_some(if new_count.is_some() || is_ending { Time(0) } else { deadline })
     }
 
     fn read(&mut self, common: &mut Common) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use heirlock::NodeId;
+use heirlock::internals::client::core::CacheTerms;
 use heirlock::internals::record::Record;
 use heirlock::server::RecoveryScope;
 
@@ -34,6 +35,16 @@ pub struct NodeSpec {
     pub has_journal: bool,
     pub lease: Duration,
     pub recall_timeout: Option<Duration>,
+    /// With one it uses the core as `Client` does, and otherwise as `Connection` does.
+    pub cache: Option<CacheSpec>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CacheSpec {
+    pub terms: CacheTerms,
+    pub users: usize,
+    /// It has one call of a hook under way at most.
+    pub hooks_block: bool,
 }
 
 /// Everything about a run but its timing.
@@ -123,7 +134,7 @@ impl Scenario {
             faults.extend([Fault::CutOffFromEtcd, Fault::Depose, Fault::ResetLookout]);
             faults.extend((!gentle).then_some(Fault::SplitClients));
         }
-        Self {
+        let mut scenario = Self {
             seed,
             setup,
             record,
@@ -136,8 +147,23 @@ impl Scenario {
             faults,
             gentle,
             careless_backups: false,
+        };
+        // No node has a cache, some do, or all.
+        let share = random.u8(..=2);
+        for node in &mut scenario.nodes {
+            node.cache = (random.u8(..2) < share).then(|| draw_cache(random, node.protection));
         }
+        scenario
     }
+}
+
+fn draw_cache(random: &mut Rng, protection: Protection) -> CacheSpec {
+    let terms = CacheTerms {
+        capacity: pick(random, &[0, 1, 2, LOCKS_MAX, LOCKS_MAX]),
+        has_flush_hook: protection != Protection::WriteThrough || random.bool(),
+        has_invalidate_hook: random.bool(),
+    };
+    CacheSpec { terms, users: random.usize(1..=4), hooks_block: random.bool() }
 }
 
 fn draw_node(
@@ -161,6 +187,7 @@ fn draw_node(
         has_journal: protection == Protection::Mirror(node) || random.bool(),
         lease: if gentle || random.bool() { lease } else { lease * 3 / 4 },
         recall_timeout: (!gentle && random.u8(..6) == 0).then_some(2 * lease),
+        cache: None,
     }
 }
 

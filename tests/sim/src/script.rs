@@ -1,5 +1,7 @@
 //! A small language for telling stories in a calm world.
 
+mod cached;
+
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
@@ -12,6 +14,7 @@ use heirlock::internals::wire::{Route, Verdict};
 use heirlock::{Backup, Config, LockId, Mode, NodeId, Release, Request, SessionId, Token};
 
 use crate::world::{ClientId, Happened, Setup, Trace, World, describe};
+pub use cached::{FLUSHED, HOOKED, PLAIN, wish};
 
 pub const NL: Mode = Mode::Null;
 pub const CR: Mode = Mode::ConcurrentRead;
@@ -53,6 +56,8 @@ pub struct Life {
 pub struct Script {
     pub world: World<Infallible>,
     heard: BTreeMap<ClientId, Vec<String>>,
+    /// How much of the trace [`take_sent`](Self::take_sent) has been through.
+    trace_read: usize,
 }
 
 impl Default for Script {
@@ -65,15 +70,17 @@ impl Script {
     pub fn with(setup: Setup, record: Record) -> Self {
         let mut world = World::new(setup, record, fastrand::Rng::with_seed(0), Trace::new(true));
         world.start_server();
-        Self { world, heard: BTreeMap::new() }
+        Self { world, heard: BTreeMap::new(), trace_read: 0 }
     }
 
     pub fn wait(&mut self, duration: Duration) {
         let limit = self.world.now + duration;
         while let Some(happened) = self.world.step(limit) {
             if let Happened::Turn(client) = happened {
-                let events = std::iter::from_fn(|| self.world.next_event(client));
-                self.heard.entry(client).or_default().extend(events.map(|it| describe(&it)));
+                if !self.world.has_cache(client) {
+                    let events = std::iter::from_fn(|| self.world.next_event(client));
+                    self.heard.entry(client).or_default().extend(events.map(|it| describe(&it)));
+                }
                 self.world.flush(client);
             }
         }

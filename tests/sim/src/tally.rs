@@ -27,6 +27,14 @@ table! {
     Disproved: "a client proved the record an old copy",
     Deadlock: "an upgrade was refused as a deadlock",
     Fenced: "the store refused a stale write",
+    Cell: "a guard came through a cell",
+    PartialGiveWay: "a hook ran for a downgrade beside a guard",
+    OutdatedWrites: "writes were flushed for a new token",
+    FlushFailed: "a hook failed often enough to be reported",
+    ValuePassed: "a guard found another session's value",
+    AnswerDropped: "a future was dropped after it had been woken",
+    BatchWithdrawn: "a batch of claims was withdrawn",
+    Resharded: "a cache was resharded under a guard",
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::task::Waker;
 
+use super::Admission;
 use super::cells::{Cells, Seat};
+use crate::client::Error;
 use crate::client::core::{Phase, Standing};
 use crate::model::{CoarseTime, LockId, Mode, Time, Token};
 
@@ -58,6 +60,12 @@ impl Caches {
     #[inline(always)]
     pub fn leave(&self, seat: Seat) -> bool {
         self.cells.leave(seat)
+    }
+
+    /// What a queued request's answer is worth when it is taken, which may be after the session's end.
+    #[inline]
+    pub fn collect(&self, answer: Result<Admission, Error>) -> Result<Admission, Error> {
+        answer.and_then(|admission| self.standing.check_alive().map(|()| admission))
     }
 
     /// Names a guard that waits for its recall. None is zero.

@@ -95,6 +95,10 @@ impl Neighbours {
 }
 
 impl IdleRing {
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     fn oldest(&self) -> Slot {
         self.nodes[0].newer as usize - 1
     }

@@ -33,8 +33,8 @@ pub use users::{Admission, Entered, LocalRequest, Place};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
-    /// Of the waiter whose ticket has this id.
-    Timeout(usize),
+    /// Of the waiter with this context.
+    Timeout(u64),
     RetryChore,
 }
 
@@ -156,7 +156,9 @@ impl Cache {
             };
             self.timers.remove(&(due, slot, timer));
             match timer {
-                Timer::Timeout(ticket) => self.refuse_ticket(slot, ticket, Refusal::Timeout),
+                Timer::Timeout(context) => {
+                    self.refuse_waiter(slot, |it| it.context == context, Refusal::Timeout);
+                }
                 Timer::RetryChore => self.retry_chore(slot),
             }
         }
@@ -205,7 +207,7 @@ impl Cache {
         let successor = &mut successors[entry.lock.shard(successors.len())];
         let new_slot = successor.entries.insert(entry);
         for waiter in &successor.entries[new_slot].queue {
-            let timer = Timer::Timeout(waiter.ticket.id());
+            let timer = Timer::Timeout(waiter.context);
             if self.timers.remove(&(waiter.deadline, slot, timer)) {
                 successor.timers.insert((waiter.deadline, new_slot, timer));
             }
@@ -249,6 +251,8 @@ impl Part for Cache {
     }
 
     fn is_drained(&self) -> bool {
+        let has_leftovers = self.waiters > 0 || !self.timers.is_empty() || !self.idle.is_empty();
+        debug_assert!(!self.entries.is_empty() || !has_leftovers, "they belong to entries");
         self.entries.is_empty() && self.claims.is_empty() && self.lane.is_drained()
     }
 

@@ -72,7 +72,7 @@ impl Cache {
             self.refuse(slot, position + 1, Error::Refused(Refusal::WouldBlock));
         }
         if deadline != Time::NEVER {
-            self.timers.insert((deadline, slot, Timer::Timeout(ticket.id())));
+            self.timers.insert((deadline, slot, Timer::Timeout(self.last_context)));
         }
         Ok(Entered::Queued(ticket))
     }
@@ -84,7 +84,7 @@ impl Cache {
             Some(Err(_)) => {}
             None => {
                 let slot = self.open_in_use(request.lock);
-                self.refuse_ticket(slot, place.id(), Refusal::Cancelled);
+                self.refuse_waiter(slot, |it| it.ticket.id() == place.id(), Refusal::Cancelled);
             }
         }
     }
@@ -120,14 +120,14 @@ impl Cache {
         }))
     }
 
-    /// Flushes a hold that has no writer and lowers it to PR, unless it is no higher.
+    /// Flushes a hold in PW or EX and lowers it to PR, which must cover its guards.
     pub fn clean(&mut self, lock: LockId) -> Result<Ticket, Error> {
         self.lane.standing.check_alive()?;
         if !self.lane.entry(lock, None).hold.is_some_and(|hold| hold.mode.is_dirty()) {
             return Ok(Ticket::answered(Ok(())));
         }
         let slot = self.open_in_use(lock);
-        if self.entries[slot].users.have_writer() {
+        if !self.entries[slot].users.fit(Mode::ProtectedRead, None) {
             self.advance(slot);
             return Err(Error::Refused(Refusal::WouldBlock));
         }
@@ -224,8 +224,13 @@ impl Cache {
         self.dequeue(slot, position).ticket.answer(Err(error), &mut self.lane.woken);
     }
 
-    pub(super) fn refuse_ticket(&mut self, slot: Slot, ticket: usize, reason: Refusal) {
-        let position = self.entries[slot].queue.iter().position(|it| it.ticket.id() == ticket);
+    pub(super) fn refuse_waiter(
+        &mut self,
+        slot: Slot,
+        is_it: impl Fn(&Waiter) -> bool,
+        reason: Refusal,
+    ) {
+        let position = self.entries[slot].queue.iter().position(is_it);
         self.refuse(slot, position.expect("an unanswered request waits"), Error::Refused(reason));
         self.advance(slot);
     }
@@ -234,7 +239,7 @@ impl Cache {
         let waiter = self.entries[slot].queue.remove(position).expect("the caller saw it");
         self.waiters -= 1;
         if waiter.deadline != Time::NEVER {
-            self.timers.remove(&(waiter.deadline, slot, Timer::Timeout(waiter.ticket.id())));
+            self.timers.remove(&(waiter.deadline, slot, Timer::Timeout(waiter.context)));
         }
         waiter
     }

@@ -58,8 +58,13 @@ impl Common {
         self.session.deadline().min(alarm).min(self.give_up_at)
     }
 
-    /// It includes the session's. If that then wants another number of caches, reshard them and
-    /// take another turn.
+    /// How many caches the session needs, if not so many. Reshard them, and take another turn.
+    pub fn wants_resharding(&self, caches: usize) -> Option<usize> {
+        let has_halted = self.session.standing().has_halted();
+        Some(self.session.shards()).filter(|&shards| shards != caches && !has_halted)
+    }
+
+    /// It includes the session's. Afterwards ask whether it [wants resharding](Self::wants_resharding).
     pub fn turn(&mut self, now: Time, caches: &mut impl Lanes<Part = Cache>) {
         if now >= self.give_up_at {
             self.session.standing().end(Error::Lost);

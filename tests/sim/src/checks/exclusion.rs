@@ -44,6 +44,24 @@ impl Beliefs {
 pub struct Tokens([[Option<(Token, SessionId)>; 6]; LOCKS_MAX]);
 
 impl Tokens {
+    /// Guards that are served from one hold share its token.
+    pub fn check_guard(
+        &mut self,
+        lock: usize,
+        (session, token, mode): (SessionId, Token, Mode),
+    ) -> Checked {
+        let highest = &mut self.0[lock];
+        let rivals = Mode::ALL.into_iter().filter(|it| !it.fits(mode));
+        let mut rivals = rivals.filter_map(|it| highest[it as usize]);
+        if let Some((its, holder)) = rivals.find(|&it| it.0 >= token && it != (token, session)) {
+            return Invariant::Tokens.broken(format!(
+                "on lock {lock}, a guard of session {session} got token {token} after {holder} got {its}"
+            ));
+        }
+        highest[mode as usize] = highest[mode as usize].max(Some((token, session)));
+        Ok(())
+    }
+
     /// Clients may hear of grants that stand together in any order, so a token is compared with
     /// those that it conflicts with, and with its session's own.
     pub fn check(&mut self, session: SessionId, grant: &Grant, is_repeat: bool) -> Checked {

@@ -7,6 +7,7 @@ mod exclusion;
 mod knowledge;
 mod orders;
 mod periods;
+mod values;
 
 use std::fmt;
 
@@ -16,6 +17,7 @@ pub use exclusion::{Beliefs, Tokens};
 pub use knowledge::Knowledge;
 pub use orders::Orders;
 pub use periods::Periods;
+pub use values::Values;
 
 /// What must always be so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +41,11 @@ pub enum Invariant {
     Succession,
     /// An operator's order that has been confirmed outlasts the server.
     Orders,
+    /// A guard finds the value and the flags that a fresh grant would have.
+    Freshness,
+    /// No hold comes down before the hooks have dealt with what was cached under it, and none
+    /// runs beside a guard that could undo its work.
+    Hooks,
     /// Once faults stop every request is answered, and once everyone closes nothing is left.
     Liveness,
     /// Neither side panics or finds fault with the other's frames.

@@ -1,5 +1,6 @@
 //! A model node as a backup: it seals, claims, gives its verdict, flushes and settles.
 
+use heirlock::internals::model::Time;
 use heirlock::internals::wire::Verdict;
 use heirlock::{Mode, Refusal, Release, SessionId, Token};
 
@@ -55,25 +56,32 @@ impl Cluster {
             copies.sealed = true;
             copies.versions
         });
-        let client = self.life(index).client;
-        let now = self.world.time_at(client);
         self.life(index).duties.entry(failed).or_default().told |= told;
+        let mut locks = Vec::new();
         for (lock, copy) in copies.into_iter().flatten().enumerate().filter(|(_, it)| it.is_some())
         {
             let claimed = &mut self.duty(index, failed).claimed[lock];
             if claimed.is_none() {
                 *claimed = copy;
-                // PW, since it cannot know whether there were CR readers beside the writer.
-                let request = Mode::ProtectedWrite.into();
-                self.machine(index)
-                    .request(lock_id(lock), Some(failed), request, || now)
-                    .expect("open");
+                locks.push(lock_id(lock));
             }
         }
+        let verdict =
+            told.then_some(if copies.is_some() { Verdict::Done } else { Verdict::GiveUp });
         if told {
-            let verdict = if copies.is_some() { Verdict::Done } else { Verdict::GiveUp };
             self.observe_verdict(failed);
-            self.machine(index).conclude(failed, verdict).expect("open");
+        }
+        if self.has_cache(index) {
+            return self.start_claims(index, failed, locks, verdict);
+        }
+        let machine = self.machine(index);
+        for lock in locks {
+            // PW, since it cannot know whether there were CR readers beside the writer.
+            let request = Mode::ProtectedWrite.into();
+            machine.request(lock, Some(failed), request, || Time::NEVER).expect("open");
+        }
+        if let Some(verdict) = verdict {
+            machine.conclude(failed, verdict).expect("open");
         }
     }
 
@@ -105,6 +113,9 @@ impl Cluster {
             how = how.settled();
         }
         self.duty(index, failed).claimed[lock] = None;
+        if self.has_cache(index) {
+            return self.leave_claim(index, failed, lock_id(lock), result.is_ok());
+        }
         self.machine(index).lower(lock_id(lock), None, how).expect("it holds what it flushed");
     }
 
@@ -125,7 +136,7 @@ impl Cluster {
         self.nodes[index].copies.entry(failed).and_modify(|copies| copies.versions[lock] = None);
     }
 
-    fn duty(&mut self, index: NodeIndex, failed: SessionId) -> &mut Duty {
+    pub(super) fn duty(&mut self, index: NodeIndex, failed: SessionId) -> &mut Duty {
         self.life(index).duties.get_mut(&failed).expect("it has claimed")
     }
 }

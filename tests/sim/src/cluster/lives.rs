@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use heirlock::{Backup, Config, Error, Event};
+use heirlock::{Backup, Config, Error};
 
-use super::{Alarm, Cluster, Life, Message, NodeIndex, Phase, node_at, protocol_error};
+use super::{Alarm, Cluster, Host, Life, Message, NodeIndex, Phase, node_at, protocol_error};
 use crate::checks::Checked;
 use crate::scenario::Protection;
 
@@ -22,9 +22,14 @@ impl Cluster {
         if let Some(timeout) = node.spec.recall_timeout {
             config = config.recall_timeout(timeout);
         }
-        let client = self.world.start_client(config);
+        let client = self.world.start_client_of(
+            self.world.hosts(),
+            config,
+            node.spec.cache.map(|it| it.terms),
+        );
         self.world.note(format_args!("{client} starts as node {}", node_at(index)));
-        node.life = Some(Life { client, ..Life::default() });
+        let host = node.spec.cache.map(|spec| Host::new(spec, self.world.shared(client)));
+        node.life = Some(Life { client, host, ..Life::default() });
         self.remind(index, Duration::ZERO, Message::Act);
     }
 
@@ -46,7 +51,10 @@ impl Cluster {
             life.ended = true;
             let client = life.client;
             self.world.note(format_args!("{client} abandons its session"));
-            self.world.machine(client).abandon();
+            match &mut life.host {
+                Some(host) => host.abandon(self.world.shared(client)),
+                None => self.world.machine(client).abandon(),
+            }
             self.world.nudge(client);
         }
     }
@@ -67,9 +75,9 @@ impl Cluster {
     }
 
     /// The process lives on, with the copies that it keeps for others, and joins again.
-    pub(super) fn end_life(&mut self, index: NodeIndex, last: Event) -> Checked {
-        if let Event::Lost(error @ Error::Protocol(_)) = last {
-            return protocol_error(error);
+    pub(super) fn end_life(&mut self, index: NodeIndex, end: Error) -> Checked {
+        if let Error::Protocol(_) = end {
+            return protocol_error(end);
         }
         let pause = self.world.delay(self.scenario.think_time);
         self.remove_life(index, false, pause);

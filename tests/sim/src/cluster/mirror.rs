@@ -116,7 +116,7 @@ impl Cluster {
         if life.mirroring == Mirroring::Opening(number) {
             life.mirroring = if accepted { Mirroring::Naming(number) } else { Mirroring::Off };
             if accepted {
-                self.machine(index).set_backup(Backup::Node(backup)).expect("one change at a time");
+                self.set_backup(index, Backup::Node(backup));
             }
             return;
         }
@@ -135,8 +135,15 @@ impl Cluster {
         let is_flushed = life.stripes.iter().all(|it| it.dirty.is_none() && it.step.is_none());
         if life.mirroring == Mirroring::Broken && is_flushed {
             life.mirroring = Mirroring::Unnaming;
-            self.machine(index).set_backup(Backup::WriteThrough).expect("one change at a time");
+            self.set_backup(index, Backup::WriteThrough);
         }
+    }
+
+    fn set_backup(&mut self, index: NodeIndex, backup: Backup) {
+        if self.has_cache(index) {
+            return self.start_backup_change(index, backup);
+        }
+        self.machine(index).set_backup(backup).expect("one change at a time");
     }
 
     pub(super) fn handle_backup_set(&mut self, index: NodeIndex, backup: Backup) {

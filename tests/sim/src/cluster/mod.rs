@@ -1,8 +1,10 @@
 //! Model cache nodes over a model store, with the checkers watching them.
 //!
 //! Each lock guards one stripe, whose data is a version number. The nodes follow the duties of a
-//! cache node in `docs/semantics.md`, and within those they do whatever the seed says.
+//! cache node in `docs/semantics.md`, and within those they do whatever the seed says. Some use the
+//! client's core as `Connection` does, and the others, in [`cached`], as `Client` does.
 
+mod cached;
 mod heir;
 mod lives;
 mod mirror;
@@ -20,12 +22,13 @@ use heirlock::{Event, NodeId, SessionId, Token};
 
 use crate::checks::{
     Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Knowledge, Orders, Periods, Tokens,
-    Version,
+    Values, Version,
 };
 use crate::faults::FaultStep;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
 use crate::tally::{Path, Tally};
 use crate::world::{ClientId, World};
+use cached::Host;
 use heir::Duty;
 use mirror::{Call, Copies, Mirroring};
 use restore::Restores;
@@ -50,6 +53,10 @@ pub enum Alarm {
 pub enum Message {
     /// Time to do something of its own accord.
     Act,
+    /// Time for a slow task or hook to go on.
+    Wake,
+    /// Time to drop some future.
+    DropErrand,
     Stored(StoreRequest, Result<Version, Fenced>),
     Call(Call),
     /// The answer to the call with this number, or its timeout.
@@ -83,6 +90,8 @@ pub struct Life {
     pub client: ClientId,
     /// None until it is ready.
     pub session: Option<SessionId>,
+    /// If it has a cache.
+    host: Option<Host>,
     beliefs: Beliefs,
     stripes: [Stripe; LOCKS_MAX],
     mirroring: Mirroring,
@@ -127,6 +136,7 @@ pub struct Cluster {
     restores: Restores,
 
     tokens: Tokens,
+    values: Values,
     backup_first: BackupFirst,
     periods: Periods,
     knowledge: Knowledge,
@@ -152,6 +162,7 @@ impl Cluster {
             heirs: BTreeMap::new(),
             restores: Restores::default(),
             tokens: Tokens::default(),
+            values: Values::default(),
             periods: Periods::default(),
             knowledge: Knowledge::default(),
             orders: Orders::default(),
@@ -195,10 +206,12 @@ impl Cluster {
     pub fn turn(&mut self, client: ClientId) -> Checked {
         let is_it = |node: &Node| node.life.as_ref().is_some_and(|life| life.client == client);
         let index = self.nodes.iter().position(is_it).expect("ended clients are crashed");
-        while let Some(event) = self.world.next_event(client) {
+        let has_cache = self.has_cache(index);
+        while !has_cache && let Some(event) = self.world.next_event(client) {
             self.observe_event(index, &event)?;
             match event {
-                Event::Closed | Event::Lost(_) => return self.end_life(index, event),
+                Event::Closed => return self.end_life(index, heirlock::Error::Closed),
+                Event::Lost(error) => return self.end_life(index, error),
                 event => self.handle_event(index, event),
             }
         }
@@ -206,16 +219,22 @@ impl Cluster {
             match message {
                 _ if self.life(index).ended => {}
                 Message::Act => self.act_unprompted(index)?,
+                Message::Wake => {}
+                Message::DropErrand => self.drop_an_errand(index),
                 Message::Stored(request, result) => match request.inherited_from {
                     Some(failed) => self.handle_copy_flushed(index, failed, request.lock, result),
-                    None => self.handle_stored(index, request.lock, result)?,
+                    None => self.handle_stored(index, request, result)?,
                 },
                 Message::Call(call) => self.answer_call(index, call),
                 Message::Answer(number, accepted) => self.handle_answer(index, number, accepted),
                 Message::Recover(failed) => self.claim_copies(index, failed, true),
             }
         }
-        if self.life(index).session.is_some() && !self.life(index).ended {
+        if has_cache {
+            if let Some(end) = self.run_host(index)? {
+                return self.end_life(index, end);
+            }
+        } else if self.life(index).session.is_some() && !self.life(index).ended {
             (0..self.scenario.locks).for_each(|lock| self.advance_stripe(index, lock));
             self.advance_mirroring(index);
             self.close_if_ready(index);
@@ -281,6 +300,10 @@ impl Cluster {
 
     fn life(&mut self, index: NodeIndex) -> &mut Life {
         self.nodes[index].life.as_mut().expect("only a living node acts")
+    }
+
+    fn has_cache(&self, index: NodeIndex) -> bool {
+        self.nodes[index].spec.cache.is_some()
     }
 
     fn machine(&mut self, index: NodeIndex) -> &mut Machine {

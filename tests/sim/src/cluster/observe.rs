@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use heirlock::internals::client::core::Phase;
 use heirlock::internals::model::{RESTORE_NODE, Time};
 use heirlock::internals::record::MarkKind;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::{Query, Text};
-use heirlock::{Event, Grant, Mode, Refusal, SessionId};
+use heirlock::{Error, Event, Grant, Mode, Refusal, SessionId};
 
 use super::stripe::lock_id;
 use super::{Cluster, NodeIndex};
@@ -62,12 +63,12 @@ impl Cluster {
     pub(super) fn observe_beliefs(&mut self, index: NodeIndex) -> Checked {
         let life = self.nodes[index].life.as_mut().expect("it has just had a turn");
         let Some(session) = life.session else { return Ok(()) };
-        let machine = self.world.machine(life.client);
+        let (client, standing) = (life.client, self.world.session(life.client).standing());
         // Once the session has ended its ledger is empty, which says nothing of what it left.
-        if machine.failure().is_some() {
+        if standing.is(Phase::Ended) && !matches!(standing.error(), Error::Closed) {
             return Ok(());
         }
-        let mode = |lock, from| machine.held(lock_id(lock), from).map(|held| held.mode);
+        let mode = |lock, from| self.world.held(client, lock_id(lock), from);
         let claimed = life.duties.iter().flat_map(|(&from, duty)| {
             (0..duty.claimed.len())
                 .filter(|&lock| duty.claimed[lock].is_some())
@@ -83,7 +84,6 @@ impl Cluster {
             self.backup_first.note_beliefs(session, &beliefs);
             life.beliefs = beliefs;
         }
-        let client = life.client;
         if self.world.is_valid(client) {
             // A deposed server may renew it for as long as its term lasts.
             let span = self.scenario.lease + self.scenario.setup.etcd_lease.unwrap_or_default();

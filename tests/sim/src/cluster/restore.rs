@@ -78,7 +78,7 @@ impl Cluster {
         else {
             return false;
         };
-        let seen = self.world.machine(client).session.witnessed().expect("it has joined");
+        let seen = self.world.session(client).witnessed().expect("it has joined");
         let copy = &self.world.disk.record;
         let recorded = copy.sessions.iter().find(|it| it.session == session).map(|it| it.backup);
         let has_other_backup = matches!(

@@ -1,7 +1,7 @@
 //! A model node as a cache: reading, writing, flushing and giving way, one step per stripe at a time.
 
 use heirlock::internals::model::ModeSet;
-use heirlock::{Grant, Held, LockId, Mode, Release};
+use heirlock::{Grant, Held, LockId, Mode, Release, Token};
 
 use super::mirror::{Mirroring, Order};
 use super::{Cluster, Fenced, NodeIndex, StoreRequest};
@@ -26,6 +26,10 @@ pub struct Stripe {
     pub asking: bool,
     pub step: Option<Step>,
     pub dirty: Option<Version>,
+    /// The token of the last write.
+    pub written_under: Option<Token>,
+    /// What the store last had, and the token under which that was found.
+    pub page: Option<(Token, Version)>,
     /// The backup may have a copy.
     pub mirrored: bool,
     pub unrecovered: bool,
@@ -61,7 +65,7 @@ impl Cluster {
             .filter(|_| is_idle && self.world.is_valid(client))
     }
 
-    pub(super) fn read(&mut self, index: NodeIndex, lock: usize, held: Held) -> Checked {
+    pub(super) fn read(&mut self, index: NodeIndex, lock: usize, token: Token) -> Checked {
         let floor = self.acknowledged.floor(lock);
         let stripe = &mut self.life(index).stripes[lock];
         if let Some(version) = stripe.dirty {
@@ -69,19 +73,20 @@ impl Cluster {
         }
         // With nothing lost, even a flagged grant must find the data there.
         if !(stripe.unrecovered || stripe.suspect) || self.scenario.gentle {
-            self.start_step(index, lock, held, Step::Read(floor), None);
+            self.start_step(index, lock, token, Step::Read(floor), None);
         }
         Ok(())
     }
 
     /// Overwrites the whole stripe, which is also how a marked one is repaired.
-    pub(super) fn write(&mut self, index: NodeIndex, lock: usize, held: Held) {
+    pub(super) fn write(&mut self, index: NodeIndex, lock: usize, token: Token) {
         self.last_version += 1;
         let version = self.last_version;
         let is_reckless = self.nodes[index].spec.protection == Protection::Reckless;
         let life = self.life(index);
         let stripe = &mut life.stripes[lock];
         let is_repair = stripe.unrecovered && stripe.is_clean();
+        (stripe.written_under, stripe.page) = (Some(token), None);
         match life.mirroring {
             Mirroring::On(_) if !is_repair => {
                 (stripe.dirty, stripe.mirrored) = (Some(version), true);
@@ -93,15 +98,15 @@ impl Cluster {
                 self.acknowledge(index, lock, version);
             }
             _ if stripe.is_clean() => {
-                self.start_step(index, lock, held, Step::WriteThrough(version), Some(version));
+                self.start_step(index, lock, token, Step::WriteThrough(version), Some(version));
             }
             _ => {}
         }
     }
 
-    pub(super) fn flush(&mut self, index: NodeIndex, lock: usize, held: Held) {
+    pub(super) fn flush(&mut self, index: NodeIndex, lock: usize, token: Token) {
         if let dirty @ Some(_) = self.life(index).stripes[lock].dirty {
-            self.start_step(index, lock, held, Step::Flush, dirty);
+            self.start_step(index, lock, token, Step::Flush, dirty);
         }
     }
 
@@ -115,24 +120,25 @@ impl Cluster {
         &mut self,
         index: NodeIndex,
         lock: usize,
-        held: Held,
+        token: Token,
         step: Step,
         write: Option<Version>,
     ) {
         self.life(index).stripes[lock].step = Some(step);
-        let request = StoreRequest { lock, token: held.token, write, inherited_from: None };
+        let request = StoreRequest { lock, token, write, inherited_from: None };
         self.ask_store(index, request);
     }
 
     pub(super) fn handle_stored(
         &mut self,
         index: NodeIndex,
-        lock: usize,
+        StoreRequest { lock, token, .. }: StoreRequest,
         result: Result<Version, Fenced>,
     ) -> Checked {
         let stripe = &mut self.life(index).stripes[lock];
         let step = stripe.step.take().expect("it asked the store");
         let Ok(found) = result else { return Ok(()) };
+        stripe.page = Some((token, found));
         match step {
             Step::Read(floor) => {
                 stripe.audit = false;
@@ -143,7 +149,9 @@ impl Cluster {
                 stripe.audit = false;
                 let is_repair = !stripe.asking && std::mem::take(&mut stripe.unrecovered);
                 self.acknowledge(index, lock, version);
-                if is_repair {
+                if is_repair && self.has_cache(index) {
+                    self.settle(index, lock);
+                } else if is_repair {
                     let mode = self.machine(index).held(lock_id(lock), None).map(|held| held.mode);
                     self.machine(index)
                         .lower(lock_id(lock), mode, Release::new().settled())
@@ -167,14 +175,22 @@ impl Cluster {
         if !gives_way && !life.leaving && life.mirroring != Mirroring::Broken {
             return;
         }
+        if self.clean_stripe(index, lock, held.token) && gives_way {
+            self.give_way(index, lock, held);
+        }
+    }
+
+    /// Takes the next step towards a stripe with no write unflushed or mirrored. Says if it is one.
+    pub(super) fn clean_stripe(&mut self, index: NodeIndex, lock: usize, token: Token) -> bool {
+        let life = self.life(index);
+        let stripe = &life.stripes[lock];
         if stripe.dirty.is_some() {
-            self.flush(index, lock, held);
+            self.flush(index, lock, token);
         } else if stripe.mirrored && matches!(life.mirroring, Mirroring::On(_)) {
             let call = self.call_backup(index, Order::Drop(lock));
             self.life(index).stripes[lock].step = Some(Step::DropCopy(call));
-        } else if gives_way && !stripe.mirrored {
-            self.give_way(index, lock, held);
         }
+        self.life(index).stripes[lock].is_clean()
     }
 
     fn give_way(&mut self, index: NodeIndex, lock: usize, held: Held) {

@@ -1,6 +1,6 @@
 //! What model nodes do of their own accord.
 
-use heirlock::{Mode, Request};
+use heirlock::{Mode, Request, Token};
 
 use super::stripe::lock_id;
 use super::{Cluster, Message, NodeIndex, Phase};
@@ -8,7 +8,7 @@ use crate::checks::Checked;
 use crate::scenario::pick;
 
 /// Mostly the modes of a cache.
-const MODES: [Mode; 10] = {
+pub const MODES: [Mode; 10] = {
     use Mode::*;
     let (ex, pr) = (Exclusive, ProtectedRead);
     [Null, ConcurrentRead, ConcurrentWrite, pr, pr, ProtectedWrite, ex, ex, ex, ex]
@@ -18,6 +18,9 @@ impl Cluster {
     pub(super) fn act_unprompted(&mut self, index: NodeIndex) -> Checked {
         let delay = self.scenario.think_time.mul_f64(self.world.random.f64());
         self.remind(index, delay, Message::Act);
+        if self.life(index).session.is_some() && self.has_cache(index) {
+            return self.act_as_users(index);
+        }
         if self.life(index).session.is_none() || self.life(index).leaving {
             return Ok(());
         }
@@ -28,11 +31,11 @@ impl Cluster {
         let lock = self.world.random.usize(..self.scenario.locks);
         let held = self.usable_hold(index, lock);
         match (self.world.random.u8(..100), held) {
-            (0..50, Some(held)) if held.mode.is_dirty() => self.write(index, lock, held),
+            (0..50, Some(held)) if held.mode.is_dirty() => self.write(index, lock, held.token),
             (0..65, Some(held)) if held.mode.covers(Mode::ProtectedRead) => {
-                return self.read(index, lock, held);
+                return self.read(index, lock, held.token);
             }
-            (65..70, Some(held)) => self.flush(index, lock, held),
+            (65..70, Some(held)) => self.flush(index, lock, held.token),
             (70..80, Some(_)) => {
                 let keep = self.world.random.bool().then(|| pick(&mut self.world.random, &MODES));
                 self.life(index).stripes[lock].yielding = Some(keep);
@@ -71,8 +74,11 @@ impl Cluster {
 
     /// Whether any node waits for an answer.
     pub fn has_requests(&self) -> bool {
-        self.lives()
-            .any(|life| life.has_claims() || life.stripes.iter().any(|it| it.asking || it.audit))
+        self.lives().any(|life| {
+            life.has_claims()
+                || life.stripes.iter().any(|it| it.asking || it.audit)
+                || life.host.as_ref().is_some_and(|host| host.has_requests())
+        })
     }
 
     /// Has a node take every lock once more, and read its stripe unless the grant is flagged.
@@ -85,18 +91,25 @@ impl Cluster {
         for lock in 0..self.scenario.locks {
             let held = self.usable_hold(index, lock).filter(|held| held.mode == Mode::Exclusive);
             let stripe = &self.life(index).stripes[lock];
-            let (is_due, is_dirty) =
-                (stripe.audit && stripe.step.is_none(), stripe.dirty.is_some());
-            let is_flagged = stripe.unrecovered || stripe.suspect;
             match held {
-                _ if !is_due => {}
+                _ if !stripe.audit || stripe.step.is_some() => {}
                 None => self.ask(index, lock, Mode::Exclusive.into()),
-                Some(held) if is_dirty => self.flush(index, lock, held),
-                Some(_) if is_flagged && !self.scenario.gentle => {
-                    self.life(index).stripes[lock].audit = false
-                }
-                Some(held) => self.read(index, lock, held)?,
+                Some(held) => self.audit_stripe(index, lock, held.token)?,
             }
+        }
+        Ok(())
+    }
+
+    /// Takes the next step, under EX.
+    pub(super) fn audit_stripe(&mut self, index: NodeIndex, lock: usize, token: Token) -> Checked {
+        let is_gentle = self.scenario.gentle;
+        let stripe = &mut self.life(index).stripes[lock];
+        if stripe.dirty.is_some() {
+            self.flush(index, lock, token);
+        } else if (stripe.unrecovered || stripe.suspect) && !is_gentle {
+            stripe.audit = false;
+        } else {
+            return self.read(index, lock, token);
         }
         Ok(())
     }

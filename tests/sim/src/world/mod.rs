@@ -9,6 +9,7 @@ mod election;
 mod net;
 mod restore;
 mod server;
+mod shared;
 mod standby;
 mod stopping;
 mod threads;
@@ -30,6 +31,7 @@ use slab::Slab;
 pub use client::ClientId;
 pub use net::Way;
 pub use server::{Disk, Host, Succession, Thread};
+pub use shared::{Asking, Guard, Shared, Wait};
 pub use stopping::SavedTable;
 pub use trace::{Trace, describe};
 

@@ -214,9 +214,12 @@ impl<Alarm> World<Alarm> {
                     kept.extend_from_slice(&before[..before.len() - unread.len()]);
                 }
                 self.watch_witness(frame, body);
+                let Ok(ShardReply::Granted(grant)) = ShardReply::decode(frame, body) else {
+                    continue;
+                };
+                self.note_grant(link, grant);
                 // What a deposed server grants is judged by what its clients come to believe.
-                if let Ok(ShardReply::Granted(grant)) = ShardReply::decode(frame, body)
-                    && let Route::Shard(shard) = thread
+                if let Route::Shard(shard) = thread
                     && self.server(host).shards[shard].shard().epoch() == self.disk.record.epoch
                 {
                     self.grants_sent

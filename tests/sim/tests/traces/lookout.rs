@@ -29,7 +29,7 @@ fn patient(number: NodeId) -> Config {
 
 /// It knows only the active server, and holds the lock with its own number.
 fn holder(script: &mut Script, number: NodeId) -> Life {
-    let client = script.world.start_client_of(0..1, patient(number));
+    let client = script.world.start_client_of(0..1, patient(number), None);
     script.wait(5 * MILLISECOND);
     let life = script.joined(client);
     script.take(life, number.into(), EX);
@@ -101,7 +101,7 @@ fn a_handshake_with_the_silent_server_is_given_up() {
 #[test]
 fn a_join_that_has_had_its_welcome_ends_at_the_successor() {
     let mut script = pair(Setup { replicate: true, ..Setup::default() });
-    let client = script.world.start_client_of(0..1, patient(1));
+    let client = script.world.start_client_of(0..1, patient(1), None);
     while script.world.machine(client).session.identity().is_none() {
         script.wait(Duration::from_micros(10));
     }
