@@ -12,7 +12,9 @@
 // until heirlock_queue_next has given that completion, or the queue is freed.
 //
 // Threads. "Threads: any" means from any thread, and from several at once on the same handle.
-// The child of a fork must not use or free its parent's handles.
+//
+// Forks. In a child, a call on a handle of its parent's gets HEIRLOCK_FORKED, the `_is_valid` calls
+// say false, and the `_free` calls do nothing. The child may make handles of its own.
 
 #ifndef HEIRLOCK_H
 #define HEIRLOCK_H
@@ -68,6 +70,15 @@
 // Someone waits for `lock`, which was inherited from `session`: flush it next.
 #define HEIRLOCK_NOTICE_INHERITED_RECALLED 5
 
+// Something has failed for good. The levels have syslog's numbers.
+#define HEIRLOCK_LOG_ERROR 3
+
+// Something has failed, and the client retries or does without it.
+#define HEIRLOCK_LOG_WARNING 4
+
+// Nothing is wrong.
+#define HEIRLOCK_LOG_INFO 6
+
 // One session, for any number of threads. A thread of its own renews the lease and mends broken
 // connections.
 typedef struct heirlock_client heirlock_client;
@@ -97,14 +108,14 @@ typedef struct heirlock_lock_id {
   uint64_t low;
 } heirlock_lock_id;
 
+// One of `HEIRLOCK_MODE_*`. Zero and the kernel lock manager's numbers are refused.
+typedef uint32_t heirlock_mode;
+
 // Who has a session's unflushed writes if it fails: a node's number, which may be its own, or
 // one of `HEIRLOCK_BACKUP_*`.
 typedef uint64_t heirlock_backup;
 
-// One of `HEIRLOCK_MODE_*`. Zero and the kernel lock manager's numbers are refused.
-typedef uint32_t heirlock_mode;
-
-// What a guard, an inherited hold or a flush is about.
+// What a guard, an inherited hold or a hook's call is about.
 typedef struct heirlock_hold {
   struct heirlock_lock_id lock;
   uint64_t token;
@@ -129,6 +140,14 @@ typedef int (*heirlock_flush_hook)(void *user, const struct heirlock_hold *hold)
 typedef void (*heirlock_deferred_flush_hook)(void *user,
                                              const struct heirlock_hold *hold,
                                              struct heirlock_flush *flush);
+
+// Drops what was cached under a PR, PW or EX guard, such as pages or a mapping, and returns 0 or
+// an errno value of either sign. `hold` lasts for the call, and has no token and no flags.
+//
+// It is called before such a lock is released, or lowered to a mode that allows no caching. It
+// follows the flush, on the same thread and by the rules of `heirlock_flush_hook`. It is not called
+// when the session is lost, since the lock has then gone already.
+typedef int (*heirlock_invalidate_hook)(void *user, const struct heirlock_hold *hold);
 
 // The terms of a session. Start with `heirlock_options_init`. Zero is the default of every field
 // but `size` and `servers`. Later versions add fields at the end.
@@ -161,6 +180,20 @@ typedef struct heirlock_options {
   heirlock_deferred_flush_hook on_flush_deferred;
   // The hook's first argument. See `heirlock_client_free` for how long it must last.
   void *flush_user;
+  // The invalidation hook.
+  heirlock_invalidate_hook on_invalidate;
+  // Its first argument, which must last as long as `flush_user`.
+  void *invalidate_user;
+  // When `heirlock_connect` gets `HEIRLOCK_TIMEOUT`, whatever it waits for, an earlier life of
+  // the node included. It then ends as if cancelled. By default never.
+  uint32_t connect_limit_ms;
+  // When each `heirlock_close` gets `HEIRLOCK_TIMEOUT`. By default never.
+  uint32_t close_limit_ms;
+  // When each `heirlock_abandon` gets `HEIRLOCK_TIMEOUT`. By default never.
+  uint32_t abandon_limit_ms;
+  // For how many microseconds a blocking call on a lock polls for the answer before it sleeps,
+  // which saves the wake-up and keeps a core busy. By default, and over RDMA, it sleeps at once.
+  uint32_t spin_us;
 } heirlock_options;
 
 // The end of one `_async` call.
@@ -170,6 +203,12 @@ typedef struct heirlock_completion {
   // What the blocking form would have returned, or `HEIRLOCK_CANCELLED`.
   heirlock_result result;
 } heirlock_completion;
+
+// Names a cluster. Its halves, as 16 hexadecimal digits each, are what `heirlock status` shows.
+typedef struct heirlock_cluster_id {
+  uint64_t high;
+  uint64_t low;
+} heirlock_cluster_id;
 
 // News for a session. The fields that its kind does not name are zero.
 typedef struct heirlock_notice {
@@ -182,6 +221,16 @@ typedef struct heirlock_notice {
   uint64_t reserved[4];
 } heirlock_notice;
 
+// Takes one line of the log, at one of `HEIRLOCK_LOG_*`. `line` lasts for the call. It is UTF-8
+// with no newline, and what is not printable is escaped. It may have a `%`, so it is no format.
+//
+// The library may hold its mutexes meanwhile, and heartbeats may wait. So the hook must return
+// soon, and must not call the library, take a mutex that is held around such a call, fork, throw
+// or `longjmp`.
+//
+// Threads: any client's, and any of yours that is within a call of the library; several at once.
+typedef void (*heirlock_log_hook)(void *user, int level, const char *line);
+
 // Success.
 #define HEIRLOCK_OK 0
 
@@ -192,10 +241,10 @@ typedef struct heirlock_notice {
 // The queue has no completion to give now.
 #define HEIRLOCK_EMPTY 2
 
-// A `HEIRLOCK_NOWAIT` request would have had to queue.
+// A `HEIRLOCK_NOWAIT` request would have had to queue, or a lock to be cleaned has a writer.
 #define HEIRLOCK_WOULD_BLOCK 10
 
-// The request's timeout ran out.
+// The request's timeout, or a time limit in the options, ran out.
 #define HEIRLOCK_TIMEOUT 11
 
 // The upgrade would wait for a holder that waits for it. Free the guard, then ask again.
@@ -234,7 +283,8 @@ typedef struct heirlock_notice {
 // The session is closing or has ended.
 #define HEIRLOCK_CLOSED 34
 
-// A lock's flush failed five times in a row. The lock is still held, and the retries go on.
+// A lock's flush or invalidation failed five times in a row. The lock is still held, and the
+// retries go on.
 #define HEIRLOCK_FLUSH_FAILED 35
 
 // Client and server disagree about the protocol.
@@ -257,6 +307,9 @@ typedef struct heirlock_notice {
 
 // The value block was never written, or a failure or a restart has made it invalid.
 #define HEIRLOCK_NO_VALUE 55
+
+// The handle was made by this process's parent, before a `fork`. Make new ones.
+#define HEIRLOCK_FORKED 56
 
 // The operating system refused something, such as a thread or a descriptor.
 #define HEIRLOCK_SYSTEM 70
@@ -281,6 +334,9 @@ typedef struct heirlock_notice {
 
 // Sole access.
 #define HEIRLOCK_MODE_EX 15
+
+// From `heirlock_hook_keep`: the lock is to be released.
+#define HEIRLOCK_KEEP_NOTHING 0
 
 // Nobody. Locks held for writing are marked as unrecovered and handed on at once.
 #define HEIRLOCK_BACKUP_NONE 0
@@ -328,6 +384,12 @@ heirlock_result heirlock_lock_id_named(const void *name,
                                        size_t length,
                                        struct heirlock_lock_id *lock);
 
+// Gives the mode that is to remain once the hook that calls this has succeeded, or
+// `HEIRLOCK_KEEP_NOTHING`. A later recall may lower it further, with no second flush.
+//
+// Threads: only within a flush or invalidation hook; elsewhere it gets `HEIRLOCK_INVALID_ARGUMENT`.
+heirlock_result heirlock_hook_keep(heirlock_mode *keep);
+
 // Ends a deferred flush with 0 or an errno value of either sign, and frees `flush`. This is due
 // even if the client has been freed meanwhile.
 //
@@ -344,9 +406,9 @@ heirlock_result heirlock_options_init(struct heirlock_options *options, size_t s
 // Threads: any.
 heirlock_result heirlock_queue_new(struct heirlock_queue **queue);
 
-// The queue's descriptor, or -1 for NULL. Whenever it is readable, call `heirlock_queue_next`
-// until `HEIRLOCK_EMPTY`, which may come at once. Level and edge triggering both work. Do not
-// write to it or close it.
+// The queue's descriptor, or -1 for NULL and in a forked child. Whenever it is readable, call
+// `heirlock_queue_next` until `HEIRLOCK_EMPTY`, which may come at once. Level and edge triggering
+// both work. Do not write to it or close it.
 //
 // Threads: any.
 int heirlock_queue_fd(const struct heirlock_queue *queue);
@@ -361,9 +423,9 @@ heirlock_result heirlock_queue_next(const struct heirlock_queue *queue,
 // `HEIRLOCK_CANCELLED`, or with its own result if the queue had that already.
 //
 // A cancelled lock or claim is withdrawn and leaves nothing held, a cancelled upgrade leaves the
-// guard as it was, and a cancelled wait loses no notice. A cancelled connect ends in the
-// background, as if its client were freed. Any other operation carries on, and only its answer
-// is discarded.
+// guard as it was, and a cancelled wait loses no notice. A cancelled connect stops trying, and
+// has a second in the background to close a session that it has begun. Any other operation
+// carries on, and only its answer is discarded.
 //
 // Threads: any.
 heirlock_result heirlock_queue_cancel(const struct heirlock_queue *queue, void *user);
@@ -382,7 +444,7 @@ void heirlock_queue_free(struct heirlock_queue *queue);
 heirlock_result heirlock_connect(const struct heirlock_options *options,
                                  struct heirlock_client **client);
 
-// The non-blocking form of `heirlock_connect`.
+// The non-blocking form of `heirlock_connect`, which `heirlock_queue_cancel` can call off.
 //
 // Threads: any.
 heirlock_result heirlock_connect_async(const struct heirlock_options *options,
@@ -399,6 +461,12 @@ uint32_t heirlock_client_node(const struct heirlock_client *client);
 //
 // Threads: any.
 uint64_t heirlock_client_session(const struct heirlock_client *client);
+
+// The cluster's id, or zeros for NULL. It stays the same across restarts and failovers, so a host
+// can store it to notice that it has been pointed at another cluster.
+//
+// Threads: any.
+struct heirlock_cluster_id heirlock_client_cluster(const struct heirlock_client *client);
 
 // Whether the session's locks can be trusted at this instant: false in jeopardy, after the
 // session's end, and for NULL. It reads the clock, so it is right even just after a pause.
@@ -422,13 +490,13 @@ heirlock_result heirlock_set_backup_async(const struct heirlock_client *client,
 
 // Ends the session cleanly. It refuses requests, recalls the guards and inherited holds, WAITS
 // UNTIL ALL ARE FREED, flushes, releases, and has the server confirm. With no server in reach it
-// waits for one. The client must still be freed.
+// waits for one, or for `close_limit_ms`. The client must still be freed.
 //
 // A lock or claim that was won but is still in a queue counts as a guard, so the thread that
 // takes the completions must use the non-blocking form.
 //
-// After `HEIRLOCK_FLUSH_FAILED` the session lives on and keeps retrying. Close again to go on
-// waiting, or abandon it to leave the data to the backup.
+// After `HEIRLOCK_FLUSH_FAILED` or `HEIRLOCK_TIMEOUT` the session lives on and keeps closing.
+// Close again to go on waiting, or abandon it to leave the data to the backup.
 //
 // Threads: any.
 heirlock_result heirlock_close(const struct heirlock_client *client);
@@ -442,7 +510,7 @@ heirlock_result heirlock_close_async(const struct heirlock_client *client,
 
 // Fails the session now, so that its backup need not wait for the lease. Stop writing first,
 // flushes included. Guards are invalid from this call on, and nothing more is flushed. With no
-// server in reach it waits for one. The client must still be freed.
+// server in reach it waits for one, or for `abandon_limit_ms`. The client must still be freed.
 //
 // Threads: any.
 heirlock_result heirlock_abandon(const struct heirlock_client *client);
@@ -456,9 +524,9 @@ heirlock_result heirlock_abandon_async(const struct heirlock_client *client,
 
 // Frees the handle. The session runs on while it has a guard, an inherited hold or an operation
 // in a queue. Whichever call frees the last of all these stops the client's threads and waits for
-// them, and so for a flush hook that is running. After that the hook is never called.
+// them, and so for a flush or invalidation hook that is running. After that neither is called.
 //
-// So hold no mutex that the hook takes. A hook that uses this handle or a queue counts as another
+// So hold no mutex that a hook takes. A hook that uses this handle or a queue counts as another
 // call on it: unless `heirlock_close` has succeeded, stop it from doing so before you free either.
 //
 // A session that is stopped without `heirlock_close` fails when its lease runs out.
@@ -563,10 +631,46 @@ heirlock_result heirlock_guard_upgrade_async(const struct heirlock_guard *guard,
                                              void *user);
 
 // Moves to a weaker mode, at once. The session's hold follows, after a flush, as soon as another
-// session wants what this makes room for.
+// session wants what this makes room for; with `HEIRLOCK_OPTION_NO_CACHE`, without waiting for that.
 //
 // Threads: any.
-heirlock_result heirlock_guard_downgrade(const struct heirlock_guard *guard, heirlock_mode mode);
+heirlock_result heirlock_guard_downgrade(const struct heirlock_guard *guard,
+                                         heirlock_mode mode);
+
+// Downgrades, and has the session's hold follow now, as far as its other guards allow. It waits
+// for the hooks and the server's confirmation, so another session's `HEIRLOCK_NOWAIT` then finds
+// the room. The guard has the new mode from the start, and may be used or freed while the
+// non-blocking form waits. After `HEIRLOCK_FLUSH_FAILED` the retries go on.
+//
+// Threads: any.
+heirlock_result heirlock_guard_downgrade_confirmed(const struct heirlock_guard *guard,
+                                                   heirlock_mode mode);
+
+// The non-blocking form of `heirlock_guard_downgrade_confirmed`.
+//
+// Threads: any.
+heirlock_result heirlock_guard_downgrade_confirmed_async(const struct heirlock_guard *guard,
+                                                         heirlock_mode mode,
+                                                         const struct heirlock_queue *queue,
+                                                         void *user);
+
+// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark it.
+// What was cached stays valid, and writing again takes a new grant. It waits for the server's
+// confirmation, and does nothing if the lock is not held in PW or EX.
+//
+// While the lock has a PW or EX guard, the result is `HEIRLOCK_WOULD_BLOCK`. After
+// `HEIRLOCK_FLUSH_FAILED` the retries go on.
+//
+// Threads: any.
+heirlock_result heirlock_clean(const struct heirlock_client *client, struct heirlock_lock_id lock);
+
+// The non-blocking form of `heirlock_clean`.
+//
+// Threads: any.
+heirlock_result heirlock_clean_async(const struct heirlock_client *client,
+                                     struct heirlock_lock_id lock,
+                                     const struct heirlock_queue *queue,
+                                     void *user);
 
 // Frees the guard, WHATEVER THE RESULT, and gives the lock back to the server rather than caching
 // it. It waits for the flush and the server's confirmation, unless others in this session use or
@@ -712,6 +816,13 @@ heirlock_result heirlock_inherited_release_settled_async(struct heirlock_inherit
 //
 // Threads: any, once no other call uses this handle.
 void heirlock_inherited_free(struct heirlock_inherited *inherited);
+
+// Has every client of this process log to `hook`; without one, nothing is logged. The hook and
+// `user` stay for the life of the process and its forks, and a second call gets
+// `HEIRLOCK_INVALID_ARGUMENT`.
+//
+// Threads: any.
+heirlock_result heirlock_set_log_hook(heirlock_log_hook hook, void *user);
 
 #ifdef __cplusplus
 }  // extern "C"

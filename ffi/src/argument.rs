@@ -1,6 +1,6 @@
 //! Checks on the pointers that C hands in.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 
 use crate::failure::{Failure, Outcome};
@@ -8,6 +8,20 @@ use crate::result::{HEIRLOCK_INVALID_ARGUMENT, HEIRLOCK_NULL_ARGUMENT};
 
 /// Where a result goes. The caller leaves it alone until the call or its completion is over.
 pub type Output<T> = &'static mut MaybeUninit<T>;
+
+/// A hook's first argument. As a number, it may cross threads.
+#[derive(Clone, Copy)]
+pub struct User(usize);
+
+impl User {
+    pub fn new(pointer: *mut c_void) -> Self {
+        Self(pointer.expose_provenance())
+    }
+
+    pub fn get(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
 
 pub fn required<T>(pointer: Option<T>, name: &str) -> Outcome<T> {
     pointer.ok_or_else(|| Failure::new(HEIRLOCK_NULL_ARGUMENT, format_args!("`{name}` is NULL")))

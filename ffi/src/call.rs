@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::session::Session;
 
 /// Hands an answer to C by writing the call's outputs. Dropped instead, it gives back what was won.
@@ -16,6 +16,27 @@ impl<T: FnOnce() -> Outcome + Send + 'static> Delivery for T {}
 pub trait Work: Future<Output: Delivery> + Send + 'static {}
 
 impl<T: Future<Output: Delivery> + Send + 'static> Work for T {}
+
+/// Which twin was called. Work on a lock has a `wait` of its own, which reads the server's answer
+/// on the caller's thread, and spins if the options say so.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Blocking,
+    Queued,
+}
+
+impl Form {
+    pub async fn finish<F: Future>(
+        self,
+        future: F,
+        wait: impl FnOnce(F) -> F::Output,
+    ) -> F::Output {
+        match self {
+            Self::Blocking => wait(future),
+            Self::Queued => future.await,
+        }
+    }
+}
 
 /// A call whose arguments have been checked.
 pub struct Call<W> {
@@ -43,6 +64,6 @@ impl<W: Work> Call<W> {
 }
 
 /// The delivery of a call that has no outputs.
-pub fn only(answer: Result<(), heirlock::Error>) -> impl Delivery {
-    move || Ok(answer?)
+pub fn only<E: Into<Failure> + Send + 'static>(answer: Result<(), E>) -> impl Delivery {
+    move || answer.map_err(Into::into)
 }

@@ -1,40 +1,50 @@
-//! Joins on a thread of its own, since the client's connect only blocks.
+//! Joining, which dropping its future calls off.
 
-use std::mem::MaybeUninit;
-use std::{io, ptr, thread};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
-use heirlock::ClientBuilder;
+use heirlock::{Client, ClientBuilder, Error, Pending, Refusal};
 
-use crate::failure::{Outcome, catching};
-use crate::session::Session;
+use crate::failure::{Outcome, explained};
+use crate::forks::Process;
+use crate::options::{TimeLimits, within};
+use crate::session::{Session, Threads};
+use crate::signals::Blocked;
 
-/// Dropping the future leaves the thread to finish, and to drop the session.
-pub async fn connect(builder: ClientBuilder) -> Outcome<Session> {
-    let (sender, session) = futures_channel::oneshot::channel();
-    let thread = spawn_without_signals(move || {
-        let _ = sender.send(catching(|| Ok(Session::new(builder.connect_with_threads()?))));
-    })?;
-    let session = session.await.expect("the thread catches its panics");
-    let _ = thread.join();
-    session
+const TOO_SLOW: &str = "cannot join within `connect_limit_ms`; check that `heirlock serve` runs \
+                        there, and that no other process is this node";
+
+/// A session that is called off or too slow takes up to a second to close. Nobody waits for that:
+/// it has no locks, so its threads call neither the flush hook nor the invalidation hook.
+pub async fn connect(builder: ClientBuilder, limits: TimeLimits) -> Outcome<Session> {
+    let process = Process::this()?;
+    let (joining, threads) = {
+        let _signals = Blocked::new();
+        let (client, threads) = builder.start_with_threads();
+        (Joining(Some(within(client, limits.connect))), threads)
+    };
+    let answer = joining.await;
+    let is_late = matches!(answer, Err(Error::Refused(Refusal::Timeout)));
+    let threads = Threads(if is_late { Vec::new() } else { threads });
+    let client = explained(answer, Refusal::Timeout, TOO_SLOW)?;
+    Ok(Session { client, limits, process, _threads: threads })
 }
 
-/// The client's threads inherit the mask, so none of them takes a signal meant for the host.
-fn spawn_without_signals(
-    body: impl FnOnce() + Send + 'static,
-) -> io::Result<thread::JoinHandle<()>> {
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: both sets are ours, and `sigfillset` initialises the one that is read.
-    unsafe {
-        libc::sigfillset(blocked.as_mut_ptr());
-        // Blocked, a fault in the flush hook would bypass the host's crash handler.
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSYS] {
-            libc::sigdelset(blocked.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
+/// Failing or being dropped may start a thread too, which frees what is left.
+struct Joining(Option<Pending<Result<Client, Error>>>);
+
+impl Future for Joining {
+    type Output = Result<Client, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let _signals = Blocked::new();
+        Pin::new(self.0.as_mut().expect("it is taken only when dropped")).poll(context)
     }
-    let thread = thread::Builder::new().name("heirlock-join".into()).spawn(body);
-    // SAFETY: the call above, whose arguments were valid, has initialised `before`.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread
+}
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        let _signals = Blocked::new();
+        self.0 = None;
+    }
 }

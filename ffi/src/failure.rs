@@ -47,11 +47,6 @@ pub fn boundary_or<T>(fallback: T, body: impl FnOnce() -> Option<T>) -> T {
     catching(|| Ok(body())).ok().flatten().unwrap_or(fallback)
 }
 
-/// The body of a call that frees a handle.
-pub fn free<T>(handle: Option<Box<T>>) {
-    boundary_or((), || handle.map(drop));
-}
-
 /// The client ends a session whose state a panic has touched, so nothing broken is seen later.
 pub fn catching<T>(body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
@@ -76,6 +71,14 @@ pub fn refusal_code(refusal: Refusal) -> heirlock_result {
     }
 }
 
+/// A refusal knows nothing of the call that met it, so the call names the remedy.
+pub fn explained<T>(answer: Result<T, Error>, refusal: Refusal, message: &str) -> Outcome<T> {
+    answer.map_err(|error| match error {
+        Error::Refused(it) if it == refusal => Failure::new(refusal_code(refusal), message),
+        error => error.into(),
+    })
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = match error {
@@ -93,6 +96,7 @@ impl From<Error> for Failure {
                 HEIRLOCK_WRONG_MODE
             }
             Error::BackupPending => HEIRLOCK_BUSY,
+            Error::Forked => HEIRLOCK_FORKED,
             Error::Io(_) => HEIRLOCK_SYSTEM,
             // The others are a `Connection`'s.
             _ => HEIRLOCK_INTERNAL,

@@ -5,12 +5,13 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use heirlock::{Error, Guard, LockError};
+use heirlock::{Acquire, Error, Guard, LockError, Pending, Refusal, Upgrade};
 
 use crate::argument::{Output, array, cleared, invalid, output_array, required};
-use crate::call::{Call, Work, only};
+use crate::call::{Call, Form, Work, only};
 use crate::client::heirlock_client;
-use crate::failure::{Failure, Outcome, boundary, boundary_or, free};
+use crate::failure::{Failure, Outcome, boundary, boundary_or, explained};
+use crate::handle::{Handle, borrowed, free, owned};
 use crate::hold::*;
 use crate::lendable::Lendable;
 use crate::lock_id::heirlock_lock_id;
@@ -31,6 +32,12 @@ pub const HEIRLOCK_VALUE_SIZE: usize = 32;
 pub struct heirlock_guard {
     guard: Arc<Lendable>,
     session: Arc<Session>,
+}
+
+impl Handle for heirlock_guard {
+    fn check_process(&self) -> Outcome {
+        self.session.check_process()
+    }
 }
 
 /// None is for ever, and zero is no-wait.
@@ -58,7 +65,7 @@ pub extern "C" fn heirlock_lock(
     timeout_ms: i64,
     guard: Option<&'static mut MaybeUninit<Option<Box<heirlock_guard>>>>,
 ) -> heirlock_result {
-    boundary(|| acquire(client, lock, mode, timeout_ms, guard)?.wait())
+    boundary(|| acquire(client, lock, mode, timeout_ms, guard, Form::Blocking)?.wait())
 }
 
 /// The non-blocking form of `heirlock_lock`.
@@ -74,7 +81,7 @@ pub extern "C" fn heirlock_lock_async(
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
 ) -> heirlock_result {
-    boundary(|| acquire(client, lock, mode, timeout_ms, guard)?.submit(queue, user))
+    boundary(|| acquire(client, lock, mode, timeout_ms, guard, Form::Queued)?.submit(queue, user))
 }
 
 fn acquire(
@@ -83,9 +90,10 @@ fn acquire(
     mode: heirlock_mode,
     timeout_ms: i64,
     output: Option<Output<Option<Box<heirlock_guard>>>>,
+    form: Form,
 ) -> Outcome<Call<impl Work + use<>>> {
     let output = cleared(output, "guard")?;
-    let session = &required(client, "client")?.session;
+    let session = &borrowed(client, "client")?.session;
     let request = session.client.lock(lock, checked_mode(mode)?);
     let request = match checked_timeout(timeout_ms)? {
         None => request,
@@ -94,7 +102,7 @@ fn acquire(
     };
     let owner = session.clone();
     Ok(Call::new(session, async move {
-        let answer = request.await;
+        let answer = form.finish(request, Acquire::wait).await;
         move || {
             let is_recovered = answer.is_ok();
             let guard = Arc::new(Lendable::new(answer.or_else(LockError::into_guard)?));
@@ -165,11 +173,11 @@ pub extern "C" fn heirlock_guard_await_recall_async(
 }
 
 fn await_recall(guard: Option<&heirlock_guard>) -> Outcome<Call<impl Work + use<>>> {
-    let heirlock_guard { guard, session } = required(guard, "guard")?;
+    let heirlock_guard { guard, session } = borrowed(guard, "guard")?;
     let recalled = guard.with(|guard| Ok(guard.recalled()))?;
     Ok(Call::new(session, async {
         recalled.await;
-        only(Ok(()))
+        only(Outcome::Ok(()))
     }))
 }
 
@@ -234,7 +242,7 @@ pub extern "C" fn heirlock_guard_upgrade(
     mode: heirlock_mode,
     timeout_ms: i64,
 ) -> heirlock_result {
-    boundary(|| upgrade(guard, mode, timeout_ms)?.wait())
+    boundary(|| upgrade(guard, mode, timeout_ms, Form::Blocking)?.wait())
 }
 
 /// The non-blocking form of `heirlock_guard_upgrade`.
@@ -248,15 +256,16 @@ pub extern "C" fn heirlock_guard_upgrade_async(
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
 ) -> heirlock_result {
-    boundary(|| upgrade(guard, mode, timeout_ms)?.submit(queue, user))
+    boundary(|| upgrade(guard, mode, timeout_ms, Form::Queued)?.submit(queue, user))
 }
 
 fn upgrade(
     guard: Option<&heirlock_guard>,
     mode: heirlock_mode,
     timeout_ms: i64,
+    form: Form,
 ) -> Outcome<Call<impl Work + use<>>> {
-    let heirlock_guard { guard, session } = required(guard, "guard")?;
+    let heirlock_guard { guard, session } = borrowed(guard, "guard")?;
     let (mode, timeout) = (checked_mode(mode)?, checked_timeout(timeout_ms)?);
     let mut loan = guard.lend()?;
     Ok(Call::new(session, async move {
@@ -266,12 +275,12 @@ fn upgrade(
             Some(Duration::ZERO) => request.nowait(),
             Some(timeout) => request.timeout(timeout),
         };
-        only(request.await)
+        only(form.finish(request, Upgrade::wait).await)
     }))
 }
 
 /// Moves to a weaker mode, at once. The session's hold follows, after a flush, as soon as another
-/// session wants what this makes room for.
+/// session wants what this makes room for; with `HEIRLOCK_OPTION_NO_CACHE`, without waiting for that.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -282,6 +291,94 @@ pub extern "C" fn heirlock_guard_downgrade(
     boundary(|| with_guard(guard, |guard| Ok(guard.downgrade(checked_mode(mode)?)?)))
 }
 
+/// Downgrades, and has the session's hold follow now, as far as its other guards allow. It waits
+/// for the hooks and the server's confirmation, so another session's `HEIRLOCK_NOWAIT` then finds
+/// the room. The guard has the new mode from the start, and may be used or freed while the
+/// non-blocking form waits. After `HEIRLOCK_FLUSH_FAILED` the retries go on.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_downgrade_confirmed(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+) -> heirlock_result {
+    boundary(|| downgrade(guard, mode, Form::Blocking)?.wait())
+}
+
+/// The non-blocking form of `heirlock_guard_downgrade_confirmed`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_downgrade_confirmed_async(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| downgrade(guard, mode, Form::Queued)?.submit(queue, user))
+}
+
+fn downgrade(
+    guard: Option<&heirlock_guard>,
+    mode: heirlock_mode,
+    form: Form,
+) -> Outcome<Call<impl Work + use<>>> {
+    let heirlock_guard { guard, session } = borrowed(guard, "guard")?;
+    let (mode, guard) = (checked_mode(mode)?, guard.clone());
+    Ok(Call::new(session, async move {
+        let started = guard.with(|guard| Ok(guard.downgrade_confirmed(mode)));
+        // Or freeing the handle would not unlock until the answer was taken.
+        drop(guard);
+        only(match started {
+            Ok(confirmed) => form.finish(confirmed, Pending::wait).await.map_err(Failure::from),
+            Err(busy) => Err(busy),
+        })
+    }))
+}
+
+/// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark it.
+/// What was cached stays valid, and writing again takes a new grant. It waits for the server's
+/// confirmation, and does nothing if the lock is not held in PW or EX.
+///
+/// While the lock has a PW or EX guard, the result is `HEIRLOCK_WOULD_BLOCK`. After
+/// `HEIRLOCK_FLUSH_FAILED` the retries go on.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_clean(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+) -> heirlock_result {
+    boundary(|| clean(client, lock, Form::Blocking)?.wait())
+}
+
+/// The non-blocking form of `heirlock_clean`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_clean_async(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| clean(client, lock, Form::Queued)?.submit(queue, user))
+}
+
+fn clean(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    form: Form,
+) -> Outcome<Call<impl Work + use<>>> {
+    let session = &borrowed(client, "client")?.session;
+    let client = session.client.clone();
+    Ok(Call::new(session, async move {
+        let answer = form.finish(client.clean(lock), Pending::wait).await;
+        let in_use = "the lock has a pw or ex guard; free or downgrade that first";
+        only(explained(answer, Refusal::WouldBlock, in_use))
+    }))
+}
+
 /// Frees the guard, WHATEVER THE RESULT, and gives the lock back to the server rather than caching
 /// it. It waits for the flush and the server's confirmation, unless others in this session use or
 /// await the lock: then the last of them gives it back.
@@ -289,7 +386,7 @@ pub extern "C" fn heirlock_guard_downgrade(
 /// Threads: any, once no other call uses this handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn heirlock_guard_release(guard: Option<Box<heirlock_guard>>) -> heirlock_result {
-    boundary(|| release(guard)?.wait())
+    boundary(|| release(guard, Form::Blocking)?.wait())
 }
 
 /// The non-blocking form of `heirlock_guard_release`.
@@ -301,13 +398,15 @@ pub extern "C" fn heirlock_guard_release_async(
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
 ) -> heirlock_result {
-    boundary(|| release(guard)?.submit(queue, user))
+    boundary(|| release(guard, Form::Queued)?.submit(queue, user))
 }
 
-fn release(guard: Option<Box<heirlock_guard>>) -> Outcome<Call<impl Work + use<>>> {
-    let handle = required(guard, "guard")?;
+fn release(guard: Option<Box<heirlock_guard>>, form: Form) -> Outcome<Call<impl Work + use<>>> {
+    let handle = owned(guard, "guard")?;
     let guard = handle.guard.take()?;
-    Ok(Call::new(&handle.session, async { only(guard.release().await) }))
+    Ok(Call::new(&handle.session, async move {
+        only(form.finish(guard.release(), Pending::wait).await)
+    }))
 }
 
 /// Unlocks. The session keeps the lock cached until it is recalled or evicted.
@@ -322,5 +421,5 @@ fn with_guard<T>(
     guard: Option<&heirlock_guard>,
     action: impl FnOnce(&mut Guard) -> Outcome<T>,
 ) -> Outcome<T> {
-    required(guard, "guard")?.guard.with(action)
+    borrowed(guard, "guard")?.guard.with(action)
 }

@@ -31,7 +31,7 @@ pub const HEIRLOCK_HOLD_SUSPECT: u32 = 4;
 /// A restarted server took this claim on trust, not knowing what the session held.
 pub const HEIRLOCK_HOLD_UNVERIFIED: u32 = 8;
 
-/// What a guard, an inherited hold or a flush is about.
+/// What a guard, an inherited hold or a hook's call is about.
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct heirlock_hold {
@@ -45,8 +45,12 @@ pub struct heirlock_hold {
 impl heirlock_hold {
     pub(crate) fn new(lock: LockId, token: Token, mode: Mode, flags: &[(u32, bool)]) -> Self {
         let flags = flags.iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag).sum();
-        Self { lock: lock.into(), token: token.get(), mode: HEIRLOCK_MODE_NL + mode as u32, flags }
+        Self { lock: lock.into(), token: token.get(), mode: mode_number(mode), flags }
     }
+}
+
+pub(crate) fn mode_number(mode: Mode) -> heirlock_mode {
+    HEIRLOCK_MODE_NL + mode as u32
 }
 
 pub(crate) fn checked_mode(mode: heirlock_mode) -> Outcome<Mode> {

@@ -30,13 +30,19 @@ pub mod notice;
 
 pub mod recovery;
 
+pub mod log;
+
 mod argument;
 mod call;
 mod connecting;
 mod failure;
+#[path = "../../src/client/shared/forks.rs"]
+mod forks;
+mod handle;
 mod lendable;
 mod ready;
 mod session;
+mod signals;
 
 use std::ffi::c_char;
 

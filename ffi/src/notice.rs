@@ -9,6 +9,7 @@ use crate::argument::{Output, required};
 use crate::call::{Call, Work};
 use crate::client::heirlock_client;
 use crate::failure::{Outcome, boundary};
+use crate::handle::borrowed;
 use crate::lock_id::heirlock_lock_id;
 use crate::queue::heirlock_queue;
 use crate::result::heirlock_result;
@@ -91,7 +92,7 @@ fn next_notice(
     client: Option<&heirlock_client>,
     output: Option<Output<heirlock_notice>>,
 ) -> Outcome<Call<impl Work + use<>>> {
-    let (session, output) = (&required(client, "client")?.session, required(output, "notice")?);
+    let (session, output) = (&borrowed(client, "client")?.session, required(output, "notice")?);
     let next = session.client.next_notice();
     Ok(Call::new(session, async move {
         let notice = next.await;

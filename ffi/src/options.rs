@@ -1,14 +1,18 @@
 //! The terms of a session, in a struct that can grow.
 
 use std::ffi::{OsStr, c_char, c_void};
+use std::mem::{MaybeUninit, offset_of};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use heirlock::{Backup, Client, ClientBuilder, Config, Error, Keys};
+use heirlock::{Backup, Client, ClientBuilder, Config, Error, Keys, Pending};
 
 use crate::argument::{array, invalid, output_array, required, string};
 use crate::failure::{Failure, Outcome, boundary};
-use crate::flush::{heirlock_deferred_flush_hook, heirlock_flush_hook, with_hook};
+use crate::flush::{
+    heirlock_deferred_flush_hook, heirlock_flush_hook, heirlock_invalidate_hook, with_flush_hook,
+    with_invalidate_hook,
+};
 use crate::result::{HEIRLOCK_UNSUPPORTED, heirlock_result};
 
 /// Who has a session's unflushed writes if it fails: a node's number, which may be its own, or
@@ -23,12 +27,14 @@ pub const HEIRLOCK_BACKUP_WRITE_THROUGH: heirlock_backup = 0x1_0000_0000;
 /// Keep no idle locks, whatever `cache_capacity` says.
 pub const HEIRLOCK_OPTION_NO_CACHE: u32 = 1;
 
+/// That of the first release.
+const SIZE_MIN: usize = offset_of!(heirlock_options, on_invalidate);
 /// Tells a newer caller's struct from one that was never initialised.
 const SIZE_MAX: usize = 4096;
 
 /// The terms of a session. Start with `heirlock_options_init`. Zero is the default of every field
 /// but `size` and `servers`. Later versions add fields at the end.
-// A new field must leave no padding, and `read` must then fill a shorter struct up with zeros.
+// A new field must leave no padding.
 #[repr(C)]
 pub struct heirlock_options {
     /// `sizeof(heirlock_options)`, as the caller was compiled.
@@ -59,6 +65,37 @@ pub struct heirlock_options {
     pub on_flush_deferred: heirlock_deferred_flush_hook,
     /// The hook's first argument. See `heirlock_client_free` for how long it must last.
     pub flush_user: *mut c_void,
+    /// The invalidation hook.
+    pub on_invalidate: heirlock_invalidate_hook,
+    /// Its first argument, which must last as long as `flush_user`.
+    pub invalidate_user: *mut c_void,
+    /// When `heirlock_connect` gets `HEIRLOCK_TIMEOUT`, whatever it waits for, an earlier life of
+    /// the node included. It then ends as if cancelled. By default never.
+    pub connect_limit_ms: u32,
+    /// When each `heirlock_close` gets `HEIRLOCK_TIMEOUT`. By default never.
+    pub close_limit_ms: u32,
+    /// When each `heirlock_abandon` gets `HEIRLOCK_TIMEOUT`. By default never.
+    pub abandon_limit_ms: u32,
+    /// For how many microseconds a blocking call on a lock polls for the answer before it sleeps,
+    /// which saves the wake-up and keeps a core busy. By default, and over RDMA, it sleeps at once.
+    pub spin_us: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct TimeLimits {
+    pub connect: Option<Duration>,
+    pub close: Option<Duration>,
+    pub abandon: Option<Duration>,
+}
+
+pub(crate) fn within<T: 'static>(
+    operation: Pending<Result<T, Error>>,
+    limit: Option<Duration>,
+) -> Pending<Result<T, Error>> {
+    match limit {
+        Some(limit) => operation.timeout(limit),
+        None => operation,
+    }
 }
 
 /// Sets the defaults, and `size`, which is `sizeof *options`.
@@ -80,7 +117,7 @@ pub unsafe extern "C" fn heirlock_options_init(
 }
 
 fn check_size(size: usize) -> Outcome {
-    if (size_of::<heirlock_options>()..=SIZE_MAX).contains(&size) {
+    if (SIZE_MIN..=SIZE_MAX).contains(&size) {
         return Ok(());
     }
     Err(invalid(format_args!(
@@ -88,16 +125,21 @@ fn check_size(size: usize) -> Outcome {
     )))
 }
 
+/// The fields that an older caller lacks are zero.
+///
 /// # Safety
-/// `options` is null, or has as many bytes as its first field says, unchanged during `'a`.
-unsafe fn read<'a>(options: *const heirlock_options) -> Outcome<&'a heirlock_options> {
+/// `options` is null, or has as many bytes as its first field says.
+unsafe fn read(options: *const heirlock_options) -> Outcome<heirlock_options> {
     // SAFETY: even the shortest struct has its first field.
     let size = *required(unsafe { options.cast::<u32>().as_ref() }, "options")? as usize;
     check_size(size)?;
-    let unknown_size = size - size_of::<heirlock_options>();
-    // SAFETY: it has `size` bytes, which cover the known fields and the rest.
-    let (known, unknown) =
-        unsafe { (&*options, array(options.add(1).cast::<u8>(), unknown_size, "options")?) };
+    let (bytes, known_size) = (options.cast::<u8>(), size.min(size_of::<heirlock_options>()));
+    let mut known = MaybeUninit::<heirlock_options>::zeroed();
+    // SAFETY: it has `size` bytes, and zeros are a value of every field.
+    let (known, unknown) = unsafe {
+        bytes.copy_to_nonoverlapping(known.as_mut_ptr().cast(), known_size);
+        (known.assume_init(), array(bytes.add(known_size), size - known_size, "options")?)
+    };
     if known.flags & !HEIRLOCK_OPTION_NO_CACHE != 0 || unknown.iter().any(|&byte| byte != 0) {
         let version = env!("CARGO_PKG_VERSION");
         let message =
@@ -110,8 +152,10 @@ unsafe fn read<'a>(options: *const heirlock_options) -> Outcome<&'a heirlock_opt
 /// Copies all that it needs.
 ///
 /// # Safety
-/// `options` is null, or it and its strings and hook are as the header describes them.
-pub(crate) unsafe fn builder(options: *const heirlock_options) -> Outcome<ClientBuilder> {
+/// `options` is null, or it and its strings and hooks are as the header describes them.
+pub(crate) unsafe fn builder(
+    options: *const heirlock_options,
+) -> Outcome<(ClientBuilder, TimeLimits)> {
     // SAFETY: the caller vouches for the struct.
     let options = unsafe { read(options) }?;
     // SAFETY: the caller vouches for the strings.
@@ -134,14 +178,23 @@ pub(crate) unsafe fn builder(options: *const heirlock_options) -> Outcome<Client
         let keys = Keys::from_file(OsStr::from_bytes(path.to_bytes()));
         config = config.keys(keys.map_err(Error::from)?);
     }
-    let mut builder = Client::builder(config);
+    let mut builder = Client::builder(config).spin(Duration::from_micros(options.spin_us.into()));
     if options.flags & HEIRLOCK_OPTION_NO_CACHE != 0 {
         builder = builder.cache_capacity(0);
     } else if options.cache_capacity != 0 {
         builder = builder.cache_capacity(options.cache_capacity);
     }
-    // SAFETY: the caller vouches for the hook.
-    unsafe { with_hook(builder, options.on_flush, options.on_flush_deferred, options.flush_user) }
+    // SAFETY: the caller vouches for the hooks.
+    let builder = unsafe {
+        builder = with_invalidate_hook(builder, options.on_invalidate, options.invalidate_user);
+        with_flush_hook(builder, options.on_flush, options.on_flush_deferred, options.flush_user)
+    }?;
+    let limits = TimeLimits {
+        connect: duration(options.connect_limit_ms),
+        close: duration(options.close_limit_ms),
+        abandon: duration(options.abandon_limit_ms),
+    };
+    Ok((builder, limits))
 }
 
 fn duration(milliseconds: u32) -> Option<Duration> {

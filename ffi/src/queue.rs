@@ -10,15 +10,27 @@ use std::task::{Context, Poll, Waker};
 
 use crate::argument::{cleared, required};
 use crate::call::{Call, Delivery, Work};
-use crate::failure::{Failure, boundary, boundary_or, catching, free};
+use crate::failure::{Failure, Outcome, boundary, boundary_or, catching};
+use crate::forks::Process;
+use crate::handle::{Handle, borrowed, free};
 use crate::ready::{Key, Ready};
-use crate::result::{HEIRLOCK_CANCELLED, HEIRLOCK_EMPTY, HEIRLOCK_OK, heirlock_result};
+use crate::result::{
+    HEIRLOCK_CANCELLED, HEIRLOCK_EMPTY, HEIRLOCK_FORKED, HEIRLOCK_OK, heirlock_result,
+};
 use crate::session::Session;
 
 /// Where `_async` calls complete. One queue can serve many clients, and one client many queues.
 pub struct heirlock_queue {
     operations: Mutex<Operations>,
     ready: Arc<Ready>,
+    process: Process,
+}
+
+impl Handle for heirlock_queue {
+    fn check_process(&self) -> Outcome {
+        let cause = "the queue belongs to the parent process; make another in this one";
+        if self.process.is_this() { Ok(()) } else { Err(Failure::new(HEIRLOCK_FORKED, cause)) }
+    }
 }
 
 /// The end of one `_async` call.
@@ -72,7 +84,7 @@ impl<W: Work> Call<W> {
         queue: Option<&heirlock_queue>,
         user: *mut c_void,
     ) -> Result<(), Failure> {
-        let queue = required(queue, "queue")?;
+        let queue = borrowed(queue, "queue")?;
         let Self { session, work } = self;
         let work = Box::pin(async { Box::new(work.await) as Box<dyn Delivery> });
         let mut operations = queue.operations.lock().unwrap();
@@ -126,20 +138,20 @@ pub extern "C" fn heirlock_queue_new(
 ) -> heirlock_result {
     boundary(|| {
         let queue = cleared(queue, "queue")?;
-        let ready = Arc::new(Ready::new()?);
-        *queue = Some(Box::new(heirlock_queue { operations: Mutex::default(), ready }));
+        let (ready, process) = (Arc::new(Ready::new()?), Process::this()?);
+        *queue = Some(Box::new(heirlock_queue { operations: Mutex::default(), ready, process }));
         Ok(())
     })
 }
 
-/// The queue's descriptor, or -1 for NULL. Whenever it is readable, call `heirlock_queue_next`
-/// until `HEIRLOCK_EMPTY`, which may come at once. Level and edge triggering both work. Do not
-/// write to it or close it.
+/// The queue's descriptor, or -1 for NULL and in a forked child. Whenever it is readable, call
+/// `heirlock_queue_next` until `HEIRLOCK_EMPTY`, which may come at once. Level and edge triggering
+/// both work. Do not write to it or close it.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]
 pub extern "C" fn heirlock_queue_fd(queue: Option<&heirlock_queue>) -> c_int {
-    boundary_or(-1, || Some(queue?.ready.descriptor()))
+    boundary_or(-1, || Some(borrowed(queue, "queue").ok()?.ready.descriptor()))
 }
 
 /// Takes one completion and writes its call's outputs, or returns `HEIRLOCK_EMPTY`.
@@ -154,7 +166,7 @@ pub extern "C" fn heirlock_queue_next(
     let mut found = HEIRLOCK_EMPTY;
     let result = boundary(|| {
         let completion = required(completion, "completion")?;
-        if let Some(next) = required(queue, "queue")?.next() {
+        if let Some(next) = borrowed(queue, "queue")?.next() {
             completion.write(next);
             found = HEIRLOCK_OK;
         }
@@ -167,9 +179,9 @@ pub extern "C" fn heirlock_queue_next(
 /// `HEIRLOCK_CANCELLED`, or with its own result if the queue had that already.
 ///
 /// A cancelled lock or claim is withdrawn and leaves nothing held, a cancelled upgrade leaves the
-/// guard as it was, and a cancelled wait loses no notice. A cancelled connect ends in the
-/// background, as if its client were freed. Any other operation carries on, and only its answer
-/// is discarded.
+/// guard as it was, and a cancelled wait loses no notice. A cancelled connect stops trying, and
+/// has a second in the background to close a session that it has begun. Any other operation
+/// carries on, and only its answer is discarded.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -177,7 +189,7 @@ pub extern "C" fn heirlock_queue_cancel(
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
 ) -> heirlock_result {
-    boundary(|| required(queue, "queue").map(|queue| queue.cancel(user.addr())))
+    boundary(|| borrowed(queue, "queue").map(|queue| queue.cancel(user.addr())))
 }
 
 /// Cancels every operation, discards the completions and closes the descriptor. No output is

@@ -4,12 +4,13 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use heirlock::{Inherited, SessionId};
+use heirlock::{Inherited, Pending, SessionId};
 
 use crate::argument::{Output, array, cleared, output_array, required};
-use crate::call::{Call, Work, only};
+use crate::call::{Call, Form, Work, only};
 use crate::client::{command, heirlock_client};
-use crate::failure::{Outcome, boundary, boundary_or, free, refusal_code};
+use crate::failure::{Outcome, boundary, boundary_or, refusal_code};
+use crate::handle::{Handle, borrowed, free, owned};
 use crate::hold::{HEIRLOCK_HOLD_RECALLED, HEIRLOCK_HOLD_UNVERIFIED, heirlock_hold};
 use crate::lock_id::heirlock_lock_id;
 use crate::queue::heirlock_queue;
@@ -21,6 +22,12 @@ use crate::session::Session;
 pub struct heirlock_inherited {
     hold: Inherited,
     session: Arc<Session>,
+}
+
+impl Handle for heirlock_inherited {
+    fn check_process(&self) -> Outcome {
+        self.session.check_process()
+    }
 }
 
 /// As the backup of `session`, takes over its hold on a lock, ahead of every waiter. If that
@@ -60,7 +67,7 @@ fn claim(
     output: Option<Output<Option<Box<heirlock_inherited>>>>,
 ) -> Outcome<Call<impl Work + use<>>> {
     let output = cleared(output, "inherited")?;
-    let session = &required(client, "client")?.session;
+    let session = &borrowed(client, "client")?.session;
     let owner = session.clone();
     Ok(Call::new(session, async move {
         let answer = owner.client.claim(SessionId::new(failed), lock).await;
@@ -126,7 +133,7 @@ unsafe fn claim_all(
     let (locks, results) = unsafe {
         (array(locks, count, "locks")?.to_vec(), output_array(results, count, "results")?)
     };
-    let session = &required(client, "client")?.session;
+    let session = &borrowed(client, "client")?.session;
     let owner = session.clone();
     Ok(Call::new(session, async move {
         let answers = owner.client.claim_all(SessionId::new(failed), locks).await;
@@ -219,7 +226,7 @@ pub extern "C" fn heirlock_inherited_describe(
     hold: Option<&mut MaybeUninit<heirlock_hold>>,
 ) -> heirlock_result {
     boundary(|| {
-        let (output, hold) = (required(hold, "hold")?, &required(inherited, "inherited")?.hold);
+        let (output, hold) = (required(hold, "hold")?, &borrowed(inherited, "inherited")?.hold);
         let flags = [
             (HEIRLOCK_HOLD_RECALLED, hold.is_recalled()),
             (HEIRLOCK_HOLD_UNVERIFIED, hold.is_unverified()),
@@ -237,7 +244,7 @@ pub extern "C" fn heirlock_inherited_describe(
 pub extern "C" fn heirlock_inherited_release_settled(
     inherited: Option<Box<heirlock_inherited>>,
 ) -> heirlock_result {
-    boundary(|| settle(inherited)?.wait())
+    boundary(|| settle(inherited, Form::Blocking)?.wait())
 }
 
 /// The non-blocking form of `heirlock_inherited_release_settled`.
@@ -249,12 +256,17 @@ pub extern "C" fn heirlock_inherited_release_settled_async(
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
 ) -> heirlock_result {
-    boundary(|| settle(inherited)?.submit(queue, user))
+    boundary(|| settle(inherited, Form::Queued)?.submit(queue, user))
 }
 
-fn settle(inherited: Option<Box<heirlock_inherited>>) -> Outcome<Call<impl Work + use<>>> {
-    let heirlock_inherited { hold, session } = *required(inherited, "inherited")?;
-    Ok(Call::new(&session, async { only(hold.release_settled().await) }))
+fn settle(
+    inherited: Option<Box<heirlock_inherited>>,
+    form: Form,
+) -> Outcome<Call<impl Work + use<>>> {
+    let heirlock_inherited { hold, session } = *owned(inherited, "inherited")?;
+    Ok(Call::new(&session, async move {
+        only(form.finish(hold.release_settled(), Pending::wait).await)
+    }))
 }
 
 /// Releases the lock UNSETTLED: it stays marked, and later grants are unrecovered.

@@ -16,9 +16,9 @@ pub const HEIRLOCK_UNRECOVERED: heirlock_result = 1;
 /// The queue has no completion to give now.
 pub const HEIRLOCK_EMPTY: heirlock_result = 2;
 
-/// A `HEIRLOCK_NOWAIT` request would have had to queue.
+/// A `HEIRLOCK_NOWAIT` request would have had to queue, or a lock to be cleaned has a writer.
 pub const HEIRLOCK_WOULD_BLOCK: heirlock_result = 10;
-/// The request's timeout ran out.
+/// The request's timeout, or a time limit in the options, ran out.
 pub const HEIRLOCK_TIMEOUT: heirlock_result = 11;
 /// The upgrade would wait for a holder that waits for it. Free the guard, then ask again.
 pub const HEIRLOCK_DEADLOCK: heirlock_result = 12;
@@ -45,7 +45,8 @@ pub const HEIRLOCK_NODE_IN_USE: heirlock_result = 32;
 pub const HEIRLOCK_LOST: heirlock_result = 33;
 /// The session is closing or has ended.
 pub const HEIRLOCK_CLOSED: heirlock_result = 34;
-/// A lock's flush failed five times in a row. The lock is still held, and the retries go on.
+/// A lock's flush or invalidation failed five times in a row. The lock is still held, and the
+/// retries go on.
 pub const HEIRLOCK_FLUSH_FAILED: heirlock_result = 35;
 /// Client and server disagree about the protocol.
 pub const HEIRLOCK_PROTOCOL: heirlock_result = 36;
@@ -62,6 +63,8 @@ pub const HEIRLOCK_WRONG_MODE: heirlock_result = 53;
 pub const HEIRLOCK_BUSY: heirlock_result = 54;
 /// The value block was never written, or a failure or a restart has made it invalid.
 pub const HEIRLOCK_NO_VALUE: heirlock_result = 55;
+/// The handle was made by this process's parent, before a `fork`. Make new ones.
+pub const HEIRLOCK_FORKED: heirlock_result = 56;
 
 /// The operating system refused something, such as a thread or a descriptor.
 pub const HEIRLOCK_SYSTEM: heirlock_result = 70;
@@ -99,6 +102,7 @@ pub extern "C" fn heirlock_strerror(result: heirlock_result) -> *const c_char {
         HEIRLOCK_WRONG_MODE => c"the guard's mode does not allow this",
         HEIRLOCK_BUSY => c"an earlier change is still under way",
         HEIRLOCK_NO_VALUE => c"the value block is invalid",
+        HEIRLOCK_FORKED => c"the handle belongs to the parent process",
         HEIRLOCK_SYSTEM => c"the operating system refused",
         HEIRLOCK_INTERNAL => c"internal error",
         _ => c"unknown result code",

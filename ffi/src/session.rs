@@ -3,23 +3,29 @@
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 
-use heirlock::Client;
+use heirlock::{Client, Error};
+
+use crate::failure::Outcome;
+use crate::forks::Process;
+use crate::options::TimeLimits;
 
 /// Whatever else keeps the client alive must be dropped before its share of this, or the threads
 /// would be awaited without having been told to stop. So it is the last field of its owners.
 pub struct Session {
     pub client: Client,
-    _threads: Threads,
+    pub limits: TimeLimits,
+    pub process: Process,
+    pub _threads: Threads,
 }
 
 impl Session {
-    pub fn new((client, threads): (Client, Vec<JoinHandle<()>>)) -> Self {
-        Self { client, _threads: Threads(threads) }
+    pub fn check_process(&self) -> Outcome {
+        if self.process.is_this() { Ok(()) } else { Err(Error::Forked.into()) }
     }
 }
 
-/// Joined when dropped, so that C knows when the flush hook has run for the last time.
-struct Threads(Vec<JoinHandle<()>>);
+/// Joined when dropped, so that C knows when the hooks have run for the last time.
+pub struct Threads(pub Vec<JoinHandle<()>>);
 
 impl Drop for Threads {
     fn drop(&mut self) {

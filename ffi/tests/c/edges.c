@@ -1,7 +1,6 @@
 // Bad arguments, cancellation, failing flushes, and a server that stalls or restarts.
 #include "harness.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
@@ -17,23 +16,10 @@
     NULL_REFUSED(name(__VA_ARGS__)); \
     NULL_REFUSED(name##_async(__VA_ARGS__, queue, NULL))
 #define INVALID(call) EXPECT(HEIRLOCK_INVALID_ARGUMENT, call)
-#define RUN(test) (lock.low++, test(), puts("ok " #test), fflush(stdout))
 
 enum { NL = HEIRLOCK_MODE_NL, CW = HEIRLOCK_MODE_CW, PR = HEIRLOCK_MODE_PR, EX = HEIRLOCK_MODE_EX };
 
-// Each test has a lock of its own.
-static heirlock_lock_id lock;
 static heirlock_client *ours, *theirs;
-
-static bool last_error_has(const char *words) { return strstr(heirlock_last_error(), words) != NULL; }
-
-static int count_entries(const char *path) {
-    DIR *directory = opendir(path);
-    int count = 0;
-    while (readdir(directory)) count++;
-    closedir(directory);
-    return count;
-}
 
 static void nulls_are_refused(void) {
     heirlock_options options = options_for(0, 0);
@@ -59,6 +45,8 @@ static void nulls_are_refused(void) {
     BOTH_REFUSE_NULL(heirlock_lock, ours, lock, EX, 0, NULL);
     BOTH_REFUSE_NULL(heirlock_guard_await_recall, NULL);
     BOTH_REFUSE_NULL(heirlock_guard_upgrade, NULL, EX, 0);
+    BOTH_REFUSE_NULL(heirlock_guard_downgrade_confirmed, NULL, PR);
+    BOTH_REFUSE_NULL(heirlock_clean, NULL, lock);
     BOTH_REFUSE_NULL(heirlock_guard_release, NULL);
     BOTH_REFUSE_NULL(heirlock_next_notice, NULL, &notice);
     BOTH_REFUSE_NULL(heirlock_next_notice, ours, NULL);
@@ -82,6 +70,8 @@ static void nulls_are_refused(void) {
     NULL_REFUSED(heirlock_guard_settle(NULL));
     NULL_REFUSED(heirlock_guard_downgrade(NULL, NL));
     NULL_REFUSED(heirlock_flush_finish(NULL, 0));
+    NULL_REFUSED(heirlock_hook_keep(NULL));
+    NULL_REFUSED(heirlock_set_log_hook(NULL, NULL));
     NULL_REFUSED(heirlock_options_init(NULL, sizeof options));
     NULL_REFUSED(heirlock_lock_id_parse(NULL, &lock));
     NULL_REFUSED(heirlock_lock_id_parse("a", NULL));
@@ -92,6 +82,7 @@ static void nulls_are_refused(void) {
     NULL_REFUSED(heirlock_queue_next(queue, NULL));
     NULL_REFUSED(heirlock_queue_cancel(NULL, NULL));
     CHECK(heirlock_queue_fd(NULL) == -1 && !heirlock_client_node(NULL) && !heirlock_client_session(NULL));
+    CHECK(!heirlock_client_cluster(NULL).high && !heirlock_client_cluster(NULL).low);
     CHECK(!heirlock_guard_token(NULL) && !heirlock_inherited_token(NULL));
     CHECK(!heirlock_client_is_valid(NULL) && !heirlock_guard_is_valid(NULL) && !heirlock_inherited_is_valid(NULL));
     heirlock_client_free(NULL);
@@ -102,6 +93,7 @@ static void nulls_are_refused(void) {
     // With no queue, nothing starts.
     NULL_REFUSED(heirlock_abandon_async(ours, NULL, NULL));
     NULL_REFUSED(heirlock_guard_upgrade_async(guard, EX, 0, NULL, NULL));
+    NULL_REFUSED(heirlock_guard_downgrade_confirmed_async(guard, PR, NULL, NULL));
     CHECK(heirlock_client_is_valid(ours) && describe(guard).mode == EX);
     heirlock_guard_free(guard);
 }
@@ -113,6 +105,7 @@ static void bad_values_are_refused(void) {
         INVALID(heirlock_lock(ours, lock, modes[i], 0, &none));
         INVALID(heirlock_guard_upgrade(guard, modes[i], 0));
         INVALID(heirlock_guard_downgrade(guard, modes[i]));
+        INVALID(heirlock_guard_downgrade_confirmed(guard, modes[i]));
     }
     INVALID(heirlock_lock(ours, lock, PR, -2, &none));
     INVALID(heirlock_set_backup(ours, HEIRLOCK_BACKUP_WRITE_THROUGH + 1));
@@ -145,13 +138,22 @@ static void options_can_grow(void) {
     INVALID(heirlock_connect((void *)shortest, &client));
     free(shortest);
 
+    // The first release's struct ends here.
+    size_t first_size = offsetof(heirlock_options, flush_user) + sizeof(void *);
+    heirlock_options terms = options_for(0, 0);
+    void *older = malloc(first_size);
+    INVALID(heirlock_options_init(older, first_size - 1));
+    OK(heirlock_options_init(older, first_size));
+    terms.size = first_size;
+    leave(join_with(memcpy(older, &terms, first_size)));
+    free(older);
+
     struct {
         heirlock_options known;
         uint64_t later;
     } newer;
     memset(&newer, 0xff, sizeof newer);
     INVALID(heirlock_connect(&newer.known, &client));
-    INVALID(heirlock_options_init(&newer.known, sizeof newer.known - 1));
     OK(heirlock_options_init(&newer.known, sizeof newer));
     CHECK(newer.known.size == sizeof newer && newer.later == 0);
     newer.known = options_for(0, 0);
@@ -187,16 +189,6 @@ static void waiting_is_optional(void) {
     EXPECT(HEIRLOCK_TIMEOUT, CALL(heirlock_guard_upgrade, guard, EX, 20));
     heirlock_guard_free(guard);
     heirlock_guard_free(held);
-}
-
-static void cancel(operation *unwanted) {
-    OK(heirlock_queue_cancel(queue, unwanted));
-    EXPECT(HEIRLOCK_CANCELLED, await(unwanted));
-}
-
-static void await_readable(heirlock_queue *polled) {
-    struct pollfd readable = {heirlock_queue_fd(polled), POLLIN, 0};
-    CHECK(poll(&readable, 1, -1) == 1);
 }
 
 static void a_cancelled_lock_is_not_held(void) {
@@ -471,8 +463,7 @@ int main(int argc, char **argv) {
     RUN(a_restart_can_lose_knowledge);
     leave(ours);
     leave(theirs);
-    // The cancelled connect's thread ends by itself, and gives no other sign of it.
-    while (count_entries("/proc/self/task") != threads) sched_yield();
+    await_thread_count(threads);
     CHECK(count_entries("/proc/self/fd") == descriptors);
     tear_down();
     return 0;

@@ -1,6 +1,8 @@
 #include "harness.h"
 
+#include <dirent.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +14,7 @@
 // Only a test that hangs meets it.
 enum { PATIENCE_SECONDS = 240 };
 
+heirlock_lock_id lock;
 heirlock_queue *queue;
 bool use_queue;
 operation current_call;
@@ -33,6 +36,20 @@ void expect(heirlock_result expected, heirlock_result got, const char *text, con
     fprintf(stderr, "%s:%d: %s\n  expected: %s\n  got: %s\n  last error: %s\n", file, line, text,
             heirlock_strerror(expected), heirlock_strerror(got), heirlock_last_error());
     abort();
+}
+
+bool last_error_has(const char *words) { return strstr(heirlock_last_error(), words) != NULL; }
+
+int count_entries(const char *path) {
+    DIR *directory = opendir(path);
+    int count = 0;
+    while (readdir(directory)) count++;
+    closedir(directory);
+    return count;
+}
+
+void await_thread_count(int entries) {
+    while (count_entries("/proc/self/task") != entries) sched_yield();
 }
 
 static void start_server(void) {
@@ -148,14 +165,23 @@ void drain_queue(void) {
     EXPECT(HEIRLOCK_EMPTY, result);
 }
 
+void await_readable(heirlock_queue *polled) {
+    struct pollfd readable = {heirlock_queue_fd(polled), POLLIN, 0};
+    CHECK(poll(&readable, 1, -1) == 1);
+}
+
 heirlock_result await(operation *awaited) {
     while (!awaited->is_complete) {
-        struct pollfd readable = {heirlock_queue_fd(queue), POLLIN, 0};
-        CHECK(poll(&readable, 1, -1) == 1);
+        await_readable(queue);
         drain_queue();
     }
     awaited->is_complete = false;
     return awaited->result;
+}
+
+void cancel(operation *unwanted) {
+    OK(heirlock_queue_cancel(queue, unwanted));
+    EXPECT(HEIRLOCK_CANCELLED, await(unwanted));
 }
 
 heirlock_result await_current_call(heirlock_result started) {

@@ -3,13 +3,22 @@
 #define HARNESS_H
 
 #include <heirlock.h>
+#include <stdio.h>
 
 #define CHECK(condition) check(condition, #condition, __FILE__, __LINE__)
 #define EXPECT(expected, call) expect(expected, call, #call, __FILE__, __LINE__)
 #define OK(call) expect(HEIRLOCK_OK, call, #call, __FILE__, __LINE__)
+#define RUN(test) (lock.low++, test(), puts("ok " #test), fflush(stdout))
+
+// `RUN` gives each test a lock of its own.
+extern heirlock_lock_id lock;
 
 void check(bool holds, const char *text, const char *file, int line);
 void expect(heirlock_result expected, heirlock_result got, const char *text, const char *file, int line);
+bool last_error_has(const char *words);
+int count_entries(const char *path);
+// The threads of a cancelled connect end by themselves, and give no other sign of it.
+void await_thread_count(int entries);
 
 // The arguments are HEIRLOCK KEY_FILE STATE_DIR [--rdma]. Starts the server and makes the queue.
 void set_up(int argc, char **argv);
@@ -39,6 +48,8 @@ typedef struct {
 extern heirlock_queue *queue;
 void drain_queue(void);
 heirlock_result await(operation *awaited);
+void cancel(operation *unwanted);
+void await_readable(heirlock_queue *polled);
 
 // Makes a waiting call in the form that `use_queue` chooses.
 extern bool use_queue;
