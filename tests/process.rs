@@ -68,6 +68,18 @@ fn a_forked_child_gets_errors_and_does_the_parent_no_harm() {
     client.close().wait().unwrap();
 }
 
+#[test]
+fn a_forked_child_starts_no_thread_to_wait_for_its_parents_guards() {
+    let _alone = ALONE.lock();
+    let server = Server::start("--shards 2");
+    let client = Client::connect(config(&server)).unwrap();
+    let (_guard, mut client) = (client.lock(1, EX).wait().unwrap(), Some(client));
+    in_child(|| {
+        drop(client.take());
+        assert_eq!(std::fs::read_dir("/proc/self/task").unwrap().count(), 1);
+    });
+}
+
 fn bytes_allocated() -> usize {
     // SAFETY: it has no precondition.
     let heap = unsafe { libc::mallinfo2() };

@@ -10,6 +10,7 @@ mod event;
 mod net;
 mod request;
 mod shared;
+mod sync;
 
 pub use self::core::{Flush, Invalidation, Notice};
 pub use config::Config;

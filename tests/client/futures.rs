@@ -17,6 +17,28 @@ fn everything_can_cross_threads() {
     check::<(Acquire, Upgrade<'_>, Pending<Guard>)>();
 }
 
+#[test]
+fn a_waker_that_panics_ends_the_session_and_harms_no_other_caller() {
+    struct Panic;
+    impl Wake for Panic {
+        fn wake(self: Arc<Self>) {
+            panic!("as the test wants");
+        }
+    }
+    let (_server, [client]) = server_and_clients();
+    let (writer, (sender, woken)) = (take(&client, LOCK, EX), channel());
+    let wakers: [Waker; 2] = [Arc::new(Panic).into(), Arc::new(Requeue(7, sender)).into()];
+    let _readers = wakers.map(|waker| {
+        let mut reader = client.lock(LOCK, PR);
+        assert!(Pin::new(&mut reader).poll(&mut Context::from_waker(&waker)).is_pending());
+        reader
+    });
+    let end = client.next_notice().waiting();
+    drop(writer);
+    assert_eq!(woken.try_recv(), Ok(7));
+    assert!(matches!(end.finish(), Err(heirlock::Error::Lost)));
+}
+
 /// Wakes a task by sending its number.
 struct Requeue(usize, Sender<usize>);
 

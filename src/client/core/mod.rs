@@ -15,6 +15,8 @@ mod common;
 mod lane;
 mod link;
 mod machine;
+#[cfg(heirlock_loom)]
+mod models;
 mod session;
 mod standing;
 mod ticket;

@@ -1,11 +1,11 @@
 //! How far a session has come and how long its lease lasts, for any thread to read (S1, S3, S6).
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use zerocopy::TryFromBytes;
 
 use crate::client::Error;
+use crate::client::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use crate::model::{CoarseTime, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes)]
@@ -105,10 +105,11 @@ impl Standing {
     /// Why a session that is no longer open takes no more.
     #[cold]
     pub fn error(&self) -> Error {
-        match (self.end.get(), self.phase()) {
-            (Some(error), _) => error.clone(),
-            (None, Phase::Abandoning) => Error::Lost,
-            (None, _) => Error::Closed,
+        // The phase is read first, or an end between the two reads would pass for a clean one.
+        match (self.phase(), self.end.get()) {
+            (_, Some(error)) => error.clone(),
+            (Phase::Abandoning, None) => Error::Lost,
+            (_, None) => Error::Closed,
         }
     }
 }

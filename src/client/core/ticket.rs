@@ -1,9 +1,10 @@
 //! Where an answer waits for the future that asked.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::task::{Poll, Waker};
 
 use crate::client::Error;
+use crate::client::sync::{Mutex, MutexGuard};
 
 /// The asker has one clone and the core another. The core answers with its own state locked, so an
 /// asker who withdraws finds its request either waiting or answered.

@@ -2,9 +2,9 @@
 
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::doorbell::Doorbell;
+use crate::client::sync::Doorbell;
+use crate::client::sync::atomic::{AtomicBool, AtomicU64};
 use crate::model::Time;
 
 #[repr(align(128))]

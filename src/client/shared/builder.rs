@@ -129,7 +129,7 @@ impl ClientBuilder {
         let session = Arc::new(Session::new(session, terms, spin, chore_waker)?);
         network.watch_bell(&session.alarm.bell)?;
         // Made first, so that the driver stops if the other thread cannot start.
-        let owner = Owner::new(Interest::new(session.clone()));
+        let owner = Owner::new(Interest::new(session.clone()))?;
         let driven = session.clone();
         threads.push(spawn("heirlock-client", move || driver::run(&driven, network))?);
         if has_flush_hook || has_invalidate_hook {

@@ -6,30 +6,40 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::io;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread;
 use std::time::Duration;
 
+use super::forks::Process;
+use crate::client::sync::atomic::{AtomicBool, AtomicU64};
+use crate::client::sync::{self, Builder, sleep};
+
 /// Any further threads share one more, with atomic additions.
-const TALLIES: usize = 128;
+const TALLIES: usize = if cfg!(heirlock_loom) { 2 } else { 128 };
 const UNASSIGNED: usize = usize::MAX;
 const PAUSE_MAX: Duration = Duration::from_millis(50);
 
+#[cfg(not(heirlock_loom))]
 static IS_TALLY_TAKEN: [AtomicBool; TALLIES] = [const { AtomicBool::new(false) }; TALLIES];
-
-thread_local! {
-    static TALLY: Cell<usize> = const { Cell::new(UNASSIGNED) };
-    static AT_EXIT: TallyReturn = const { TallyReturn };
+// Loom drops its statics before its threads' locals.
+#[cfg(heirlock_loom)]
+loom::lazy_static! {
+    static ref IS_TALLY_TAKEN: &'static [AtomicBool] = Box::leak(sync::zeroed(TALLIES));
 }
 
-struct TallyReturn;
+sync::thread_local! {
+    static TALLY: Cell<usize> = const { Cell::new(UNASSIGNED) };
+    static AT_EXIT: TallyReturn = const { TallyReturn(Cell::new(None)) };
+}
+
+struct TallyReturn(Cell<Option<&'static AtomicBool>>);
 
 impl Drop for TallyReturn {
     fn drop(&mut self) {
-        IS_TALLY_TAKEN.get(TALLY.replace(TALLIES)).inspect(|it| it.store(false, Release));
+        let _ = TALLY.try_with(|tally| tally.set(TALLIES));
+        self.0.get().inspect(|is_taken| is_taken.store(false, Release));
     }
 }
 
@@ -42,6 +52,7 @@ struct Tally([AtomicU64; 2]);
 
 struct Counted<T> {
     value: T,
+    process: Process,
     tallies: [Tally; TALLIES + 1],
 }
 
@@ -59,10 +70,15 @@ unsafe impl<T: Send + Sync> Send for Owner<T> {}
 // SAFETY: as above.
 unsafe impl<T: Send + Sync> Sync for Owner<T> {}
 
-/// After counting a drop it touches nothing more, since the tallies may be gone.
+/// Once a drop is counted the tallies may be gone, so by then it must borrow nothing but the count.
+///
+/// # Safety
+/// The caller has the owner or a reference.
 #[inline(always)]
-fn count(tallies: &[Tally; TALLIES + 1], kind: usize) {
-    match tallies[..TALLIES].get(TALLY.get()) {
+unsafe fn count<T>(counted: NonNull<Counted<T>>, kind: usize) {
+    // SAFETY: nothing has been counted yet, so the caller still keeps it.
+    let tallies = unsafe { &counted.as_ref().tallies };
+    match tallies[..TALLIES].get(TALLY.with(Cell::get)) {
         Some(Tally(counts)) => counts[kind].store(counts[kind].load(Relaxed) + 1, Release),
         None => _ = tallies[assign_tally()].0[kind].fetch_add(1, Release),
     }
@@ -70,23 +86,26 @@ fn count(tallies: &[Tally; TALLIES + 1], kind: usize) {
 
 #[cold]
 fn assign_tally() -> usize {
-    if TALLY.get() == UNASSIGNED {
+    if TALLY.with(Cell::get) == UNASSIGNED {
         let take = |it: &AtomicBool| it.compare_exchange(false, true, Acquire, Relaxed).is_ok();
-        let taken = AT_EXIT.try_with(|_| IS_TALLY_TAKEN.iter().position(take));
-        TALLY.set(taken.ok().flatten().unwrap_or(TALLIES));
+        let taken = AT_EXIT.try_with(|TallyReturn(flag)| {
+            IS_TALLY_TAKEN.iter().position(take).inspect(|&it| flag.set(Some(&IS_TALLY_TAKEN[it])))
+        });
+        TALLY.with(|tally| tally.set(taken.ok().flatten().unwrap_or(TALLIES)));
     }
-    TALLY.get()
+    TALLY.with(Cell::get)
 }
 
 impl<T: Send + Sync> Owner<T> {
-    pub fn new(value: T) -> Self {
-        let tallies = std::array::from_fn(|_| Tally::default());
-        Self(Box::leak(Box::new(Counted { value, tallies })).into())
+    pub fn new(value: T) -> io::Result<Self> {
+        let (process, tallies) = (Process::this()?, std::array::from_fn(|_| Tally::default()));
+        Ok(Self(Box::leak(Box::new(Counted { value, process, tallies })).into()))
     }
 
     #[inline(always)]
     pub fn lend(&self) -> Ref<T> {
-        count(&self.counted().tallies, TAKEN);
+        // SAFETY: this is the owner.
+        unsafe { count(self.0, TAKEN) };
         Ref(self.0)
     }
 
@@ -107,16 +126,20 @@ impl<T: Send + Sync> Owner<T> {
 
 impl<T: Send + Sync> Drop for Owner<T> {
     fn drop(&mut self) {
+        // A forked child lacks the threads that have the references, and would wait for ever.
+        if !self.counted().process.is_this() {
+            return;
+        }
         if self.is_alone() {
             // SAFETY: it came from a box, and no reference is left or can be taken.
             return drop(unsafe { Box::from_raw(self.0.as_ptr()) });
         }
         // With no thread to be had, the value is leaked.
         let heir = std::mem::ManuallyDrop::new(Self(self.0));
-        let _ = thread::Builder::new().name("heirlock-last".into()).spawn(move || {
+        let _ = Builder::new().name("heirlock-last".into()).spawn(move || {
             let (heir, mut pause) = (std::mem::ManuallyDrop::into_inner(heir), PAUSE_MAX / 1024);
             while !heir.is_alone() {
-                thread::sleep(pause);
+                sleep(pause);
                 pause = PAUSE_MAX.min(2 * pause);
             }
         });
@@ -132,18 +155,11 @@ impl<T: Send + Sync> Deref for Owner<T> {
     }
 }
 
-impl<T> Ref<T> {
-    #[inline(always)]
-    fn counted(&self) -> &Counted<T> {
-        // SAFETY: it is not freed while this reference is counted.
-        unsafe { self.0.as_ref() }
-    }
-}
-
 impl<T> Clone for Ref<T> {
     #[inline(always)]
     fn clone(&self) -> Self {
-        count(&self.counted().tallies, TAKEN);
+        // SAFETY: this is a reference.
+        unsafe { count(self.0, TAKEN) };
         Self(self.0)
     }
 }
@@ -151,7 +167,8 @@ impl<T> Clone for Ref<T> {
 impl<T> Drop for Ref<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        count(&self.counted().tallies, DROPPED);
+        // SAFETY: this is a reference.
+        unsafe { count(self.0, DROPPED) };
     }
 }
 
@@ -160,20 +177,22 @@ impl<T> Deref for Ref<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        &self.counted().value
+        // SAFETY: it is not freed while this reference is counted.
+        unsafe { &self.0.as_ref().value }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::{Barrier, mpsc};
+    use std::thread;
 
     use super::*;
 
     #[test]
     fn the_value_goes_with_the_last_reference_whichever_threads_count_them() {
         let (sender, receiver) = mpsc::channel::<()>();
-        let (owner, barrier) = (Owner::new(sender), Barrier::new(TALLIES + 8));
+        let (owner, barrier) = (Owner::new(sender).unwrap(), Barrier::new(TALLIES + 8));
         let mut references = thread::scope(|scope| {
             let take = || (owner.lend().clone(), barrier.wait()).0;
             let threads = Vec::from_iter((0..TALLIES + 8).map(|_| scope.spawn(take)));

@@ -1,8 +1,8 @@
 //! A caller that blocks reads its shard's socket itself, and the driver is not woken meanwhile.
 //! One caller at a time *leads* like that. It acts on whatever comes, for whomever.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::AcqRel;
 use std::task::{Poll, Wake, Waker};
 use std::time::Duration;
@@ -12,7 +12,8 @@ use super::shards::Shard;
 use crate::client::Error;
 use crate::client::core::{Part, Ticket};
 use crate::client::net::{INPUT, Socket};
-use crate::doorbell::Doorbell;
+use crate::client::sync::Doorbell;
+use crate::client::sync::atomic::AtomicU8;
 use crate::model::{LockId, Time};
 
 #[derive(Default)]
@@ -29,7 +30,7 @@ impl Lead {
 }
 
 /// Wakes a leader whose answer has come from another thread.
-struct Bell {
+pub struct Bell {
     state: AtomicU8,
     doorbell: Doorbell,
 }
@@ -77,8 +78,7 @@ impl<'a> Leader<'a> {
             shard.send();
             let socket = shard.can_be_led()?.clone();
             if shard.lead.bell.is_none() {
-                let (state, doorbell) = (AtomicU8::new(AWAKE), Doorbell::new().ok()?);
-                shard.lead.bell = Some(Arc::new(Bell { state, doorbell }));
+                shard.lead.bell = Bell::new();
             }
             let bell = shard.lead.bell.clone().filter(|_| !shard.lead.is_taken)?;
             shard.lead.is_taken = true;
@@ -95,7 +95,8 @@ impl<'a> Leader<'a> {
             if let Poll::Ready(answer) = ticket.poll(&waker) {
                 return Some(answer);
             }
-            let has_input = spin_until.is_some_and(|end| Time::now() < end) || self.sleep()?;
+            let has_input =
+                spin_until.is_some_and(|end| Time::now() < end) || self.bell.sleep(&self.socket)?;
             let goes_on = self.session.change(self.session.shards.lock(self.shard), |shard| {
                 if has_input && self.leads(shard) {
                     self.socket.receive(shard.link().0);
@@ -114,12 +115,18 @@ impl<'a> Leader<'a> {
     fn leads(&self, shard: &mut Shard) -> bool {
         shard.can_be_led().is_some_and(|socket| Arc::ptr_eq(socket, &self.socket))
     }
+}
+
+impl Bell {
+    pub fn new() -> Option<Arc<Self>> {
+        Some(Arc::new(Self { state: AtomicU8::new(AWAKE), doorbell: Doorbell::new().ok()? }))
+    }
 
     /// Says whether there is input. It sets no timer, which would cost as much as all the rest.
-    fn sleep(&self) -> Option<bool> {
-        let Bell { state, doorbell } = &*self.bell;
+    pub fn sleep(&self, socket: &impl AsFd) -> Option<bool> {
+        let Bell { state, doorbell } = self;
         let may_sleep = state.swap(ASLEEP, AcqRel) == AWAKE;
-        let has_input = may_sleep.then(|| doorbell.wait(&self.socket, Duration::MAX).ok());
+        let has_input = may_sleep.then(|| doorbell.wait(socket, Duration::MAX).ok());
         state.swap(AWAKE, AcqRel);
         has_input.unwrap_or(Some(false))
     }

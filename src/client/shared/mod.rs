@@ -19,6 +19,8 @@ mod guard;
 mod hooks;
 mod inherited;
 mod lead;
+#[cfg(heirlock_loom)]
+mod models;
 mod pending;
 mod session;
 mod shards;

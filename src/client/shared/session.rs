@@ -2,8 +2,8 @@
 
 use std::io;
 use std::ops::Deref;
-use std::panic::RefUnwindSafe;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::panic::{RefUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use super::shards::{Shard, Shards};
 use crate::client::Error;
 use crate::client::core::{self, Cache, CacheTerms, Caches, Common, Part, Seat};
 use crate::client::net::random;
+use crate::client::sync::{Mutex, MutexGuard};
 use crate::model::{CoarseTime, LockId, Mode, Time, Token};
 
 /// How long a session whose joining was called off has to close.
@@ -105,7 +106,16 @@ impl Session {
         let (last, others) = (woken.pop(), Vec::from_iter(woken.drain(..)));
         drop(shard);
         self.alarm.call(due);
-        others.into_iter().chain(last).for_each(Waker::wake);
+        others.into_iter().chain(last).for_each(|waker| self.wake(waker));
+    }
+
+    /// A waker that panics ends the session, as on the driver's thread. It is another task's, so it
+    /// must neither unwind into this thread's work nor keep the rest from being woken.
+    fn wake(&self, waker: Waker) {
+        if catch_unwind(|| waker.wake()).is_err() {
+            self.caches.standing.end(Error::Lost);
+            self.alarm.call(Time(0));
+        }
     }
 
     /// Acts on what is common, and has the driver take a turn.
@@ -115,7 +125,7 @@ impl Session {
         let (result, woken) = (act(&mut common), std::mem::take(common.woken()));
         drop(common);
         self.alarm.call(Time(0));
-        woken.into_iter().for_each(Waker::wake);
+        woken.into_iter().for_each(|waker| self.wake(waker));
         Ok(result)
     }
 

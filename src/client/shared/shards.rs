@@ -1,13 +1,14 @@
 //! Each shard's cache and socket, under a mutex of their own.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use super::lead::Lead;
 use crate::client::Error;
 use crate::client::core::{Cache, Lanes, Link, Part, Standing, reshard};
 use crate::client::net::Socket;
+use crate::client::sync::atomic::{AtomicUsize, Ordering};
+use crate::client::sync::{Mutex, MutexGuard};
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{CoarseTime, LockId, Time};
 

@@ -5,12 +5,11 @@
 //! generation of the cell, so a guard of the old one finds that it must leave through the cache.
 
 use std::num::NonZeroU64;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Mutex, PoisonError};
 
-use zerocopy::FromZeros;
-
+use crate::client::sync::atomic::{AtomicU32, AtomicU64};
+use crate::client::sync::{Mutex, zeroed};
 use crate::model::limits::CACHE_CELLS_MAX;
 use crate::model::{LockId, Mode, ModeSet, Token};
 
@@ -32,7 +31,8 @@ const _: () = assert!(CACHE_CELLS_MAX <= NUMBER as usize);
 /// Places in the index where a lock may be listed.
 const WINDOW: usize = 16;
 
-#[derive(FromZeros)]
+#[cfg_attr(not(heirlock_loom), derive(zerocopy::FromZeros))]
+#[cfg_attr(heirlock_loom, derive(Default))]
 #[repr(C)]
 struct Cell {
     word: AtomicU64,
@@ -79,8 +79,7 @@ impl Cells {
     /// The kernel gives them memory only as they are used.
     pub fn new(count: usize, seed: u64) -> Self {
         let (count, homes) = (count.min(CACHE_CELLS_MAX), 2 * count.min(CACHE_CELLS_MAX));
-        let index = <[_]>::new_box_zeroed_with_elems(homes + WINDOW).expect("out of memory");
-        let cells = <[_]>::new_box_zeroed_with_elems(count).expect("out of memory");
+        let (index, cells) = (zeroed(homes + WINDOW), zeroed(count));
         Self { seed, index, homes, cells, vacant: Vacant(Mutex::default()) }
     }
 

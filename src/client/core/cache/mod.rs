@@ -11,6 +11,8 @@ mod claims;
 mod entries;
 mod entry;
 mod idle;
+#[cfg(heirlock_loom)]
+mod models;
 mod users;
 
 use std::collections::{BTreeSet, VecDeque};
