@@ -27,6 +27,7 @@ mod stand_ins {
     use loom::sync::Condvar;
     pub use loom::sync::{Mutex, MutexGuard, atomic};
     pub use loom::thread::Builder;
+    use loom::thread::JoinHandle;
 
     /// Loom's does not take a `const` block as it is.
     macro_rules! thread_locals {
@@ -35,6 +36,18 @@ mod stand_ins {
         };
     }
     pub(crate) use thread_locals as thread_local;
+
+    /// Tries every schedule in which threads are preempted at most this often.
+    pub fn model(preemptions: usize, body: impl Fn() + Copy + Send + Sync + 'static) {
+        let mut builder = loom::model::Builder::new();
+        builder.preemption_bound.get_or_insert(preemptions);
+        builder.check(move || spawn(body).join().unwrap());
+    }
+
+    /// Loom's own stacks are too small for a cache.
+    pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+        Builder::new().stack_size(1 << 15).spawn(body).unwrap()
+    }
 
     pub fn sleep(_: Duration) {
         loom::thread::yield_now();

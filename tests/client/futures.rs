@@ -1,6 +1,7 @@
 //! The futures as futures: on an executor, and dropped half way.
 
 use std::cell::Cell;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::Pin;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,13 @@ use crate::support::*;
 fn everything_can_cross_threads() {
     fn check<T: Send + Sync + Unpin>() {}
     check::<(Client, Guard, Inherited, FlushCompletion, LockError)>();
-    check::<(Acquire, Upgrade<'_>, Pending<Guard>)>();
+    check::<(Acquire, Upgrade<'_>, Pending<Guard>, heirlock::ClientBuilder)>();
+}
+
+#[test]
+fn handles_can_cross_a_caught_panic() {
+    fn check<T: UnwindSafe + RefUnwindSafe>() {}
+    check::<(Client, Guard, Inherited, FlushCompletion, Acquire, &Upgrade<'_>)>();
 }
 
 #[test]

@@ -7,6 +7,7 @@ use crate::client::sync::Doorbell;
 use crate::client::sync::atomic::{AtomicBool, AtomicU64};
 use crate::model::Time;
 
+/// It swaps where a store would do, since loom puts a store in no order with another thread's swap.
 #[repr(align(128))]
 pub struct Alarm {
     /// The earliest time asked for since the driver began its turn.
@@ -38,13 +39,13 @@ impl Alarm {
 
     /// For the driver, before it looks at anything.
     pub fn start_turn(&self) {
-        self.is_asleep.store(false, SeqCst);
-        self.due.store(Time::NEVER.0, SeqCst);
+        self.is_asleep.swap(false, SeqCst);
+        self.due.swap(Time::NEVER.0, SeqCst);
     }
 
     /// Until when the driver may wait for the bell, given the deadline that it has found itself.
     pub fn fall_asleep(&self, Time(deadline): Time) -> Time {
-        self.is_asleep.store(true, SeqCst);
+        self.is_asleep.swap(true, SeqCst);
         Time(self.due.fetch_min(deadline, SeqCst).min(deadline))
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use loom::alloc::Track;
 use loom::sync::Mutex;
-use loom::thread;
 
 use super::alarm::Alarm;
 use super::counted::Owner;
@@ -15,20 +14,9 @@ use super::lead::Bell;
 use super::shards::Shards;
 use crate::auth::Nonces;
 use crate::client::core::{Cache, CacheTerms, Caches, Entered, LocalRequest, Part, Place, Session};
+use crate::client::sync::{model, spawn};
 use crate::client::{Config, Error};
 use crate::model::{Address, LockId, Mode, Refusal, Time};
-
-/// Tries every schedule in which threads are preempted at most this often.
-fn model(preemptions: usize, body: fn()) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(preemptions);
-    builder.check(move || spawn(body).join().unwrap());
-}
-
-/// Loom's own stacks are too small for a cache.
-fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
-    thread::Builder::new().stack_size(1 << 15).spawn(body).unwrap()
-}
 
 /// Of a session that has yet to join, so that each request waits.
 fn shards() -> Arc<Shards> {

@@ -3,9 +3,10 @@
 use std::rc::Rc;
 
 use loom::cell::Cell;
-use loom::{model, thread};
+use loom::thread;
 
 use super::cells::{Cells, Loan};
+use crate::client::sync::model;
 use crate::model::{LockId, Mode, Token};
 
 /// One cell, and two locks that take turns in it.
@@ -64,7 +65,7 @@ fn left_to_the_cache(writer: thread::JoinHandle<Visit>) -> usize {
 
 #[test]
 fn cells_keep_writers_apart_and_hand_each_to_the_cache_or_let_it_leave() {
-    model(|| {
+    model(3, || {
         let world = World::new();
         let loan = world.lend(0);
         let writers = [0, 0].map(|lock| world.spawn_writer(lock));
@@ -77,7 +78,7 @@ fn cells_keep_writers_apart_and_hand_each_to_the_cache_or_let_it_leave() {
 #[test]
 fn cells_never_mix_up_one_lock_with_the_next() {
     for wanted in 0..2 {
-        model(move || {
+        model(4, move || {
             let world = World::new();
             let loan = world.lend(0);
             let writer = world.spawn_writer(wanted);
