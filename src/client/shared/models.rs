@@ -137,13 +137,14 @@ fn counted_frees_the_value_after_its_last_use_and_not_before() {
         let is_there = Arc::new(Flag(true.into()));
         let value = Value { is_there: is_there.clone(), _leak_check: Track::new(()) };
         let owner = Owner::new(value).unwrap();
-        let users = [(); 2].map(|()| {
-            let (first, is_there) = (owner.lend(), is_there.clone());
+        let users = [true, false].map(|clones| {
+            let (mut reference, is_there) = (owner.lend(), is_there.clone());
             spawn(move || {
-                let second = first.clone();
-                drop(first);
+                if clones {
+                    reference = reference.clone();
+                }
                 assert!(is_there.0.get());
-                drop(second);
+                drop(reference);
             })
         });
         drop(owner);
