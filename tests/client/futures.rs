@@ -1,6 +1,7 @@
 //! The futures as futures: on an executor, and dropped half way.
 
 use std::cell::Cell;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::Pin;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,35 @@ use crate::support::*;
 fn everything_can_cross_threads() {
     fn check<T: Send + Sync + Unpin>() {}
     check::<(Client, Guard, Inherited, FlushCompletion, LockError)>();
-    check::<(Acquire, Upgrade<'_>, Pending<Guard>)>();
+    check::<(Acquire, Upgrade<'_>, Pending<Guard>, heirlock::ClientBuilder)>();
+}
+
+#[test]
+fn handles_can_cross_a_caught_panic() {
+    fn check<T: UnwindSafe + RefUnwindSafe>() {}
+    check::<(Client, Guard, Inherited, FlushCompletion, Acquire, &Upgrade<'_>)>();
+}
+
+#[test]
+fn a_waker_that_panics_ends_the_session_and_harms_no_other_caller() {
+    struct Panic;
+    impl Wake for Panic {
+        fn wake(self: Arc<Self>) {
+            panic!("as the test wants");
+        }
+    }
+    let (_server, [client]) = server_and_clients();
+    let (writer, (sender, woken)) = (take(&client, LOCK, EX), channel());
+    let wakers: [Waker; 2] = [Arc::new(Panic).into(), Arc::new(Requeue(7, sender)).into()];
+    let _readers = wakers.map(|waker| {
+        let mut reader = client.lock(LOCK, PR);
+        assert!(Pin::new(&mut reader).poll(&mut Context::from_waker(&waker)).is_pending());
+        reader
+    });
+    let end = client.next_notice().waiting();
+    drop(writer);
+    assert_eq!(woken.try_recv(), Ok(7));
+    assert!(matches!(end.finish(), Err(heirlock::Error::Lost)));
 }
 
 /// Wakes a task by sending its number.
