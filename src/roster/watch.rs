@@ -80,7 +80,9 @@ impl Session {
             *since = now.min(*since + elapsed);
         }
         let doubted = watch.doubted.as_mut().map(|last| standstill(last, progress.advances, now));
-        let unanswered = watch.arrears.update(progress.owed, now);
+        // Only a session with a timeout is in every survey. Of another, one shard may speak alone.
+        let is_overdue = |timeout| watch.arrears.update(progress.owed, now) > timeout;
+        let is_overdue = self.entry.recall_timeout.is_some_and(is_overdue);
         if progress.is_unread {
             return;
         }
@@ -91,7 +93,7 @@ impl Session {
             && doubted.is_some_and(|it| it > DOUBT_PATIENCES * patience)
         {
             self.evict(Cause::CutOff(shard));
-        } else if self.entry.recall_timeout.is_some_and(|timeout| unanswered > timeout) {
+        } else if is_overdue {
             self.evict(Cause::RecallUnanswered);
         }
     }

@@ -60,8 +60,9 @@ impl Common {
 
     /// How many caches the session needs, if not so many. Reshard them, and take another turn.
     pub fn wants_resharding(&self, caches: usize) -> Option<usize> {
-        let has_halted = self.session.standing().has_halted();
-        Some(self.session.shards()).filter(|&shards| shards != caches && !has_halted)
+        // Even one that is abandoning does, or its lanes would call for turns and get none.
+        let has_ended = self.session.standing().is(Phase::Ended);
+        Some(self.session.shards()).filter(|&shards| shards != caches && !has_ended)
     }
 
     /// It includes the session's. Afterwards ask whether it [wants resharding](Self::wants_resharding).

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use heirlock::internals::client::core::{Chore, LocalRequest, Part};
+use heirlock::internals::client::core::{Chore, Common, LocalRequest, Part};
 use heirlock::internals::model::limits::FLUSH_BACKOFF_MIN;
 use heirlock::internals::model::{CoarseTime, Time};
 use heirlock::internals::wire::{ShardReply, Verdict};
@@ -228,4 +228,20 @@ fn a_marked_lock_is_not_cached() {
     script.user(a, |it| it.drop_guard(guard));
     script.ask(c, 2, Request::new(EX).nowait());
     script.hears(c, &["granted 2 ex unrecovered"]);
+}
+
+#[test]
+fn an_abandoning_session_sleeps_while_a_server_with_other_shards_records_its_failure() {
+    let (mut script, [a, ..]) = cached_reader();
+    let guard = script.guard(a, 1, PR);
+    script.world.crash_server(false);
+    let mut ended = Wait::new(Ok(script.user(a, |it| it.with_common(Common::abandon))));
+    script.world.setup.shards = 5;
+    script.world.start_server();
+    script.world.disk.stalled_until = script.world.now + LEASE / 2;
+    script.wait(LEASE / 4);
+    assert!(ended.poll().is_none() && !script.world.shared(a.client).is_due());
+    script.wait(LEASE / 2);
+    assert!(matches!(ended.poll(), Some(Ok(()))));
+    script.user(a, |it| it.drop_guard(guard));
 }
