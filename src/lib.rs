@@ -13,6 +13,8 @@ mod auth;
 mod client;
 #[allow(missing_docs)]
 mod doorbell;
+#[allow(missing_docs)]
+mod forks;
 mod model;
 #[allow(missing_docs)]
 mod rdma;
@@ -58,7 +60,7 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(doorbell);
+    expose!(doorbell, forks);
     #[cfg(feature = "server")]
     expose!(auth, client, dispatch, model, rdma, record, replica, roster, shard);
     #[cfg(feature = "server")]

@@ -1,12 +1,9 @@
 //! Joining, which dropping its future calls off.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
-
-use heirlock::{Client, ClientBuilder, Error, Pending, Refusal};
+use heirlock::internals::forks::Process;
+use heirlock::{ClientBuilder, Error, Refusal};
 
 use crate::failure::{Outcome, explained};
-use crate::forks::Process;
 use crate::options::{TimeLimits, within};
 use crate::session::{Session, Threads};
 use crate::signals::Blocked;
@@ -21,30 +18,11 @@ pub async fn connect(builder: ClientBuilder, limits: TimeLimits) -> Outcome<Sess
     let (joining, threads) = {
         let _signals = Blocked::new();
         let (client, threads) = builder.start_with_threads();
-        (Joining(Some(within(client, limits.connect))), threads)
+        (within(client, limits.connect), threads)
     };
     let answer = joining.await;
     let is_late = matches!(answer, Err(Error::Refused(Refusal::Timeout)));
     let threads = Threads(if is_late { Vec::new() } else { threads });
     let client = explained(answer, Refusal::Timeout, TOO_SLOW)?;
     Ok(Session { client, limits, process, _threads: threads })
-}
-
-/// Failing or being dropped may start a thread too, which frees what is left.
-struct Joining(Option<Pending<Result<Client, Error>>>);
-
-impl Future for Joining {
-    type Output = Result<Client, Error>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let _signals = Blocked::new();
-        Pin::new(self.0.as_mut().expect("it is taken only when dropped")).poll(context)
-    }
-}
-
-impl Drop for Joining {
-    fn drop(&mut self) {
-        let _signals = Blocked::new();
-        self.0 = None;
-    }
 }

@@ -5,11 +5,11 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 
+use heirlock::internals::forks::Process;
 use heirlock::{ClientBuilder, Error, Flush, FlushCompletion, Invalidation, Mode, Token};
 
 use crate::argument::{User, invalid, required};
 use crate::failure::{Outcome, boundary};
-use crate::forks::Process;
 use crate::handle::{Handle, owned};
 use crate::hold::{heirlock_hold, heirlock_mode, mode_number};
 use crate::result::heirlock_result;

@@ -36,8 +36,6 @@ mod argument;
 mod call;
 mod connecting;
 mod failure;
-#[path = "../../src/client/shared/forks.rs"]
-mod forks;
 mod handle;
 mod lendable;
 mod ready;

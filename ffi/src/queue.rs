@@ -8,10 +8,11 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
+use heirlock::internals::forks::Process;
+
 use crate::argument::{cleared, required};
 use crate::call::{Call, Delivery, Work};
 use crate::failure::{Failure, Outcome, boundary, boundary_or, catching};
-use crate::forks::Process;
 use crate::handle::{Handle, borrowed, free};
 use crate::ready::{Key, Ready};
 use crate::result::{

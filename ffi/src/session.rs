@@ -3,10 +3,10 @@
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 
+use heirlock::internals::forks::Process;
 use heirlock::{Client, Error};
 
 use crate::failure::Outcome;
-use crate::forks::Process;
 use crate::options::TimeLimits;
 
 /// Whatever else keeps the client alive must be dropped before its share of this, or the threads

@@ -88,35 +88,28 @@ impl Acquire {
     /// Blocks this thread until the request is answered.
     #[inline(always)]
     pub fn wait(mut self) -> Result<Guard, LockError> {
-        match self.take_from_cell() {
-            Some(guard) => Ok(guard),
-            None => self.wait_in_queue(),
+        // Taken apart, it stays in registers.
+        let handle = self.handle.take().expect("it was ready before");
+        let (place, Attempt { request, timeout, .. }) = (self.attempt.place.take(), &self.attempt);
+        let (LocalRequest { lock, mode, nowait, .. }, timeout) = (*request, *timeout);
+        std::mem::forget(self);
+        if place.is_none()
+            && let Some((seat, token)) = handle.enter_cell(lock, mode)
+        {
+            return Ok(Guard::new(handle, Some(seat), lock, mode, token));
         }
-    }
-
-    #[inline(always)]
-    fn take_from_cell(&mut self) -> Option<Guard> {
-        let LocalRequest { lock, mode, .. } = self.attempt.request;
-        let session = self.handle.as_ref().filter(|_| self.attempt.place.is_none())?;
-        let (seat, token) = session.enter_cell(lock, mode)?;
-        Some(self.guard(Some(seat), token))
-    }
-
-    #[inline(always)]
-    fn guard(&mut self, seat: Option<Seat>, token: Token) -> Guard {
-        let LocalRequest { lock, mode, .. } = self.attempt.request;
-        Guard { handle: self.handle.take(), seat, lock, mode, token, id: 0.into() }
-    }
-
-    #[inline(never)]
-    fn wait_in_queue(mut self) -> Result<Guard, LockError> {
-        let answer = self.attempt.wait(self.handle.as_ref().expect("it was ready before"));
-        self.finish(answer)
+        wait_in_queue(handle, lock, mode, nowait, timeout, place)
     }
 
     fn poll_queue(&mut self, waker: &Waker) -> Poll<Result<Guard, LockError>> {
         let session = self.handle.as_ref().expect("polled after it was ready");
         self.attempt.poll(session, waker).map(|answer| self.finish(answer))
+    }
+
+    #[inline(always)]
+    fn guard(&mut self, seat: Option<Seat>, token: Token) -> Guard {
+        let LocalRequest { lock, mode, .. } = self.attempt.request;
+        Guard::new(self.handle.take().expect("it is granted once"), seat, lock, mode, token)
     }
 
     fn finish(&mut self, answer: Result<Admission, Error>) -> Result<Guard, LockError> {
@@ -126,15 +119,34 @@ impl Acquire {
     }
 }
 
+#[inline(never)]
+fn wait_in_queue(
+    handle: Handle,
+    lock: LockId,
+    mode: Mode,
+    nowait: bool,
+    timeout: Option<Duration>,
+    place: Option<Place>,
+) -> Result<Guard, LockError> {
+    let mut acquire = Acquire::new(handle, lock, mode);
+    let Acquire { handle, attempt } = &mut acquire;
+    (attempt.request.nowait, attempt.timeout, attempt.place) = (nowait, timeout, place);
+    let answer = attempt.wait(handle.as_ref().expect("it is new"));
+    acquire.finish(answer)
+}
+
 impl Future for Acquire {
     type Output = Result<Guard, LockError>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.take_from_cell() {
-            Some(guard) => Poll::Ready(Ok(guard)),
-            None => self.poll_queue(context.waker()),
+        let LocalRequest { lock, mode, .. } = self.attempt.request;
+        if let (Some(handle), None) = (&self.handle, &self.attempt.place)
+            && let Some((seat, token)) = handle.enter_cell(lock, mode)
+        {
+            return Poll::Ready(Ok(self.guard(Some(seat), token)));
         }
+        self.poll_queue(context.waker())
     }
 }
 

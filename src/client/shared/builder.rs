@@ -105,7 +105,7 @@ impl ClientBuilder {
     pub fn start_with_threads(self) -> (Pending<Result<Client, Error>>, Vec<JoinHandle<()>>) {
         let mut threads = Vec::new();
         let pending = match self.launch(&mut threads) {
-            Ok(owner) => Pending::new(Some(owner.lend()), join(owner)),
+            Ok(owner) => Pending::new(Some(owner.lend()), join(owner.clone())).keeping(owner),
             Err(error) => Pending::new(None, std::future::ready(Err(error))),
         };
         (pending, threads)
@@ -120,7 +120,7 @@ impl ClientBuilder {
         Ok((client, threads))
     }
 
-    fn launch(self, threads: &mut Vec<JoinHandle<()>>) -> Result<Owner<Interest>, Error> {
+    fn launch(self, threads: &mut Vec<JoinHandle<()>>) -> Result<Arc<Owner<Interest>>, Error> {
         let Self { config, cache_capacity: capacity, spin, hooks } = self;
         let (has_flush_hook, has_invalidate_hook) =
             (hooks.flush.is_some(), hooks.invalidate.is_some());
@@ -135,17 +135,17 @@ impl ClientBuilder {
         if has_flush_hook || has_invalidate_hook {
             threads.push(spawn("heirlock-flush", move || hooks::run(&session, &hooks, &calls))?);
         }
-        Ok(owner)
+        Ok(Arc::new(owner))
     }
 }
 
-async fn join(owner: Owner<Interest>) -> Result<Client, Error> {
+async fn join(owner: Arc<Owner<Interest>>) -> Result<Client, Error> {
     Answer::new(owner.lend(), owner.with_common(Common::joined)).await?;
     let known =
         owner.with_common(|Common { session, .. }| session.identity().zip(session.cluster()));
     let ((node, session), cluster) = known?.expect("it has joined");
     owner.is_in_use.get_or_init(|| ());
-    Ok(Client { owner: Arc::new(owner), node, session, cluster })
+    Ok(Client { handle: owner.lend(), _owner: owner, node, session, cluster })
 }
 
 fn complete(completion: FlushCompletion, outcome: HookResult) {

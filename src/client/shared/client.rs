@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::counted::Owner;
 use super::inherited::ClaimBatch;
 use super::pending::Answer;
-use super::session::Interest;
+use super::session::{Handle, Interest};
 use super::{Acquire, Claimed, ClientBuilder, Inherited, Pending};
 use crate::client::core::{Common, Ticket};
 use crate::client::{Config, Error, Notice};
@@ -38,7 +38,9 @@ use crate::wire::Verdict;
 /// ```
 #[derive(Clone)]
 pub struct Client {
-    pub(super) owner: Arc<Owner<Interest>>,
+    /// It goes first, so that the owner finds no reference left.
+    pub(super) handle: Handle,
+    pub(super) _owner: Arc<Owner<Interest>>,
     pub(super) cluster: u128,
     pub(super) node: NodeId,
     pub(super) session: SessionId,
@@ -73,7 +75,7 @@ impl Client {
 
     /// As [`Guard::is_valid`](super::Guard::is_valid), for all of the session's locks.
     pub fn is_valid(&self) -> bool {
-        self.owner.is_valid()
+        self.handle.is_valid()
     }
 
     /// Takes a lock. One that the session has cached costs no system call and no allocation,
@@ -83,7 +85,7 @@ impl Client {
     /// reentrant: asking again while holding a guard can wait for ever, even in a shared mode.
     #[inline(always)]
     pub fn lock(&self, lock: impl Into<LockId>, mode: Mode) -> Acquire {
-        Acquire::new(self.owner.lend(), lock.into(), mode)
+        Acquire::new(self.handle.clone(), lock.into(), mode)
     }
 
     /// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark
@@ -95,8 +97,8 @@ impl Client {
     /// [`Error::FlushFailed`] as [`Guard::release`](super::Guard::release) does.
     pub fn clean(&self, lock: impl Into<LockId>) -> Pending<Result<(), Error>> {
         let lock = lock.into();
-        let ticket = self.owner.with_cache(lock, |cache| cache.clean(lock)).flatten();
-        Pending::of(self.owner.lend(), Some(lock), ticket, std::convert::identity)
+        let ticket = self.handle.with_cache(lock, |cache| cache.clean(lock)).flatten();
+        Pending::of(self.handle.clone(), Some(lock), ticket, std::convert::identity)
     }
 
     /// The next notice. Once the session has ended and all are read, the error says how it ended:
@@ -104,7 +106,7 @@ impl Client {
     ///
     /// Each notice goes to one caller, and dropping the future loses none.
     pub fn next_notice(&self) -> Pending<Result<Notice, Error>> {
-        let handle = self.owner.lend();
+        let handle = self.handle.clone();
         Pending::new(Some(handle.clone()), async move {
             loop {
                 match handle.with_common(Common::take_notice)? {
@@ -123,8 +125,8 @@ impl Client {
         session: SessionId,
         lock: impl Into<LockId>,
     ) -> Pending<Result<Inherited, Error>> {
-        let claims = ClaimBatch::start(self.owner.lend(), session, vec![lock.into()]);
-        Pending::new(Some(self.owner.lend()), async {
+        let claims = ClaimBatch::start(self.handle.clone(), session, vec![lock.into()]);
+        Pending::new(Some(self.handle.clone()), async {
             let (_, answer) = claims.finish().await?.pop().expect("one answer for one lock");
             answer.map_err(Error::Refused)
         })
@@ -138,8 +140,8 @@ impl Client {
         locks: impl IntoIterator<Item: Into<LockId>>,
     ) -> Pending<Result<Vec<Claimed>, Error>> {
         let locks = locks.into_iter().map(Into::into).collect();
-        let claims = ClaimBatch::start(self.owner.lend(), session, locks);
-        Pending::new(Some(self.owner.lend()), claims.finish())
+        let claims = ClaimBatch::start(self.handle.clone(), session, locks);
+        Pending::new(Some(self.handle.clone()), claims.finish())
     }
 
     /// Vouches that this node's mirror of `session` is unbroken since it was named, and that it
@@ -184,15 +186,15 @@ impl Client {
     /// session has ended; with no server in reach it waits for one, or until its
     /// [`timeout`](Pending::timeout).
     pub fn abandon(&self) -> Pending<()> {
-        Pending::of(self.owner.lend(), None, self.owner.with_common(Common::abandon), drop)
+        Pending::of(self.handle.clone(), None, self.handle.with_common(Common::abandon), drop)
     }
 
     fn start(
         &self,
         operation: impl FnOnce(&mut Common) -> Result<Ticket, Error>,
     ) -> Pending<Result<(), Error>> {
-        let ticket = self.owner.with_common(operation).flatten();
-        Pending::of(self.owner.lend(), None, ticket, std::convert::identity)
+        let ticket = self.handle.with_common(operation).flatten();
+        Pending::of(self.handle.clone(), None, ticket, std::convert::identity)
     }
 }
 

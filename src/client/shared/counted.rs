@@ -12,9 +12,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::forks::Process;
 use crate::client::sync::atomic::{AtomicBool, AtomicU64};
 use crate::client::sync::{self, Builder, sleep};
+use crate::forks::Process;
 
 /// Any further threads share one more, with atomic additions.
 const TALLIES: usize = if cfg!(heirlock_loom) { 2 } else { 128 };
@@ -50,10 +50,14 @@ const DROPPED: usize = 1;
 #[repr(align(128))]
 struct Tally([AtomicU64; 2]);
 
+#[repr(C)]
 struct Counted<T> {
+    tallies: [Tally; TALLIES + 1],
+    /// A load stalls behind a store to the same place in another page, so the value starts where no
+    /// tally has its counts.
+    gap: [u64; 2],
     value: T,
     process: Process,
-    tallies: [Tally; TALLIES + 1],
 }
 
 /// Keeps the value, as a clone of an `Arc` would.
@@ -99,7 +103,7 @@ fn assign_tally() -> usize {
 impl<T: Send + Sync> Owner<T> {
     pub fn new(value: T) -> io::Result<Self> {
         let (process, tallies) = (Process::this()?, std::array::from_fn(|_| Tally::default()));
-        Ok(Self(Box::leak(Box::new(Counted { value, process, tallies })).into()))
+        Ok(Self(Box::leak(Box::new(Counted { tallies, gap: [0; 2], value, process })).into()))
     }
 
     #[inline(always)]

@@ -17,9 +17,9 @@ use crate::model::{LockId, Mode, Token, Value};
 #[must_use = "dropping a guard unlocks"]
 pub struct Guard {
     /// Gone only during `release`.
-    pub(super) handle: Option<Handle>,
+    handle: Option<Handle>,
     /// If it came through a cell, where it may still be.
-    pub(super) seat: Option<Seat>,
+    seat: Option<Seat>,
     /// Zero until it first waits for its recall.
     pub(super) id: AtomicU64,
     pub(super) lock: LockId,
@@ -28,6 +28,17 @@ pub struct Guard {
 }
 
 impl Guard {
+    #[inline(always)]
+    pub(super) fn new(
+        handle: Handle,
+        seat: Option<Seat>,
+        lock: LockId,
+        mode: Mode,
+        token: Token,
+    ) -> Self {
+        Self { handle: Some(handle), seat, id: AtomicU64::new(0), lock, mode, token }
+    }
+
     /// The lock.
     pub fn lock_id(&self) -> LockId {
         self.lock

@@ -14,7 +14,6 @@ mod builder;
 mod client;
 mod counted;
 mod driver;
-mod forks;
 mod guard;
 mod hooks;
 mod inherited;

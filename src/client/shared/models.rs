@@ -24,7 +24,7 @@ fn shards() -> Arc<Shards> {
     let session = Session::new(&Config::new(""), servers, 0, Nonces::Random, Time(0));
     let terms = CacheTerms { capacity: 0, has_flush_hook: false, has_invalidate_hook: false };
     let standing = session.standing().clone();
-    let caches = Caches::new(terms, standing.clone(), Waker::noop().clone(), 0);
+    let caches = Caches::new(terms, standing.clone(), Waker::noop().clone());
     Arc::new(Shards::new(Cache::new(session.first_lane(0), caches.into()), standing))
 }
 

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::counted::Owner;
 use super::lead;
-use super::session::Handle;
+use super::session::{Handle, Interest};
 use crate::client::Error;
 use crate::client::core::Ticket;
 use crate::model::{LockId, Refusal, Time};
@@ -20,6 +22,8 @@ pub struct Pending<T> {
     /// There is none if the session could not be started.
     handle: Option<Handle>,
     operation: Operation<T>,
+    /// For a join. It goes last, and so finds no reference that a thread would have to wait for.
+    owner: Option<Arc<Owner<Interest>>>,
 }
 
 enum Operation<T> {
@@ -33,7 +37,11 @@ impl<T> Pending<T> {
         handle: Option<Handle>,
         future: impl Future<Output = T> + Send + Sync + 'static,
     ) -> Self {
-        Self { handle, operation: Operation::Composed(Box::pin(future)) }
+        Self { handle, operation: Operation::Composed(Box::pin(future)), owner: None }
+    }
+
+    pub(super) fn keeping(self, owner: Arc<Owner<Interest>>) -> Self {
+        Self { owner: Some(owner), ..self }
     }
 
     /// For an operation whose answer comes on a ticket.
@@ -45,6 +53,7 @@ impl<T> Pending<T> {
     ) -> Self {
         Self {
             handle: None,
+            owner: None,
             operation: Operation::Plain(Answer::new(handle, ticket), lock, finish),
         }
     }
@@ -71,6 +80,7 @@ impl<T> Pending<T> {
             Operation::Plain(answer, ..) => Some(answer.handle.clone()),
             Operation::Composed(_) => self.handle.take(),
         };
+        let owner = self.owner.take();
         let mut alarm = handle.clone().map(|handle| Alarm::set(handle, Time::now() + limit));
         let future = poll_fn(move |context| match Pin::new(&mut self).poll(context) {
             Poll::Ready(outcome) => Poll::Ready(finish(outcome)),
@@ -81,7 +91,7 @@ impl<T> Pending<T> {
                     .map(|rung| rung.and(Err(Error::Refused(Refusal::Timeout))))
             }
         });
-        Pending::new(handle, future)
+        Pending { owner, ..Pending::new(handle, future) }
     }
 }
 

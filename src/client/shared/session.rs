@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use super::alarm::Alarm;
 use super::counted::Ref;
-use super::forks::Process;
 use super::shards::{Shard, Shards};
 use crate::client::Error;
 use crate::client::core::{self, Cache, CacheTerms, Caches, Common, Part, Seat};
 use crate::client::net::random;
 use crate::client::sync::{Mutex, MutexGuard};
+use crate::forks::Process;
 use crate::model::{CoarseTime, LockId, Mode, Time, Token};
 
 /// How long a session whose joining was called off has to close.
@@ -38,7 +38,7 @@ impl Session {
         chore_waker: Waker,
     ) -> io::Result<Self> {
         let standing = session.standing().clone();
-        let caches = Arc::new(Caches::new(terms, standing.clone(), chore_waker, random()?));
+        let caches = Arc::new(Caches::new(terms, standing.clone(), chore_waker));
         let shards =
             Shards::new(Cache::new(session.first_lane(random()?), caches.clone()), standing);
         let common = Mutex::new(Common::new(session));
@@ -56,12 +56,6 @@ impl Session {
         // The clock is read last, so that a pause between the two errs towards invalid.
         let valid_until = self.caches.standing.valid_until();
         self.process.is_this() && Time::now() < valid_until
-    }
-
-    #[inline(always)]
-    pub fn enter_cell(&self, lock: LockId, mode: Mode) -> Option<(Seat, Token)> {
-        let tick = CoarseTime::now();
-        self.process.is_this().then(|| self.caches.enter(lock, mode, tick, Time::now))?
     }
 
     /// Acts on the cache that has a lock.
@@ -103,10 +97,15 @@ impl Session {
         }
         let due = if has_output(&shard) { Time(0) } else { shard.cache.deadline() };
         let woken = &mut shard.cache.lane_mut().woken;
-        let (last, others) = (woken.pop(), Vec::from_iter(woken.drain(..)));
+        // One alone is the usual case, and then the list keeps its room.
+        let last = woken.pop();
+        let others = (!woken.is_empty()).then(|| std::mem::take(woken));
         drop(shard);
         self.alarm.call(due);
-        others.into_iter().chain(last).for_each(|waker| self.wake(waker));
+        if let Some(last) = last {
+            others.into_iter().flatten().for_each(|waker| self.wake(waker));
+            self.wake(last);
+        }
     }
 
     /// A waker that panics ends the session, as on the driver's thread. It is another task's, so it
@@ -140,6 +139,9 @@ impl Session {
 /// The application's interest in a session, shared by its clients, guards and futures. The
 /// library's own threads have none, so they stop when it goes.
 pub struct Interest {
+    /// The session's own, one step nearer for a cached lock.
+    pub caches: Arc<Caches>,
+    process: Process,
     session: Arc<Session>,
     /// The application has been given a client, and so may have written under the session.
     pub is_in_use: OnceLock<()>,
@@ -150,12 +152,20 @@ pub type Handle = Ref<Interest>;
 
 impl Interest {
     pub fn new(session: Arc<Session>) -> Self {
-        Self { session, is_in_use: Default::default() }
+        let (caches, process) = (session.caches.clone(), session.process);
+        Self { caches, process, session, is_in_use: OnceLock::new() }
+    }
+
+    #[inline(always)]
+    pub fn enter_cell(&self, lock: LockId, mode: Mode) -> Option<(Seat, Token)> {
+        let tick = CoarseTime::now();
+        if self.process.is_this() { self.caches.enter(lock, mode, tick, Time::now) } else { None }
     }
 }
 
 // A panic within poisons a mutex, and that ends the session.
 impl RefUnwindSafe for Session {}
+impl RefUnwindSafe for Interest {}
 
 impl Deref for Interest {
     type Target = Session;

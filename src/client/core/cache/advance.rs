@@ -51,7 +51,7 @@ impl Cache {
         }
         let lock = self.entries[slot].lock;
         let lane::Entry { hold, pending, .. } = loop {
-            let known = self.lane.entry(lock, None);
+            let known = self.lane.look_at(lock);
             let (hold, pending) = (known.hold.as_ref(), known.pending.as_ref());
             let has_moved = self.phase <= Phase::Draining
                 && (self.admit_next(slot, hold)

@@ -35,9 +35,8 @@ pub(super) struct Counts {
 }
 
 impl Caches {
-    /// `seed` is to be random.
-    pub fn new(terms: CacheTerms, standing: Arc<Standing>, chore_waker: Waker, seed: u64) -> Self {
-        let cells = Cells::new(terms.capacity, seed);
+    pub fn new(terms: CacheTerms, standing: Arc<Standing>, chore_waker: Waker) -> Self {
+        let cells = Cells::new(terms.capacity);
         Self { terms, standing, cells, chore_waker, counts: Counts::default() }
     }
 
@@ -51,7 +50,7 @@ impl Caches {
         now: impl FnOnce() -> Time,
     ) -> Option<(Seat, Token)> {
         let may_enter = self.standing.is(Phase::Open) && self.standing.lasts(tick, now);
-        may_enter.then(|| self.cells.enter(lock, mode))?
+        if may_enter { self.cells.enter(lock, mode) } else { None }
     }
 
     /// Its counterpart. If it fails, the lock's cache has the guard, which must leave there.

@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use slab::Slab;
 
 use super::entry::{Entry, Waiter};
+use crate::client::core::Ticket;
 use crate::model::LockId;
 use crate::model::limits::DRIVER_SLICE;
 use crate::table::Table;
@@ -16,13 +17,13 @@ pub type Slot = usize;
 pub struct Entries {
     slots: Table<Slot>,
     slab: Slab<Entry>,
-    /// Empty ones, so that a new entry allocates nothing.
-    spare_queues: Vec<VecDeque<Waiter>>,
+    /// Empty lists, so that a new entry allocates nothing.
+    spare: Vec<(VecDeque<Waiter>, Vec<Ticket>)>,
 }
 
 impl Entries {
     pub fn new(seed: u64) -> Self {
-        Self { slots: Table::new(seed), slab: Slab::new(), spare_queues: Vec::new() }
+        Self { slots: Table::new(seed), slab: Slab::new(), spare: Vec::new() }
     }
 
     #[inline]
@@ -49,15 +50,17 @@ impl Entries {
     }
 
     pub fn add(&mut self, lock: LockId) -> Slot {
-        let queue = self.spare_queues.pop().unwrap_or_default();
-        self.insert(Entry::new(lock, queue))
+        let (queue, confirmers) = self.spare.pop().unwrap_or_default();
+        self.insert(Entry::new(lock, queue, confirmers))
     }
 
+    #[inline(always)]
     pub fn insert(&mut self, entry: Entry) -> Slot {
         self.slots.insert(entry.lock, self.slab.vacant_key());
         self.slab.insert(entry)
     }
 
+    #[inline(always)]
     pub fn take(&mut self, slot: Slot) -> Entry {
         let entry = self.slab.remove(slot);
         self.slots.remove(self.slots.find(entry.lock).expect("every entry is listed"));
@@ -65,9 +68,9 @@ impl Entries {
     }
 
     pub fn remove(&mut self, slot: Slot) {
-        let Entry { queue, .. } = self.take(slot);
-        if self.spare_queues.len() < DRIVER_SLICE {
-            self.spare_queues.push(queue);
+        let Entry { queue, confirmers, .. } = self.take(slot);
+        if self.spare.len() < DRIVER_SLICE {
+            self.spare.push((queue, confirmers));
         }
     }
 }

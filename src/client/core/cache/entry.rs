@@ -96,14 +96,14 @@ pub struct StepDown {
 }
 
 impl Entry {
-    pub fn new(lock: LockId, queue: VecDeque<Waiter>) -> Self {
+    pub fn new(lock: LockId, queue: VecDeque<Waiter>, confirmers: Vec<Ticket>) -> Self {
         Self {
             lock,
             loan: None,
             users: Users::default(),
             queue,
             watchers: Vec::new(),
-            confirmers: Vec::new(),
+            confirmers,
             chore: ChoreStage::None,
             notes: Notes::default(),
         }

@@ -135,8 +135,8 @@ impl Cache {
     }
 
     #[inline]
-    fn hold(&self, slot: Slot) -> Option<Hold> {
-        self.lane.entry(self.entries[slot].lock, None).hold
+    fn hold(&mut self, slot: Slot) -> Option<Hold> {
+        self.lane.look_at(self.entries[slot].lock).hold
     }
 
     /// A lock's entry, with all of its guards counted in it.

@@ -26,7 +26,7 @@ enum Visit {
 
 impl World {
     fn new() -> Rc<Self> {
-        Rc::new(Self { cells: Cells::new(1, 0), writes: Default::default() })
+        Rc::new(Self { cells: Cells::new(1), writes: Default::default() })
     }
 
     fn names(lock: usize) -> (LockId, Token) {

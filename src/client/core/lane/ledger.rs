@@ -56,11 +56,19 @@ pub struct Ledger {
     ordinary: Table<Entry>,
     inherited: BTreeMap<SessionId, Inheritance>,
     entries: usize,
+    /// The ordinary lock that was last looked at, and where its entry is.
+    recent: (LockId, Option<usize>),
 }
 
 impl Ledger {
     pub fn new(seed: u64) -> Self {
-        Self { seed, ordinary: Table::new(seed), inherited: BTreeMap::new(), entries: 0 }
+        Self {
+            seed,
+            ordinary: Table::new(seed),
+            inherited: BTreeMap::new(),
+            entries: 0,
+            recent: (LockId::new(0), None),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -74,6 +82,20 @@ impl Ledger {
             .unwrap_or_default()
     }
 
+    /// The same for an ordinary hold, and quicker if it is asked again or changed next.
+    #[inline(always)]
+    pub fn look_at(&mut self, lock: LockId) -> Option<&Entry> {
+        self.position_of(lock).map(|position| &self.ordinary[position])
+    }
+
+    #[inline(always)]
+    fn position_of(&mut self, lock: LockId) -> Option<usize> {
+        if self.recent.0 != lock {
+            self.recent = (lock, self.ordinary.find(lock));
+        }
+        self.recent.1
+    }
+
     #[inline]
     fn table(&self, from: Option<SessionId>) -> Option<&Table<Entry>> {
         match from {
@@ -85,17 +107,18 @@ impl Ledger {
     /// Changes an entry, which exists while it has a hold or a request.
     #[inline(always)]
     pub fn update<R>(&mut self, key: HoldKey, change: impl FnOnce(&mut Entry) -> R) -> R {
-        let (table, unanswered) = match key.from {
-            None => (&mut self.ordinary, &mut 0),
+        let (found, table, unanswered, recent) = match key.from {
+            None => (self.position_of(key.lock), &mut self.ordinary, &mut 0, &mut self.recent.1),
             Some(from) => {
                 let empty = || Inheritance { table: Table::new(self.seed), unanswered: 0 };
-                let inheritance = self.inherited.entry(from).or_insert_with(empty);
-                (&mut inheritance.table, &mut inheritance.unanswered)
+                let Inheritance { table, unanswered } =
+                    self.inherited.entry(from).or_insert_with(empty);
+                (table.find(key.lock), table, unanswered, &mut None)
             }
         };
-        let position = table.find(key.lock).unwrap_or_else(|| {
+        let position = found.unwrap_or_else(|| {
             self.entries += 1;
-            table.insert(key.lock, Entry::default())
+            *recent.insert(table.insert(key.lock, Entry::default()))
         });
         let entry = &mut table[position];
         let was_pending = entry.pending.is_some();
@@ -107,6 +130,7 @@ impl Ledger {
         if entry.hold.is_none() && entry.pending.is_none() {
             self.entries -= 1;
             table.remove(position);
+            *recent = None;
             if let Some(from) = key.from.filter(|_| table.is_empty()) {
                 self.inherited.remove(&from);
             }

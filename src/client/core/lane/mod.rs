@@ -101,6 +101,12 @@ impl Lane {
         self.ledger.get(HoldKey { lock, from })
     }
 
+    /// The same for an ordinary hold that is being worked on.
+    #[inline(always)]
+    pub(super) fn look_at(&mut self, lock: LockId) -> Entry {
+        self.ledger.look_at(lock).copied().unwrap_or_default()
+    }
+
     pub(super) fn seed(&self) -> u64 {
         self.ledger.seed
     }
