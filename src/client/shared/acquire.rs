@@ -93,12 +93,20 @@ impl Acquire {
         let (place, Attempt { request, timeout, .. }) = (self.attempt.place.take(), &self.attempt);
         let (LocalRequest { lock, mode, nowait, .. }, timeout) = (*request, *timeout);
         std::mem::forget(self);
-        if place.is_none()
-            && let Some((seat, token)) = handle.enter_cell(lock, mode)
-        {
-            return Ok(Guard::new(handle, Some(seat), lock, mode, token));
-        }
-        wait_in_queue(handle, lock, mode, nowait, timeout, place)
+        let cell = if place.is_none() { handle.enter_cell(lock, mode) } else { None };
+        let (seat, token) = match cell {
+            Some((seat, token)) => (Some(seat), token),
+            None => match wait_in_queue(&handle, lock, mode, nowait, timeout, place) {
+                Ok(Admission { token, needs_repair: false }) => (None, token),
+                Ok(Admission { token, .. }) => {
+                    return Err(LockError::Unrecovered(Guard::new(
+                        handle, None, lock, mode, token,
+                    )));
+                }
+                Err(error) => return Err(error.into()),
+            },
+        };
+        Ok(Guard::new(handle, seat, lock, mode, token))
     }
 
     fn poll_queue(&mut self, waker: &Waker) -> Poll<Result<Guard, LockError>> {
@@ -121,18 +129,15 @@ impl Acquire {
 
 #[inline(never)]
 fn wait_in_queue(
-    handle: Handle,
+    session: &Session,
     lock: LockId,
     mode: Mode,
     nowait: bool,
     timeout: Option<Duration>,
     place: Option<Place>,
-) -> Result<Guard, LockError> {
-    let mut acquire = Acquire::new(handle, lock, mode);
-    let Acquire { handle, attempt } = &mut acquire;
-    (attempt.request.nowait, attempt.timeout, attempt.place) = (nowait, timeout, place);
-    let answer = attempt.wait(handle.as_ref().expect("it is new"));
-    acquire.finish(answer)
+) -> Result<Admission, Error> {
+    let request = LocalRequest { lock, mode, held: None, nowait, deadline: Time::NEVER };
+    Attempt { request, timeout, place }.wait(session)
 }
 
 impl Future for Acquire {

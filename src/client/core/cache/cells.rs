@@ -58,7 +58,7 @@ pub struct Cells {
 struct Apart<T>(T);
 
 /// A processor fetches the lines near those that it uses, and would take them from other threads.
-/// So threads draw their cells from different lists, which are filled a page at a time.
+/// So threads draw their cells from different lists, which are filled in long runs.
 #[derive(Default)]
 struct Vacancies {
     first: [Option<u32>; LISTS],
@@ -68,7 +68,7 @@ struct Vacancies {
 }
 
 const LISTS: usize = 32;
-const CELLS_PER_PAGE: usize = 64;
+const RUN_CELLS: usize = 512;
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 thread_local!(static LIST: usize = THREADS.fetch_add(1, Relaxed) % LISTS);
@@ -181,9 +181,9 @@ impl Cells {
     fn take_vacant(&self, vacancies: &mut Vacancies) -> Option<(usize, u32)> {
         let own = LIST.with(|&list| list);
         if vacancies.first[own].is_none() {
-            let page = vacancies.listed..self.cells.len().min(vacancies.listed + CELLS_PER_PAGE);
-            vacancies.listed = page.end;
-            page.rev().for_each(|number| self.vacate(number as u32, &mut vacancies.first[own]));
+            let run = vacancies.listed..self.cells.len().min(vacancies.listed + RUN_CELLS);
+            vacancies.listed = run.end;
+            run.rev().for_each(|number| self.vacate(number as u32, &mut vacancies.first[own]));
         }
         let list = [own].into_iter().chain(0..LISTS).find(|&it| vacancies.first[it].is_some())?;
         let number = vacancies.first[list]?;
