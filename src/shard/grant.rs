@@ -109,10 +109,21 @@ impl Visit<'_> {
             }
             hold.mode
         } else {
-            return;
+            return self.lose_value(slot, lowering);
         };
         if let Some(&value) = lowering.value.filter(|_| mode.is_dirty()) {
             self.set_value(self.has_room_for_a_value().then_some(value));
+        }
+    }
+
+    /// An upgrade whose grant was lost with a connection has outdated what its holder now says
+    /// again. That grant may be repeated, and must not have the value from before (G7).
+    #[cold]
+    fn lose_value(&mut self, slot: Slot, Lowering { token, value, .. }: Lowering<'_>) {
+        let is_unheard_of =
+            |hold: &Hold| self.shard.members.is_stale(hold.owner) && { hold.token } > token;
+        if let Some(hold) = self.hold_of(slot).filter(is_unheard_of).filter(|_| value.is_some()) {
+            self.distrust_value(hold.mode);
         }
     }
 

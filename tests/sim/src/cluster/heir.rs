@@ -127,6 +127,9 @@ impl Cluster {
         reason: Refusal,
     ) {
         self.duty(index, failed).claimed[lock] = None;
+        if reason == Refusal::TooLate {
+            self.tally.reach(Path::TooLate);
+        }
         if matches!(reason, Refusal::NotHeld | Refusal::TooLate) {
             self.drop_copy(index, failed, lock);
         }

@@ -22,7 +22,6 @@ impl Cluster {
     pub(super) fn observe_event(&mut self, index: NodeIndex, event: &Event) -> Checked {
         let path = match event {
             Event::Granted { grant, .. } => return self.observe_grant(index, grant),
-            Event::Refused { reason: Refusal::TooLate, .. } => Path::TooLate,
             Event::Refused { reason: Refusal::Deadlock, .. } => Path::Deadlock,
             Event::KnowledgeLost { .. } => Path::KnowledgeLost,
             Event::Resumed => Path::Resumed,
@@ -34,15 +33,10 @@ impl Cluster {
 
     fn observe_grant(&mut self, index: NodeIndex, grant: &Grant) -> Checked {
         let (session, lock) = (self.session(index), grant.lock.get() as usize);
-        let earlier_heir =
-            grant.inherited_from.and_then(|from| self.heirs.insert((lock, from), session));
-        let paths = [
-            (grant.inherited_from.is_some(), Path::Inherited),
-            (earlier_heir.is_some_and(|earlier| earlier != session), Path::Reinherited),
-            (grant.unverified, Path::BlindClaim),
-            (grant.unrecovered, Path::Unrecovered),
-            (grant.suspect, Path::Suspect),
-        ];
+        if let Some(from) = grant.inherited_from {
+            self.observe_inheritance(session, from, lock, grant.unverified);
+        }
+        let paths = [(grant.unrecovered, Path::Unrecovered), (grant.suspect, Path::Suspect)];
         paths
             .into_iter()
             .filter(|(reached, _)| *reached)
@@ -58,6 +52,22 @@ impl Cluster {
         }
         self.tokens.check(session, grant, is_repeat)?;
         self.observe_beliefs(index)
+    }
+
+    pub(super) fn observe_inheritance(
+        &mut self,
+        heir: SessionId,
+        from: SessionId,
+        lock: usize,
+        is_blind: bool,
+    ) {
+        self.tally.reach(Path::Inherited);
+        if is_blind {
+            self.tally.reach(Path::BlindClaim);
+        }
+        if self.heirs.insert((lock, from), heir).is_some_and(|earlier| earlier != heir) {
+            self.tally.reach(Path::Reinherited);
+        }
     }
 
     pub(super) fn observe_beliefs(&mut self, index: NodeIndex) -> Checked {

@@ -2,13 +2,14 @@
 
 use std::num::NonZeroU64;
 
-use heirlock::internals::client::core::{Chore, Common, LocalRequest, Part};
+use heirlock::internals::client::core::{CacheTerms, Chore, Common, LocalRequest, Part};
 use heirlock::internals::model::limits::FLUSH_BACKOFF_MIN;
 use heirlock::internals::model::{CoarseTime, Time};
+use heirlock::internals::record::Record;
 use heirlock::internals::wire::{ShardReply, Verdict};
 use heirlock::{Error, Refusal, Release, Request};
 use heirlock_sim::script::*;
-use heirlock_sim::world::{Shared, Wait, Way};
+use heirlock_sim::world::{Setup, Shared, Wait, Way};
 
 /// Node 1 has lock 1 cached in PR, in a cell. Nodes 2 and 3 have no cache.
 fn cached_reader() -> (Script, [Life; 3]) {
@@ -151,7 +152,7 @@ fn a_lock_is_cleaned_only_if_its_guards_let_it_come_down_to_pr() {
 }
 
 #[test]
-fn the_lock_that_was_used_least_lately_makes_room() {
+fn an_old_idle_lock_makes_room() {
     let (mut script, a) = story(|it| it.join_cached(node(1), PLAIN));
     (0..100).for_each(|lock| script.touch(a, lock, EX));
     assert_eq!(script.load().locks, PLAIN.capacity);
@@ -244,4 +245,34 @@ fn an_abandoning_session_sleeps_while_a_server_with_other_shards_records_its_fai
     script.wait(LEASE / 2);
     assert!(matches!(ended.poll(), Some(Ok(()))));
     script.user(a, |it| it.drop_guard(guard));
+}
+
+#[test]
+fn a_value_goes_to_the_server_when_the_hold_comes_down() {
+    let (mut script, [a, b, _]) = cached_reader();
+    let guard = script.guard(a, 1, EX);
+    script.user(a, |it| it.with_cache(guard.lock, |it| it.set_value(guard.lock, [7; 32]))).unwrap();
+    script.user(a, |it| it.drop_guard(guard));
+    script.ask(b, 1, Request::new(PR).with_value());
+    script.hears(b, &["granted 1 pr value 7"]);
+}
+
+#[test]
+fn what_is_read_through_a_cell_is_invalidated_though_the_hook_has_run_before() {
+    let mut script = Script::with(Setup { shards: 1, ..Setup::default() }, Record::default());
+    let a = script.join_cached(node(1), CacheTerms { capacity: 1, ..HOOKED });
+    [1, 2].into_iter().for_each(|lock| script.touch(a, lock, PR));
+    let eviction = script.user(a, Shared::next_chore).unwrap();
+    // A new user calls the eviction off.
+    let asking = script.queue(a, wish(1, CR));
+    script.user(a, |it| it.finish_chore(eviction, Ok(())));
+    let [keeper, reader] = [script.collect(a, asking), script.guard(a, 1, PR)];
+    assert!(reader.seat.is_some());
+    script.user(a, |it| [reader, keeper].map(|guard| it.drop_guard(guard)));
+
+    let b = script.join(node(2));
+    script.ask(b, 1, EX);
+    script.hears(b, &[]);
+    assert!(matches!(script.run_hook(a), Chore::Invalidate(it) if it.lock == eviction.lock()));
+    script.hears(b, &["granted 1 ex"]);
 }

@@ -62,6 +62,18 @@ fn a_lost_release_frees_the_lock_voids_the_value_and_is_not_taken_for_a_lost_gra
 }
 
 #[test]
+fn a_lost_upgrade_is_not_repeated_with_the_value_from_before_the_release_that_it_outdated() {
+    let (mut script, [a]) = story(Script::nodes);
+    script.take(a, 1, PW);
+    script.lower(a, 1, Some(PW), Release::new().value([1; 32]));
+    script.world.hold(a.client, script.shard_of(1), Way::Down, true);
+    script.ask(a, 1, Request::new(EX).with_value());
+    script.lower(a, 1, None, Release::new().value([2; 32]));
+    script.break_link(a, 1);
+    script.hears(a, &["granted 1 ex"]);
+}
+
+#[test]
 fn a_lost_settled_and_a_lost_done_are_sent_again() {
     let (mut script, [p, b, c]) = story(Script::trio_after_failure);
     script.inherit(b, p, 1);

@@ -188,7 +188,7 @@ impl Cluster {
         for (lock, outcome) in outcomes {
             match (outcome, batch.duties.contains(&lock)) {
                 (Ok(hold), true) => {
-                    self.observe_heir(index, number(lock), hold)?;
+                    self.observe_heir(index, from, number(lock), hold)?;
                     self.flush_copy(index, from, number(lock), hold.token);
                 }
                 (Ok(_), false) => self.leave_claim(index, from, lock, false),

@@ -2,7 +2,7 @@
 //! every kind of node alike, so here it is enough that they cover what is done under them.
 
 use heirlock::internals::client::core::{Chore, InheritedHold, Part};
-use heirlock::{Error, Grant, Mode};
+use heirlock::{Error, Grant, Mode, SessionId};
 
 use super::super::stripe::lock_id;
 use super::super::{Cluster, NodeIndex};
@@ -87,11 +87,12 @@ impl Cluster {
     pub(super) fn observe_heir(
         &mut self,
         index: NodeIndex,
+        from: SessionId,
         lock: usize,
         InheritedHold { mode, token, unverified }: InheritedHold,
     ) -> Checked {
-        self.tally.reach(if unverified { Path::BlindClaim } else { Path::Inherited });
-        let holder = (self.session(index), token, mode);
+        let holder @ (session, ..) = (self.session(index), token, mode);
+        self.observe_inheritance(session, from, lock, unverified);
         if self.is_valid(index) { self.tokens.check_guard(lock, holder) } else { Ok(()) }
     }
 
