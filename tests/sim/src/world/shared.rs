@@ -76,8 +76,7 @@ impl Lanes for Shards {
 impl Shared {
     pub(super) fn new(session: Session, terms: CacheTerms, seed: u64, now: Time) -> Self {
         let (standing, chore_bell) = (session.standing().clone(), Bell::rung());
-        let caches =
-            Arc::new(Caches::new(terms, standing.clone(), chore_bell.clone().into(), seed));
+        let caches = Arc::new(Caches::new(terms, standing.clone(), chore_bell.clone().into()));
         let all = vec![Cache::new(session.first_lane(seed), caches.clone())];
         Self {
             common: Common::new(session),

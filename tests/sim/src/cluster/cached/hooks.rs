@@ -40,7 +40,7 @@ impl Cluster {
         self.tell(index, format_args!("starts {chore:?}"));
         self.observe_chore(index, chore)?;
         let (lock, delay) = (number(chore.lock()), self.io_delay());
-        let fails = self.phase == Phase::Busy && self.world.random.u8(..12) == 0;
+        let fails = self.world.random.u8(..12) == 0;
         let failures = if fails { pick(&mut self.world.random, &[1, 1, 2, 6]) } else { 0 };
         let (start, hooks) = (self.world.now + delay, &mut self.host(index).hooks);
         hooks.running[lock] = Some((chore, start));
@@ -50,11 +50,12 @@ impl Cluster {
     }
 
     fn continue_chore(&mut self, index: NodeIndex, lock: usize) {
-        let (now, hooks) = (self.world.now, &mut self.host(index).hooks);
+        let (now, has_faults) = (self.world.now, self.phase == Phase::Busy);
+        let hooks = &mut self.host(index).hooks;
         let Some((chore, _)) = hooks.running[lock].filter(|&(_, start)| start <= now) else {
             return;
         };
-        if let Some(fewer) = hooks.failures[lock].checked_sub(1) {
+        if let Some(fewer) = hooks.failures[lock].checked_sub(1).filter(|_| has_faults) {
             hooks.failures[lock] = fewer;
             return self.finish_chore(index, chore, Err("the store is away"));
         }
