@@ -55,7 +55,7 @@ impl Standing {
     /// Only the first end counts. The session's next turn does the rest.
     pub fn end(&self, error: Error) {
         self.end.get_or_init(|| error);
-        self.set_phase(Phase::Ended);
+        self.phase.swap(Phase::Ended as u8, Ordering::AcqRel);
     }
 
     /// Whether nothing more will be granted, flushed or released.
