@@ -88,35 +88,36 @@ impl Acquire {
     /// Blocks this thread until the request is answered.
     #[inline(always)]
     pub fn wait(mut self) -> Result<Guard, LockError> {
-        match self.take_from_cell() {
-            Some(guard) => Ok(guard),
-            None => self.wait_in_queue(),
-        }
-    }
-
-    #[inline(always)]
-    fn take_from_cell(&mut self) -> Option<Guard> {
-        let LocalRequest { lock, mode, .. } = self.attempt.request;
-        let session = self.handle.as_ref().filter(|_| self.attempt.place.is_none())?;
-        let (seat, token) = session.enter_cell(lock, mode)?;
-        Some(self.guard(Some(seat), token))
-    }
-
-    #[inline(always)]
-    fn guard(&mut self, seat: Option<Seat>, token: Token) -> Guard {
-        let LocalRequest { lock, mode, .. } = self.attempt.request;
-        Guard { handle: self.handle.take(), seat, lock, mode, token, id: 0.into() }
-    }
-
-    #[inline(never)]
-    fn wait_in_queue(mut self) -> Result<Guard, LockError> {
-        let answer = self.attempt.wait(self.handle.as_ref().expect("it was ready before"));
-        self.finish(answer)
+        // Taken apart, it stays in registers.
+        let handle = self.handle.take().expect("it was ready before");
+        let (place, Attempt { request, timeout, .. }) = (self.attempt.place.take(), &self.attempt);
+        let (LocalRequest { lock, mode, nowait, .. }, timeout) = (*request, *timeout);
+        std::mem::forget(self);
+        let cell = if place.is_none() { handle.enter_cell(lock, mode) } else { None };
+        let (seat, token) = match cell {
+            Some((seat, token)) => (Some(seat), token),
+            None => match wait_in_queue(&handle, lock, mode, nowait, timeout, place) {
+                Ok(Admission { token, needs_repair: false }) => (None, token),
+                Ok(Admission { token, .. }) => {
+                    return Err(LockError::Unrecovered(Guard::new(
+                        handle, None, lock, mode, token,
+                    )));
+                }
+                Err(error) => return Err(error.into()),
+            },
+        };
+        Ok(Guard::new(handle, seat, lock, mode, token))
     }
 
     fn poll_queue(&mut self, waker: &Waker) -> Poll<Result<Guard, LockError>> {
         let session = self.handle.as_ref().expect("polled after it was ready");
         self.attempt.poll(session, waker).map(|answer| self.finish(answer))
+    }
+
+    #[inline(always)]
+    fn guard(&mut self, seat: Option<Seat>, token: Token) -> Guard {
+        let LocalRequest { lock, mode, .. } = self.attempt.request;
+        Guard::new(self.handle.take().expect("it is granted once"), seat, lock, mode, token)
     }
 
     fn finish(&mut self, answer: Result<Admission, Error>) -> Result<Guard, LockError> {
@@ -126,15 +127,31 @@ impl Acquire {
     }
 }
 
+#[inline(never)]
+fn wait_in_queue(
+    session: &Session,
+    lock: LockId,
+    mode: Mode,
+    nowait: bool,
+    timeout: Option<Duration>,
+    place: Option<Place>,
+) -> Result<Admission, Error> {
+    let request = LocalRequest { lock, mode, held: None, nowait, deadline: Time::NEVER };
+    Attempt { request, timeout, place }.wait(session)
+}
+
 impl Future for Acquire {
     type Output = Result<Guard, LockError>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.take_from_cell() {
-            Some(guard) => Poll::Ready(Ok(guard)),
-            None => self.poll_queue(context.waker()),
+        let LocalRequest { lock, mode, .. } = self.attempt.request;
+        if let (Some(handle), None) = (&self.handle, &self.attempt.place)
+            && let Some((seat, token)) = handle.enter_cell(lock, mode)
+        {
+            return Poll::Ready(Ok(self.guard(Some(seat), token)));
         }
+        self.poll_queue(context.waker())
     }
 }
 
