@@ -82,7 +82,10 @@ impl ClientBuilder {
         F: Fn(&Invalidation) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,
         F: Send + Sync + 'static,
     {
-        let deferred = move |invalidation, completion| complete(completion, hook(&invalidation));
+        let deferred = move |invalidation, completion| {
+            let explain = |cause| format!("what is cached cannot be dropped: {cause}").into();
+            complete(completion, hook(&invalidation).map_err(explain));
+        };
         self.hooks.invalidate = Some(Box::new(deferred));
         self
     }

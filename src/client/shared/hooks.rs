@@ -86,7 +86,7 @@ impl FlushCompletion {
             return;
         };
         if let Err(cause) = &outcome {
-            tracing::warn!(lock = %self.lock, %cause, "a flush failed; the lock is kept");
+            tracing::warn!(lock = %self.lock, %cause, "a hook has failed; the lock is kept");
         }
         let _ =
             session.with_cache(self.lock, |it| it.finish_chore(self.lock, outcome, Time::now()));
