@@ -3,7 +3,6 @@
 use super::Session;
 use crate::client::Error;
 use crate::client::core::{Lanes, Part, Phase};
-use crate::model::Time;
 use crate::wire::{ControlRequest, ShardRequest};
 
 impl Session {
@@ -48,9 +47,6 @@ impl Session {
             ticket.answer(Err(self.standing.error()), &mut self.woken);
         }
         lanes.each(|part| part.lane_mut().halt());
-        if lanes.count() != self.shards() {
-            self.lanes_due = Time::NEVER;
-        }
         if self.standing.phase() == Phase::Ended {
             self.control.bring_down(self.now);
             self.drop_lookout();

@@ -274,7 +274,11 @@ impl Cluster {
     }
 
     fn ask_store(&mut self, index: NodeIndex, request: StoreRequest) {
-        let (delay, client) = (self.io_delay(), self.life(index).client);
+        // Only a write that outlasts its session can meet the fence.
+        let lingers = request.write.is_some() && self.is_wild() && self.world.random.u8(..16) == 0;
+        let delay =
+            if lingers { self.world.delay(4 * self.scenario.lease) } else { self.io_delay() };
+        let client = self.life(index).client;
         self.world.set_alarm(delay, Alarm::Store(index, client, request));
     }
 

@@ -29,6 +29,20 @@ fn a_waiter_whose_lease_ends_is_skipped_and_never_told() {
 }
 
 #[test]
+fn a_late_renewal_counts_from_when_its_heartbeat_was_sent() {
+    let (mut script, [a]) = story(Script::nodes);
+    script.world.hold(a.client, Route::Control, Way::Down, true);
+    script.wait(LEASE / 6);
+    script.world.partition(a.client, Way::Up, true);
+    script.wait(LEASE / 8);
+    script.world.hold(a.client, Route::Control, Way::Down, false);
+    script.wait(LEASE * 6 / 8);
+    assert!(script.world.is_valid(a.client));
+    script.wait(LEASE / 8);
+    assert!(!script.world.is_valid(a.client));
+}
+
+#[test]
 fn a_grant_that_arrives_in_jeopardy_is_not_reported() {
     let (mut script, [a, b]) = story(Script::nodes);
     script.take(a, 1, EX);
