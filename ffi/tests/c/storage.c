@@ -309,7 +309,7 @@ static void a_failed_flush_is_logged(void) {
     OK(heirlock_flush_finish(expect_call(FLUSH, EX, PR).flush, ENOSPC));
     logged entry;
     do CHECK(read(lines[0], &entry, sizeof entry) == sizeof entry);
-    while (strstr(entry.line, "a flush failed") != entry.line);
+    while (strstr(entry.line, "a hook has failed") != entry.line);
     CHECK(entry.level == HEIRLOCK_LOG_WARNING && strstr(entry.line, " lock=") && strstr(entry.line, strerror(ENOSPC)));
     OK(heirlock_flush_finish(expect_call(FLUSH, EX, PR).flush, 0));
     OK(await(&clean));
