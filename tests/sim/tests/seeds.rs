@@ -14,12 +14,17 @@ fn a_seed_replays_exactly_with_or_without_its_trace() {
 #[test]
 fn the_first_seeds_are_clean_and_reach_every_path() {
     let mut tally = Tally::default();
-    for seed in 0..1000 {
+    let has_all = |tally: &Tally| Path::ALL.iter().all(|&(path, _)| tally.count(path) > 0);
+    // The rarest path comes about once in several hundred seeds.
+    for seed in 0..5000 {
+        if seed >= 1000 && has_all(&tally) {
+            break;
+        }
         let outcome = simulate(Scenario::draw(seed), false);
         assert_eq!(outcome.result, Ok(()), "seed {seed}");
         tally.add(&outcome.tally);
     }
-    assert!(Path::ALL.iter().all(|&(path, _)| tally.count(path) > 0), "{tally}");
+    assert!(has_all(&tally), "{tally}");
 }
 
 /// In this run, a dead primary's opening is still under way when its backup restarts.
