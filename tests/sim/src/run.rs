@@ -100,7 +100,10 @@ impl Cluster {
                     self.observe_server()?;
                     self.ambush_server();
                 }
-                Happened::Turn(client) => self.turn(client)?,
+                Happened::Turn(client) => {
+                    self.turn(client)?;
+                    self.observe_restores()?;
+                }
                 Happened::Alarm(Alarm::Start(index)) => self.start(index),
                 Happened::Alarm(Alarm::Message(index, client, message)) => {
                     self.deliver(index, client, message)
@@ -113,8 +116,14 @@ impl Cluster {
                 Happened::Alarm(Alarm::Store(index, client, request)) => {
                     self.serve_store(index, client, request)
                 }
-                Happened::Alarm(Alarm::Fault) => self.cause_fault(),
-                Happened::Alarm(Alarm::FaultStep(step)) => self.continue_fault(step),
+                Happened::Alarm(Alarm::Fault) => {
+                    self.cause_fault();
+                    self.observe_server()?;
+                }
+                Happened::Alarm(Alarm::FaultStep(step)) => {
+                    self.continue_fault(step);
+                    self.observe_server()?;
+                }
             }
         }
         Ok(())

@@ -14,6 +14,8 @@ use super::{Checked, Invariant};
 pub struct Knowledge {
     /// The last epoch in which each session joined, or was there when the grace was over.
     present: BTreeMap<SessionId, Epoch>,
+    /// The record's epoch and writes, and the calm, when `present` was brought up to date.
+    occasion: (Epoch, u64, bool),
     /// Failures that their server has seen whole, each with since when it has been free to write.
     calm_since: BTreeMap<SessionId, Time>,
     /// Those whose marks the record has, by its own word or because there has been time.
@@ -30,9 +32,12 @@ impl Knowledge {
         patience: Duration,
         now: Time,
     ) -> Checked {
-        for it in &record.sessions {
-            let epoch = self.present.entry(it.session).or_insert(record.epoch);
-            *epoch = if is_calm { record.epoch } else { *epoch };
+        let occasion = (record.epoch, record.writes, is_calm);
+        if std::mem::replace(&mut self.occasion, occasion) != occasion {
+            for it in &record.sessions {
+                let epoch = self.present.entry(it.session).or_insert(record.epoch);
+                *epoch = if is_calm { record.epoch } else { *epoch };
+            }
         }
         if !is_calm {
             self.calm_since.clear();
@@ -44,8 +49,9 @@ impl Knowledge {
                 return Invariant::Knowledge
                     .broken(format!("that of {session} is lost needlessly"));
             }
-            let has_had_time =
-                is_seen_whole && now - *self.calm_since.entry(session).or_insert(now) > patience;
+            let has_had_time = is_seen_whole
+                && is_calm
+                && now - *self.calm_since.entry(session).or_insert(now) > patience;
             if !failure.lost && (has_had_time || failure.complete) {
                 self.known.insert(session);
             }

@@ -34,6 +34,9 @@ impl Periods {
         silent_from: Time,
     ) -> Checked {
         let open = || record.recoveries.iter().filter(|it| it.open).map(|it| it.session);
+        if self.open.is_empty() && open().next().is_none() {
+            return Ok(());
+        }
         open().for_each(|failed| _ = self.open.entry(failed).or_insert(now));
         let is_closed = |failed: &SessionId| open().all(|it| it != *failed);
         for failed in Vec::from_iter(self.open.keys().copied().filter(is_closed)) {

@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use heirlock::internals::client::core::Machine;
+use heirlock::internals::model::Time;
 use heirlock::internals::record::RecoveryEntry;
 use heirlock::{Event, NodeId, SessionId, Token};
 
@@ -84,6 +85,8 @@ pub struct Life {
     /// None until it is ready.
     pub session: Option<SessionId>,
     beliefs: Beliefs,
+    /// As the checkers last saw it.
+    valid_until: Option<Time>,
     stripes: [Stripe; LOCKS_MAX],
     mirroring: Mirroring,
     duties: BTreeMap<SessionId, Duty>,

@@ -79,7 +79,11 @@ impl Cluster {
                 .filter_map(|(lock, from)| Some((lock, from, mode(lock, Some(from))?)))
                 .collect(),
         };
+        // Time alone brings no conflict, since it only ends trust.
+        let valid_until = machine.valid_until();
+        let mut is_news = life.valid_until.replace(valid_until) != Some(valid_until);
         if beliefs != life.beliefs {
+            is_news = true;
             self.backup_first.note_beliefs(session, &beliefs);
             life.beliefs = beliefs;
         }
@@ -88,6 +92,9 @@ impl Cluster {
             // A deposed server may renew it for as long as its term lasts.
             let span = self.scenario.lease + self.scenario.setup.etcd_lease.unwrap_or_default();
             self.orders.check_renewed(session, span, self.world.now)?;
+        }
+        if !is_news {
+            return Ok(());
         }
         let valid = self.lives().filter(|life| self.world.is_valid(life.client));
         Beliefs::check_together(valid.filter_map(|life| Some((life.session?, &life.beliefs))))

@@ -103,7 +103,7 @@ impl Cluster {
     }
 
     /// A server must notice a forgotten restore before it answers the witness, and imagine none.
-    pub(super) fn observe_restores(&mut self) -> Checked {
+    pub fn observe_restores(&mut self) -> Checked {
         if self.world.disproofs > self.restores.forgotten {
             return Invariant::Restore.broken("the latest record was taken for an old copy".into());
         }

@@ -3,6 +3,7 @@
 //! The world knows nothing of what clients want. Its user calls [`World::step`] in a loop, takes
 //! the events of each client that has had a turn, and causes faults through the methods here.
 
+mod agenda;
 mod client;
 mod clock;
 mod election;
@@ -14,8 +15,6 @@ mod stopping;
 mod threads;
 mod trace;
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -25,7 +24,6 @@ use heirlock::internals::record::Record;
 use heirlock::internals::wire::operator::Query;
 use heirlock::server::RecoveryScope;
 use heirlock::{Grant, Keys, SessionId};
-use slab::Slab;
 
 pub use client::ClientId;
 pub use net::Way;
@@ -94,7 +92,7 @@ impl Default for Setup {
 
 /// What a step has to tell the world's user.
 pub enum Happened<Alarm> {
-    /// Something in the server or the network.
+    /// Something in a server or in its record.
     Inside,
     /// This client has had a turn and may have events.
     Turn(ClientId),
@@ -137,9 +135,7 @@ pub struct World<Alarm> {
     /// By host: the table in its state directory.
     pub saved_tables: [Option<SavedTable>; 2],
 
-    agenda: BinaryHeap<Reverse<(Time, u64, usize)>>,
-    steps: Slab<Step<Alarm>>,
-    scheduled: u64,
+    agenda: agenda::Agenda<Alarm>,
     links: Vec<net::Link>,
     clients: Vec<client::Client>,
     servers: [Option<server::Server>; 2],
@@ -169,9 +165,7 @@ impl<Alarm> World<Alarm> {
             last_cold_epoch: 0,
             saved_tables: [None, None],
             servers_are_cut: false,
-            agenda: BinaryHeap::new(),
-            steps: Slab::new(),
-            scheduled: 0,
+            agenda: agenda::Agenda::new(),
             links: Vec::new(),
             clients: Vec::new(),
             servers: [None, None],
@@ -185,26 +179,27 @@ impl<Alarm> World<Alarm> {
         self.schedule(self.now + delay, Step::Alarm(alarm));
     }
 
-    /// Does the next thing that is due by `limit`. With nothing left, it moves the time there.
+    /// Goes on until there is something to tell. If nothing is by `limit`, it moves the time there.
     pub fn step(&mut self, limit: Time) -> Option<Happened<Alarm>> {
-        let Some(&Reverse((time, _, key))) = self.agenda.peek().filter(|next| next.0.0 <= limit)
-        else {
-            self.now = limit;
-            return None;
-        };
-        self.agenda.pop();
-        self.now = time;
-        match self.steps.remove(key) {
-            Step::Arrival(link, Way::Up) => self.wake_owner(link),
-            Step::Arrival(link, Way::Down) => self.wake_dialer(link),
-            Step::Thread(host, thread) => self.run_thread(host, thread),
-            Step::Written(host, epoch) => self.finish_write(host, epoch),
-            Step::Etcd(host) => self.handle_call_due(host),
-            Step::Client(client) if self.run_client(client) => return Some(Happened::Turn(client)),
-            Step::Client(_) => {}
-            Step::Alarm(alarm) => return Some(Happened::Alarm(alarm)),
+        while let Some((time, step)) = self.agenda.take_due(limit) {
+            self.now = time;
+            let is_inside = !matches!(step, Step::Arrival(..) | Step::Client(_));
+            match step {
+                Step::Arrival(link, Way::Up) => self.wake_owner(link),
+                Step::Arrival(link, Way::Down) => self.wake_dialer(link),
+                Step::Thread(host, thread) => self.run_thread(host, thread),
+                Step::Written(host, epoch) => self.finish_write(host, epoch),
+                Step::Etcd(host) => self.handle_call_due(host),
+                Step::Client(it) if self.run_client(it) => return Some(Happened::Turn(it)),
+                Step::Client(_) => {}
+                Step::Alarm(alarm) => return Some(Happened::Alarm(alarm)),
+            }
+            if is_inside {
+                return Some(Happened::Inside);
+            }
         }
-        Some(Happened::Inside)
+        self.now = limit;
+        None
     }
 
     pub fn note(&mut self, line: std::fmt::Arguments<'_>) {
@@ -221,7 +216,6 @@ impl<Alarm> World<Alarm> {
     }
 
     fn schedule(&mut self, time: Time, step: Step<Alarm>) {
-        self.scheduled += 1;
-        self.agenda.push(Reverse((time.max(self.now), self.scheduled, self.steps.insert(step))));
+        self.agenda.add(time.max(self.now), step);
     }
 }
