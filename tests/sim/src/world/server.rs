@@ -228,8 +228,9 @@ impl<Alarm> World<Alarm> {
         let Some(server) = self.servers[host].take() else { return };
         self.note(format_args!("server {host} ends"));
         if let Some(record) = server.writing.filter(|_| self.setup.erratic && self.random.bool())
-            && self.may_write(record.epoch)
+            && self.may_write(server.epoch)
         {
+            self.disproofs += usize::from(record.restored);
             self.disk.record = record;
         }
         for (number, thread) in server.threads.into_iter().enumerate() {
