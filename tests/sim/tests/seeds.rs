@@ -27,12 +27,6 @@ fn the_first_seeds_are_clean_and_reach_every_path() {
     assert!(has_all(&tally), "{tally}");
 }
 
-/// In this run, a dead primary's opening is still under way when its backup restarts.
-#[test]
-fn a_restarted_backup_does_not_take_up_a_stale_mirror() {
-    assert_eq!(simulate(Scenario::draw(1_000_054), false).result, Ok(()));
-}
-
 /// It claims v1, accepts v2 from a primary that was only paused, and flushes v1.
 #[test]
 fn a_backup_that_accepts_copies_after_its_first_claim_loses_data() {

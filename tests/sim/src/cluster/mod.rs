@@ -170,6 +170,8 @@ impl Cluster {
         if let Some(life) = self.nodes[index].life.as_mut().filter(|life| life.client == client) {
             life.inbox.push_back(message);
             self.world.nudge(client);
+        } else if matches!(message, Message::Call(_)) && self.nodes[index].life.is_some() {
+            self.tally.reach(Path::StaleOpening);
         }
     }
 
