@@ -73,6 +73,8 @@ mod server {
     pub const STREAM_BYTES_PAUSE: u64 = 256 << 10;
     /// The same, at which the standby is given up.
     pub const STREAM_BYTES_MAX: u64 = 64 << 20;
+    /// How long plain releases wait for a batch that has to go to the standby anyway.
+    pub const STREAM_RELEASE_DELAY: Duration = Duration::from_millis(2);
     /// How long a server that is stopping waits for a standby to catch up and take over.
     pub const HAND_OVER_TIME_MAX: Duration = Duration::from_secs(10);
     /// Locks in one server, unless it is told otherwise.

@@ -107,7 +107,7 @@ impl Shard {
         };
         self.members.count_hold(&hold, Change::Remove);
         self.members[owner.slot].releases += 1;
-        self.stream_change(Told::NoHold(lock, owner.slot.into()));
+        self.stream_plain_release(lock, owner.slot);
         true
     }
 

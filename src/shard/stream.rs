@@ -2,14 +2,16 @@
 //!
 //! Once the standby has caught up, nothing leaves the shard, for a session or for the roster, until
 //! the standby has the changes that came before. So whatever anyone has been told, and whatever
-//! the record says, follows from the standby's table.
+//! the record says, follows from the standby's table. The exception is a plain release, which gives
+//! nobody anything: it is confirmed at once, and goes with the next batch.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Shard;
-use crate::model::limits::{STREAM_BYTES_MAX, STREAM_BYTES_PAUSE};
-use crate::model::{Life, Time};
+use super::members::Slot;
+use crate::model::limits::{STREAM_BYTES_MAX, STREAM_BYTES_PAUSE, STREAM_RELEASE_DELAY};
+use crate::model::{Life, LockId, Time};
 use crate::roster::mail::Report;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::change::Change;
@@ -36,8 +38,11 @@ pub struct Stream {
     link: Link,
     /// The entries below this position have yet to be described. None from when they all have been.
     undescribed: Option<usize>,
-    /// Of this turn.
+    /// For the next batch.
     changes: Vec<u8>,
+    /// How many of those bytes are plain releases, and when they go though nothing else does.
+    release_bytes: usize,
+    releases_due: Time,
     /// Bytes, since the welcome.
     sent: u64,
     applied: u64,
@@ -55,6 +60,8 @@ impl Stream {
             link: Link::Awaited,
             undescribed: Some(usize::MAX),
             changes: Vec::new(),
+            release_bytes: 0,
+            releases_due: Time::NEVER,
             sent: 0,
             applied: 0,
             overdue_at: now + CONNECTING_PATIENCES * patience,
@@ -72,7 +79,7 @@ impl Stream {
     }
 
     pub fn deadline(&self) -> Time {
-        self.overdue_at
+        self.overdue_at.min(self.releases_due)
     }
 
     pub fn poll_report(&mut self) -> Option<Report> {
@@ -101,6 +108,20 @@ impl Stream {
         if let Link::Up(peer) = self.link { Some(peer) } else { None }
     }
 
+    /// Whether the next batch can wait, if nothing else is to go.
+    fn may_wait(&mut self, now: Time) -> bool {
+        if self.release_bytes > 0 {
+            self.releases_due = self.releases_due.min(now + STREAM_RELEASE_DELAY);
+        }
+        self.changes.len() == self.release_bytes && now < self.releases_due
+    }
+
+    fn clear(&mut self) {
+        self.changes.clear();
+        self.changes.shrink_to(STREAM_BYTES_PAUSE as usize);
+        (self.release_bytes, self.releases_due) = (0, Time::NEVER);
+    }
+
     fn send(&mut self, now: Time, out: &mut Outbox) {
         if self.peer().is_some() || self.is_withholding() {
             self.sent += (Frame::BYTES + self.changes.len()) as u64;
@@ -109,8 +130,7 @@ impl Stream {
             Changes { frames: &self.changes, is_whole: self.is_withholding() }.encode(out.to(peer));
             self.overdue_at = self.overdue_at.min(now + self.patience);
         }
-        self.changes.clear();
-        self.changes.shrink_to(STREAM_BYTES_PAUSE as usize);
+        self.clear();
     }
 }
 
@@ -122,12 +142,20 @@ impl Shard {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn stream_plain_release(&mut self, lock: LockId, slot: Slot) {
+        if let Some(stream) = &mut self.stream {
+            Change::NoHold(lock, slot.into()).encode(&mut stream.changes);
+            stream.release_bytes += Frame::BYTES;
+        }
+    }
+
     /// Takes the connection of the standby that the roster has chosen, once.
     pub(super) fn link_standby(&mut self, life: Life, peer: PeerId) -> Result<(), Fault> {
         let is_awaited = |it: &mut Box<Stream>| it.life == life && it.link == Link::Awaited;
         let mut stream = self.stream.take_if(is_awaited).ok_or(Fault::OutOfOrder)?;
         (stream.link, stream.overdue_at) = (Link::Up(peer), Time::NEVER);
-        stream.changes.clear();
+        stream.clear();
         self.describe_members(&mut stream.changes);
         self.stream = Some(stream);
         Ok(())
@@ -154,11 +182,13 @@ impl Shard {
         let (now, mut stream) = (self.clock.now(), self.stream.take().expect("the caller checked"));
         let was_withholding = stream.is_withholding();
         let has_more = self.catch_up_standby(&mut stream, out);
-        if !stream.changes.is_empty() || stream.is_withholding() != was_withholding {
+        let reports = Vec::from_iter(self.reports.take());
+        let is_due = !stream.may_wait(now) || !reports.is_empty() && !stream.changes.is_empty();
+        if is_due || stream.is_withholding() != was_withholding {
             stream.send(now, out);
         }
         let needed = if stream.is_withholding() { stream.sent } else { 0 };
-        stream.reports.extend(self.reports.take().map(|report| (needed, report)));
+        stream.reports.extend(reports.into_iter().map(|report| (needed, report)));
         out.release(needed, stream.applied);
         let is_unread = stream.peer().is_some_and(|peer| out.is_behind(peer));
         let is_given_up = now >= stream.overdue_at && !is_unread

@@ -42,7 +42,8 @@ impl Standby {
             self.applied += bytes.len() as u64;
             say(StandbyWord::Applied(self.applied), shard, out);
         }
-        if self.replica.is_whole() {
+        // Between batches it may lack releases.
+        if self.replica.is_whole() && !bytes.is_empty() {
             let saved = save(shard);
             let all = |replica| contents([replica], |_| true);
             assert_eq!(all(&self.replica), all(&saved), "the replica (left)");

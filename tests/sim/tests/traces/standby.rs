@@ -154,6 +154,25 @@ fn r7_a_release_that_the_standby_lacks_is_made_up_for() {
 }
 
 #[test]
+fn r7_a_plain_release_is_confirmed_without_the_standby_and_reaches_it_soon() {
+    let mut script = in_step();
+    let [a, b] = script.nodes();
+    script.take(a, 1, EX);
+    script.take(a, 2, EX);
+    script.release(a, 1);
+    script.wait(PATIENCE / 10);
+    script.world.cut_servers(true);
+    script.lower(a, 2, None, Release::new().confirm(0));
+    script.hears(a, &["released 2"]);
+    script.world.crash_server(false);
+    script.crash(a);
+    script.wait(3 * LEASE + PERIOD);
+    script.ask(b, 1, EX);
+    script.ask(b, 2, EX);
+    script.hears(b, &["granted 1 ex", "granted 2 ex unrecovered"]);
+}
+
+#[test]
 fn r7_after_an_outage_of_etcd_the_standby_takes_over_with_its_table() {
     let mut script = in_step();
     let [a, absent] =
