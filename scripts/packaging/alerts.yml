@@ -27,6 +27,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "If the active server died now, its successor would have a grace."
+      - alert: HeirlockStandbyShortOfMemory
+        expr: heirlock_replica_bytes > 0.9 * heirlock_replica_limit_bytes
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "The table is near or past the size that {{ $labels.instance }} can take over with no grace."
       - alert: HeirlockRecordStuck
         expr: heirlock_record_lag_seconds > 5
         labels: { severity: critical }

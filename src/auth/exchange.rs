@@ -51,10 +51,17 @@ pub enum Denial {
     #[error("it has no key, so it could be anyone; start it with --key-file, or give none here")]
     Unguarded,
     /// None of the listener's cluster keys is behind one of the caller's.
-    #[error("it takes no {0} key that is here; derive one from its cluster key with {remedy}", remedy = .0.remedy())]
+    #[error("it takes no {0} key that is here; {remedy}", remedy = remedy_for(*.0))]
     NoSharedKey(Scope),
     #[error("it cannot prove that it has the key; check the address")]
     Impostor,
+}
+
+fn remedy_for(scope: Scope) -> String {
+    match scope {
+        Scope::Cluster => "give every server the same --key-file".into(),
+        _ => format!("derive one from its cluster key with {}", scope.remedy()),
+    }
 }
 
 /// The listener's side, between the challenge and the proof.

@@ -8,7 +8,7 @@ use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
 use crate::model::{Origin, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{
-    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, Role, first_frame_bytes,
+    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, Role, Route, first_frame_bytes,
     split_frame,
 };
 
@@ -108,8 +108,15 @@ impl Handshakes {
     /// Forgets a connection that has ended, and says whether it was one of these.
     pub fn handle_closed(&mut self, peer: PeerId) -> bool {
         let Some(handshake) = self.remove(peer) else { return false };
-        // A short session ends before its lookout is made.
-        if !matches!(handshake.challenged, Some((Hello { role: Role::Lookout { .. }, .. }, _))) {
+        // A short session ends before its lookout is made, or a connection to a shard that it did
+        // not use. One that lacks the key is noted on its control connection.
+        let is_spare = |hello: &Hello| {
+            matches!(
+                (hello.role, hello.route),
+                (Role::Lookout { .. }, _) | (Role::Attach { .. }, Route::Shard(_))
+            )
+        };
+        if !handshake.challenged.as_ref().is_some_and(|(hello, _)| is_spare(hello)) {
             self.note_failure(handshake);
         }
         true

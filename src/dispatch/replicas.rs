@@ -13,16 +13,28 @@ struct Followed {
     link: Option<Uplink>,
     replica: Replica,
     applied: u64,
+    /// How many shards the active server has, once it has said.
+    shards: usize,
+    has_warned: bool,
 }
 
-#[derive(Default)]
 pub struct Replicas {
     followed: Vec<Followed>,
+    /// This server takes over with no larger table, over all of its threads.
+    pub table_bytes_max: usize,
     /// Reads that have brought changes.
     pub reads: u64,
 }
 
 impl Replicas {
+    pub fn new(table_bytes_max: usize) -> Self {
+        Self { followed: Vec::new(), table_bytes_max, reads: 0 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.followed.iter().map(|it| it.replica.bytes()).sum()
+    }
+
     pub fn follow(
         &mut self,
         peer: PeerId,
@@ -33,7 +45,14 @@ impl Replicas {
         let Route::Shard(shard) = hello.route else { unreachable!("control has its own link") };
         let link = Some(Uplink::new(peer, handshakes.greet(hello, out.to(peer))));
         let replica = Replica::new(handshakes.draw());
-        self.followed.push(Followed { shard, link, replica, applied: 0 });
+        self.followed.push(Followed {
+            shard,
+            link,
+            replica,
+            applied: 0,
+            shards: 1,
+            has_warned: false,
+        });
     }
 
     /// Takes a connection's bytes if it is one of these, and says whether it is.
@@ -48,6 +67,7 @@ impl Replicas {
             followed.link = None;
             out.close(peer);
         }
+        followed.warn_if_too_large(self.table_bytes_max);
         true
     }
 
@@ -68,9 +88,28 @@ impl Followed {
         self.link.as_ref().is_some_and(|link| link.peer == peer)
     }
 
+    /// The shards are about equally full, so each speaks for the table. It warns again only after
+    /// shrinking by a quarter, so that a table at the limit does not flood the log.
+    fn warn_if_too_large(&mut self, table_bytes_max: usize) {
+        let bytes = self.replica.bytes().saturating_mul(self.shards);
+        if bytes > table_bytes_max && !self.has_warned {
+            self.has_warned = true;
+            tracing::error!(
+                shard = self.shard,
+                limit = table_bytes_max,
+                "the table is outgrowing half of this standby's memory for locks, so a takeover \
+                 would have a grace even if it is in step; raise its --max-memory"
+            );
+        } else if bytes < table_bytes_max - table_bytes_max / 4 {
+            self.has_warned = false;
+        }
+    }
+
     fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), String> {
         let link = self.link.as_mut().expect("it was found by its link");
-        link.hear(bytes, output)?;
+        if let Some(welcome) = link.hear(bytes, output)? {
+            self.shards = welcome.shards;
+        }
         let mut rest = &link.unread[..];
         while link.is_up()
             && let Some(changes) = Changes::split(&mut rest).map_err(|it| it.to_string())?

@@ -9,6 +9,7 @@ use super::replicas::Replicas;
 use super::{Handover, Handshakes, ToControl, ToShard};
 use crate::model::Time;
 use crate::replica::saved::Piece;
+use crate::replica::table_bytes_max;
 use crate::roster::mail::Term;
 use crate::shard::{Shard, ShardConfig};
 use crate::transport::{Endpoint, Outbox, PeerId};
@@ -18,6 +19,10 @@ use crate::wire::operator::ShardRow;
 pub struct ShardStats {
     pub row: ShardRow,
     pub handshakes: HandshakeStats,
+    /// What this thread has of another server's table.
+    pub replica_bytes: usize,
+    /// What all threads together may have, for a takeover to use it.
+    pub table_bytes_max: usize,
 }
 
 /// Each turn, a driver calls [`start_turn`](Self::start_turn), hands in connections, their
@@ -35,9 +40,10 @@ pub struct ShardCore {
 impl ShardCore {
     /// It serves nobody until it is sent a term.
     pub fn new(config: ShardConfig, handshakes: Handshakes, now: Time) -> Self {
-        let (replicas, answers) = Default::default();
+        let replicas =
+            Replicas::new(table_bytes_max(config.quota.bytes.saturating_mul(config.shards)));
         let shard = Shard::new(config, Term::default(), now);
-        Self { config, handshakes, shard, replicas, answers }
+        Self { config, handshakes, shard, replicas, answers: VecDeque::new() }
     }
 
     #[inline]
@@ -90,7 +96,9 @@ impl ShardCore {
             }
             ToShard::Examine(reply) => {
                 let (row, handshakes) = (self.shard.row(), self.handshakes.stats());
-                let _ = reply.send(ShardStats { row, handshakes });
+                let (replica_bytes, table_bytes_max) =
+                    (self.replicas.bytes(), self.replicas.table_bytes_max);
+                let _ = reply.send(ShardStats { row, handshakes, replica_bytes, table_bytes_max });
             }
         }
     }

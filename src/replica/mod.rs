@@ -98,6 +98,12 @@ impl Replica {
     }
 }
 
+/// The largest table that a server with so much memory for locks takes over with. A table and the
+/// shards that load it are both in memory for a moment.
+pub fn table_bytes_max(memory: usize) -> usize {
+    memory / 2
+}
+
 fn place_of(member: MemberNumber, queue: &VecDeque<Waiting>) -> Option<usize> {
     queue.iter().position(|waiting| waiting.member == member)
 }

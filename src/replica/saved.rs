@@ -47,7 +47,7 @@ pub enum Unusable {
     Format(u32),
     #[error("it is damaged")]
     Damaged,
-    #[error("it takes more than half of the memory for locks")]
+    #[error("it takes more than half of the memory for locks; raise --max-memory")]
     TooLarge,
     #[error(transparent)]
     Io(io::Error),

@@ -266,6 +266,9 @@ impl Roster {
         self.totals.recoveries += u64::from(backup.is_some());
         match backup {
             Some(backup) => tracing::info!(node, %session, backup, blind, "recovery opened"),
+            None if blind => {
+                tracing::warn!(node, %session, "it had no backup, and not all of its locks are known")
+            }
             None => tracing::warn!(node, %session, "it had no backup; its locks are marked"),
         }
         self.journal.then(Effect::Tell(News::Recovery(recovery.state())));

@@ -47,6 +47,8 @@ pub struct Standbys {
     chosen: Option<(Life, Stage)>,
     /// The one at which sessions keep their lookouts (R5).
     announced: Option<(Life, Vec<Address>)>,
+    /// The last that the log has called in step.
+    logged: Option<Life>,
     next_beat: Time,
     rests_until: Time,
     /// Until when a server that is stopping waits for a standby, on the real clock.
@@ -222,6 +224,15 @@ impl Roster {
                 tracing::info!(standby = self.standbys.linked[&peer].urls(), "handing over");
                 self.standbys.chosen = Some((life, Stage::Yielded));
                 ActiveWord::Yield.encode(out.to(peer));
+            }
+            (Stage::Named(version), Some(peer))
+                if self.standbys.logged != Some(life) && self.journal.is_durable(version) =>
+            {
+                tracing::info!(
+                    standby = self.standbys.linked[&peer].urls(),
+                    "a standby is in step"
+                );
+                self.standbys.logged = Some(life);
             }
             _ => {}
         }

@@ -168,7 +168,7 @@ impl Candidate {
         let Entrant { roster, ref saved, table_bytes_max, .. } = self.entrant;
         let mut table = self.replica.as_ref().map(|(_, table)| table).or(saved.as_ref()).cloned();
         if table.take_if(|table| table.bytes() > table_bytes_max).is_some() {
-            tracing::warn!(error = %Unusable::TooLarge, "cannot use the table");
+            tracing::warn!(error = %Unusable::TooLarge, "cannot use the table, so this takeover has a grace");
         }
         let start = next_epoch(roster, won.record, table)?.succeeding(won.allowance);
         let (epoch, control) = (start.record().epoch, self.control.clone());

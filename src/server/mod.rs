@@ -47,7 +47,7 @@ use crate::dispatch::{ControlCore, Handshakes, ToControl};
 use crate::model::limits::{PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
 use crate::model::{Address, SocketPath};
 use crate::record::FileStore;
-use crate::replica::Stamp;
+use crate::replica::{Stamp, table_bytes_max};
 use crate::roster::RosterConfig;
 use crate::shard::{Quota, ShardConfig};
 use control::ControlThread;
@@ -113,8 +113,7 @@ impl Server {
         let quota = Quota { bytes: memory::for_locks(&config, cores.len()), ..config.quota };
 
         let file = config.state_dir.as_deref().map(TableFile::within);
-        // A table and the shards that load it are both in memory for a moment.
-        let (seed, table_bytes_max) = (random()?, quota.bytes / 2);
+        let (seed, table_bytes_max) = (random()?, table_bytes_max(quota.bytes));
         let table = file.as_ref().and_then(|file| file.read(seed, table_bytes_max));
 
         let mut threads = Threads::default();
@@ -196,7 +195,13 @@ impl Server {
         let Parting { control, shards, stopped, file } = &self.parting;
         control.send([ToControl::Stop]);
         let stamp = stopped.lock().expect("nothing else takes it").recv().expect("a panic aborts");
-        stamp.zip(file.as_ref()).inspect(|&(stamp, file)| file.save(stamp, shards));
+        match (stamp, file) {
+            (Some(stamp), Some(file)) => file.save(stamp, shards),
+            (Some(_), None) => tracing::warn!(
+                "no standby took the table, and there is no --state-dir to save it in; the next start has a grace"
+            ),
+            (None, _) => {}
+        }
     }
 
     /// The address that it listens on.

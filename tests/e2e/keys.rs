@@ -32,6 +32,18 @@ fn each_key_plays_its_own_part_and_no_other() {
 }
 
 #[test]
+fn a_short_session_is_not_taken_for_one_without_a_key() {
+    let ring = Keyring::new();
+    let key = ring.flag("cluster");
+    let mut server = Server::start(&format!("{key} --shards 8"));
+    for _ in 0..30 {
+        server.script(&key, "acquire disk ex\n").succeeds();
+    }
+    let log = server.process.end_with(Signal::TERM).succeeds().stderr;
+    assert!(log.contains("joined") && !log.contains("did not prove"), "{log}");
+}
+
+#[test]
 fn neither_side_talks_to_a_stranger() {
     let (ours, theirs) = (Keyring::new(), Keyring::new());
     let (guarded, open) = (Server::start(&ours.flag("cluster")), Server::start(""));

@@ -79,6 +79,7 @@ fn a_sessions_marks_are_cleared_and_then_all() {
     assert_eq!(locks_of(&server, "marks clear --all"), Vec::from_iter(400..800));
     server.await_rows("recovery list", json!([]));
     assert_eq!(server.run("marks clear --all").succeeds().lines, ["cleared no marks"]);
+    assert!(server.run("marks clear --session 5").succeeds().lines[0].contains("recovery list"));
     assert_fits(&server.shell("").acquire("400", "ex"), json!({"unrecovered": false}));
 }
 

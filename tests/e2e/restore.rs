@@ -57,6 +57,7 @@ fn the_commands_say_what_the_server_waits_for_however_often_the_step_is_taken() 
         site.server.restart(&site.flags);
     }
     site.server.await_status(json!({"grace": true, "knowledge_lost": 1}));
+    assert!(site.server.run("locks disk").succeeds().lines[0].contains("in its grace"));
     let says = |words, text| {
         let lines = site.server.run(words).succeeds().lines;
         assert!(lines.iter().any(|line| line.contains(text)), "{lines:?}");

@@ -47,13 +47,15 @@ fn the_servers_prove_the_cluster_key_to_each_other() {
 fn a_standby_without_the_key_gets_no_table() {
     let (ours, theirs) = (Keyring::new(), Keyring::new());
     let key = ours.flag("cluster");
-    for wrong in [theirs.flag("cluster"), String::new()] {
+    let cases = [(theirs.flag("cluster"), "the same --key-file"), (String::new(), "name one with")];
+    for (wrong, remedy) in cases {
         let etcd = Etcd::start();
         let [mut active, standby] =
             [&key, &wrong].map(|it| etcd.server(&format!("--replicate {it}")));
         let mut holder = active.shell(&key);
         holder.acquire("disk", "ex");
         standby.process.await_log("cannot follow the active server", 1);
+        standby.process.await_log(remedy, 1);
         assert_fits(&active.rows(&format!("status {key}")), json!([{"standbys": []}]));
 
         active.process.end_with(Signal::TERM).succeeds();

@@ -26,6 +26,12 @@ fn acquire(lock: u128) -> Vec<u8> {
     encode(ShardRequest::Acquire(LockId::new(lock), Ask::new(Mode::Exclusive)))
 }
 
+fn scrape(url: &str) -> String {
+    let mut stream = TcpStream::connect(url.replace("http://", "")).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    io::read_to_string(stream).unwrap()
+}
+
 fn is_a_standby_named(etcd: &Etcd) -> bool {
     !etcd.control("get /heirlock/standby").succeeds().lines.is_empty()
 }
@@ -226,11 +232,9 @@ fn of_two_standbys_the_one_in_step_takes_over_and_then_the_other() {
 fn status_and_the_metrics_say_whether_a_standby_is_in_step() {
     let etcd = Etcd::start();
     let mut active = etcd.server("--replicate --metrics-listen 127.0.0.1:0");
-    let address = active.process.listening_on().replace("http://", "");
+    let url = active.process.listening_on();
     let assert_says = |count: u8, text: &str| {
-        let mut stream = TcpStream::connect(&address).unwrap();
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-        let page = io::read_to_string(stream).unwrap();
+        let page = scrape(&url);
         for (name, value) in [("replicate", 1), ("standbys", count), ("standby_in_step", count)] {
             assert!(page.contains(&format!("\nheirlock_{name} {value}\n")), "{name} in {page}");
         }
@@ -242,9 +246,44 @@ fn status_and_the_metrics_say_whether_a_standby_is_in_step() {
     let mut standby = etcd.server("--replicate");
     await_in_step(&active, &standby);
     assert_says(1, &format!("{}  in-step", standby.url));
+    active.process.await_log("a standby is in step", 1);
 
     standby.process.end_with(Signal::KILL);
     active.await_status(json!({"replicate": true, "standbys": []}));
     active.shell("").acquire("disk", "ex");
     assert_says(0, "No standby is in step");
+}
+
+#[test]
+fn a_standby_with_too_little_memory_says_so_before_it_takes_over() {
+    const LOCKS: usize = 24_000;
+    let etcd = Etcd::start();
+    let [mut active] = start(&etcd, [3]);
+    let mut standby =
+        etcd.server("--replicate --shards 2 --max-memory 1MiB --metrics-listen 127.0.0.1:0");
+    let url = standby.process.listening_on();
+    let is_too_large = || {
+        let page = scrape(&url);
+        let [bytes, limit] =
+            ["heirlock_replica_bytes ", "heirlock_replica_limit_bytes "].map(|name| {
+                page.lines().find_map(|it| it.strip_prefix(name)).unwrap().parse::<usize>().unwrap()
+            });
+        assert_eq!(limit, 512 << 10);
+        bytes > limit
+    };
+    await_in_step(&active, &standby);
+    assert!(!is_too_large());
+
+    let mut holder = active.shell("");
+    for first in (0..LOCKS).step_by(100) {
+        (first..first + 100).for_each(|lock| _ = holder.send(&format!("acquire {lock} ex")));
+        (0..100).for_each(|_| _ = holder.expect(json!({"event": "granted"})));
+    }
+    standby.process.await_log("raise its --max-memory", 1);
+    wait_until("a copy beyond the limit", is_too_large);
+
+    await_in_step(&active, &standby);
+    active.process.end_with(Signal::TERM).succeeds();
+    standby.process.await_log("cannot use the table, so this takeover has a grace", 1);
+    standby.await_status(json!({"grace": false, "locks": LOCKS}));
 }

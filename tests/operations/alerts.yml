@@ -39,3 +39,15 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: "If the active server died now, its successor would have a grace." }
       - { eval_time: 8m, alertname: HeirlockNoStandbyInStep, exp_alerts: [] }
+  - name: a standby warns before its copy is too large to use
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_replica_bytes{instance="b"}', values: 80 80 95 95 95 }
+      - { series: 'heirlock_replica_limit_bytes{instance="b"}', values: 100+0x4 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: HeirlockStandbyShortOfMemory, exp_alerts: [] }
+      - eval_time: 4m
+        alertname: HeirlockStandbyShortOfMemory
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: b }
+            exp_annotations: { summary: The table is near or past the size that b can take over with no grace. }

@@ -25,7 +25,7 @@ const ROSTER: &[Metric<Stats>] = &[
     ("knowledge_lost", "Unacknowledged failures whose marks the server cannot name.", |it| it.status.knowledge_lost as f64),
     ("replicate", "1 if a standby is meant to be in step.", |it| it.status.replicate.into()),
     ("standbys", "Standbys that are linked to this server.", |it| it.status.standbys.len() as f64),
-    ("standby_in_step", "1 while a standby could take over with no grace.", |it| it.status.has_standby_in_step().into()),
+    ("standby_in_step", "1 while a standby has every grant.", |it| it.status.has_standby_in_step().into()),
     ("record_writes_total", "Writes of the record.", |it| it.totals.writes as f64),
     ("record_write_errors_total", "Writes of the record that have failed.", |it| it.totals.failed_writes as f64),
     ("record_lag_seconds", "How long a change has been waiting to become durable.", |it| it.write_lag.as_secs_f64()),
@@ -62,6 +62,16 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
         "etcd_unusable",
         "1 on a standby that cannot use etcd.",
         u8::from(control.is_cut_off),
+    );
+    page.single(
+        "replica_bytes",
+        "Memory that a standby's copy of the table takes.",
+        shards.iter().map(|shard| shard.replica_bytes).sum::<usize>(),
+    );
+    page.single(
+        "replica_limit_bytes",
+        "Size of that copy beyond which a takeover has a grace.",
+        shards.first().map_or(0, |shard| shard.table_bytes_max),
     );
 
     let threads = || shards.iter().map(|shard| shard.handshakes).chain([control.handshakes]);

@@ -1,5 +1,5 @@
 use heirlock::internals::wire::operator::{
-    HolderRow, LockRow, MarkRow, Query, RecoveryRow, Text, WaiterRow,
+    HolderRow, LockRow, MarkRow, Query, RecoveryRow, Status, Text, WaiterRow,
 };
 use heirlock::{LockId, SessionId};
 
@@ -45,10 +45,25 @@ pub fn ask_about(
     let mut printer = Printer::new(shared);
     let mut control = Operator::connect(shared)?;
     let recoveries = control.rows(Query::Recoveries)?;
+    let if_empty = unless_in_grace(&mut control, &query, if_empty)?;
     control
         .shard_of(lock)?
         .ask(query, |json| printer.row(json, heading, |row| describe(row, &recoveries)))?;
     printer.finish(&format!("lock {lock}: {if_empty}"))
+}
+
+/// In a grace the server does not yet know every holder, and a free lock is not granted.
+fn unless_in_grace<'a>(
+    control: &mut Operator,
+    query: &Query,
+    if_empty: &'a str,
+) -> anyhow::Result<&'a str> {
+    let is_unsure = matches!(query, Query::Lock { .. })
+        && control.rows::<Status>(Query::Status)?.iter().any(|it| it.grace);
+    Ok(match is_unsure {
+        true => "no holder is known, but the server is in its grace; `heirlock status` shows why",
+        false => if_empty,
+    })
 }
 
 fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {

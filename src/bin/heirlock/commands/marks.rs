@@ -65,7 +65,12 @@ fn clear_many(shared: &Shared, session: Option<SessionId>) -> anyhow::Result<()>
             cursor.is_some()
         } {}
     }
-    printer.finish("cleared no marks")
+    printer.finish(&match session {
+        Some(id) => {
+            format!("cleared no marks: session {id} has none; see `heirlock recovery list`")
+        }
+        None => "cleared no marks".into(),
+    })
 }
 
 fn explain(error: anyhow::Error) -> anyhow::Error {
