@@ -45,25 +45,23 @@ pub fn ask_about(
     let mut printer = Printer::new(shared);
     let mut control = Operator::connect(shared)?;
     let recoveries = control.rows(Query::Recoveries)?;
-    let if_empty = unless_in_grace(&mut control, &query, if_empty)?;
-    control
-        .shard_of(lock)?
-        .ask(query, |json| printer.row(json, heading, |row| describe(row, &recoveries)))?;
+    let (is_look, mut is_empty) = (matches!(query, Query::Lock { .. }), true);
+    control.shard_of(lock)?.ask(query, |json| {
+        is_empty = false;
+        printer.row(json, heading, |row| describe(row, &recoveries))
+    })?;
+    // In a grace the server does not yet know every holder, and a free lock is not granted.
+    let if_empty = match is_look && is_empty && !shared.json && is_in_grace(control) {
+        true => "no holder is known, but the server is in its grace; `heirlock status` shows why",
+        false => if_empty,
+    };
     printer.finish(&format!("lock {lock}: {if_empty}"))
 }
 
-/// In a grace the server does not yet know every holder, and a free lock is not granted.
-fn unless_in_grace<'a>(
-    control: &mut Operator,
-    query: &Query,
-    if_empty: &'a str,
-) -> anyhow::Result<&'a str> {
-    let is_unsure = matches!(query, Query::Lock { .. })
-        && control.rows::<Status>(Query::Status)?.iter().any(|it| it.grace);
-    Ok(match is_unsure {
-        true => "no holder is known, but the server is in its grace; `heirlock status` shows why",
-        false => if_empty,
-    })
+/// The totals can wait for a standby or the record, which a listing must not do for long.
+fn is_in_grace(control: Operator) -> bool {
+    let ask = || control.with_short_timeout().ok()?.rows::<Status>(Query::Status).ok()?.pop();
+    ask().is_some_and(|status| status.grace)
 }
 
 fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {
