@@ -106,7 +106,6 @@ impl Shard {
             _ => return false,
         };
         self.members.count_hold(&hold, Change::Remove);
-        self.members[owner.slot].releases += 1;
         self.stream_plain_release(lock, owner.slot);
         true
     }

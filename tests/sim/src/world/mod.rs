@@ -144,6 +144,8 @@ pub struct World<Alarm> {
     etcd: election::Etcd,
     /// Nothing arrives between the servers.
     servers_are_cut: bool,
+    /// The paths that carry only small segments.
+    narrowed: Vec<(ClientId, Way)>,
 }
 
 impl<Alarm> World<Alarm> {
@@ -165,6 +167,7 @@ impl<Alarm> World<Alarm> {
             last_cold_epoch: 0,
             saved_tables: [None, None],
             servers_are_cut: false,
+            narrowed: Vec::new(),
             agenda: agenda::Agenda::new(),
             links: Vec::new(),
             clients: Vec::new(),
