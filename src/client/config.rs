@@ -30,8 +30,9 @@ impl Config {
     /// A temporary node with no backup and a lease of 3 s.
     ///
     /// `servers` is a URL (`tcp://host:port`, `rdma://host:port`, `unix://path` or a bare
-    /// `host:port`), or several with commas between them, which are tried in turn. Names and
-    /// relative paths are resolved once, on connecting.
+    /// `host:port`), or several with commas between them, which are tried in turn. A relative
+    /// path is made absolute on connecting. A name is looked up then, and again while no server
+    /// answers, so the session follows a server that returns at another address.
     pub fn new(servers: impl Into<String>) -> Self {
         Self {
             servers: servers.into(),
@@ -66,8 +67,8 @@ impl Config {
         Self { recall_timeout: Some(timeout), ..self }
     }
 
-    /// How long joining may take, 5 s by default. Waiting for an earlier life of the node to end
-    /// takes as long as its lease instead. Once joined, a session never stops trying.
+    /// How long joining may take, look-ups included: 5 s by default. Waiting for an earlier life of
+    /// the node to end takes as long as its lease instead. Once joined, a session never stops trying.
     pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
         Self { connect_timeout, ..self }
     }

@@ -10,8 +10,8 @@ use super::{Config, Error, Event, Held, Release, Request};
 use crate::model::{Backup, LockId, Mode, NodeId, SessionId, Time};
 use crate::wire::Verdict;
 
-/// One session, for a host with an event loop of its own. It starts no thread, takes no mutex and
-/// caches nothing.
+/// One session, for a host with an event loop of its own. It takes no mutex, caches nothing,
+/// and starts no thread except to look a host name up.
 ///
 /// Requests only fill a buffer. [`poll`](Self::poll) sends it, reads answers and **renews the
 /// lease**, so call it whenever the [descriptor](AsFd) is readable or
@@ -59,8 +59,8 @@ impl Connection {
         connection.machine.failure().map_or(Ok(connection), Err)
     }
 
-    /// Starts joining; only resolving a host name can block. [`Event::Ready`] or [`Event::Lost`]
-    /// follows. Requests may be made at once.
+    /// Starts joining, and never blocks. [`Event::Ready`] follows, or [`Event::Lost`], as when no
+    /// name resolves. Requests may be made at once.
     pub fn start(config: impl Into<Config>) -> Result<Self, Error> {
         let (session, network) = Network::open(&config.into())?;
         let mut connection = Self { machine: Machine::new(session, random()?), network };
@@ -238,7 +238,7 @@ impl Connection {
         }
         self.machine.handle_time(Time::now(), |session| self.network.keep_alive(session));
         self.network.truncate(self.machine.lines().len());
-        self.network.reload_keys(&mut self.machine.session);
+        self.network.run_errands(&mut self.machine.session);
         self.flush();
         Ok(())
     }

@@ -17,7 +17,7 @@ pub use connection::Connection;
 pub use error::Error;
 pub use event::Event;
 #[cfg(feature = "server")]
-pub use net::{resolve::resolve_servers, unix::connect_unix};
+pub use net::{resolve::ServerList, unix::connect_unix};
 pub use request::{Held, Release, Request};
 pub use shared::{
     Acquire, Claimed, Client, ClientBuilder, FlushCompletion, Guard, Inherited, LockError, Pending,

@@ -117,6 +117,10 @@ impl ControlCore {
                 self.lookouts.tell(&redirect, out);
                 self.start_following(&redirect, out);
             }
+            (ToControl::Advertise(addresses), _) => {
+                self.following.iter().for_each(|it| it.offer_again(&addresses, out));
+                self.addresses = addresses;
+            }
             (ToControl::Vacant, _) => {
                 self.following.iter_mut().for_each(|it| it.gather(&mut self.output));
             }

@@ -146,6 +146,13 @@ impl Following {
         self.link = Some(link);
     }
 
+    /// For when this server's addresses have changed since its welcome.
+    pub fn offer_again(&self, own: &[Address], out: &mut Outbox) {
+        if let (Some(link), Some(_), false) = (&self.link, self.welcome, self.is_over()) {
+            StandbyWord::Offer(own.into()).encode(out.to(link.peer));
+        }
+    }
+
     /// That is no cause to take over yet: a live server removes it first.
     pub fn handle_closed(&mut self) {
         self.link = None;

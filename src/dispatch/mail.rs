@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use super::{ControlStats, ShardStats};
-use crate::model::{Epoch, Life, Time};
+use crate::model::{Address, Epoch, Life, Time};
 use crate::record::Record;
 use crate::replica::{PassedTable, Replica, Stamp};
 use crate::roster::Start;
@@ -19,6 +19,8 @@ pub enum ToControl {
     Elected(Box<Start>, Time),
     Renewed(Time),
     StandBy(Redirect),
+    /// Where this server's clients are to go from now on.
+    Advertise(Vec<Address>),
     /// Nobody has the `active` key, and the record names a standby, which may be this one (R7).
     Vacant,
     Written(Result<(), String>),

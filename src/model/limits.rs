@@ -26,6 +26,13 @@ pub const KEYS_MAX: usize = 64;
 
 /// Servers that a client remembers because another has named them.
 pub const SERVERS_LEARNED_MAX: usize = 16;
+/// Addresses that are kept for one host name.
+pub const NAME_ADDRESSES_MAX: usize = 64;
+/// The pause after a look-up of a name is a tenth of the lease, within these.
+pub const LOOK_UP_PAUSE_MIN: Duration = Duration::from_millis(10);
+pub const LOOK_UP_PAUSE_MAX: Duration = Duration::from_secs(1);
+/// The same for a cache node's store or backup.
+pub const PEER_LOOK_UP_PAUSE: Duration = Duration::from_millis(500);
 /// The pause before a lookout is made again. It doubles while none lasts for the longest pause.
 pub const LOOKOUT_BACKOFF_MIN: Duration = Duration::from_millis(10);
 pub const LOOKOUT_BACKOFF_MAX: Duration = Duration::from_secs(5);
@@ -67,6 +74,8 @@ mod server {
     /// Long enough for etcd to elect a leader of its own meanwhile, at its default timings.
     pub const ETCD_LEASE_DEFAULT: Duration = Duration::from_secs(5);
     pub const ADVERTISED_MAX: usize = 16;
+    /// The pause between a server's look-ups of the names that it advertises.
+    pub const ADVERTISED_LOOK_UP_PAUSE: Duration = Duration::from_secs(2);
     /// Standbys that are linked to the active server.
     pub const STANDBYS_MAX: usize = 16;
     /// Lookouts that a standby keeps: one for each session that there can be.

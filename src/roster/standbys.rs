@@ -185,7 +185,7 @@ impl Roster {
         let (chosen, last) = (chosen.map(|it| it.0), announced.as_ref().map(|it| it.0));
         let offers = linked.values().filter_map(|it| Some((it.life, it.addresses.as_ref()?)));
         let best = offers.max_by_key(|&(life, _)| (Some(life) == chosen, Some(life) == last));
-        if best.map(|it| it.0) == last {
+        if best == announced.as_ref().map(|(life, addresses)| (*life, addresses)) {
             return;
         }
         *announced = best.map(|(life, addresses)| (life, addresses.clone()));

@@ -7,7 +7,6 @@ use std::time::Duration;
 use super::RecoveryScope;
 use super::error::{Cause, StartError};
 use crate::auth::{Keys, Scope};
-use crate::client::resolve_servers;
 use crate::doorbell::Doorbell;
 use crate::model::Address;
 use crate::model::limits::{
@@ -65,7 +64,7 @@ pub struct ServerConfig {
     insecure: bool,
     pub(super) state_dir: Option<PathBuf>,
     pub(super) etcd: Option<EtcdConfig>,
-    advertise: Option<String>,
+    pub(super) advertise: Option<String>,
     pub(super) replicate: bool,
     shards: Option<usize>,
     cores: Option<Vec<usize>>,
@@ -159,7 +158,7 @@ impl ServerConfig {
     }
 
     /// The URLs, with commas between, to which standbys send this server's clients. By default
-    /// its TCP and RDMA addresses. Names are resolved once, at the start.
+    /// its TCP and RDMA addresses. Names are looked up at the start, and again every 2 s.
     pub fn advertise(self, urls: impl Into<String>) -> Self {
         Self { advertise: Some(urls.into()), ..self }
     }
@@ -251,11 +250,7 @@ impl ServerConfig {
         )))
     }
 
-    pub(super) fn advertised(&self, listening: Vec<Address>) -> Result<Vec<Address>, Cause> {
-        let named = self.advertise.as_deref().map(resolve_servers).transpose();
-        let addresses = named
-            .map_err(|error| Cause::Config(format!("--advertise: {error}")))?
-            .unwrap_or(listening);
+    pub(super) fn check_advertised(&self, addresses: Vec<Address>) -> Result<Vec<Address>, Cause> {
         if let Some(local) = addresses.iter().find(|it| it.socket().is_none()) {
             return Err(Cause::Config(format!(
                 "other hosts cannot reach {local}; name tcp:// or rdma:// URLs with --advertise"

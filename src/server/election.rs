@@ -8,12 +8,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
+use super::advertised::Advertised;
 use super::error::{Cause, StartError};
 use super::record_writer::{RecordWriter, next_epoch};
 use super::threads::{Mailbox, Threads};
 use crate::dispatch::{ToControl, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
-use crate::model::{Address, Life, Time};
+use crate::model::{Address, Epoch, Life, Time};
 use crate::record::EtcdConfig;
 use crate::record::etcd::{Etcd, EtcdError, EtcdWriter, Leadership, Won};
 use crate::replica::PassedTable;
@@ -34,7 +35,7 @@ type Orders = UnboundedReceiver<ToWriter>;
 /// What a server brings to the election.
 pub struct Entrant {
     pub roster: RosterConfig,
-    pub addresses: Vec<Address>,
+    pub addresses: Advertised,
     /// What it found in its state directory (R6).
     pub saved: Option<Arc<PassedTable>>,
     /// It takes over with no larger table.
@@ -135,7 +136,8 @@ impl Candidate {
             }
         }
         let life = self.replica.as_ref().map(|(life, _)| *life);
-        match self.etcd.campaign(&self.entrant.addresses, life).await? {
+        let addresses = self.entrant.addresses.borrow().clone();
+        match self.etcd.campaign(&addresses, life).await? {
             Some(won) => self.lead(won, orders).await?,
             None => self.replica = None,
         }
@@ -199,7 +201,7 @@ impl Candidate {
         self.control.send([ToControl::Elected(Box::new(start), ends.get())]);
         self.start_error = None;
         sweep(&mut writer).await;
-        while let Some(order) = orders.recv().await {
+        while let Some(order) = self.next_order(orders, &mut writer, epoch).await {
             match order {
                 ToWriter::Write(record) if record.epoch == epoch => {
                     let written = match writer.write(&record).await {
@@ -224,6 +226,31 @@ impl Candidate {
             }
         }
         Ok("the server is stopping")
+    }
+
+    /// Meanwhile it keeps its addresses in etcd up to date.
+    async fn next_order(
+        &mut self,
+        orders: &mut Orders,
+        writer: &mut EtcdWriter,
+        epoch: Epoch,
+    ) -> Option<ToWriter> {
+        let advertised = &mut self.entrant.addresses;
+        loop {
+            tokio::select! {
+                biased;
+                Ok(()) = advertised.changed() => {}
+                order = orders.recv() => return order,
+            }
+            let addresses = advertised.borrow().clone();
+            if let Err(error) = writer.advertise(epoch, addresses).await {
+                tracing::warn!(%error, "cannot write the advertised addresses");
+            }
+            // However slow etcd is, an order that waits goes before the next try.
+            if let Ok(order) = orders.try_recv() {
+                return Some(order);
+            }
+        }
     }
 
     fn stand_by(&mut self, redirect: Redirect) {

@@ -11,6 +11,7 @@
 
 #![cfg_attr(not(feature = "etcd"), allow(dead_code, unused_variables))]
 
+mod advertised;
 mod cgroup;
 mod config;
 mod control;
@@ -151,13 +152,17 @@ impl Server {
         };
         let monitor = Monitor { control: control.clone(), shards: shards.clone() };
         let listening = [Address::Tcp(address)].into_iter().chain(rdma_address.map(Address::Rdma));
-        let advertised = config.etcd.as_ref().map(|_| config.advertised(listening.collect()));
-        let addresses = advertised.transpose()?.unwrap_or_default();
-        let core = ControlCore::new(shards.len(), addresses.clone(), handshakes());
-        let writer = match (local, &config.etcd) {
+        let advertised = config
+            .etcd
+            .as_ref()
+            .map(|_| advertised::start(&config, listening.collect(), control.clone()))
+            .transpose()?;
+        let addresses = advertised.as_ref().map(|it| it.borrow().clone()).unwrap_or_default();
+        let core = ControlCore::new(shards.len(), addresses, handshakes());
+        let writer = match (local, config.etcd.as_ref().zip(advertised)) {
             (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
             #[cfg(feature = "etcd")]
-            (None, Some(etcd)) => {
+            (None, Some((etcd, addresses))) => {
                 let entrant =
                     election::Entrant { roster, addresses, saved: table, table_bytes_max };
                 election::spawn(etcd, entrant, control.clone(), &mut threads)?

@@ -3,5 +3,6 @@
 mod cluster;
 mod failover;
 mod keys;
+mod names;
 mod protocol;
 mod upkeep;

@@ -4,6 +4,7 @@ mod failover;
 mod handover;
 mod lookout;
 mod migration;
+mod names;
 mod pages;
 #[path = "../operations/raw_session.rs"]
 #[allow(dead_code, reason = "another suite uses the rest")]

@@ -27,7 +27,7 @@ pub use common::{BatchId, Common, Notice};
 pub use lane::Lane;
 pub use link::{Attempt, Line, Link};
 pub use machine::Machine;
-pub use session::Session;
+pub use session::{LookedUp, Session, Url, keeping_order};
 pub use standing::{Phase, Standing};
 pub use ticket::Ticket;
 

@@ -1,6 +1,7 @@
 //! A session's connections, as non-blocking sockets or RDMA streams. It uses epoll, because a client
 //! must work where io_uring is forbidden.
 
+mod look_ups;
 pub mod resolve;
 mod socket;
 pub mod unix;
@@ -16,13 +17,14 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::core::{Attempt, Line, Link, Session};
+use super::core::{Attempt, Line, Link, Session, Url};
 use super::{Config, Error};
 use crate::auth::{Keys, Nonces};
 use crate::model::limits::SHARDS_MAX;
 use crate::model::{Address, Time};
 use crate::rdma::{Fabric, Sizing, StreamEvent, StreamKey};
-use resolve::resolve_servers;
+use look_ups::LookUps;
+use resolve::parse_servers;
 use socket::{Found, ROOM};
 pub use socket::{INPUT, Socket};
 use unix::connect_unix;
@@ -56,6 +58,8 @@ pub struct Network {
     streams: Vec<Option<Stream>>,
     fabric: Option<Fabric>,
     keys: Option<Keys>,
+    /// Only if a server is given by name.
+    look_ups: Option<LookUps>,
 }
 
 pub fn random() -> io::Result<u64> {
@@ -64,14 +68,14 @@ pub fn random() -> io::Result<u64> {
 
 impl Network {
     /// A session that is about to join, and its network. A host that cannot do RDMA passes over
-    /// those servers, unless there are no others.
+    /// those servers, unless there are no others. It waits for no look-up.
     pub fn open(config: &Config) -> Result<(Session, Self), Error> {
         config.check()?;
-        let mut servers = resolve_servers(&config.servers)?;
-        let is_socket = |server: &Address| !matches!(server, Address::Rdma(_));
+        let mut servers = parse_servers(&config.servers)?;
+        let is_socket = |server: &Url| !server.is_rdma();
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?);
         let keys = config.keys.clone();
-        let mut network = Self { epoll, streams: Vec::new(), fabric: None, keys };
+        let mut network = Self { epoll, streams: Vec::new(), fabric: None, keys, look_ups: None };
         match (!servers.iter().all(is_socket)).then(|| Fabric::new(SIZING)) {
             Some(Ok(fabric)) => {
                 network.watch(&fabric, FABRIC)?;
@@ -84,7 +88,15 @@ impl Network {
             }
             None => {}
         }
-        Ok((Session::new(config, servers, random()?, Nonces::Random, Time::now()), network))
+        if servers.iter().any(|server| server.host().is_some()) {
+            let look_ups = LookUps::new()?;
+            network.watch_bell(&look_ups.bell)?;
+            network.look_ups = Some(look_ups);
+        }
+        let session = Session::new(config, Vec::new(), random()?, Nonces::Random, Time::now());
+        let mut session = session.with_urls(servers);
+        network.run_errands(&mut session);
+        Ok((session, network))
     }
 
     /// Has each ring of a doorbell end a [`wait`](Self::wait).
@@ -194,8 +206,12 @@ impl Network {
         self.streams.truncate(lines);
     }
 
-    /// Reads the key file again, if a server has taken none of its keys.
-    pub fn reload_keys(&self, session: &mut Session) {
+    /// Follows each turn. It looks names up, and reads the key file again if a server has taken
+    /// none of its keys.
+    pub fn run_errands(&mut self, session: &mut Session) {
+        if let Some(look_ups) = &mut self.look_ups {
+            look_ups.serve(session);
+        }
         if session.take_wish_for_keys() {
             // After an error the old keys stay, and the session reports the denial.
             let _ = self.keys.as_ref().map(Keys::reload);
@@ -208,7 +224,7 @@ impl Network {
         let _ = self.wait(Duration::ZERO);
         session.links().into_iter().for_each(|(line, link)| self.read(line, link));
         session.keep_alive(Time::now());
-        self.reload_keys(session);
+        self.run_errands(session);
         session.links().into_iter().for_each(|(line, link)| self.write(line, link));
     }
 

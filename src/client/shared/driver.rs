@@ -57,7 +57,7 @@ impl Driver<'_> {
         // An end that another thread declares during the turn is left to the next.
         let has_ended = common.session.standing().is(Phase::Ended);
         common.turn(Time::now(), &mut Visit { shards, woken: &mut self.woken });
-        self.network.reload_keys(&mut common.session);
+        self.network.run_errands(&mut common.session);
         let count = common.session.shards();
         let must_reshard = count != shards.count() && !common.session.standing().has_halted();
         if must_reshard {

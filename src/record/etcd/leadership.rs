@@ -7,7 +7,7 @@ use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 use super::members::Members;
 use super::{EtcdError, KeyNames, parts};
 use crate::model::limits::DRIFT_MARGIN_DIVISOR;
-use crate::model::{Address, Time};
+use crate::model::{Address, Epoch, Time};
 use crate::record::Record;
 use crate::record::page::Inventory;
 
@@ -73,6 +73,8 @@ pub(super) fn serial_text(serial: u64) -> String {
 pub struct EtcdWriter {
     leadership: Leadership,
     addresses: Vec<Address>,
+    /// Whether etcd is known to have them.
+    has_advertised: bool,
     /// Until when earlier servers may answer heartbeats, which a quick successor must know too.
     predecessors_end: Time,
     serial: u64,
@@ -89,7 +91,15 @@ impl EtcdWriter {
         pages: Inventory,
     ) -> Self {
         let predecessors_end = Time::now() + allowance;
-        Self { leadership, addresses, predecessors_end, serial: 0, stored: Vec::new(), pages }
+        Self {
+            leadership,
+            addresses,
+            has_advertised: true,
+            predecessors_end,
+            serial: 0,
+            stored: Vec::new(),
+            pages,
+        }
     }
 
     /// Replaces the record in one transaction. After an error it may still land, but never on top
@@ -137,6 +147,24 @@ impl EtcdWriter {
         self.stored = parts;
         self.pages.confirm(record);
         Ok(())
+    }
+
+    /// Says where clients are to go, unless etcd has that already. It follows the term's first write.
+    pub async fn advertise(
+        &mut self,
+        epoch: Epoch,
+        addresses: Vec<Address>,
+    ) -> Result<(), EtcdError> {
+        if self.has_advertised && self.addresses == addresses {
+            return Ok(());
+        }
+        (self.addresses, self.has_advertised) = (addresses, false);
+        let Leadership { members, keys, lease_id, .. } = &mut self.leadership;
+        let guard = Compare::lease(keys.active.as_str(), CompareOp::Equal, *lease_id);
+        let put =
+            Txn::new().when([guard]).and_then([keys.put_active(epoch, &self.addresses, *lease_id)]);
+        self.has_advertised = members.call(async |client| client.txn(put).await).await?.succeeded();
+        if self.has_advertised { Ok(()) } else { Err(EtcdError::Deposed) }
     }
 
     /// Removes the pages that the record does not name. That is no part of a write, since a write

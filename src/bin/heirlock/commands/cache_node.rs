@@ -1,4 +1,3 @@
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use heirlock::internals::auth::Scope;
@@ -7,6 +6,7 @@ use heirlock::{Error, NodeId};
 use super::options::{self, Shared};
 use super::{daemon, logging};
 use crate::reference::node::Settings;
+use crate::reference::peer::Peer;
 use crate::reference::{self, STRIPE_BYTES};
 
 #[derive(clap::Args)]
@@ -17,7 +17,7 @@ pub struct Args {
 
     /// The store
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7430", value_parser = address)]
-    store: SocketAddr,
+    store: String,
 
     /// Where to export the volume over NBD; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10809")]
@@ -29,7 +29,7 @@ pub struct Args {
 
     /// The backup node and its --mirror-listen. Without one, writes go straight to the store
     #[arg(long, value_name = "N@ADDR", value_parser = backup)]
-    backup: Option<(NodeId, SocketAddr)>,
+    backup: Option<(NodeId, String)>,
 
     /// How long the session outlives its last heartbeat
     #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = options::duration)]
@@ -57,7 +57,7 @@ pub struct Args {
 
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let misuse = |message: &str| Err(Error::Config(message.into()).into());
-    if args.backup.is_some_and(|(backup, _)| backup == args.node) {
+    if args.backup.as_ref().is_some_and(|(backup, _)| *backup == args.node) {
         return misuse("a node keeps its copies in memory, so --backup must name another");
     }
     if args.cache_size < 2 * STRIPE_BYTES as u64 {
@@ -74,7 +74,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
         node: args.node,
         lease: args.lease,
         store: args.store,
-        backup: args.backup,
+        backup: args.backup.map(|(node, address)| (node, Peer::new(address))),
         flush_interval: args.flush_interval,
         cache_bytes: args.cache_size,
         claims: !args.no_claim,
@@ -88,13 +88,20 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     reference::run(reference::node::run(settings, nbd, mirror.transpose()?, stop))
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.strip_prefix("tcp://").unwrap_or(text).to_socket_addrs();
-    let first = found.map_err(|error| format!("{error}; write it as HOST:PORT"))?.next();
-    first.ok_or("the name has no address".into())
+/// A name need not resolve yet, just as nothing need listen there yet.
+fn address(text: &str) -> Result<String, String> {
+    let address = text.strip_prefix("tcp://").unwrap_or(text);
+    match address.rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(address.into())
+        }
+        _ => Err("it lacks a host or a valid port; write it as HOST:PORT".into()),
+    }
 }
 
-fn backup(text: &str) -> Result<(NodeId, SocketAddr), String> {
+fn backup(text: &str) -> Result<(NodeId, String), String> {
     let parts = text
         .split_once('@')
         .and_then(|(node, rest)| Some((node.parse().ok().filter(|&it| it > 0)?, rest)));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use heirlock::internals::auth::{Denial, KeyRing, Nonces, Scope, with_reload};
-use heirlock::internals::client::{connect_unix, resolve_servers};
+use heirlock::internals::client::{ServerList, connect_unix};
 use heirlock::internals::model::limits::{OPERATORS_MAX, SERVERS_LEARNED_MAX};
 use heirlock::internals::model::{Address, Epoch};
 use heirlock::internals::rdma::BlockingStream;
@@ -75,7 +75,8 @@ pub enum Found {
 
 /// Calls on each server that is named or that a standby points at, as the caller goes on asking.
 pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Address, Found)>> {
-    let (mut servers, keys) = (resolve_servers(&shared.server)?, shared.keys_for(Scope::Operator)?);
+    let mut servers = ServerList::new(&shared.server)?.resolve()?;
+    let keys = shared.keys_for(Scope::Operator)?;
     Ok((0..servers.len() + SERVERS_LEARNED_MAX).map_while(move |index| {
         let address = *servers.get(index)?;
         let found = Operator::greet(address, Route::Control, keys.clone())

@@ -5,6 +5,7 @@
 mod nbd;
 mod net;
 pub mod node;
+pub mod peer;
 mod rpc;
 pub mod store;
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::io;
-use std::net::{Shutdown, SocketAddr};
+use std::net::Shutdown;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -11,6 +11,8 @@ use tokio::sync::Mutex;
 use tokio_uring::buf::BoundedBuf;
 use tokio_uring::net::{TcpListener, TcpStream};
 use zerocopy::FromBytes;
+
+use super::peer::Peer;
 
 /// Connections to one listener. Beyond that, one in its handshake makes way, or else the newcomer.
 const CONNECTIONS_MAX: usize = 64;
@@ -30,8 +32,8 @@ pub struct Writer {
     pub in_handshake: Cell<bool>,
 }
 
-pub async fn connect(address: SocketAddr) -> io::Result<(Reader, Rc<Writer>)> {
-    split(TcpStream::connect(address).await?)
+pub async fn connect(peer: &Peer) -> io::Result<(Reader, Rc<Writer>)> {
+    split(peer.connect().await?)
 }
 
 /// Runs `serve` in a task of its own for each connection.
@@ -148,7 +150,8 @@ mod tests {
     fn nothing_follows_a_message_that_was_cut_short() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         tokio_uring::start(async {
-            let (_reader, writer) = connect(listener.local_addr().unwrap()).await.unwrap();
+            let address = Peer::new(listener.local_addr().unwrap().to_string());
+            let (_reader, writer) = connect(&address).await.unwrap();
             let mut peer = listener.accept().unwrap().0;
             std::thread::spawn(move || peer.read_to_end(&mut Vec::new()));
             assert!(writer.send(&[&vec![1; 16 << 20]]).now_or_never().is_none());

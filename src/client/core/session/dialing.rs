@@ -22,7 +22,7 @@ pub struct Credentials {
     nonces: Nonces,
     attempts: u64,
     /// Handshakes that have failed over keys since the last welcome.
-    denials: usize,
+    pub denials: usize,
     /// No handshake goes on until the driver has taken this.
     pub wants_keys: bool,
 }
@@ -80,7 +80,8 @@ impl Session {
                 None => break,
             }
         }
-        if self.control.is_down() && self.control.deadline() <= self.now {
+        if self.control.is_down() && self.control.deadline() <= self.now && !self.servers.is_empty()
+        {
             self.dial_control();
         }
         self.heartbeat(false);
@@ -187,7 +188,7 @@ impl Session {
     }
 
     /// A new connection follows, unless the session is over.
-    fn give_up_control(&mut self, word: Word) {
+    pub(super) fn give_up_control(&mut self, word: Word) {
         match word {
             Word::Rejection(Rejection { fault: Fault::NodeInUse, patience })
                 if self.welcome.is_none() =>
@@ -199,6 +200,7 @@ impl Session {
                     if let Word::Redirect(it) = &word { it.active.clone() } else { Vec::new() };
                 let cause = self.explain(Route::Control, word);
                 self.joining.handle_failure(&cause, self.now);
+                self.names.doubt(self.now);
                 if !self.control.is_up() {
                     self.servers.move_on(&active);
                 }
@@ -251,7 +253,9 @@ impl Session {
     /// someone may be about to mend the keys.
     fn handle_denial(&mut self, cause: &str) {
         self.credentials.denials += 1;
-        if self.welcome.is_none() && self.credentials.denials >= self.servers.len() {
+        let have_all_had_one =
+            self.credentials.denials >= self.servers.len() && !self.names.are_awaited();
+        if self.welcome.is_none() && have_all_had_one {
             self.end(Error::Denied(cause.into()));
         } else if self.credentials.denials == 1 {
             tracing::warn!(cause, "turned away");

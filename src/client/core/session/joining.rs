@@ -38,6 +38,10 @@ impl Joining {
         (self.deadline, self.has_rival) = (now + self.timeout, false);
     }
 
+    pub fn give_up(&mut self, now: Time) {
+        self.deadline = now;
+    }
+
     /// Only a rival that seems alive for a whole lease, with no break, is one.
     pub fn handle_node_in_use(&mut self, patience: Duration, now: Time) {
         if patience.is_zero() {

@@ -6,6 +6,7 @@ mod dialing;
 mod joining;
 mod lookout;
 mod marks;
+mod names;
 mod servers;
 mod verdicts;
 
@@ -23,6 +24,8 @@ use dialing::Credentials;
 use joining::Joining;
 use lookout::Lookout;
 use marks::MarkReview;
+use names::Names;
+pub use names::{LookedUp, Url, keeping_order};
 use servers::Servers;
 use verdicts::Verdicts;
 
@@ -37,6 +40,7 @@ pub struct Session {
     joining: Joining,
 
     credentials: Credentials,
+    names: Names,
     servers: Servers,
     /// The newest server's welcome.
     welcome: Option<Welcome>,
@@ -73,6 +77,7 @@ impl Session {
             in_jeopardy: false,
             joining: Joining::new(config.connect_timeout, now),
             credentials: Credentials::new(config, key, nonces),
+            names: Names::default(),
             servers: Servers::new(servers),
             welcome: None,
             control: Link::new(config.lease),
@@ -139,6 +144,8 @@ impl Session {
         let own = match self.standing.phase() {
             Phase::Ended => return Time::NEVER,
             _ if self.credentials.wants_keys => Time(0),
+            // There is nothing to dial until a name has been looked up.
+            _ if self.servers.is_empty() => return self.joining.deadline().min(self.lanes_due),
             Phase::Joining => self.joining.deadline(),
             _ if self.reads_answers() => self.standing.valid_until(),
             _ => Time::NEVER,

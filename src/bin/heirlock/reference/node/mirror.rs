@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use tokio::sync::Notify;
 use super::Node;
 use super::session::Session;
 use crate::reference::Stripe;
+use crate::reference::peer::Peer;
 use crate::reference::rpc::{Answer, Call, Caller, StreamId};
 
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -87,13 +87,13 @@ impl Session {
     pub async fn keep_mirroring(&self) -> Error {
         match self.node.settings.backup {
             // When this gives up the session is ending, and the notices will say how.
-            Some((backup, address)) => _ = self.mirror_to(backup, address).await,
+            Some((backup, ref address)) => _ = self.mirror_to(backup, address).await,
             None => self.mirror.set(State::Off),
         }
         std::future::pending().await
     }
 
-    async fn mirror_to(&self, backup: NodeId, address: SocketAddr) -> Result<(), Error> {
+    async fn mirror_to(&self, backup: NodeId, address: &Peer) -> Result<(), Error> {
         let mut last_logged = String::new();
         for number in 1.. {
             let cause = match self.open_stream(backup, address, number).await {
@@ -112,12 +112,7 @@ impl Session {
     }
 
     /// There is no dirty data at this point, so the backup may wipe what it has.
-    async fn open_stream(
-        &self,
-        backup: NodeId,
-        address: SocketAddr,
-        number: u64,
-    ) -> io::Result<Stream> {
+    async fn open_stream(&self, backup: NodeId, address: &Peer, number: u64) -> io::Result<Stream> {
         let Node { settings, store, .. } = &*self.node;
         let timeout = settings.lease.max(TIMEOUT_MIN);
         let caller = Caller::connect(address, settings.keys.as_ref(), timeout).await?;

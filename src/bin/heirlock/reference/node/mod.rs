@@ -9,7 +9,7 @@ mod mirror;
 mod session;
 mod stripes;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use anyhow::Context;
 use heirlock::{Backup, Config, Error, Keys, NodeId};
 use tokio::sync::watch;
 
+use super::peer::Peer;
 use super::rpc::{Answer, Call};
 use super::store::StoreClient;
 use super::{STRIPE_BYTES, nbd, net, rpc};
@@ -33,8 +34,8 @@ pub struct Settings {
     pub keys: Option<Keys>,
     pub node: NodeId,
     pub lease: Duration,
-    pub store: SocketAddr,
-    pub backup: Option<(NodeId, SocketAddr)>,
+    pub store: String,
+    pub backup: Option<(NodeId, Peer)>,
     pub flush_interval: Duration,
     pub cache_bytes: u64,
     /// False only to show what is lost without a backup that claims.
@@ -75,7 +76,7 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     tokio::pin!(stop);
     let store = tokio::select! {
-        store = StoreClient::connect(settings.store, settings.keys.clone()) => store,
+        store = StoreClient::connect(Peer::new(settings.store.clone()), settings.keys.clone()) => store,
         () = &mut stop => return Ok(()),
     };
     let primaries = Primaries::new(settings.node, store.volume, settings.dirty_max());

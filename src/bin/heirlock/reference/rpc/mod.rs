@@ -6,7 +6,6 @@ mod message;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use heirlock::internals::auth::Denial;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::net::{self, Reader, Writer};
+use super::peer::Peer;
 use message::Frame;
 pub use message::{Answer, Call, StreamId};
 
@@ -65,7 +65,7 @@ pub struct Caller {
 impl Caller {
     /// `timeout` is for connecting, and for each call.
     pub async fn connect(
-        address: SocketAddr,
+        address: &Peer,
         keys: Option<&Keys>,
         timeout: Duration,
     ) -> io::Result<Rc<Self>> {

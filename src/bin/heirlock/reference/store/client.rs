@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::io;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use tokio::sync::Mutex;
 
 use super::Volume;
 use crate::reference::Stripe;
+use crate::reference::peer::Peer;
 use crate::reference::rpc::{Answer, Call, Caller};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,15 +24,15 @@ pub struct Fenced;
 
 pub struct StoreClient {
     pub volume: Volume,
-    address: SocketAddr,
+    address: Peer,
     keys: Option<Keys>,
     caller: Mutex<Rc<Caller>>,
     writes: Cell<u64>,
 }
 
 impl StoreClient {
-    pub async fn connect(address: SocketAddr, keys: Option<Keys>) -> Self {
-        let (caller, volume) = reach(address, keys.as_ref(), None).await;
+    pub async fn connect(address: Peer, keys: Option<Keys>) -> Self {
+        let (caller, volume) = reach(&address, keys.as_ref(), None).await;
         Self { volume, address, keys, caller: Mutex::new(caller), writes: Cell::new(0) }
     }
 
@@ -56,7 +56,7 @@ impl StoreClient {
                 let cause = current.broken().await;
                 tracing::warn!(store = %self.address, %cause, "lost the store; I/O waits");
                 tokio::time::sleep(RETRY_DELAY).await;
-                *current = reach(self.address, self.keys.as_ref(), Some(self.volume)).await.0;
+                *current = reach(&self.address, self.keys.as_ref(), Some(self.volume)).await.0;
             }
             let caller = current.clone();
             drop(current);
@@ -69,7 +69,7 @@ impl StoreClient {
 
 /// Tries until there is a store at `address`, with the `expected` volume if one is named.
 async fn reach(
-    address: SocketAddr,
+    address: &Peer,
     keys: Option<&Keys>,
     expected: Option<Volume>,
 ) -> (Rc<Caller>, Volume) {
