@@ -24,7 +24,9 @@ fn start_node(server: &Server, flags: &str) -> (Process, String) {
 }
 
 fn server_for(hosts: &Hosts) -> Server {
-    Server { client: hosts.enter(Binary::built()), ..Server::start("") }
+    let mut server = Server::start("");
+    server.client = hosts.enter(Binary::built());
+    server
 }
 
 #[test]

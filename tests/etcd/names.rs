@@ -25,7 +25,7 @@ fn names_that_were_out_of_date_at_the_start_are_put_right() {
     // A name that no longer resolves keeps its address.
     standby.await_roles(&["standby", "active"]);
     // This answer follows the news of the standby.
-    shell.send("backup write-through").expect(json!({"event": "backup-set"}));
+    shell.send("backup 2").expect(json!({"event": "backup-set"}));
 
     // The shell was given only the first server.
     active.process.signal(Signal::STOP);

@@ -21,10 +21,12 @@ pub fn parse_servers(list: &str) -> Result<Vec<Url>, Error> {
 pub struct ServerList(Vec<(Url, Vec<SocketAddr>)>);
 
 impl ServerList {
+    /// It looks nothing up yet.
     pub fn new(list: &str) -> Result<Self, Error> {
         Ok(Self(parse_servers(list)?.into_iter().map(|url| (url, Vec::new())).collect()))
     }
 
+    /// Whether its addresses can change.
     pub fn has_names(&self) -> bool {
         self.0.iter().any(|(url, _)| url.host().is_some())
     }

@@ -83,7 +83,7 @@ impl Rig {
     }
 
     fn welcome(&mut self) {
-        let (session, features) = (SessionId::default(), Features::LOOKOUT);
+        let (session, features) = (SessionId::new(1), Features::LOOKOUT);
         self.say(Welcome { cluster: 1, epoch: 1, shards: 1, session, node: 1, features });
         assert!(self.machine.session.control.is_up());
     }
