@@ -102,7 +102,7 @@ fn a_session_lives_on_while_a_look_up_hangs() {
             server.process.end_with(Signal::KILL);
             wait_until("a look-up", || !look_ups().is_empty());
             server.restart("");
-            client.lock(lock, Mode::Exclusive).wait().unwrap();
+            assert!(client.lock(lock, Mode::Exclusive).wait().unwrap().is_valid());
         }
         let [status] = &look_ups()[..] else { panic!("{:?}", look_ups()) };
         let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:\t")).unwrap();

@@ -11,7 +11,7 @@ fn names_that_were_out_of_date_at_the_start_are_put_right() {
     hosts.set(&[("a", own_host()), ("b", own_host())]);
     let [active, standby] = ["a", "b"].map(|name| {
         let [tcp] = free_addresses(own_host());
-        let flags = format!("{} --replicate --advertise {name}:{}", etcd.flags(), tcp.port());
+        let flags = format!("--etcd {} --replicate --advertise {name}:{}", etcd.url, tcp.port());
         let listeners = Listeners { tcp, rdma: None, unix: false };
         Server::start_with(&hosts.enter(Binary::built()), listeners, &flags)
     });
