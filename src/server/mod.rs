@@ -11,6 +11,7 @@
 
 #![cfg_attr(not(feature = "etcd"), allow(dead_code, unused_variables))]
 
+mod advertised;
 mod cgroup;
 mod config;
 mod control;
@@ -47,7 +48,7 @@ use crate::dispatch::{ControlCore, Handshakes, ToControl};
 use crate::model::limits::{PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
 use crate::model::{Address, SocketPath};
 use crate::record::FileStore;
-use crate::replica::Stamp;
+use crate::replica::{Stamp, table_bytes_max};
 use crate::roster::RosterConfig;
 use crate::shard::{Quota, ShardConfig};
 use control::ControlThread;
@@ -113,8 +114,7 @@ impl Server {
         let quota = Quota { bytes: memory::for_locks(&config, cores.len()), ..config.quota };
 
         let file = config.state_dir.as_deref().map(TableFile::within);
-        // A table and the shards that load it are both in memory for a moment.
-        let (seed, table_bytes_max) = (random()?, quota.bytes / 2);
+        let (seed, table_bytes_max) = (random()?, table_bytes_max(quota.bytes));
         let table = file.as_ref().and_then(|file| file.read(seed, table_bytes_max));
 
         let mut threads = Threads::default();
@@ -151,13 +151,17 @@ impl Server {
         };
         let monitor = Monitor { control: control.clone(), shards: shards.clone() };
         let listening = [Address::Tcp(address)].into_iter().chain(rdma_address.map(Address::Rdma));
-        let advertised = config.etcd.as_ref().map(|_| config.advertised(listening.collect()));
-        let addresses = advertised.transpose()?.unwrap_or_default();
-        let core = ControlCore::new(shards.len(), addresses.clone(), handshakes());
-        let writer = match (local, &config.etcd) {
+        let advertised = config
+            .etcd
+            .as_ref()
+            .map(|_| advertised::start(&config, listening.collect(), control.clone()))
+            .transpose()?;
+        let addresses = advertised.as_ref().map(|it| it.borrow().clone()).unwrap_or_default();
+        let core = ControlCore::new(shards.len(), addresses, handshakes());
+        let writer = match (local, config.etcd.as_ref().zip(advertised)) {
             (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
             #[cfg(feature = "etcd")]
-            (None, Some(etcd)) => {
+            (None, Some((etcd, addresses))) => {
                 let entrant =
                     election::Entrant { roster, addresses, saved: table, table_bytes_max };
                 election::spawn(etcd, entrant, control.clone(), &mut threads)?
@@ -196,7 +200,13 @@ impl Server {
         let Parting { control, shards, stopped, file } = &self.parting;
         control.send([ToControl::Stop]);
         let stamp = stopped.lock().expect("nothing else takes it").recv().expect("a panic aborts");
-        stamp.zip(file.as_ref()).inspect(|&(stamp, file)| file.save(stamp, shards));
+        match (stamp, file) {
+            (Some(stamp), Some(file)) => file.save(stamp, shards),
+            (Some(_), None) => tracing::warn!(
+                "no standby took the table, and there is no --state-dir to save it in; the next start has a grace"
+            ),
+            (None, _) => {}
+        }
     }
 
     /// The address that it listens on.

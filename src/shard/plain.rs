@@ -106,7 +106,7 @@ impl Shard {
             _ => return false,
         };
         self.members.count_hold(&hold, Change::Remove);
-        self.stream_change(Told::NoHold(lock, owner.slot.into()));
+        self.stream_plain_release(lock, owner.slot);
         true
     }
 

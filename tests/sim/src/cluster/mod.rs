@@ -17,6 +17,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use heirlock::internals::client::core::Machine;
+use heirlock::internals::model::Time;
 use heirlock::internals::record::RecoveryEntry;
 use heirlock::{Event, NodeId, SessionId, Token};
 
@@ -93,6 +94,8 @@ pub struct Life {
     /// If it has a cache.
     host: Option<Host>,
     beliefs: Beliefs,
+    /// As the checkers last saw it.
+    valid_until: Option<Time>,
     stripes: [Stripe; LOCKS_MAX],
     mirroring: Mirroring,
     duties: BTreeMap<SessionId, Duty>,
@@ -178,6 +181,8 @@ impl Cluster {
         if let Some(life) = self.nodes[index].life.as_mut().filter(|life| life.client == client) {
             life.inbox.push_back(message);
             self.world.nudge(client);
+        } else if matches!(message, Message::Call(_)) && self.nodes[index].life.is_some() {
+            self.tally.reach(Path::StaleOpening);
         }
     }
 
