@@ -19,6 +19,8 @@ mod model;
 #[allow(missing_docs)]
 mod rdma;
 #[allow(missing_docs)]
+mod signals;
+#[allow(missing_docs)]
 mod table;
 #[allow(missing_docs)]
 mod wire;
@@ -60,7 +62,7 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(doorbell, forks);
+    expose!(doorbell, forks, signals);
     #[cfg(feature = "server")]
     expose!(auth, client, dispatch, model, rdma, record, replica, roster, shard);
     #[cfg(feature = "server")]

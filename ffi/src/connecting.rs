@@ -1,12 +1,12 @@
 //! Joining, which dropping its future calls off.
 
 use heirlock::internals::forks::Process;
+use heirlock::internals::signals::Blocked;
 use heirlock::{ClientBuilder, Error, Refusal};
 
 use crate::failure::{Outcome, explained};
 use crate::options::{TimeLimits, within};
 use crate::session::{Session, Threads};
-use crate::signals::Blocked;
 
 const TOO_SLOW: &str = "cannot join within `connect_limit_ms`; check that `heirlock serve` runs \
                         there, and that no other process is this node";
@@ -16,7 +16,7 @@ const TOO_SLOW: &str = "cannot join within `connect_limit_ms`; check that `heirl
 pub async fn connect(builder: ClientBuilder, limits: TimeLimits) -> Outcome<Session> {
     let process = Process::this()?;
     let (joining, threads) = {
-        let _signals = Blocked::new();
+        let _signals = Blocked::all();
         let (client, threads) = builder.start_with_threads();
         (within(client, limits.connect), threads)
     };

@@ -40,7 +40,6 @@ mod handle;
 mod lendable;
 mod ready;
 mod session;
-mod signals;
 
 use std::ffi::c_char;
 

@@ -61,8 +61,9 @@ impl Config {
         Self { lease, ..self }
     }
 
-    /// Asks to be evicted if a recall goes unanswered for this long while the session releases
-    /// nothing else. By default a recall may take any time.
+    /// Asks to be evicted if it leaves another's request waiting for this long. Answers to other
+    /// recalls restart the time only while it works off a backlog. By default a recall may take any
+    /// time.
     pub fn recall_timeout(self, timeout: Duration) -> Self {
         Self { recall_timeout: Some(timeout), ..self }
     }

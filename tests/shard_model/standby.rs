@@ -8,13 +8,14 @@ use std::time::Duration;
 use heirlock::SessionId;
 use heirlock::internals::model::Time;
 use heirlock::internals::replica::{PassedTable, Replica, Stamp};
-use heirlock::internals::roster::mail::{Joined, News, Term};
+use heirlock::internals::roster::mail::{News, Term};
 use heirlock::internals::shard::{Shard, ShardConfig};
 use heirlock::internals::transport::{Endpoint, Outbox, PeerId};
 use heirlock::internals::wire::change::{Holding, MemberNumber, Remains};
 use heirlock::internals::wire::standby::{Changes, StandbyWord};
 use heirlock::internals::wire::{Hello, Message, Role, Route};
 
+use crate::driver::joined;
 use crate::model::{Life, World};
 
 /// No session has this number.
@@ -61,7 +62,7 @@ pub fn check_succession(shard: &Shard, world: &World, shards: usize) {
     for (&session, it) in &world.sessions {
         match it.life {
             Life::Live | Life::Frozen => {
-                term.sessions.push(Joined { session, node: it.node, key: 7, backup: it.backup });
+                term.sessions.push(joined(session, it.node, it.backup));
             }
             Life::Failed(recovery) => {
                 term.recoveries.push(recovery);

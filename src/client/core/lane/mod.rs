@@ -121,8 +121,9 @@ impl Lane {
         self.link.send(ping);
     }
 
+    /// It goes on while the host leaves the answers unread, since the shard listens for it (S7).
     pub(super) fn probe_if_due(&mut self, now: Time) {
-        if self.link.start_probe(now, false) && self.unanswered == 0 {
+        if self.link.start_probe(now, false) {
             self.ping(ShardRequest::Ping);
         }
     }

@@ -1,4 +1,5 @@
 //! Keeps the host's signals from the client's threads, which inherit the mask of their maker.
+#![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -7,7 +8,7 @@ use std::ptr;
 pub struct Blocked(libc::sigset_t);
 
 impl Blocked {
-    pub fn new() -> Self {
+    pub fn all() -> Self {
         let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: both sets are ours, and `sigfillset` initialises the one that is read.
         unsafe {
