@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use heirlock::internals::client::core::Phase;
 use heirlock::internals::model::{RESTORE_NODE, Time};
 use heirlock::internals::record::MarkKind;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::operator::{Query, Text};
-use heirlock::{Event, Grant, Mode, Refusal, SessionId};
+use heirlock::{Error, Event, Grant, Mode, Refusal, SessionId};
 
 use super::stripe::lock_id;
 use super::{Cluster, NodeIndex};
@@ -21,7 +22,6 @@ impl Cluster {
     pub(super) fn observe_event(&mut self, index: NodeIndex, event: &Event) -> Checked {
         let path = match event {
             Event::Granted { grant, .. } => return self.observe_grant(index, grant),
-            Event::Refused { reason: Refusal::TooLate, .. } => Path::TooLate,
             Event::Refused { reason: Refusal::Deadlock, .. } => Path::Deadlock,
             Event::KnowledgeLost { .. } => Path::KnowledgeLost,
             Event::Resumed => Path::Resumed,
@@ -33,15 +33,10 @@ impl Cluster {
 
     fn observe_grant(&mut self, index: NodeIndex, grant: &Grant) -> Checked {
         let (session, lock) = (self.session(index), grant.lock.get() as usize);
-        let earlier_heir =
-            grant.inherited_from.and_then(|from| self.heirs.insert((lock, from), session));
-        let paths = [
-            (grant.inherited_from.is_some(), Path::Inherited),
-            (earlier_heir.is_some_and(|earlier| earlier != session), Path::Reinherited),
-            (grant.unverified, Path::BlindClaim),
-            (grant.unrecovered, Path::Unrecovered),
-            (grant.suspect, Path::Suspect),
-        ];
+        if let Some(from) = grant.inherited_from {
+            self.observe_inheritance(session, from, lock, grant.unverified);
+        }
+        let paths = [(grant.unrecovered, Path::Unrecovered), (grant.suspect, Path::Suspect)];
         paths
             .into_iter()
             .filter(|(reached, _)| *reached)
@@ -59,15 +54,31 @@ impl Cluster {
         self.observe_beliefs(index)
     }
 
+    pub(super) fn observe_inheritance(
+        &mut self,
+        heir: SessionId,
+        from: SessionId,
+        lock: usize,
+        is_blind: bool,
+    ) {
+        self.tally.reach(Path::Inherited);
+        if is_blind {
+            self.tally.reach(Path::BlindClaim);
+        }
+        if self.heirs.insert((lock, from), heir).is_some_and(|earlier| earlier != heir) {
+            self.tally.reach(Path::Reinherited);
+        }
+    }
+
     pub(super) fn observe_beliefs(&mut self, index: NodeIndex) -> Checked {
         let life = self.nodes[index].life.as_mut().expect("it has just had a turn");
         let Some(session) = life.session else { return Ok(()) };
-        let machine = self.world.machine(life.client);
+        let (client, standing) = (life.client, self.world.session(life.client).standing());
         // Once the session has ended its ledger is empty, which says nothing of what it left.
-        if machine.failure().is_some() {
+        if standing.is(Phase::Ended) && !matches!(standing.error(), Error::Closed) {
             return Ok(());
         }
-        let mode = |lock, from| machine.held(lock_id(lock), from).map(|held| held.mode);
+        let mode = |lock, from| self.world.held(client, lock_id(lock), from);
         let claimed = life.duties.iter().flat_map(|(&from, duty)| {
             (0..duty.claimed.len())
                 .filter(|&lock| duty.claimed[lock].is_some())
@@ -87,7 +98,6 @@ impl Cluster {
             self.backup_first.note_beliefs(session, &beliefs);
             life.beliefs = beliefs;
         }
-        let client = life.client;
         if self.world.is_valid(client) {
             // A deposed server may renew it for as long as its term lasts.
             let span = self.scenario.lease + self.scenario.setup.etcd_lease.unwrap_or_default();

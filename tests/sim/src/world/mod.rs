@@ -10,6 +10,7 @@ mod election;
 mod net;
 mod restore;
 mod server;
+mod shared;
 mod standby;
 mod stopping;
 mod threads;
@@ -28,6 +29,7 @@ use heirlock::{Grant, Keys, SessionId};
 pub use client::ClientId;
 pub use net::Way;
 pub use server::{Disk, Host, Succession, Thread};
+pub use shared::{Asking, Guard, Shared, Wait};
 pub use stopping::SavedTable;
 pub use trace::{Trace, describe};
 
