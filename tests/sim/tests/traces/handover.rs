@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use heirlock::internals::model::limits::HAND_OVER_TIME_MAX;
 use heirlock::internals::record::Record;
+use heirlock::internals::wire::Route;
 use heirlock::internals::wire::Verdict::Done;
 use heirlock::{Backup, Release, Request};
 use heirlock_sim::script::*;
@@ -45,7 +46,8 @@ fn r6_holds_queues_and_values_pass_to_any_number_of_shards() {
         script.ask(d, 1, Request::new(EX).with_value());
         script.ask(c, 1, EX);
         script.ask(b, 1, EX);
-        for shards in [5, 1, 3, 3] {
+        // An odd number, so that a fault cannot undo itself.
+        for shards in [5, 1, 3, 3, 2] {
             hand_over(&mut script, shards);
         }
         script.hears(a, &["recall 1 for ex"]);
@@ -216,6 +218,44 @@ fn r6_a_server_in_its_grace_has_no_table_to_pass_on() {
         assert_eq!(script.world.succession, Succession::Cold);
         assert!(!script.take_heard(b.client).contains(&"granted 1 ex".into()));
     }
+}
+
+#[test]
+fn r6_a_server_with_a_mark_in_doubt_has_no_table_to_pass_on() {
+    let (mut script, [primary, backup, other]) = story(Script::trio_after_failure);
+    script.wait(LEASE);
+    script.restart();
+    script.stop();
+    script.start();
+    script.conclude(backup, primary, Done);
+    script.take_heard(other.client);
+    script.take(other, 1, PR);
+    assert_eq!(script.world.succession, Succession::Cold);
+}
+
+#[test]
+fn r6_marks_that_only_the_table_has_are_not_lost_in_silence() {
+    let (mut script, [a, b]) = story(Script::nodes);
+    script.take(a, 1, EX);
+    script.crash(a);
+    while script.world.disk.record.recoveries.is_empty() {
+        script.wait(Duration::from_micros(10));
+    }
+    script.world.disk.failing = true;
+    script.wait(LEASE / 10);
+    script.stop();
+    script.world.disk.failing = false;
+    script.world.start_server();
+    assert_eq!(script.world.succession, Succession::Saved);
+
+    // It writes the record, and dies before a shard has told it of the mark.
+    (0..2).for_each(|shard| script.world.pause_thread(Route::Shard(shard), LEASE));
+    let writes = script.world.disk.record.writes;
+    script.world.start_client(node(3));
+    script.wait(LEASE / 10);
+    assert!(script.world.disk.record.writes > writes);
+    script.restart();
+    script.hears(b, &["knowledge of node 1 lost"]);
 }
 
 #[test]

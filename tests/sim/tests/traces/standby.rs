@@ -6,6 +6,7 @@ use heirlock::internals::model::limits::STANDBY_PATIENCE as PATIENCE;
 use heirlock::internals::record::Record;
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::Verdict::Done;
+use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::{Backup, Release};
 use heirlock_sim::script::*;
 use heirlock_sim::world::{Setup, Succession};
@@ -170,6 +171,23 @@ fn r7_a_plain_release_is_confirmed_without_the_standby_and_reaches_it_soon() {
     script.ask(b, 1, EX);
     script.ask(b, 2, EX);
     script.hears(b, &["granted 1 ex", "granted 2 ex unrecovered"]);
+}
+
+#[test]
+fn r7_the_record_loses_no_mark_that_the_standby_still_has() {
+    let mut script = in_step();
+    let [a, b] = script.nodes();
+    script.take(a, 1, EX);
+    script.fail(a);
+    script.world.cut_servers(true);
+    assert!(script.world.order(script.shard_of(1), Query::ClearMarks { lock: Text(1.into()) }));
+    script.wait(PATIENCE / 2);
+    assert_eq!(script.world.orders_confirmed, []);
+    script.world.crash_server(false);
+    script.wait(LEASE * 3 / 4);
+    assert_eq!(script.world.succession, Succession::Standby);
+    script.ask(b, 1, EX);
+    script.hears(b, &["granted 1 ex unrecovered"]);
 }
 
 #[test]
