@@ -35,6 +35,11 @@ pub struct Arrears {
 }
 
 impl Arrears {
+    /// None of the time until now counts.
+    pub fn excuse(&mut self, now: Time) {
+        (self.last_answer, self.last_progress) = (Some(now), Some(now));
+    }
+
     pub fn update(&mut self, Owed { count, answered, oldest }: Owed, now: Time) -> Duration {
         let answers = answered - std::mem::replace(&mut self.answered, answered);
         if answers > 0 {

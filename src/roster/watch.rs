@@ -71,7 +71,10 @@ impl Session {
         watch.restating = progress.restating || watch.is_absent();
         let restated = watch.restated.as_mut().filter(|_| progress.restating);
         let stood_still = restated.map(|last| standstill(last, progress.restated, now));
-        // One that is not back has the time that R5 gives it.
+        // One that is not back has heard no recall, and has the time that R5 gives it.
+        if watch.is_absent() {
+            watch.arrears.excuse(now);
+        }
         let is_in_doubt = progress.is_in_doubt && !watch.is_absent();
         watch.doubted = watch.doubted.or(Some((progress.advances, now))).filter(|_| is_in_doubt);
         let elapsed = now - watch.judged.replace(now).unwrap_or(now);

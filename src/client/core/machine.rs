@@ -1,6 +1,6 @@
 //! A session and its lanes, for one thread.
 
-use super::lane::Answer;
+use super::lane::{Answer, leaves_claim_undecided};
 use super::{Lane, Lanes, Line, Link, Part, Phase, Session, reshard};
 use crate::client::{Error, Event, Held, Release, Request};
 use crate::model::{Backup, LockId, Mode, SessionId, Time};
@@ -202,6 +202,16 @@ impl Machine {
     pub fn conclude(&mut self, failed: SessionId, verdict: Verdict) -> Result<(), Error> {
         self.check_open()?;
         self.session.conclude(failed, verdict, None);
+        // With its link down a claim ends at once, and the host may not have read of that yet (B4).
+        let unread = self.session.events.iter().find_map(|event| match *event {
+            Event::Refused { inherited_from, reason, .. } if inherited_from == Some(failed) => {
+                leaves_claim_undecided(reason).then_some(reason)
+            }
+            _ => None,
+        });
+        if let Some(reason) = unread {
+            self.session.retract_done(failed, reason);
+        }
         self.turn();
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Moving a lock on: admitting, stepping down, and asking the server.
 
 use super::chores::ChoreStage;
-use super::entry::{Departure, NextStep, Notes, StepDown, Waiter};
+use super::entry::{Departure, NextStep, Notes, StepDown, Waiter, Want};
 use super::{Cache, Slot};
 use crate::client::core::Phase;
 use crate::client::core::lane::{self, Hold, PendingRequest};
@@ -31,14 +31,12 @@ impl Cache {
     pub(super) fn handle_refused(&mut self, lock: LockId, reason: Refusal, context: u64) {
         let Some(slot) = self.open(lock) else { return };
         let asker = self.entries[slot].queue.front().filter(|it| it.context == context);
-        let is_final = |asker: &Waiter| match reason {
-            Refusal::Cancelled => false,
-            // The upgrade was the library's idea. The rival has recalled the hold, which makes way.
-            Refusal::Deadlock => asker.want.held.is_some(),
-            _ => true,
-        };
-        if asker.is_some_and(is_final) {
-            self.refuse(slot, 0, Error::Refused(reason));
+        match (asker.map(|it| it.want), reason) {
+            (None, _) | (_, Refusal::Cancelled) => {}
+            // The upgrade was the library's idea, so the hold makes way. On a lock that is held
+            // back the rival has not recalled it (G4), and asking again would get the same answer.
+            (Some(Want { held: None, .. }), Refusal::Deadlock) => self.lane.presume_recall(lock),
+            _ => self.refuse(slot, 0, Error::Refused(reason)),
         }
         self.advance(slot);
     }

@@ -38,9 +38,6 @@ pub type Place = Ticket<Admission>;
 impl Cache {
     pub fn enter(&mut self, request: &LocalRequest) -> Result<Entered, Error> {
         self.lane.standing.check_open()?;
-        if self.waiters * self.shards >= CLIENT_WAITING_MAX {
-            return Err(Error::Refused(Refusal::Limit));
-        }
         let slot = self.open(request.lock).unwrap_or_else(|| self.entries.add(request.lock));
         let entered = self.admit_or_enqueue(slot, request).map_err(Error::Refused);
         self.advance(slot);
@@ -62,6 +59,9 @@ impl Cache {
         }
         if nowait && position > 0 {
             return Err(Refusal::WouldBlock);
+        }
+        if self.waiters * self.shards >= CLIENT_WAITING_MAX {
+            return Err(Refusal::Limit);
         }
         let ticket = Ticket::new();
         (self.waiters, self.last_context) = (self.waiters + 1, self.last_context + 1);

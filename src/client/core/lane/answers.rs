@@ -72,8 +72,9 @@ impl Lane {
         self.unanswered = self.unanswered.saturating_sub(1);
         if self.unanswered == 0 {
             self.link.end_probe(self.link.lease() / 6);
-            self.calls |= self.standing.phase() == Phase::Confirming;
         }
+        self.steps_behind = self.steps_behind.saturating_sub(1);
+        self.calls |= self.standing.phase() == Phase::Confirming;
     }
 
     #[inline(always)]
@@ -162,8 +163,7 @@ impl Lane {
         }
         let withdrawn = self.withdrawals.finish(key);
         let reason = withdrawn.filter(|_| reason == Refusal::Cancelled).unwrap_or(reason);
-        if let (Some(from), Refusal::Cancelled | Refusal::Timeout | Refusal::Limit) =
-            (key.from, reason)
+        if let Some(from) = key.from.filter(|_| leaves_claim_undecided(reason))
             && self.undecided.iter().all(|it| it.0 != from)
         {
             self.undecided.push((from, reason));
@@ -200,6 +200,13 @@ impl Lane {
         })
     }
 
+    /// Acts as if EX were awaited, where a rival is known to wait and no recall has said for what.
+    pub fn presume_recall(&mut self, lock: LockId) {
+        if self.look_at(lock).hold.is_some_and(|hold| hold.awaited.is_empty()) {
+            self.handle_recall(HoldKey { lock, from: None }, Mode::Exclusive, true);
+        }
+    }
+
     fn handle_awaited(&mut self, key: HoldKey, modes: ModeSet) -> Answer {
         self.ledger.update(key, |entry| {
             let Some(hold) = &mut entry.hold else { return Answer::Nothing };
@@ -207,6 +214,11 @@ impl Lane {
             Answer::Awaited(key.lock)
         })
     }
+}
+
+/// Whether a claim that is refused so says nothing about its orphan (B4).
+pub fn leaves_claim_undecided(reason: Refusal) -> bool {
+    matches!(reason, Refusal::Cancelled | Refusal::Timeout | Refusal::Limit)
 }
 
 #[inline]

@@ -16,7 +16,7 @@ use crate::client::{Event, Release};
 use crate::model::limits::{DRIVER_SLICE, LOCKS_PER_SESSION_MAX};
 use crate::model::{Epoch, LockId, Mode, Refusal, SessionId, Time, Token, Value};
 use crate::wire::ShardRequest;
-pub use answers::Answer;
+pub use answers::{Answer, leaves_claim_undecided};
 pub use ledger::{Entry, Hold, PendingRequest};
 use ledger::{HoldKey, Ledger, Walk};
 use withdrawals::Withdrawals;
@@ -34,6 +34,8 @@ pub struct Lane {
     connection: u32,
     /// Pings that the shard has not answered.
     unanswered: usize,
+    /// Those of them up to the last that was no mere probe. On a slow link a probe is always out.
+    steps_behind: usize,
 
     ledger: Ledger,
     entries_max: usize,
@@ -82,6 +84,7 @@ impl Lane {
             cut_off_since: None,
             connection: 0,
             unanswered: 0,
+            steps_behind: 0,
             ledger: Ledger::new(seed),
             entries_max: LOCKS_PER_SESSION_MAX,
             withdrawals: Withdrawals::default(),
@@ -118,24 +121,26 @@ impl Lane {
     /// Sends `Ping` or `Restated`, whose answer shows that the shard has all that came before.
     pub(super) fn ping(&mut self, ping: ShardRequest) {
         self.unanswered += usize::from(self.link.is_up());
+        self.steps_behind = self.unanswered;
         self.link.send(ping);
     }
 
     /// It goes on while the host leaves the answers unread, since the shard listens for it (S7).
     pub(super) fn probe_if_due(&mut self, now: Time) {
         if self.link.start_probe(now, false) {
-            self.ping(ShardRequest::Ping);
+            self.unanswered += 1;
+            self.link.send(ShardRequest::Ping);
         }
     }
 
-    /// Whether the shard has all that was sent before the last ping.
+    /// Whether the shard has all that was sent before the last [`ping`](Self::ping).
     pub(super) fn is_in_step(&self) -> bool {
-        self.link.is_up() && self.restating.is_none() && self.unanswered == 0
+        self.link.is_up() && self.restating.is_none() && self.steps_behind == 0
     }
 
     pub(super) fn disconnect(&mut self, now: Time) {
         self.link.bring_down(now);
-        (self.unanswered, self.restating) = (0, None);
+        (self.unanswered, self.steps_behind, self.restating) = (0, 0, None);
         self.cut_off_since.get_or_insert(now);
         self.answer_withdrawn();
     }

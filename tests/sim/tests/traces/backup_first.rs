@@ -101,6 +101,23 @@ fn b4_done_is_refused_if_a_claim_that_it_waited_for_went_unheard() {
 }
 
 #[test]
+fn b4_done_is_refused_if_the_host_has_yet_to_hear_that_a_claim_has_timed_out() {
+    let (mut script, [p, b, _]) = story(Script::trio_after_failure);
+    script.world.crash_server(false);
+    script.hears(b, &[]);
+    let now = script.world.time_at(b.client);
+    script.act(b, |it| {
+        let claim = Request::new(EX).timeout(Duration::ZERO);
+        it.request(1.into(), Some(p.session), claim, || now).unwrap();
+        it.handle_time(now, |_| {});
+        it.conclude(p.session, Done).unwrap();
+    });
+    script.hears(b, &["refused 1 timeout", "verdict refused timeout"]);
+    script.start();
+    assert!(script.world.disk.record.recoveries[0].open);
+}
+
+#[test]
 fn b3_a_claim_is_granted_in_the_orphans_mode() {
     let (mut script, [p, b, c]) = story(Script::trio);
     script.lower(p, 1, Some(PW), Release::new());

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 
 use heirlock::internals::client::core::{CacheTerms, Chore, Common, LocalRequest, Part};
-use heirlock::internals::model::limits::FLUSH_BACKOFF_MIN;
+use heirlock::internals::model::limits::{CLIENT_WAITING_MAX, FLUSH_BACKOFF_MIN};
 use heirlock::internals::model::{CoarseTime, Time};
 use heirlock::internals::record::Record;
 use heirlock::internals::wire::{ShardReply, Verdict};
@@ -33,6 +33,42 @@ fn a_deadlock_on_the_librarys_own_upgrade_is_resolved_inside() {
     assert_eq!(script.take_sent(a), ["acquire 1 ex", "cancel", "release 1", "acquire 1 ex"]);
     script.release(b, 1);
     assert_eq!(script.collect(a, asking).mode, EX);
+}
+
+#[test]
+fn a_deadlock_on_a_lock_that_is_held_back_is_not_asked_for_again() {
+    let (mut script, [a, b, c]) = cached_reader();
+    script.take(b, 1, PR);
+    // The grace lasts for its lease, and nobody is recalled in it.
+    script.crash(c);
+    script.restart();
+    script.ask(b, 1, EX);
+    script.take_sent(a);
+    let asking = script.queue(a, wish(1, EX));
+    assert_eq!(script.take_sent(a), ["acquire 1 ex", "release 1", "acquire 1 ex"]);
+    script.wait(LEASE);
+    script.hears(b, &["knowledge of node 3 lost", "granted 1 ex", "recall 1 for ex"]);
+    script.release(b, 1);
+    assert_eq!(script.collect(a, asking).mode, EX);
+}
+
+#[test]
+fn the_limit_on_waiters_refuses_nothing_that_the_cache_can_grant() {
+    let shards = 64;
+    let mut script = Script::with(Setup { shards, ..Setup::default() }, Record::default());
+    let a = script.join_cached(node(1), PLAIN);
+    let other = (2..).find(|&it| script.shard_of(it) == script.shard_of(1)).unwrap();
+    script.touch(a, other, EX);
+    let _writer = script.guard(a, 1, EX);
+    script.user(a, |shared| {
+        let mut askings =
+            Vec::from_iter((0..=CLIENT_WAITING_MAX / shards).map(|_| shared.ask(wish(1, EX))));
+        let answer = shared.poll(&mut askings.pop().unwrap());
+        assert!(matches!(answer, Some(Err(Error::Refused(Refusal::Limit)))));
+        assert!(shared.poll(askings.last_mut().unwrap()).is_none());
+        let mut asking = shared.ask(wish(other, EX));
+        assert!(matches!(shared.poll(&mut asking), Some(Ok(_))));
+    });
 }
 
 #[test]

@@ -75,6 +75,27 @@ fn r6_an_absent_session_blocks_only_its_own_locks() {
 }
 
 #[test]
+fn r6_a_session_is_not_evicted_for_a_recall_before_it_is_back() {
+    // Without a recall timeout, S7 would evict it after three leases.
+    for config in [node(1), node(1).recall_timeout(LEASE / 2)] {
+        let setup = Setup { etcd_lease: Some(5 * LEASE), ..Setup::default() };
+        let mut script = Script::with(setup, Record::default());
+        let (a, b) = (script.join(config), script.join(node(2)));
+        script.take(a, 1, EX);
+        script.wait(LEASE);
+        script.world.pause_client(a.client, 5 * LEASE);
+        hand_over(&mut script, 2);
+        script.ask(b, 1, EX);
+        script.wait(4 * LEASE + LEASE * 4 / 5);
+        script.hears(a, &["jeopardy", "resumed", "recall 1 for ex"]);
+        script.release(a, 1);
+        script.wait(2 * LEASE);
+        script.hears(b, &["granted 1 ex"]);
+        script.hears(a, &[]);
+    }
+}
+
+#[test]
 fn r6_a_node_that_restarts_waits_out_its_absent_session_and_the_allowance() {
     let setup = Setup { etcd_lease: Some(3 * LEASE), ..Setup::default() };
     let mut script = Script::with(setup, Record::default());

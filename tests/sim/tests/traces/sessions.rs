@@ -13,6 +13,18 @@ use heirlock_sim::world::{Setup, Way};
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 #[test]
+fn a_close_ends_though_a_probe_is_always_under_way() {
+    let (mut script, [a]) = story(Script::nodes);
+    script.take(a, 1, EX);
+    // Each answer comes after the next probe has gone, as it does for a host that polls seldom.
+    script.world.setup.latency = LEASE / 8;
+    script.wait(LEASE);
+    script.act(a, |it| it.close()).unwrap();
+    script.wait(LEASE);
+    script.hears(a, &["closed"]);
+}
+
+#[test]
 fn a_waiter_whose_lease_ends_is_skipped_and_never_told() {
     let (mut script, [a, b, c]) = story(Script::nodes);
     script.take(a, 1, EX);
