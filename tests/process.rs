@@ -53,6 +53,7 @@ fn a_forked_child_gets_errors_and_does_the_parent_no_harm() {
             client.claim(client.session(), 1).wait().map(drop),
             client.set_backup(Backup::Node(9)).wait(),
             client.close().wait(),
+            client.abandon().timeout(Duration::MAX).wait(),
         ];
         assert!(outcomes.iter().all(|it| matches!(it, Err(Error::Forked))), "{outcomes:?}");
         client.abandon().wait();

@@ -338,9 +338,9 @@ fn downgrade(
 
 /// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark it.
 /// What was cached stays valid, and writing again takes a new grant. It waits for the server's
-/// confirmation, and does nothing if the lock is not held in PW or EX.
+/// confirmation, even if the lock is not held in PW or EX and there is nothing to do.
 ///
-/// While the lock has a PW or EX guard, the result is `HEIRLOCK_WOULD_BLOCK`. After
+/// While such a hold has a CW, PW or EX guard, the result is `HEIRLOCK_WOULD_BLOCK`. After
 /// `HEIRLOCK_FLUSH_FAILED` the retries go on.
 ///
 /// Threads: any.
@@ -374,7 +374,7 @@ fn clean(
     let client = session.client.clone();
     Ok(Call::new(session, async move {
         let answer = form.finish(client.clean(lock), Pending::wait).await;
-        let in_use = "the lock has a pw or ex guard; free or downgrade that first";
+        let in_use = "the lock has a cw, pw or ex guard; free or downgrade that first";
         only(explained(answer, Refusal::WouldBlock, in_use))
     }))
 }

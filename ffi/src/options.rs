@@ -47,8 +47,8 @@ pub struct heirlock_options {
     pub node: u32,
     /// How long the session outlives its last heartbeat: 50 to 60,000. By default 3,000.
     pub lease_ms: u32,
-    /// Asks to be evicted if a recall goes unanswered for this long while the session releases
-    /// nothing else. By default a recall may take any time.
+    /// Asks to be evicted if it keeps another session waiting for this long, by rule S2 in
+    /// docs/semantics.md. By default a recall may take any time.
     pub recall_timeout_ms: u32,
     /// How long joining may take, by default 5,000. Waiting for an earlier life of the node to
     /// end takes as long as its lease instead.

@@ -47,7 +47,7 @@ pub enum Error {
     #[error("a change of backup is still unconfirmed; wait for it")]
     BackupPending,
     /// A downgrade named a mode that the held one does not cover.
-    #[error("{held} to {wanted} is no downgrade; acquire {wanted} instead")]
+    #[error("{held} to {wanted} is no downgrade; ask for an upgrade instead")]
     NotADowngrade { held: Mode, wanted: Mode },
     /// An upgrade named a mode that is neither stronger nor weaker: PR and CW.
     #[error("{held} to {wanted} is no upgrade; downgrade to cr first")]
@@ -70,10 +70,22 @@ pub enum Error {
     Forked,
 }
 
-/// The same text, since this is what `?` in `main` prints.
+/// The same text, since this is what `?` in `main` prints, and a remedy for a bare refusal.
 impl fmt::Debug for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, formatter)
+        let remedy = match self {
+            Self::Refused(Refusal::Timeout) => {
+                "; allow longer, or see with `heirlock status` and `heirlock locks` whether the \
+                 server answers and who is in the way"
+            }
+            Self::Refused(Refusal::WouldBlock) => "; the lock is in use, so wait or try again",
+            Self::Refused(Refusal::Deadlock) => "; give the lock up, then ask for it again",
+            Self::Refused(Refusal::Limit) => {
+                "; release some locks, or see the server's limits in `heirlock serve --help`"
+            }
+            _ => "",
+        };
+        write!(formatter, "{self}{remedy}")
     }
 }
 

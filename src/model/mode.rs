@@ -67,9 +67,16 @@ impl fmt::Display for Mode {
 }
 
 /// Text that names no [`Mode`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a mode; use nl, cr, cw, pr, pw or ex")]
 pub struct ParseModeError(String);
+
+/// The same text, since this is what `?` in `main` prints.
+impl fmt::Debug for ParseModeError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
 
 /// Reads a two-letter name in either case.
 impl FromStr for Mode {

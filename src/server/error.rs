@@ -1,7 +1,7 @@
 //! Why a server does not start.
 
-use std::io;
 use std::path::PathBuf;
+use std::{fmt, io};
 
 use super::unix_listener::BindError;
 use crate::model::SocketPath;
@@ -9,9 +9,16 @@ use crate::record::OpenError;
 use crate::roster::Exhausted;
 
 /// Why a server did not start, or its record was not moved or changed. The message names the cause and the remedy.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[error(transparent)]
 pub struct StartError(Cause);
+
+/// The same text, since this is what `?` in `main` prints.
+impl fmt::Debug for StartError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
 
 impl StartError {
     /// Whether the settings are at fault, rather than the machine or the record.

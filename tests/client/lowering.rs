@@ -1,6 +1,7 @@
 //! How a hold comes down: the two hooks, a confirmed downgrade, and `clean`.
 
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
 use heirlock::server::Server;
 use heirlock::{Client, ClientBuilder, Error, Mode, Refusal};
@@ -129,6 +130,22 @@ fn with_the_cache_off_the_server_hears_of_every_downgrade() {
     guard.downgrade(PR).unwrap();
     sync(&client, LOCK);
     assert!(Peer::new(&server).is_granted_at_once(LOCK, PR));
+
+    let (_reader, writer) = (take(&client, OTHER, CR), take(&client, OTHER, PW));
+    drop(writer);
+    sync(&client, OTHER);
+    assert!(Peer::new(&server).is_granted_at_once(OTHER, PW));
+}
+
+#[test]
+fn a_clean_that_is_repeated_still_waits_for_the_server() {
+    let (server, [client]) = server_and_clients();
+    drop(take(&client, LOCK, EX));
+    drop(server);
+    for _ in 0..2 {
+        let outcome = client.clean(LOCK).timeout(Duration::from_millis(20)).wait();
+        assert!(matches!(outcome, Err(Error::Refused(Refusal::Timeout))), "{outcome:?}");
+    }
 }
 
 #[test]

@@ -95,4 +95,10 @@ fn the_error_that_main_prints_names_the_remedy() {
     let error: Box<dyn std::error::Error> =
         client(&server).lock(LOCK, EX).wait().unwrap_err().into();
     assert!(format!("{error:?}").ends_with("repair it, then settle"), "{error:?}");
+
+    let client = client(&server);
+    let _guard = take(&client, OTHER, EX);
+    let error = client.lock(OTHER, EX).nowait().wait().unwrap_err();
+    assert!(format!("{error:?}").ends_with("wait or try again"), "{error:?}");
+    assert!(format!("{:?}", "rw".parse::<heirlock::Mode>()).contains("use nl, cr"));
 }

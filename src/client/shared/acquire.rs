@@ -39,10 +39,13 @@ impl LockError {
     }
 }
 
-/// The same text, since this is what `?` in `main` prints.
+/// As [`Error`]'s, since this is what `?` in `main` prints.
 impl fmt::Debug for LockError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, formatter)
+        match self {
+            Self::Refused(reason) => fmt::Debug::fmt(&Error::Refused(*reason), formatter),
+            _ => fmt::Display::fmt(self, formatter),
+        }
     }
 }
 

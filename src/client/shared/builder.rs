@@ -47,8 +47,8 @@ impl ClientBuilder {
 
     /// Has `hook` write a lock's cached data to storage before the lock is released or
     /// downgraded. It is called only for locks that have had a PW or EX guard since their last
-    /// flush, and only once that guard is gone. It is also called before any guard gets a newer
-    /// token than those writes had.
+    /// flush, and only once that guard is gone. It is also called before a new guard gets a newer
+    /// token than those writes had. A PW guard that is upgraded gets one with no flush.
     ///
     /// It runs on a thread of its own, one call at a time, recalled locks first, and never starts
     /// in jeopardy. The lock admits nobody meanwhile, so the hook must not wait for it; and

@@ -90,10 +90,9 @@ impl Client {
 
     /// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark
     /// it. What was cached stays valid, and writing again takes a new grant. Finishes when the
-    /// server has confirmed, or at once if the lock is not held in PW or EX. Dropping the future
-    /// does not stop it.
+    /// server has confirmed, even if there was nothing to do. Dropping the future does not stop it.
     ///
-    /// It is refused with `WouldBlock` while the lock has a CW, PW or EX guard, and reports
+    /// It is refused with `WouldBlock` while a hold in PW or EX has a CW, PW or EX guard, and reports
     /// [`Error::FlushFailed`] as [`Guard::release`](super::Guard::release) does.
     pub fn clean(&self, lock: impl Into<LockId>) -> Pending<Result<(), Error>> {
         let lock = lock.into();

@@ -115,7 +115,8 @@ impl Guard {
     }
 
     /// Moves to a stronger mode without letting go, ahead of local requests for new guards. The
-    /// token may rise. A mode that the guard already covers changes nothing.
+    /// token may rise. What was cached under a PR or PW guard stays current, and a PW guard's
+    /// writes stay unflushed. A mode that the guard already covers changes nothing.
     ///
     /// If two holders each wait for the other, one is refused with `Deadlock` and must drop its
     /// guard. After [`Error::Unrecovered`] the guard *is* upgraded; after any other error it is
@@ -126,6 +127,7 @@ impl Guard {
 
     /// Moves to a weaker mode, at once. The session's hold follows, after a flush, as soon as
     /// another session wants what this makes room for; with the cache off, without waiting for that.
+    /// Only [`downgrade_confirmed`](Self::downgrade_confirmed) waits for the hooks and the server.
     pub fn downgrade(&mut self, mode: Mode) -> Result<(), Error> {
         if !self.mode.covers(mode) {
             return Err(Error::NotADowngrade { held: self.mode, wanted: mode });

@@ -82,14 +82,14 @@ impl<T> Pending<T> {
         };
         let owner = self.owner.take();
         let mut alarm = handle.clone().map(|handle| Alarm::set(handle, Time::now() + limit));
-        let future = poll_fn(move |context| match Pin::new(&mut self).poll(context) {
-            Poll::Ready(outcome) => Poll::Ready(finish(outcome)),
-            Poll::Pending => {
-                let Alarm(answer, _) = alarm.as_mut().expect("only a session keeps anyone waiting");
-                Pin::new(answer)
-                    .poll(context)
-                    .map(|rung| rung.and(Err(Error::Refused(Refusal::Timeout))))
+        let future = poll_fn(move |context| {
+            // An operation that has no error of its own would pass for done in a forked child.
+            alarm.as_ref().map_or(Ok(()), |Alarm(answer, _)| answer.handle.check_process())?;
+            if let Poll::Ready(outcome) = Pin::new(&mut self).poll(context) {
+                return Poll::Ready(finish(outcome));
             }
+            let Alarm(answer, _) = alarm.as_mut().expect("only a session keeps anyone waiting");
+            Pin::new(answer).poll(context).map(|it| it.and(Err(Error::Refused(Refusal::Timeout))))
         });
         Pending { owner, ..Pending::new(handle, future) }
     }

@@ -103,7 +103,8 @@ fn cached(client: &Client, time: Duration, cores: &[usize]) -> Result<f64> {
         ensure!(core_affinity::set_for_current(core_affinity::CoreId { id }), "no core {id}");
         let take = |number| {
             let lock = black_box(LockId::pair(id as u64, number));
-            Ok(drop(client.lock(lock, Mode::Exclusive).wait()?))
+            drop(client.lock(lock, Mode::Exclusive).wait()?);
+            Ok(())
         };
         let warmed = (0..CACHED_LOCKS).try_for_each(take);
         start.wait();

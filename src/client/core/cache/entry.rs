@@ -281,7 +281,7 @@ impl Users {
         self.modes.blocked_by(mode).iter().all(is_own)
     }
 
-    fn modes(&self) -> ModeSet {
+    pub fn modes(&self) -> ModeSet {
         self.modes
     }
 }

@@ -89,8 +89,16 @@ impl Cache {
         }
     }
 
+    /// With the cache off, the hold comes down to what the other guards need.
     pub fn leave(&mut self, lock: LockId, mode: Mode) {
-        self.change(lock, |entry| entry.users.remove(mode));
+        let is_off = self.caches.terms.capacity == 0;
+        self.change(lock, |Entry { users, queue, notes, .. }| {
+            users.remove(mode);
+            let is_needed = || users.modes().iter().any(|it| it.covers(mode));
+            if is_off && !users.is_empty() && queue.is_empty() && !is_needed() {
+                notes.lower_ceiling(Mode::Null);
+            }
+        });
     }
 
     pub fn finish_upgrade(&mut self, lock: LockId, guard: u64, held: Mode, mode: Mode) {
@@ -123,8 +131,13 @@ impl Cache {
     /// Flushes a hold in PW or EX and lowers it to PR, which must cover its guards.
     pub fn clean(&mut self, lock: LockId) -> Result<Ticket, Error> {
         self.lane.standing.check_alive()?;
-        if !self.lane.entry(lock, None).hold.is_some_and(|hold| hold.mode.is_dirty()) {
-            return Ok(Ticket::answered(Ok(())));
+        let hold = self.lane.entry(lock, None).hold;
+        if !hold.is_some_and(|hold| hold.mode.is_dirty()) {
+            // The shard may not have heard yet. No hold has token zero, so that changes nothing (G8).
+            self.lane.check_room_to_downgrade()?;
+            let (ticket, token) = (Ticket::new(), hold.map_or(Token::new(0), |it| it.token));
+            self.lane.confirm(lock, token, hold.map(|it| it.mode), ticket.clone());
+            return Ok(ticket);
         }
         let slot = self.open_in_use(lock);
         if !self.entries[slot].users.fit(Mode::ProtectedRead, None) {

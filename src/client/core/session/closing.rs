@@ -1,27 +1,33 @@
 //! A session's way to its end (S2, S6).
 
 use super::Session;
-use crate::client::Error;
 use crate::client::core::{Lanes, Part, Phase};
 use crate::wire::{ControlRequest, ShardRequest};
 
 impl Session {
     /// Ends the session cleanly, once its lanes have given everything back.
     pub fn close(&mut self) {
-        match self.standing.phase() {
-            _ if self.welcome.is_none() => self.end(Error::Closed),
-            Phase::Joining | Phase::Open => self.standing.set_phase(Phase::Draining),
-            _ => {}
+        if self.standing.phase() <= Phase::Open {
+            self.standing.set_phase(Phase::Draining);
         }
+        self.end_if_never_joined();
     }
 
     /// Fails the session now, so that its backup need not wait for the lease.
     pub fn abandon(&mut self) {
-        if self.welcome.is_none() {
-            self.end(Error::Lost);
-        } else if self.standing.phase() < Phase::Closing {
+        if self.standing.phase() < Phase::Closing {
             self.standing.set_phase(Phase::Abandoning);
             self.control.send(ControlRequest::Abandon);
+        }
+        self.end_if_never_joined();
+    }
+
+    /// A join that is called off still waits for the answer to what it has sent. The server may
+    /// have made a session of that, which would hold the node's number for a lease and then fail.
+    pub(super) fn end_if_never_joined(&mut self) {
+        let awaits_answer = !self.control.is_down() && self.control.output().is_empty();
+        if self.welcome.is_none() && self.standing.phase() != Phase::Joining && !awaits_answer {
+            self.end(self.standing.error());
         }
     }
 

@@ -80,7 +80,11 @@ impl Session {
                 None => break,
             }
         }
-        if self.control.is_down() && self.control.deadline() <= self.now && !self.servers.is_empty()
+        self.end_if_never_joined();
+        if self.control.is_down()
+            && self.control.deadline() <= self.now
+            && !self.servers.is_empty()
+            && self.standing.phase() != Phase::Ended
         {
             self.dial_control();
         }
@@ -201,7 +205,9 @@ impl Session {
                 let cause = self.explain(Route::Control, word);
                 self.joining.handle_failure(&cause, self.now);
                 self.names.doubt(self.now);
-                if !self.control.is_up() {
+                if self.control.is_up() {
+                    tracing::info!(cause, "the connection to the server is lost");
+                } else {
                     self.servers.move_on(&active);
                 }
             }

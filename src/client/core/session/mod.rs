@@ -37,6 +37,8 @@ pub struct Session {
     lease: Duration,
     /// As its events have it.
     in_jeopardy: bool,
+    /// A session that is closed before it is ready has no lease to speak of.
+    was_ready: bool,
     joining: Joining,
 
     credentials: Credentials,
@@ -75,6 +77,7 @@ impl Session {
             standing: Arc::default(),
             lease: config.lease,
             in_jeopardy: false,
+            was_ready: false,
             joining: Joining::new(config.connect_timeout, now),
             credentials: Credentials::new(config, key, nonces),
             names: Names::default(),
@@ -201,6 +204,7 @@ impl Session {
             && lanes.all(|part| part.lane().link.is_up())
         {
             self.standing.set_phase(Phase::Open);
+            self.was_ready = true;
             // Notices that came with the welcome make sense only after this one.
             self.events.push_front(Event::Ready { node, session });
         }
@@ -211,12 +215,22 @@ impl Session {
         // A driver may hand in a reading from before a pause, which must not revive the lease.
         self.now = self.now.max(now);
         let is_over = self.now >= self.standing.valid_until();
-        if self.trusts_lease() && std::mem::replace(&mut self.in_jeopardy, is_over) != is_over {
+        let has_changed =
+            self.trusts_lease() && std::mem::replace(&mut self.in_jeopardy, is_over) != is_over;
+        if has_changed && self.was_ready {
+            if is_over {
+                tracing::warn!("the lease has run out, so no lock is valid until it is renewed");
+            } else {
+                tracing::info!("the lease is renewed, and the locks are valid again");
+            }
             self.events.push_back(if is_over { Event::Jeopardy } else { Event::Resumed });
         }
     }
 
     fn end(&mut self, error: Error) {
+        if self.was_ready && !self.standing.has_halted() && !matches!(error, Error::Closed) {
+            tracing::error!("{error}");
+        }
         self.standing.end(error);
     }
 }

@@ -232,6 +232,31 @@ fn a_node_joins_once_its_earlier_life_has_ended_and_not_beside_it() {
 }
 
 #[test]
+fn a_join_that_is_called_off_while_it_is_recorded_leaves_no_session() {
+    let (mut script, [backup]) = story(Script::nodes);
+    script.world.disk.stalled_until = script.world.now + LEASE / 10;
+    let joining = script.world.start_client(primary(2, 1));
+    assert!(script.take_heard(joining).is_empty());
+    script.world.machine(joining).close().unwrap();
+    script.wait(LEASE / 5);
+    assert_eq!(script.take_heard(joining), ["closed"]);
+    script.join(node(2));
+    script.wait(2 * LEASE);
+    script.hears(backup, &[]);
+}
+
+#[test]
+fn a_join_that_is_called_off_ends_with_its_attempt() {
+    let mut script = Script::default();
+    script.world.disk.stalled_until = script.world.now + LEASE;
+    let joining = script.world.start_client(node(1));
+    assert!(script.take_heard(joining).is_empty());
+    script.world.machine(joining).close().unwrap();
+    script.wait(LEASE / 5);
+    assert_eq!(script.take_heard(joining), ["closed"]);
+}
+
+#[test]
 fn closing_releases_everything_and_needs_no_recovery() {
     let (mut script, [p, b, c]) = story(Script::trio);
     script.take(c, 2, EX);
