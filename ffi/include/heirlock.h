@@ -162,8 +162,8 @@ typedef struct heirlock_options {
   uint32_t node;
   // How long the session outlives its last heartbeat: 50 to 60,000. By default 3,000.
   uint32_t lease_ms;
-  // Asks to be evicted if a recall goes unanswered for this long while the session releases
-  // nothing else. By default a recall may take any time.
+  // Asks to be evicted if it keeps another session waiting for this long, by rule S2 in
+  // docs/semantics.md. By default a recall may take any time.
   uint32_t recall_timeout_ms;
   // How long joining may take, by default 5,000. Waiting for an earlier life of the node to
   // end takes as long as its lease instead.
@@ -656,9 +656,9 @@ heirlock_result heirlock_guard_downgrade_confirmed_async(const struct heirlock_g
 
 // Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark it.
 // What was cached stays valid, and writing again takes a new grant. It waits for the server's
-// confirmation, and does nothing if the lock is not held in PW or EX.
+// confirmation, even if the lock is not held in PW or EX and there is nothing to do.
 //
-// While the lock has a PW or EX guard, the result is `HEIRLOCK_WOULD_BLOCK`. After
+// While such a hold has a CW, PW or EX guard, the result is `HEIRLOCK_WOULD_BLOCK`. After
 // `HEIRLOCK_FLUSH_FAILED` the retries go on.
 //
 // Threads: any.

@@ -94,7 +94,7 @@ impl<T: Transport> Transport for Dual<T> {
             let (Some(fabric), Some(key)) = (&mut self.fabric, Lane::Rdma.key(peer)) else {
                 continue;
             };
-            let Some(sending) = &mut self.sending[key] else { continue };
+            let Some(Some(sending)) = self.sending.get_mut(key) else { continue };
             if out.is_closing(peer) || sending.is_overflowing(peer, out) {
                 fabric.close(key, sending.next(peer, out));
                 self.sending[key] = None;

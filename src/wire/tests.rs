@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use zerocopy::{IntoBytes, TryFromBytes};
 
+use super::change::{Caveats, Change, Holding, MemberNumber, Remains, Waiting};
 use super::operator::{Answer, Query, Text};
+use super::standby::{ActiveWord, Changes, StandbyWord};
 use super::*;
 use crate::model::limits::REQUEST_BODY_BYTES_MAX;
 use crate::model::{Backup, Grant, LockId, Mode, Refusal, SessionId, Token, Value};
@@ -178,6 +180,45 @@ impl<'a> Unchecked<'a> {
         self.check("end", Answer::End(Some(64)));
         self.check("end-error", Answer::Error(b"no"));
     }
+
+    fn check_standby(&mut self) {
+        self.check(
+            "offer",
+            StandbyWord::Offer(crate::model::Address::split("tcp://10.0.0.2:7420")),
+        );
+        self.check("beat", ActiveWord::Beat(Duration::from_millis(200), 9));
+        self.check("beat-back", StandbyWord::Beat);
+        self.check("follow", ActiveWord::Follow);
+        self.check("yield", ActiveWord::Yield);
+        self.check("applied", StandbyWord::Applied(64));
+
+        let (changes, mut encoded) = (Changes { frames: &[], is_whole: true }, Vec::new());
+        let mut bytes = self.0.remove("changes").unwrap();
+        changes.encode(&mut encoded);
+        assert_eq!(encoded, bytes);
+        assert_eq!(Changes::split(&mut bytes), Ok(Some(changes)));
+    }
+
+    fn check_changes(&mut self) {
+        use Change::*;
+        let [from, member, behind] = [1, 2, 3].map(|it| MemberNumber::new(it).unwrap());
+        let mode = Mode::Exclusive;
+        let holding = Holding { token: TOKEN, member, mode };
+        let (orphan, heir) = (Some((mode, true)), Some(holding));
+        self.check("member", Member(from, FAILED, Caveats::REPRIEVE));
+        self.check("hold", Hold(LOCK, holding));
+        self.check("no-hold", NoHold(LOCK, member));
+        self.check(
+            "waiter",
+            Waiter(LOCK, Waiting { member, mode, want_value: true }, Some(behind)),
+        );
+        self.check("no-waiter", NoWaiter(LOCK, member));
+        self.check("no-waiters", NoWaiters(LOCK));
+        let remains = Remains { from, marked: true, orphan, heir, reprieved: false };
+        self.check("remnant", Remnant(LOCK, remains));
+        self.check("no-remnant", NoRemnant(LOCK, from));
+        self.check("value", Value(LOCK, Some(&VALUE)));
+    }
 }
 
 #[test]
@@ -189,6 +230,8 @@ fn every_vector_encodes_and_decodes() {
     unchecked.check_shard_requests();
     unchecked.check_shard_replies();
     unchecked.check_operator();
+    unchecked.check_standby();
+    unchecked.check_changes();
     assert!(unchecked.0.is_empty(), "not checked: {:?}", unchecked.0.keys());
 }
 

@@ -52,7 +52,7 @@ fn a_dead_client_with_a_long_lease_and_no_locks_holds_nobody_up() {
     stop(&mut server);
     server.restart("");
     live.acquire("disk", "ex");
-    assert_fits(&server.rows("nodes"), json!([{"node": 1}, {"node": 2, "state": "live"}]));
+    server.await_rows("nodes", json!([{"node": 1}, {"node": 2, "state": "live"}]));
 }
 
 #[test]

@@ -89,7 +89,7 @@ fn the_counts_follow_a_failure_and_its_recovery() {
         ("marks", 0.0),
         ("grants_total", 3.0),
         ("claims_total", 1.0),
-        ("recalls_total", 2.0),
+        ("recalls_total", 3.0),
         ("queued_total", 1.0),
         ("wait_seconds_count", 1.0),
     ]);

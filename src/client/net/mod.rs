@@ -2,6 +2,7 @@
 //! must work where io_uring is forbidden.
 
 mod look_ups;
+mod ready;
 pub mod resolve;
 mod socket;
 pub mod unix;
@@ -13,9 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mio::net::TcpStream;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::io::Errno;
 
 use super::core::{Attempt, Line, Link, Session, Url};
 use super::{Config, Error};
@@ -115,18 +114,12 @@ impl Network {
     }
 
     pub fn wait(&mut self, timeout: Duration) -> io::Result<()> {
-        let timeout = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
         let mut room = [MaybeUninit::uninit(); SHARDS_MAX + 4];
-        let events = match epoll::wait(&*self.epoll, &mut room, timeout.as_ref()) {
-            Ok((events, _)) => events,
-            Err(Errno::INTR) => &mut [],
-            Err(error) => return Err(error.into()),
-        };
-        for &mut epoll::Event { flags, data, .. } in events {
-            if data.u64() == FABRIC {
+        for (key, flags) in ready::wait(self.epoll.as_fd(), &mut room, timeout)? {
+            if key == FABRIC {
                 self.fabric.iter_mut().for_each(Fabric::read_events);
             } else if let Some(Some(Stream::Socket { readable, writable, ending, .. })) =
-                self.streams.get_mut(data.u64() as usize)
+                self.streams.get_mut(key as usize)
             {
                 *ending |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
                 *readable |= flags.contains(EventFlags::IN) || *ending;

@@ -144,6 +144,8 @@ pub fn a_session_that_failed_after_the_copy(mut site: Site, step: Step) {
     site.server.await_rows("nodes", json!([{"state": "disconnected"}, {"state": "live"}]));
     site.take_copy();
     second.send("acquire disk ex").skip_to(json!({"event": "granted"}));
+    // The grant may overtake the receipt for the failure, but this answer cannot.
+    site.server.await_rows("nodes", json!([{"node": 2}]));
 
     if step == Step::Taken {
         second.kill();

@@ -15,6 +15,7 @@ use crate::world::{Happened, Trace, World};
 
 /// Each phase after the faults must be over within this many leases.
 const PATIENCE_LEASES: u32 = 60;
+const STEPS_AT_AN_INSTANT_MAX: u32 = 100_000;
 
 pub struct Outcome {
     /// The first invariant that it broke, if any.
@@ -94,7 +95,13 @@ impl Cluster {
 
     fn run_for(&mut self, duration: Duration) -> Checked {
         let limit = self.world.now + duration;
+        let (mut instant, mut steps) = (self.world.now, 0);
         while let Some(happened) = self.world.step(limit) {
+            steps = if self.world.now == instant { steps + 1 } else { 0 };
+            instant = self.world.now;
+            if steps > STEPS_AT_AN_INSTANT_MAX {
+                return Invariant::Liveness.broken("something spins while no time passes".into());
+            }
             match happened {
                 Happened::Inside => {
                     self.observe_server()?;

@@ -95,7 +95,7 @@ impl Cluster {
     }
 
     pub fn remember_restore(&mut self) {
-        if self.world.witness.is_some() {
+        if self.world.witness.is_some() && !self.world.disk.record.restored {
             self.world.put_back(self.world.disk.record.clone(), false);
             self.world.declare_restored();
             self.start_server_soon();
