@@ -102,7 +102,7 @@ impl Scene {
         self.holder.send("release queue");
         for node in QUEUE {
             let waiter = &mut self.waiters[node as usize - 3];
-            let next = token(&waiter.expect(json!({"event": "granted", "lock": "queue"})));
+            let next = token(&waiter.skip_to(json!({"event": "granted", "lock": "queue"})));
             assert!(next > std::mem::replace(&mut self.last_token, next));
             waiter.send("release queue");
         }
