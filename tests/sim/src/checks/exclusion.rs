@@ -40,8 +40,13 @@ impl Beliefs {
 }
 
 /// By lock and mode: the highest token granted, and to whom.
+type Highest = [[Option<(Token, SessionId)>; 6]; LOCKS_MAX];
+
 #[derive(Default)]
-pub struct Tokens([[Option<(Token, SessionId)>; 6]; LOCKS_MAX]);
+pub struct Tokens {
+    all: Highest,
+    ordinary: Highest,
+}
 
 impl Tokens {
     /// Guards that are served from one hold share its token.
@@ -50,7 +55,7 @@ impl Tokens {
         lock: usize,
         (session, token, mode): (SessionId, Token, Mode),
     ) -> Checked {
-        let highest = &mut self.0[lock];
+        let highest = &mut self.all[lock];
         let rivals = Mode::ALL.into_iter().filter(|it| !it.fits(mode));
         let mut rivals = rivals.filter_map(|it| highest[it as usize]);
         if let Some((its, holder)) = rivals.find(|&it| it.0 >= token && it != (token, session)) {
@@ -63,22 +68,28 @@ impl Tokens {
     }
 
     /// Clients may hear of grants that stand together in any order, so a token is compared with
-    /// those that it conflicts with, and with its session's own.
+    /// those that it conflicts with, and with its session's earlier ordinary holds.
     pub fn check(&mut self, session: SessionId, grant: &Grant, is_repeat: bool) -> Checked {
-        let highest = &mut self.0[grant.lock.get() as usize];
-        for mode in Mode::ALL {
-            let Some((token, holder)) = highest[mode as usize] else { continue };
-            let must_follow =
-                !mode.fits(grant.mode) || holder == session && grant.inherited_from.is_none();
-            if !is_repeat && (token == grant.token || must_follow && token > grant.token) {
+        let (lock, is_ordinary) = (grant.lock.get() as usize, grant.inherited_from.is_none());
+        for mode in Mode::ALL.into_iter().filter(|_| !is_repeat) {
+            let any = self.all[lock][mode as usize]
+                .filter(|it| it.0 == grant.token || it.0 > grant.token && !mode.fits(grant.mode));
+            let own = self.ordinary[lock][mode as usize]
+                .filter(|it| is_ordinary && it.1 == session && it.0 > grant.token);
+            if let Some((token, holder)) = any.or(own) {
                 return Invariant::Tokens.broken(format!(
-                    "on lock {}, session {session} got token {} after {holder} got {token}",
-                    grant.lock, grant.token
+                    "on lock {lock}, session {session} got token {} after {holder} got {token}",
+                    grant.token
                 ));
             }
         }
-        let entry = &mut highest[grant.mode as usize];
-        *entry = (*entry).max(Some((grant.token, session)));
+        let entry = Some((grant.token, session));
+        for (table, entry) in
+            [(&mut self.all, entry), (&mut self.ordinary, entry.filter(|_| is_ordinary))]
+        {
+            let highest = &mut table[lock][grant.mode as usize];
+            *highest = entry.max(*highest);
+        }
         Ok(())
     }
 }
