@@ -20,9 +20,15 @@ pub struct Knowledge {
     calm_since: BTreeMap<SessionId, Time>,
     /// Those whose marks the record has, by its own word or because there has been time.
     known: BTreeSet<SessionId>,
+    /// Losses that stand: an acknowledgement that was never confirmed may go with its server.
+    reported: BTreeSet<SessionId>,
 }
 
 impl Knowledge {
+    pub fn note_acknowledged(&mut self, session: SessionId) {
+        self.reported.remove(&session);
+    }
+
     /// A calm server needs no more than `patience` to record a failure's marks.
     pub fn check(
         &mut self,
@@ -52,7 +58,9 @@ impl Knowledge {
             let has_had_time = is_seen_whole
                 && is_calm
                 && now - *self.calm_since.entry(session).or_insert(now) > patience;
-            if !failure.lost && (has_had_time || failure.complete) {
+            if failure.lost {
+                self.reported.insert(session);
+            } else if (has_had_time || failure.complete) && !self.reported.contains(&session) {
                 self.known.insert(session);
             }
         }

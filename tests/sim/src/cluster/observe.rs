@@ -130,6 +130,9 @@ impl Cluster {
         let is_calm = self.world.is_calm();
         self.knowledge.check(record, self.world.last_cold_epoch, is_calm, patience, now)?;
         for (order, answer) in self.world.orders_confirmed.drain(..) {
+            if let Query::Acknowledge { session } = order {
+                self.knowledge.note_acknowledged(session.0);
+            }
             self.orders.check(order, &answer, record, now)?;
         }
         // Without a backup nothing was promised, and the report is all that there is (R4).
