@@ -209,7 +209,9 @@ impl Cluster {
             }
             Fault::StallDisk => {
                 self.world.note(format_args!("the disk stalls for {:?}", 3 * span));
-                self.world.disk.stalled_until = self.world.now + 3 * span;
+                // A write that is waiting sleeps until the end of the longer stall.
+                let until = &mut self.world.disk.stalled_until;
+                *until = (self.world.now + 3 * span).max(*until);
             }
             Fault::FailDisk => {
                 self.world.note(format_args!("the disk fails for {span:?}"));
