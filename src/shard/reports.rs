@@ -133,6 +133,7 @@ impl Shard {
             ref mut recovery,
             exact_after,
             has_frozen_heir,
+            known,
             ..
         } = self.members[slot];
         let is_swept = !has_frozen_heir && self.sweep.has_finished(exact_after);
@@ -151,9 +152,11 @@ impl Shard {
         if !is_exact {
             return false;
         }
+        // A blind claim adds a mark, and the backup's `done` may reach the roster ahead of it.
+        let is_reporting_all = !recovery.open || recovery.lingers && known;
         let summary = MarkSummary {
             unclaimed: counts.unclaimed > 0,
-            recorded: counts.recorded == counts.marks && (recovery.lingers || !recovery.open),
+            recorded: counts.recorded == counts.marks && is_reporting_all,
             finished: counts.marks == 0 && !recovery.open && !recovery.reprieve,
         };
         if recovery.reported.replace(summary) != Some(summary) {

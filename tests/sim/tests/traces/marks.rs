@@ -146,6 +146,30 @@ fn an_heir_that_dies_with_the_server_leaves_exactly_its_locks_marked() {
 }
 
 #[test]
+fn a_done_that_overtakes_the_report_of_a_blind_claim_does_not_make_the_failure_complete() {
+    let (mut script, [p, b, c]) = story(Script::trio);
+    script.act(b, |it| it.set_backup(Backup::WriteThrough)).unwrap();
+    script.hears(b, &["backup set"]);
+    script.crash(p);
+    script.restart();
+    script.wait(LEASE + A_WHILE);
+    script.take_heard(b.client);
+
+    let lag = std::mem::replace(&mut script.world.setup.lag, LEASE / 10);
+    script.claim(b, p, 1);
+    script.hears(b, &["granted 1 ex inherited unverified"]);
+    script.conclude(b, p, Done);
+    assert!(script.world.disk.record.recoveries[0].done && recorded(&script).is_empty());
+    script.world.setup.lag = lag;
+
+    script.crash(b);
+    script.restart();
+    script.wait(LEASE);
+    script.ask(c, 1, PR);
+    script.hears(c, &["knowledge of node 1 lost", "granted 1 pr suspect"]);
+}
+
+#[test]
 fn a_crash_just_after_an_heirs_failure_is_recorded_keeps_its_marks() {
     let (mut script, [p, b, c]) = story(lingering);
     script.inherit(b, p, 1);
