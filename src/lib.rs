@@ -2,6 +2,7 @@
 //!
 //! - [`Client`] is one session for any number of threads and tasks, with a cache. Start there.
 //! - [`Connection`] is one session, driven by your own event loop.
+//! - [`mirror`] is the duties of a node that caches writes, for any transport and storage.
 //! - The `server` module, behind the feature of that name, starts a server in your process.
 //!
 //! With `default-features = false`, only the client is built.
@@ -15,6 +16,7 @@ mod client;
 mod doorbell;
 #[allow(missing_docs)]
 mod forks;
+pub mod mirror;
 mod model;
 #[allow(missing_docs)]
 mod rdma;
@@ -53,7 +55,8 @@ pub use client::{
     Request, Upgrade,
 };
 pub use model::{
-    Backup, Grant, LockId, Mode, NodeId, ParseModeError, Refusal, SessionId, Token, Value,
+    Backup, Grant, LockId, LockState, Member, Mode, NodeId, ParseModeError, Party, Refusal,
+    SessionId, Token, Value,
 };
 
 /// For this repository's own command, C library, tests and benchmarks. It may change in any release.
@@ -67,6 +70,10 @@ pub mod internals {
     expose!(auth, client, dispatch, model, rdma, record, replica, roster, shard);
     #[cfg(feature = "server")]
     expose!(table, transport, wire);
+    #[cfg(feature = "server")]
+    pub mod metrics {
+        pub use crate::server::metrics::{Page, Response, serve};
+    }
 }
 
 /// The README's program compiles, and is the text of the example.

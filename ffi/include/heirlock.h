@@ -55,7 +55,8 @@
 #define HEIRLOCK_VALUE_SIZE 32
 
 // `session` of `node`, which named this node as its backup, has failed: claim its locks. It is
-// repeated after each reconnect while that recovery is open or has marks.
+// repeated after each reconnect while that recovery is open or has marks. See
+// `heirlock_notice_naming`.
 #define HEIRLOCK_NOTICE_NODE_FAILED 1
 
 // The server cannot name the locks that the failure of `session` of `node` marked.
@@ -69,6 +70,21 @@
 
 // Someone waits for `lock`, which was inherited from `session`: flush it next.
 #define HEIRLOCK_NOTICE_INHERITED_RECALLED 5
+
+// After `heirlock_watch_members`: `session` of `node` is there.
+#define HEIRLOCK_NOTICE_MEMBER_JOINED 6
+
+// It has another backup, or has published something else.
+#define HEIRLOCK_NOTICE_MEMBER_CHANGED 7
+
+// It has closed or failed. Its backup has had any `HEIRLOCK_NOTICE_NODE_FAILED` before this.
+#define HEIRLOCK_NOTICE_MEMBER_LEFT 8
+
+// After `heirlock_watch_backup`: `node`, this session's backup, has no session.
+#define HEIRLOCK_NOTICE_BACKUP_ABSENT 9
+
+// It has one again.
+#define HEIRLOCK_NOTICE_BACKUP_PRESENT 10
 
 // Something has failed for good. The levels have syslog's numbers.
 #define HEIRLOCK_LOG_ERROR 3
@@ -217,9 +233,46 @@ typedef struct heirlock_notice {
   uint32_t node;
   uint64_t session;
   struct heirlock_lock_id lock;
-  // For later kinds.
+  // For what some kinds add.
   uint64_t reserved[4];
 } heirlock_notice;
+
+// A live session.
+typedef struct heirlock_member {
+  uint64_t session;
+  heirlock_backup backup;
+  uint32_t node;
+  // How much of `published` it has filled.
+  uint32_t published_length;
+  uint8_t published[256];
+  // `program[pid]@host`, ended by a zero byte. The session chose it, so it may have control
+  // characters.
+  char label[136];
+  // The number under which it has named its backup, or 0.
+  uint64_t naming;
+  // Not 0 if an earlier session of its node has failed, and a backup may still be flushing for it.
+  uint64_t being_recovered;
+  // For later versions.
+  uint64_t reserved[6];
+} heirlock_member;
+
+// A session that holds or awaits a lock.
+typedef struct heirlock_party {
+  uint64_t session;
+  // For an inherited hold or a claim, the failed session. Otherwise 0.
+  uint64_t inherited_from;
+  uint32_t node;
+  heirlock_mode mode;
+} heirlock_party;
+
+// Who holds and awaits a lock. The lists stop at 100 entries; the counts do not.
+typedef struct heirlock_lock_state {
+  size_t holder_count;
+  size_t waiter_count;
+  struct heirlock_party holders[100];
+  // The queue in its order, and then waiting claims.
+  struct heirlock_party waiters[100];
+} heirlock_lock_state;
 
 // Takes one line of the log, at one of `HEIRLOCK_LOG_*`. `line` lasts for the call. It is UTF-8
 // with no newline, and what is not printable is escaped. It may have a `%`, so it is no format.
@@ -290,13 +343,16 @@ typedef void (*heirlock_log_hook)(void *user, int level, const char *line);
 // Client and server disagree about the protocol.
 #define HEIRLOCK_PROTOCOL 36
 
+// An operator keeps this node out.
+#define HEIRLOCK_BANNED 37
+
 // A required pointer is NULL.
 #define HEIRLOCK_NULL_ARGUMENT 50
 
 // An argument or an option cannot be used: a mode, a URL or a key file, say.
 #define HEIRLOCK_INVALID_ARGUMENT 51
 
-// The options set a field or a flag that only a newer library knows.
+// The options set a field or a flag that only a newer library knows, or the call needs a newer server.
 #define HEIRLOCK_UNSUPPORTED 52
 
 // The guard's mode does not allow this: it is no writer, or the change goes the wrong way.
@@ -691,6 +747,12 @@ heirlock_result heirlock_guard_release_async(struct heirlock_guard *guard,
 // Threads: any, once no other call uses this handle.
 void heirlock_guard_free(struct heirlock_guard *guard);
 
+// For `HEIRLOCK_NOTICE_NODE_FAILED`, the number under which the session had named this node (see
+// `heirlock_name_backup`). It is 0 if there was none, and for NULL.
+//
+// Threads: any.
+uint64_t heirlock_notice_naming(const struct heirlock_notice *notice);
+
 // Waits for the next notice. Once the session has ended and all are read, the result says how it
 // ended: `HEIRLOCK_CLOSED` after a clean close. Failures are never dropped; of several unread
 // spells of jeopardy only the last is kept.
@@ -816,6 +878,89 @@ heirlock_result heirlock_inherited_release_settled_async(struct heirlock_inherit
 //
 // Threads: any, once no other call uses this handle.
 void heirlock_inherited_free(struct heirlock_inherited *inherited);
+
+// Shows up to 256 bytes to whoever lists the members, in place of the last. It does not wait, and
+// the library says it again to each new server.
+//
+// Threads: any.
+heirlock_result heirlock_publish(const struct heirlock_client *client,
+                                 const void *bytes,
+                                 size_t length);
+
+// Lists the live sessions by node, this one among them. It sets `*count` to their number, and
+// writes as many as `capacity` allows. There are at most 4,096.
+//
+// Threads: any.
+heirlock_result heirlock_members(const struct heirlock_client *client,
+                                 struct heirlock_member *members,
+                                 size_t capacity,
+                                 size_t *count);
+
+// The non-blocking form of `heirlock_members`.
+//
+// Threads: any.
+heirlock_result heirlock_members_async(const struct heirlock_client *client,
+                                       struct heirlock_member *members,
+                                       size_t capacity,
+                                       size_t *count,
+                                       const struct heirlock_queue *queue,
+                                       void *user);
+
+// Asks for `HEIRLOCK_NOTICE_MEMBER_JOINED` for each live session, and then for a notice of each
+// change. They add up to the true list across reconnects and failovers, though a session that
+// comes and goes while this one is cut off is never seen.
+//
+// Threads: any.
+heirlock_result heirlock_watch_members(const struct heirlock_client *client);
+
+// Asks for `HEIRLOCK_NOTICE_BACKUP_ABSENT` whenever this session's backup has no session, which may
+// be now, and for `HEIRLOCK_NOTICE_BACKUP_PRESENT` when it has one again.
+//
+// Threads: any.
+heirlock_result heirlock_watch_backup(const struct heirlock_client *client);
+
+// As `heirlock_set_backup` for a node, under a number that its notice of this session's failure
+// will carry. Tell the backup that number first, and have it keep its copies under it. Each must
+// be higher than the last: a backup in the options has 1, and `heirlock_set_backup` takes the next.
+//
+// Threads: any.
+heirlock_result heirlock_name_backup(const struct heirlock_client *client,
+                                     uint32_t node,
+                                     uint64_t naming);
+
+// The non-blocking form of `heirlock_name_backup`.
+//
+// Threads: any.
+heirlock_result heirlock_name_backup_async(const struct heirlock_client *client,
+                                           uint32_t node,
+                                           uint64_t naming,
+                                           const struct heirlock_queue *queue,
+                                           void *user);
+
+// Says who holds and awaits a lock. It recalls nobody. A hold that is only cached counts, and in a
+// server's grace some may be missing.
+//
+// Threads: any.
+heirlock_result heirlock_inspect(const struct heirlock_client *client,
+                                 struct heirlock_lock_id lock,
+                                 struct heirlock_lock_state *state);
+
+// The non-blocking form of `heirlock_inspect`.
+//
+// Threads: any.
+heirlock_result heirlock_inspect_async(const struct heirlock_client *client,
+                                       struct heirlock_lock_id lock,
+                                       struct heirlock_lock_state *state,
+                                       const struct heirlock_queue *queue,
+                                       void *user);
+
+// As `heirlock_lock_id_parse` for text in UTF-8. The server is told the name, if it has at most 255
+// bytes, so that `heirlock locks` and `heirlock top` can show it.
+//
+// Threads: any.
+heirlock_result heirlock_name_lock(const struct heirlock_client *client,
+                                   const char *name,
+                                   struct heirlock_lock_id *lock);
 
 // Has every client of this process log to `hook`; without one, nothing is logged. The hook and
 // `user` stay for the life of the process and its forks, and a second call gets

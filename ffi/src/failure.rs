@@ -87,6 +87,8 @@ impl From<Error> for Failure {
             Error::Unreachable(_) => HEIRLOCK_UNREACHABLE,
             Error::Denied(_) => HEIRLOCK_DENIED,
             Error::NodeInUse(_) => HEIRLOCK_NODE_IN_USE,
+            Error::Banned(_) => HEIRLOCK_BANNED,
+            Error::Unsupported => HEIRLOCK_UNSUPPORTED,
             Error::Lost => HEIRLOCK_LOST,
             Error::Closed => HEIRLOCK_CLOSED,
             Error::FlushFailed { .. } => HEIRLOCK_FLUSH_FAILED,

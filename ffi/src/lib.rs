@@ -30,6 +30,8 @@ pub mod notice;
 
 pub mod recovery;
 
+pub mod members;
+
 pub mod log;
 
 mod argument;

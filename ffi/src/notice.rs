@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use heirlock::Notice;
+use heirlock::{Notice, SessionId};
 
 use crate::argument::{Output, required};
 use crate::call::{Call, Work};
@@ -15,7 +15,8 @@ use crate::queue::heirlock_queue;
 use crate::result::heirlock_result;
 
 /// `session` of `node`, which named this node as its backup, has failed: claim its locks. It is
-/// repeated after each reconnect while that recovery is open or has marks.
+/// repeated after each reconnect while that recovery is open or has marks. See
+/// `heirlock_notice_naming`.
 pub const HEIRLOCK_NOTICE_NODE_FAILED: u32 = 1;
 /// The server cannot name the locks that the failure of `session` of `node` marked.
 pub const HEIRLOCK_NOTICE_KNOWLEDGE_LOST: u32 = 2;
@@ -25,6 +26,16 @@ pub const HEIRLOCK_NOTICE_JEOPARDY: u32 = 3;
 pub const HEIRLOCK_NOTICE_RESUMED: u32 = 4;
 /// Someone waits for `lock`, which was inherited from `session`: flush it next.
 pub const HEIRLOCK_NOTICE_INHERITED_RECALLED: u32 = 5;
+/// After `heirlock_watch_members`: `session` of `node` is there.
+pub const HEIRLOCK_NOTICE_MEMBER_JOINED: u32 = 6;
+/// It has another backup, or has published something else.
+pub const HEIRLOCK_NOTICE_MEMBER_CHANGED: u32 = 7;
+/// It has closed or failed. Its backup has had any `HEIRLOCK_NOTICE_NODE_FAILED` before this.
+pub const HEIRLOCK_NOTICE_MEMBER_LEFT: u32 = 8;
+/// After `heirlock_watch_backup`: `node`, this session's backup, has no session.
+pub const HEIRLOCK_NOTICE_BACKUP_ABSENT: u32 = 9;
+/// It has one again.
+pub const HEIRLOCK_NOTICE_BACKUP_PRESENT: u32 = 10;
 
 /// News for a session. The fields that its kind does not name are zero.
 #[repr(C)]
@@ -36,19 +47,46 @@ pub struct heirlock_notice {
     pub node: u32,
     pub session: u64,
     pub lock: heirlock_lock_id,
-    /// For later kinds.
+    /// For what some kinds add.
     pub reserved: [u64; 4],
+}
+
+/// For `HEIRLOCK_NOTICE_NODE_FAILED`, the number under which the session had named this node (see
+/// `heirlock_name_backup`). It is 0 if there was none, and for NULL.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_notice_naming(notice: Option<&heirlock_notice>) -> u64 {
+    notice.filter(|it| it.kind == HEIRLOCK_NOTICE_NODE_FAILED).map_or(0, |it| it.reserved[0])
 }
 
 impl From<Notice> for heirlock_notice {
     fn from(notice: Notice) -> Self {
         let bare = |kind| Self { kind, ..Self::default() };
+        let about =
+            |kind, node, session: SessionId| Self { node, session: session.get(), ..bare(kind) };
         match notice {
-            Notice::NodeFailed { node, session, .. } => {
-                Self { node, session: session.get(), ..bare(HEIRLOCK_NOTICE_NODE_FAILED) }
-            }
+            Notice::NodeFailed { node, session, naming, .. } => Self {
+                reserved: [naming.unwrap_or(0), 0, 0, 0],
+                ..about(HEIRLOCK_NOTICE_NODE_FAILED, node, session)
+            },
             Notice::KnowledgeLost { node, session, .. } => {
-                Self { node, session: session.get(), ..bare(HEIRLOCK_NOTICE_KNOWLEDGE_LOST) }
+                about(HEIRLOCK_NOTICE_KNOWLEDGE_LOST, node, session)
+            }
+            Notice::MemberJoined { node, session, .. } => {
+                about(HEIRLOCK_NOTICE_MEMBER_JOINED, node, session)
+            }
+            Notice::MemberChanged { node, session, .. } => {
+                about(HEIRLOCK_NOTICE_MEMBER_CHANGED, node, session)
+            }
+            Notice::MemberLeft { node, session, .. } => {
+                about(HEIRLOCK_NOTICE_MEMBER_LEFT, node, session)
+            }
+            Notice::BackupAbsent { node, .. } => {
+                Self { node, ..bare(HEIRLOCK_NOTICE_BACKUP_ABSENT) }
+            }
+            Notice::BackupPresent { node, .. } => {
+                Self { node, ..bare(HEIRLOCK_NOTICE_BACKUP_PRESENT) }
             }
             Notice::Jeopardy => bare(HEIRLOCK_NOTICE_JEOPARDY),
             Notice::Resumed => bare(HEIRLOCK_NOTICE_RESUMED),

@@ -50,12 +50,14 @@ pub const HEIRLOCK_CLOSED: heirlock_result = 34;
 pub const HEIRLOCK_FLUSH_FAILED: heirlock_result = 35;
 /// Client and server disagree about the protocol.
 pub const HEIRLOCK_PROTOCOL: heirlock_result = 36;
+/// An operator keeps this node out.
+pub const HEIRLOCK_BANNED: heirlock_result = 37;
 
 /// A required pointer is NULL.
 pub const HEIRLOCK_NULL_ARGUMENT: heirlock_result = 50;
 /// An argument or an option cannot be used: a mode, a URL or a key file, say.
 pub const HEIRLOCK_INVALID_ARGUMENT: heirlock_result = 51;
-/// The options set a field or a flag that only a newer library knows.
+/// The options set a field or a flag that only a newer library knows, or the call needs a newer server.
 pub const HEIRLOCK_UNSUPPORTED: heirlock_result = 52;
 /// The guard's mode does not allow this: it is no writer, or the change goes the wrong way.
 pub const HEIRLOCK_WRONG_MODE: heirlock_result = 53;
@@ -96,9 +98,10 @@ pub extern "C" fn heirlock_strerror(result: heirlock_result) -> *const c_char {
         HEIRLOCK_CLOSED => c"the session is closing or has ended",
         HEIRLOCK_FLUSH_FAILED => c"a flush keeps failing",
         HEIRLOCK_PROTOCOL => c"protocol error",
+        HEIRLOCK_BANNED => c"the node is banned",
         HEIRLOCK_NULL_ARGUMENT => c"a required pointer is null",
         HEIRLOCK_INVALID_ARGUMENT => c"an argument or option is invalid",
-        HEIRLOCK_UNSUPPORTED => c"an option needs a newer library",
+        HEIRLOCK_UNSUPPORTED => c"this needs a newer library or server",
         HEIRLOCK_WRONG_MODE => c"the guard's mode does not allow this",
         HEIRLOCK_BUSY => c"an earlier change is still under way",
         HEIRLOCK_NO_VALUE => c"the value block is invalid",

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Error;
 use crate::auth::{Keys, Scope};
-use crate::model::limits::{LEASE_DEFAULT, LEASE_MAX, LEASE_MIN};
+use crate::model::limits::{LEASE_DEFAULT, LEASE_MAX, LEASE_MIN, PUBLISHED_BYTES_MAX};
 use crate::model::{Backup, NodeId};
 
 /// The terms of a session.
@@ -24,6 +24,8 @@ pub struct Config {
     pub(crate) recall_timeout: Option<Duration>,
     pub(crate) connect_timeout: Duration,
     pub(crate) keys: Option<Keys>,
+    pub(crate) program: Option<String>,
+    pub(crate) published: Vec<u8>,
 }
 
 impl Config {
@@ -42,6 +44,8 @@ impl Config {
             recall_timeout: None,
             connect_timeout: Duration::from_secs(5),
             keys: None,
+            program: None,
+            published: Vec::new(),
         }
     }
 
@@ -79,7 +83,18 @@ impl Config {
         Self { keys: Some(keys), ..self }
     }
 
+    /// What its [label](crate::Member::label) calls the program. By default, what it was started as.
+    pub fn program(self, name: impl Into<String>) -> Self {
+        Self { program: Some(name.into()), ..self }
+    }
+
+    /// [Publishes](crate::Client::publish) these bytes as soon as it has joined.
+    pub fn publish(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { published: bytes.into(), ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
+        check_published(&self.published)?;
         if !(LEASE_MIN..=LEASE_MAX).contains(&self.lease) {
             let lease = self.lease;
             return Err(Error::Config(format!(
@@ -92,6 +107,15 @@ impl Config {
         let scope = self.node.map_or(Scope::Temporary, Scope::Node);
         self.keys.iter().try_for_each(|keys| scope.check(keys)).map_err(Error::Config)?;
         check_backup(self.backup)
+    }
+}
+
+pub(super) fn check_published(bytes: &[u8]) -> Result<(), Error> {
+    match bytes.len() {
+        ..=PUBLISHED_BYTES_MAX => Ok(()),
+        length => Err(Error::Config(format!(
+            "cannot publish {length} bytes; use {PUBLISHED_BYTES_MAX} or fewer"
+        ))),
     }
 }
 

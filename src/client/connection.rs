@@ -177,6 +177,41 @@ impl Connection {
         self.machine.set_backup(backup)
     }
 
+    /// As [`Client::name_backup`](crate::Client::name_backup). [`Event::BackupSet`] answers it.
+    pub fn name_backup(&mut self, node: NodeId, naming: u64) -> Result<(), Error> {
+        self.machine.open_session()?.set_backup(Backup::Node(node), Some(naming), None)
+    }
+
+    /// Asks for [`Event::BackupAbsent`] and [`Event::BackupPresent`], from now on.
+    pub fn watch_backup(&mut self) -> Result<(), Error> {
+        self.machine.open_session()?.watch_backup()
+    }
+
+    /// As [`Client::publish`](crate::Client::publish).
+    pub fn publish(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.machine.open_session()?.publish(bytes)
+    }
+
+    /// Asks for the live sessions. [`Event::Members`] answers it.
+    pub fn list_members(&mut self) -> Result<(), Error> {
+        self.machine.open_session()?.list_members(None)
+    }
+
+    /// As [`Client::watch_members`](crate::Client::watch_members), with events for its notices.
+    pub fn watch_members(&mut self) -> Result<(), Error> {
+        self.machine.open_session()?.watch_members()
+    }
+
+    /// Asks who holds and awaits a lock. [`Event::Inspected`] answers it.
+    pub fn inspect(&mut self, lock: LockId) -> Result<(), Error> {
+        self.machine.inspect(lock)
+    }
+
+    /// As [`Client::name_lock`](crate::Client::name_lock).
+    pub fn name_lock(&mut self, name: &str) -> LockId {
+        self.machine.name_lock(name)
+    }
+
     /// Cancels every request, releases every hold and ends the session with no recovery. Flush
     /// first, and keep polling until [`Event::Closed`].
     pub fn close(&mut self) -> Result<(), Error> {

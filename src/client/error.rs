@@ -23,6 +23,12 @@ pub enum Error {
     /// Another session of this node stayed alive for a whole lease.
     #[error("node-in-use: node {0} has a live session; stop it, or choose another number")]
     NodeInUse(NodeId),
+    /// An operator keeps this node out.
+    #[error("node {0} is banned; an operator can let it in with `heirlock admit {0}`")]
+    Banned(NodeId),
+    /// The server is of a release that cannot do this.
+    #[error("the server is too old for this; upgrade it")]
+    Unsupported,
     /// The session has failed, and its locks may be someone else's.
     #[error(
         "the session is lost, and its locks with it; write only with their old tokens, and connect again"

@@ -1,7 +1,7 @@
 //! What a [`Connection`](super::Connection) tells its host.
 
 use super::Error;
-use crate::model::{Backup, Grant, LockId, Mode, NodeId, Refusal, SessionId};
+use crate::model::{Backup, Grant, LockId, LockState, Member, Mode, NodeId, Refusal, SessionId};
 
 /// An answer or a notice. Every request and claim gets exactly one `Granted` or `Refused`, unless
 /// the session ends first; `Closed` or `Lost` is the last event.
@@ -34,9 +34,10 @@ pub enum Event {
     #[non_exhaustive]
     Downgraded { lock: LockId, inherited_from: Option<SessionId>, context: u64 },
     /// A session that named this node as its backup has failed. Repeated after each reconnect
-    /// while its recovery is open or has marks.
+    /// while its recovery is open or has marks. `naming` is as in
+    /// [`Notice::NodeFailed`](super::Notice::NodeFailed).
     #[non_exhaustive]
-    NodeFailed { node: NodeId, session: SessionId },
+    NodeFailed { node: NodeId, session: SessionId, naming: Option<u64> },
     /// The answer to [`done`](super::Connection::done).
     #[non_exhaustive]
     Done { session: SessionId, result: Result<(), Refusal> },
@@ -59,4 +60,25 @@ pub enum Event {
     Closed,
     /// The session has failed, was abandoned, or never joined.
     Lost(Error),
+    /// The answer to [`list_members`](super::Connection::list_members), by node.
+    #[non_exhaustive]
+    Members { result: Result<Vec<Member>, Error> },
+    /// With [`watch_members`](super::Connection::watch_members): a session is there.
+    #[non_exhaustive]
+    MemberJoined { member: Member },
+    /// It has another backup, or has published something else.
+    #[non_exhaustive]
+    MemberChanged { member: Member },
+    /// It has closed or failed.
+    #[non_exhaustive]
+    MemberLeft { member: Member },
+    /// With [`watch_backup`](super::Connection::watch_backup): this session's backup has no session.
+    #[non_exhaustive]
+    BackupAbsent { node: NodeId },
+    /// It has one again.
+    #[non_exhaustive]
+    BackupPresent { node: NodeId },
+    /// The answer to [`inspect`](super::Connection::inspect).
+    #[non_exhaustive]
+    Inspected { lock: LockId, result: Result<Box<LockState>, Error> },
 }

@@ -44,7 +44,7 @@ pub struct ControlCore {
     trouble: Option<String>,
     is_stopping: bool,
     /// Connections whose `Hello` names a shard, with what they have sent.
-    leaving: BTreeMap<PeerId, (usize, Vec<u8>)>,
+    leaving: BTreeMap<PeerId, (usize, Admitted)>,
     output: VecDeque<FromControl>,
 }
 
@@ -176,8 +176,9 @@ impl ControlCore {
         self.output.extend(roster.poll_write().map(ToWriter::Write).map(FromControl::ToWriter));
         let news = std::iter::from_fn(|| roster.poll_news());
         self.output.extend(news.map(ToShard::News).map(FromControl::ToEveryShard));
-        for (peer, (shard, received)) in take(&mut self.leaving) {
-            let handover = Handover { received, unsent: take(out.unsent(peer)) };
+        for (peer, (shard, admitted)) in take(&mut self.leaving) {
+            let (from, unsent) = (admitted.operator_origin(), take(out.unsent(peer)));
+            let handover = Handover { from, received: admitted.received, unsent };
             self.output.push_back(FromControl::HandOver(peer, shard, handover));
         }
     }
@@ -241,17 +242,19 @@ impl ControlCore {
         }
     }
 
-    fn direct(&mut self, peer: PeerId, Admitted { hello, received }: Admitted, out: &mut Outbox) {
+    fn direct(&mut self, peer: PeerId, admitted: Admitted, out: &mut Outbox) {
+        let hello = admitted.hello;
         if let Role::Lookout { node, cluster } = hello.role {
             return self.admit_lookout(peer, node, cluster, out);
         }
         match (hello.route, &mut self.duty) {
             (_, Duty::Standby(redirect)) => redirect.encode(out.to(peer)),
             (Route::Control, Duty::Active(roster, _)) => {
-                return roster.handle_bytes(peer, &received, out);
+                roster.note_origin(peer, admitted.from);
+                return roster.handle_bytes(peer, &admitted.received, out);
             }
             (Route::Shard(shard), _) if shard < self.shards => {
-                self.leaving.insert(peer, (shard, received));
+                self.leaving.insert(peer, (shard, admitted));
                 return;
             }
             // Its sender may have counted the shards of an earlier server.
@@ -296,8 +299,8 @@ impl Endpoint for ControlCore {
             if let Some(admitted) = self.handshakes.hear(peer, bytes, out) {
                 self.direct(peer, admitted, out);
             }
-        } else if let Some((_, received)) = self.leaving.get_mut(&peer) {
-            received.extend_from_slice(bytes);
+        } else if let Some((_, admitted)) = self.leaving.get_mut(&peer) {
+            admitted.received.extend_from_slice(bytes);
         } else if let Some(following) = self.following.as_mut().filter(|it| it.is_on(peer)) {
             following.hear(bytes, &self.addresses, &mut self.output, out);
             self.lookouts.cluster = following.cluster().or(self.lookouts.cluster);

@@ -26,8 +26,16 @@ struct Handshake {
 /// A connection that may come in.
 pub struct Admitted {
     pub hello: Hello,
+    pub from: Option<Origin>,
     /// What it has sent, as if there had been no challenge.
     pub received: Vec<u8>,
+}
+
+impl Admitted {
+    /// A shard logs only where orders come from.
+    pub fn operator_origin(&self) -> Option<Origin> {
+        self.from.filter(|_| self.hello.role == Role::Operator)
+    }
 }
 
 /// One thread's unfinished handshakes.
@@ -91,11 +99,11 @@ impl Handshakes {
         handshake.bytes.extend_from_slice(bytes);
         match handshake.advance(self.keys.as_ref(), &mut self.nonces, out.to(peer)) {
             Ok(hello) => {
-                let (hello, rest) = (hello?, self.remove(peer)?.bytes);
+                let (hello, Handshake { from, bytes: rest, .. }) = (hello?, self.remove(peer)?);
                 let mut received = Vec::new();
                 hello.encode(&mut received);
                 received.extend(rest);
-                Some(Admitted { hello, received })
+                Some(Admitted { hello, from, received })
             }
             Err(fault) => {
                 Rejection::from(fault).encode(out.to(peer));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use super::{ControlStats, ShardStats};
-use crate::model::{Address, Epoch, Life, Time};
+use crate::model::{Address, Epoch, Life, Origin, Time};
 use crate::record::Record;
 use crate::replica::{PassedTable, Replica, Stamp};
 use crate::roster::Start;
@@ -53,6 +53,8 @@ pub enum ToWriter {
 
 /// A connection that has been let in, on its way to a shard.
 pub struct Handover {
+    /// If it is an operator's.
+    pub from: Option<Origin>,
     pub received: Vec<u8>,
     pub unsent: Vec<u8>,
 }

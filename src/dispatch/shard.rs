@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::handshakes::HandshakeStats;
 use super::replicas::Replicas;
 use super::{Handover, Handshakes, ToControl, ToShard};
-use crate::model::Time;
+use crate::model::{Origin, Time};
 use crate::replica::saved::Piece;
 use crate::replica::table_bytes_max;
 use crate::roster::mail::Term;
@@ -56,8 +56,8 @@ impl ShardCore {
         self.shard.set_time(now);
     }
 
-    pub fn connect(&mut self, peer: PeerId, out: &mut Outbox) {
-        self.handshakes.start(peer, None, self.shard.time(), out);
+    pub fn connect(&mut self, peer: PeerId, from: Option<Origin>, out: &mut Outbox) {
+        self.handshakes.start(peer, from, self.shard.time(), out);
     }
 
     /// Takes a connection that has been dialed.
@@ -79,6 +79,7 @@ impl ShardCore {
 
     pub fn take_over(&mut self, peer: PeerId, handover: Handover, out: &mut Outbox) {
         out.to(peer).extend(handover.unsent);
+        self.shard.note_origin(peer, handover.from);
         self.shard.handle_bytes(peer, &handover.received, out);
     }
 
@@ -137,6 +138,7 @@ impl Endpoint for ShardCore {
         if !self.handshakes.has(peer) {
             self.shard.handle_bytes(peer, bytes, out);
         } else if let Some(admitted) = self.handshakes.hear(peer, bytes, out) {
+            self.shard.note_origin(peer, admitted.operator_origin());
             self.shard.handle_bytes(peer, &admitted.received, out);
         }
     }

@@ -130,7 +130,7 @@ impl fmt::Debug for SocketPath {
 }
 
 /// Where a connection is from, for the log.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Network(SocketAddr),
     /// On a Unix socket. The id is 0 for a process in a namespace that the server cannot see.

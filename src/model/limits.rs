@@ -21,6 +21,17 @@ pub const CLIENT_INPUT_BYTES_MAX: usize = 1 << 20;
 /// The absolute path of a Unix socket. The kernel has room for no more.
 pub const SOCKET_PATH_BYTES_MAX: usize = 107;
 
+pub const LABEL_BYTES_MAX: usize = 128;
+pub const PUBLISHED_BYTES_MAX: usize = 256;
+/// A longer name is not told to the server.
+pub const LOCK_NAME_BYTES_MAX: usize = 255;
+/// Names that a shard keeps, and a client for each shard.
+pub const LOCK_NAMES_MAX: usize = 4096;
+/// A session's unanswered questions about the members, and about each shard's locks.
+pub const INQUIRIES_MAX: usize = 1024;
+/// Unread notices beyond which a member that came and went unread is dropped from them.
+pub const MEMBER_NOTICES_MAX: usize = 1 << 14;
+
 pub const KEY_FILE_BYTES_MAX: usize = 64 << 10;
 pub const KEYS_MAX: usize = 64;
 
@@ -108,6 +119,9 @@ mod server {
     pub const TEMPORARY_FAILURES_KEPT: usize = 1000;
     /// Live sessions and remembered failures together, which bounds the record.
     pub const RECORD_ENTRIES_MAX: usize = 20_480;
+    /// What labels may add to the record. Any beyond come back with their sessions.
+    pub const RECORDED_LABEL_BYTES_MAX: usize = 96 << 10;
+    pub const BANS_MAX: usize = 4096;
     /// Marks in the record, in so many pages. Each page of a write adds up to 96 KiB to it, and
     /// etcd takes 1.5 MiB.
     pub const RECORDED_MARKS_MAX: usize = 1 << 20;

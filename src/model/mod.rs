@@ -7,6 +7,9 @@ mod ids;
 #[allow(missing_docs)]
 pub mod limits;
 mod lock_id;
+#[allow(missing_docs)]
+mod lock_names;
+mod member;
 mod mode;
 #[allow(missing_docs)]
 mod time;
@@ -17,5 +20,7 @@ pub use ids::{
     Backup, ClusterId, Epoch, Life, NodeId, RESTORE_NODE, SessionId, TEMPORARY_NODES, Token,
 };
 pub use lock_id::LockId;
+pub use lock_names::LockNames;
+pub use member::{Label, LockState, Member, Party};
 pub use mode::{Mode, ModeSet, ParseModeError};
 pub use time::{CoarseTime, Time};

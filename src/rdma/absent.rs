@@ -18,6 +18,12 @@ pub enum Incoming {}
 pub enum Fabric {}
 pub enum Listener {}
 
+impl Incoming {
+    pub fn origin(&self) -> Option<crate::model::Origin> {
+        match *self {}
+    }
+}
+
 impl Fabric {
     pub fn new(_: Sizing) -> io::Result<Self> {
         absent()

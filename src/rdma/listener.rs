@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::Fabric;
 use super::framing::Terms;
 use super::verbs::{Channel, Devices, Event, Id};
+use crate::model::Origin;
 
 /// Requests in the kernel, and again those that wait for their thread. Further ones are rejected.
 const BACKLOG: i32 = 1024;
@@ -18,6 +19,12 @@ pub struct Incoming {
     pub(super) id: Id,
     pub(super) terms: Terms,
     _waiting: Arc<()>,
+}
+
+impl Incoming {
+    pub fn origin(&self) -> Option<Origin> {
+        self.id.peer().map(Origin::Network)
+    }
 }
 
 pub struct Listener {

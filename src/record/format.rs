@@ -9,6 +9,7 @@ use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::envelope::{self, FORMAT, entries};
+use super::labels;
 use super::{Damage, MarkPage, PageName, PastEpoch, Record, RecoveryEntry, SessionEntry};
 use crate::model::limits::{LEASE_MAX, MARK_PAGES_MAX, PAST_EPOCHS_MAX, RECORDED_MARKS_MAX};
 use crate::model::{Backup, SessionId};
@@ -21,6 +22,9 @@ const EVICTED: u32 = 3;
 const PAGES: u32 = 4;
 const STANDING: u32 = 5;
 const LINE: u32 = 6;
+const LABELS: u32 = 7;
+const NAMINGS: u32 = 8;
+const BANNED: u32 = 9;
 
 const OPEN: u32 = 1 << 0;
 const DONE: u32 = 1 << 1;
@@ -125,6 +129,10 @@ impl Record {
         let standing = Standing::from(self);
         let standing = Some(standing.as_bytes()).filter(|it| it.iter().any(|&byte| byte != 0));
         let line: Vec<_> = self.line.iter().map(StoredEpoch::from).collect();
+        let labels = labels::to_bytes(&self.labels);
+        let namings = self.namings.iter().map(|(id, &naming)| [id.get(), naming].map(U64::new));
+        let namings = Vec::from_iter(namings);
+        let banned = Vec::from_iter(self.banned.iter().copied().map(U32::new));
         let sections = [
             (SESSIONS, sessions.as_bytes()),
             (RECOVERIES, recoveries.as_bytes()),
@@ -132,6 +140,9 @@ impl Record {
             (PAGES, pages.as_bytes()),
             (STANDING, standing.unwrap_or_default()),
             (LINE, line.as_bytes()),
+            (LABELS, &labels),
+            (NAMINGS, namings.as_bytes()),
+            (BANNED, banned.as_bytes()),
         ];
         envelope::seal(MAGIC, self.cluster, counters.as_bytes(), &sections)
     }
@@ -164,14 +175,18 @@ impl Outline {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Damage> {
         let (head, rest) = envelope::open(MAGIC, bytes)?;
         let (counters, rest) = Counters::ref_from_prefix(rest).map_err(|_| Damage::Checksum)?;
-        let [sessions, recoveries, evicted, pages, standing, line] = if head.format == FORMAT {
-            envelope::sections(rest, [SESSIONS, RECOVERIES, EVICTED, PAGES, STANDING, LINE])?
-        } else {
-            let length = (head.length.get() as usize).saturating_mul(size_of::<StoredSession>());
-            let (sessions, recoveries) =
-                rest.split_at_checked(length).ok_or(Damage::Inconsistent)?;
-            [sessions, recoveries, &[], &[], &[], &[]]
-        };
+        let [sessions, recoveries, evicted, pages, standing, line, labels, namings, banned] =
+            if head.format == FORMAT {
+                let tags =
+                    [SESSIONS, RECOVERIES, EVICTED, PAGES, STANDING, LINE, LABELS, NAMINGS, BANNED];
+                envelope::sections(rest, tags)?
+            } else {
+                let length =
+                    (head.length.get() as usize).saturating_mul(size_of::<StoredSession>());
+                let (sessions, recoveries) =
+                    rest.split_at_checked(length).ok_or(Damage::Inconsistent)?;
+                [sessions, recoveries, &[], &[], &[], &[], &[], &[], &[]]
+            };
         let standing = match standing {
             [] => Standing::new_zeroed(),
             bytes => Standing::read_from_bytes(bytes).map_err(|_| Damage::Inconsistent)?,
@@ -200,6 +215,12 @@ impl Outline {
                 .iter()
                 .map(StoredRecovery::entry)
                 .collect::<Result<_, _>>()?,
+            labels: labels::from_bytes(labels)?,
+            namings: entries::<[U64; 2]>(namings)?
+                .iter()
+                .map(|[session, naming]| (SessionId::new(session.get()), naming.get()))
+                .collect(),
+            banned: entries::<U32>(banned)?.iter().map(|node| node.get()).collect(),
             ..Record::default()
         };
         let pages = entries::<NamedPage>(pages)?;
@@ -398,6 +419,9 @@ pub(super) mod tests {
                 .into(),
             sessions: vec![session, SessionEntry { session: SessionId::new(20), node: 2, ..plain }],
             recoveries: [0, 1, 2, 4, 8, 16].map(recovery).into(),
+            labels: [(session.session, crate::model::Label::of("é", 7, "b"))].into(),
+            namings: [(SessionId::new(1), 3), (session.session, u64::MAX)].into(),
+            banned: [4, 9].into(),
             marks: vec![page(1, 3), Arc::default(), page(2, 0), page(3, 3)],
             standby: None,
         }
@@ -453,12 +477,13 @@ pub(super) mod tests {
 
     #[test]
     fn what_a_later_release_adds_is_told_from_damage() {
-        let record = Record { marks: vec![page(1, 3)], ..sample() };
+        let (labels, namings, banned) = Default::default();
+        let record = Record { marks: vec![page(1, 3)], labels, namings, banned, ..sample() };
         let (outline, page) = (record.outline_bytes(), record.marks[0].to_bytes(record.cluster));
         let read = |outline: &[u8], page: &[u8]| Record::from_bytes(&[outline, page].concat());
-        let section = |it: &mut Vec<u8>| it.extend([9, 0, 0, 0, 1, 0, 0, 0, 42]);
-        assert_eq!(read(&resealed(&outline, section), &page), Err(Damage::Section(9)));
-        assert_eq!(read(&outline, &resealed(&page, section)), Err(Damage::Section(9)));
+        let section = |it: &mut Vec<u8>| it.extend([99, 0, 0, 0, 1, 0, 0, 0, 42]);
+        assert_eq!(read(&resealed(&outline, section), &page), Err(Damage::Section(99)));
+        assert_eq!(read(&outline, &resealed(&page, section)), Err(Damage::Section(99)));
         assert_eq!(read(&resealed(&outline, |it| it[8] = 3), &[]), Err(Damage::Version(3)));
         assert_eq!(read(&outline, &resealed(&page, |it| it[8] = 3)), Err(Damage::Version(3)));
         let first_flags = 56 + 8 + 2 * size_of::<StoredSession>() + 8 + 16;

@@ -7,17 +7,20 @@ pub mod etcd;
 mod etcd_config;
 mod file;
 mod format;
+mod labels;
 mod page;
 
 pub use damage::Damage;
 pub use etcd_config::EtcdConfig;
 pub use file::{FileStore, OpenError};
+pub use labels::stored_bytes as label_bytes;
 pub use page::PageName;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId};
+use crate::model::{Backup, ClusterId, Epoch, Label, Life, LockId, NodeId, SessionId};
 
 /// The durable state of a cluster. Each write replaces all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,6 +49,11 @@ pub struct Record {
     pub sessions: Vec<SessionEntry>,
     /// The failures that are open, have marks, or await an operator's acknowledgement.
     pub recoveries: Vec<RecoveryEntry>,
+    /// Of live sessions, as far as there is room.
+    pub labels: BTreeMap<SessionId, Label>,
+    /// Of the sessions and failures that have a backup under a number (B8).
+    pub namings: BTreeMap<SessionId, u64>,
+    pub banned: BTreeSet<NodeId>,
     /// The failures' marks, in pages by number.
     /// One write brings at most `MARK_PAGES_PER_WRITE_MAX` pages that the last durable one lacked.
     pub marks: Vec<Arc<MarkPage>>,

@@ -3,11 +3,13 @@
 //! First every shard freezes it and says what it leaves. Then one write records the end together
 //! with its recovery, if it needs one. Only then are its holds handed on.
 
+use tracing::field::{debug, display};
+
 use super::Roster;
 use super::journal::{Effect, Notice};
 use super::mail::{FreezeReport, News};
 use super::recovery::{Period, Recovery};
-use super::session::Stage;
+use super::session::{Session, Stage};
 use crate::model::{Backup, SessionId};
 use crate::record::SessionEntry;
 use crate::transport::Outbox;
@@ -70,6 +72,7 @@ impl Roster {
 
     fn depart(&mut self, entry: SessionEntry, cause: Cause, frozen: &[FreezeReport]) {
         let SessionEntry { session, node, backup, .. } = entry;
+        let Session { naming, label, origin, .. } = self.sessions[session];
         let period = Period::After(self.journal.change());
         let unknown = frozen.iter().any(|it| it.unknown);
         let may_be_dirty = unknown || frozen.iter().any(|it| it.dirty);
@@ -80,7 +83,8 @@ impl Roster {
             self.journal.then(Effect::Dismiss(session, ControlReply::Closed));
             return;
         }
-        tracing::warn!(node, %session, %cause, "failed");
+        let (label, from) = (label.given().map(debug), origin.map(display));
+        tracing::warn!(node, %session, %cause, label, from, "failed");
         self.totals.failures += 1;
 
         // These go first, so that no shard hands on an inherited hold before it has heard.
@@ -95,13 +99,13 @@ impl Roster {
         }
 
         if may_be_dirty && backup != Backup::WriteThrough {
-            self.begin_recovery(Recovery::new(entry, frozen, period));
+            self.begin_recovery(Recovery::new(entry, naming, frozen, period));
         } else {
             self.journal.then(Effect::Tell(News::Gone(session)));
         }
         self.journal.then(Effect::Dismiss(session, ControlReply::Failed));
         if let Some(backup) = backup.node() {
-            self.journal.then(Effect::Announce(Notice::Failure { session, node, backup }));
+            self.journal.then(Effect::Announce(Notice::Failure { session, node, backup, naming }));
         }
     }
 
@@ -111,6 +115,7 @@ impl Roster {
             farewell.encode(out.to(peer));
             self.peers.close(peer, out);
         }
+        self.tell_of_member(id, session.entry.node, out);
         for owed in session.evict_waiters {
             self.reply_once_synced(owed);
         }

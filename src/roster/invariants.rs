@@ -50,7 +50,7 @@ impl Roster {
         assert!(
             holds,
             "not so: {invariant}\n{:?}\n{:?}",
-            Vec::from_iter(self.sessions.iter().map(|it| it.row(self.clock.now()))),
+            Vec::from_iter(self.sessions.iter().map(|it| self.node_row(it))),
             Vec::from_iter(self.recoveries.values().map(Recovery::row)),
         );
     }

@@ -23,7 +23,7 @@ pub enum Effect {
 #[derive(Clone, Copy)]
 pub enum Notice {
     /// To the backup node (B1).
-    Failure { session: SessionId, node: u32, backup: u32 },
+    Failure { session: SessionId, node: u32, backup: u32, naming: u64 },
     /// To everyone (R4).
     KnowledgeLost { session: SessionId, node: u32 },
 }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, SessionId, Time};
+use crate::model::{Backup, ClusterId, Epoch, Life, LockId, NodeId, Origin, SessionId, Time};
 use crate::record::{Mark, MarkKind};
 use crate::replica::PassedTable;
 
@@ -119,7 +119,7 @@ pub enum Report {
     Surveyed(Vec<Progress>, bool),
     Synced(u64, Load),
     /// An operator has cleared marks, and waits for that to be durable.
-    MarksCleared(Cleared),
+    MarksCleared(Cleared, Option<Origin>),
     /// This standby has all of the shard's locks, and from now on grants wait for it.
     StandbyCaughtUp(Life),
     StandbyLost(Life),
@@ -158,6 +158,8 @@ pub struct FreezeReport {
 pub struct MarkSummary {
     /// Some wait for the backup to claim or vouch, and turn firm if it does neither.
     pub unclaimed: bool,
+    /// The recovery has closed, and no heir holds any.
+    pub heirless: bool,
     /// All of them have been reported for the record.
     pub recorded: bool,
     /// There are none, and there will be none again.

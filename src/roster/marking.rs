@@ -7,7 +7,7 @@ use super::mail::{Cleared, MarkChange, News};
 use super::marks::{RecordedMarks, Turn};
 use super::recovery::Recovery;
 use crate::model::limits::TEMPORARY_FAILURES_KEPT;
-use crate::model::{TEMPORARY_NODES, Time};
+use crate::model::{Origin, TEMPORARY_NODES, Time};
 use crate::record::MarkKind;
 
 /// How far the record is behind with one failure's marks.
@@ -77,13 +77,19 @@ impl Roster {
     }
 
     /// The shard confirms the order once all that it has reported so far is durable.
-    pub(super) fn handle_marks_cleared(&mut self, shard: usize, cleared: Cleared) {
+    pub(super) fn handle_marks_cleared(
+        &mut self,
+        shard: usize,
+        cleared: Cleared,
+        from: Option<Origin>,
+    ) {
+        let from = from.map(tracing::field::display);
         match cleared {
             Cleared::Nothing => {}
-            Cleared::Lock(lock) => tracing::warn!(%lock, "an operator cleared the marks"),
-            Cleared::Many(None) => tracing::warn!(shard, "an operator is clearing all marks"),
+            Cleared::Lock(lock) => tracing::warn!(%lock, from, "an operator cleared the marks"),
+            Cleared::Many(None) => tracing::warn!(shard, from, "an operator is clearing all marks"),
             Cleared::Many(Some(session)) => {
-                tracing::warn!(shard, %session, "an operator is clearing a failure's marks");
+                tracing::warn!(shard, %session, from, "an operator is clearing a failure's marks");
             }
         }
         self.clearings.push_back((self.marks.hurry(), shard));

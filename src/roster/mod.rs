@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! bytes ─► peers ──┬─► session   join, resume, heartbeat, change of backup
+//!                  ├─► members   who is there, for the sessions that ask
 //!                  ├─► standbys  which one is in step, and a planned stop
 //!                  ├─► history   what a client has seen, which may prove the record old
 //!                  ├─► operate   an operator's questions and orders
@@ -28,6 +29,7 @@ mod journal;
 pub mod mail;
 mod marking;
 mod marks;
+mod members;
 mod operate;
 mod peers;
 mod periods;
@@ -42,11 +44,12 @@ mod syncs;
 mod tokens;
 mod watch;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use crate::model::{ClusterId, Epoch, SessionId, Time};
-use crate::record::Record;
+use crate::model::limits::RECORDED_LABEL_BYTES_MAX;
+use crate::model::{ClusterId, Epoch, NodeId, SessionId, Time};
+use crate::record::{Record, label_bytes};
 use crate::replica::Stamp;
 use crate::transport::Outbox;
 use crate::wire::ControlReply;
@@ -99,6 +102,9 @@ pub struct Roster {
     tokens_version: u64,
     sessions: Sessions,
     recoveries: BTreeMap<SessionId, Recovery>,
+    banned: BTreeSet<NodeId>,
+    /// Those of them whose try at joining is in the log.
+    turned_away: BTreeSet<NodeId>,
     marks: RecordedMarks,
     /// Shards that wait to confirm an operator's clearing of marks.
     clearings: VecDeque<(Turn, usize)>,
@@ -148,7 +154,7 @@ impl Roster {
                 }
             }
             Report::MarkChanges(changes) => self.handle_mark_changes(shard, changes),
-            Report::MarksCleared(cleared) => self.handle_marks_cleared(shard, cleared),
+            Report::MarksCleared(cleared, from) => self.handle_marks_cleared(shard, cleared, from),
             Report::StandbyCaughtUp(life) => self.handle_standby_caught_up(life),
             Report::StandbyLost(life) => self.remove_standby(life, "a shard has lost it"),
         }
@@ -183,6 +189,7 @@ impl Roster {
             // Whoever gets its locks must be able to disprove a copy in which it lives (R8).
             self.peers.send_receipt_to_all(self.history.receipt, out);
         }
+        self.tell_audience(out);
         self.tend_standbys(out);
         if cfg!(debug_assertions) {
             self.check_everything();
@@ -224,7 +231,15 @@ impl Roster {
     }
 
     fn record(&self) -> Record {
-        let sessions = self.sessions.iter().filter(|session| session.is_recorded());
+        let sessions = || self.sessions.iter().filter(|session| session.is_recorded());
+        let mut room = RECORDED_LABEL_BYTES_MAX;
+        let labels = sessions().filter_map(|it| Some((it.entry.session, it.label.given()?)));
+        let labels = labels.map_while(|it| {
+            room = room.checked_sub(label_bytes(&it.1))?;
+            Some(it)
+        });
+        let namings = sessions().map(|it| (it.entry.session, it.naming));
+        let namings = namings.chain(self.recoveries.values().map(|it| (it.session, it.naming)));
         Record {
             cluster: self.cluster,
             epoch: self.epoch,
@@ -236,7 +251,10 @@ impl Roster {
             owes_wait: self.restore_wait_ends.is_some(),
             longest_lease: self.longest_lease,
             line: self.history.line.clone(),
-            sessions: sessions.map(|session| session.entry).collect(),
+            sessions: sessions().map(|session| session.entry).collect(),
+            labels: labels.collect(),
+            namings: namings.filter(|it| it.1 > 0).collect(),
+            banned: self.banned.clone(),
             recoveries: self.recoveries.values().map(Recovery::entry).collect(),
             marks: self.marks.taken_pages(),
             standby: self.standbys.named(),

@@ -5,9 +5,12 @@ use super::ending::Cause;
 use super::peers::Reply;
 use super::recovery::{Period, Recovery};
 use super::session::{Session, Stage};
-use crate::model::{Backup, NodeId, SessionId, Time};
+use crate::model::limits::BANS_MAX;
+use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES};
 use crate::transport::{Outbox, PeerId};
-use crate::wire::operator::{Answer, NodeRow, Query, RecoveryRow, Status, Text, to_json};
+use crate::wire::operator::{
+    Answer, BanRow, NodeRow, Place, Query, RecoveryRow, Status, Text, to_json,
+};
 use crate::wire::{Fault, Message};
 
 impl Roster {
@@ -17,7 +20,11 @@ impl Roster {
         query: Query,
         out: &mut Outbox,
     ) -> Result<(), Fault> {
-        let now = self.clock.now();
+        if query.is_order() {
+            let from = self.peers.origin(peer).map(tracing::field::display);
+            let order = String::from_utf8_lossy(&to_json(&query)).into_owned();
+            tracing::warn!(%order, from, "an operator's order");
+        }
         let outcome = match query {
             Query::Status => {
                 // It does not wait for the record, which may be the very thing that is stuck.
@@ -26,7 +33,7 @@ impl Roster {
                 Ok(())
             }
             Query::Nodes => {
-                send_rows(self.sessions.by_node().map(|session| session.row(now)), out.to(peer));
+                send_rows(self.sessions.by_node().map(|session| self.node_row(session)), out.to(peer));
                 Ok(())
             }
             Query::Recoveries => {
@@ -34,6 +41,8 @@ impl Roster {
                 Ok(())
             }
             Query::Evict { node, fenced } => self.evict(peer, node, fenced),
+            Query::Ban { node } => self.ban(peer, node),
+            Query::Admit { node } => self.lift_ban(peer, node),
             Query::CloseRecovery { session: Text(session) } => self.order(peer, session, |it| {
                 it.close("an operator closed it");
                 Ok(())
@@ -71,6 +80,7 @@ impl Roster {
             record_error: self.journal.error.clone(),
             replicate: self.config.replicate,
             standbys: self.standby_rows(),
+            banned: self.banned.iter().copied().collect(),
         }
     }
 
@@ -83,7 +93,8 @@ impl Roster {
             ));
         };
         session.evict(if fenced { Cause::Fenced } else { Cause::Evicted });
-        let row = session.row(self.clock.now());
+        let id = session.entry.session;
+        let (row, session) = (self.node_row(&self.sessions[id]), &mut self.sessions[id]);
         if fenced {
             session.evict_waiters.push(self.peers.owe(peer, Reply::Row(to_json(&row))));
             self.end(row.session.0, Cause::Fenced);
@@ -93,6 +104,38 @@ impl Roster {
             }
             self.reply_once_durable(peer, Reply::Row(to_json(&row)));
         }
+        Ok(())
+    }
+
+    /// It evicts too, in the same write, so that no join can fall between the two.
+    fn ban(&mut self, peer: PeerId, node: NodeId) -> Result<(), String> {
+        if node == 0 || node >= TEMPORARY_NODES {
+            return Err(format!(
+                "node {node} is temporary or no node, so a ban would stop nobody; evict it without --ban"
+            ));
+        }
+        if self.banned.len() >= BANS_MAX && !self.banned.contains(&node) {
+            return Err(format!(
+                "{BANS_MAX} nodes are banned already; lift a ban with `heirlock admit`"
+            ));
+        }
+        self.banned.insert(node);
+        if let Some(id) = self.sessions.of_node(node).map(|it| it.entry.session) {
+            self.sessions[id].evict(Cause::Evicted);
+            self.sessions[id].entry.evicted = true;
+        }
+        self.journal.change();
+        self.reply_once_durable(peer, Reply::Row(to_json(&BanRow { node, banned: true })));
+        Ok(())
+    }
+
+    fn lift_ban(&mut self, peer: PeerId, node: NodeId) -> Result<(), String> {
+        // One that is not banned may have been admitted by an order that was never confirmed.
+        if self.banned.remove(&node) {
+            self.turned_away.remove(&node);
+            self.journal.change();
+        }
+        self.reply_once_durable(peer, Reply::Row(to_json(&BanRow { node, banned: false })));
         Ok(())
     }
 
@@ -116,24 +159,30 @@ fn send_rows(rows: impl Iterator<Item: serde::Serialize>, output: &mut Vec<u8>) 
     Answer::End(None).encode(output);
 }
 
-impl Session {
-    pub(super) fn row(&self, now: Time) -> NodeRow {
-        let state = match self.stage {
+impl Roster {
+    pub(super) fn node_row(&self, session: &Session) -> NodeRow {
+        let state = match session.stage {
             Stage::Joining => "joining",
             Stage::Ending(_) | Stage::Departed => "ending",
-            Stage::Live if self.evicted.is_some() => "evicted",
-            Stage::Live if self.peer.is_none() => "disconnected",
-            Stage::Live if self.watch.restating => "restating",
+            Stage::Live if session.evicted.is_some() => "evicted",
+            Stage::Live if session.peer.is_none() => "disconnected",
+            Stage::Live if session.watch.restating => "restating",
             Stage::Live => "live",
         };
         NodeRow {
-            node: self.entry.node,
-            session: Text(self.entry.session),
+            node: session.entry.node,
+            session: Text(session.entry.session),
             state: state.into(),
-            backup: self.entry.backup.node(),
-            write_through: self.entry.backup == Backup::WriteThrough,
-            lease_ms: self.entry.lease.as_millis() as u64,
-            lease_left_ms: self.lease_left(now).as_millis() as u64,
+            backup: session.entry.backup.node(),
+            write_through: session.entry.backup == Backup::WriteThrough,
+            lease_ms: session.entry.lease.as_millis() as u64,
+            lease_left_ms: session.lease_left(self.clock.now()).as_millis() as u64,
+            backup_absent: self.lacks_its_backup(session),
+            place: Place {
+                label: session.label.given().map(|it| it.as_str().into()),
+                address: session.origin.map(|it| it.to_string()),
+            },
+            published: hex::encode(session.published.as_deref().unwrap_or_default()),
         }
     }
 }

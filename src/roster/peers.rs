@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use super::Roster;
 use super::ending::Cause;
 use super::journal::Effect;
+use super::members::Audience;
 use super::session::Stage;
 use crate::model::limits::{ANSWERS_OWED_MAX, OPERATORS_MAX};
-use crate::model::{NodeId, SessionId};
+use crate::model::{NodeId, Origin, SessionId};
 use crate::record::SessionEntry;
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::{Answer, Query, to_json};
 use crate::wire::standby::StandbyWord;
 use crate::wire::{
-    ControlReply, ControlRequest, Deframer, Fault, Features, Frame, Hello, Message, Receipt,
-    Rejection, Role, Route, Welcome,
+    ControlReply, ControlRequest, Deframer, Fault, Features, Frame, Hello, MemberRequest, Message,
+    Receipt, Rejection, Role, Route, Welcome,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +33,7 @@ struct Peer {
     serial: u64,
     owed: usize,
     features: Features,
+    origin: Option<Origin>,
     /// The last count of the record's writes that it was sent.
     writes_told: u64,
 }
@@ -49,6 +51,7 @@ impl Peer {
 pub struct Peers {
     open: BTreeMap<PeerId, Peer>,
     opened: u64,
+    pub audience: Audience,
 }
 
 /// A reply that waits until the change behind it is durable and has reached every shard.
@@ -68,9 +71,45 @@ pub enum Reply {
 }
 
 impl Peers {
+    fn entry(&mut self, id: PeerId) -> &mut Peer {
+        self.open.entry(id).or_insert_with(|| {
+            self.opened += 1;
+            Peer {
+                deframer: Deframer::default(),
+                speaker: Speaker::Stranger,
+                serial: self.opened,
+                owed: 0,
+                features: Features::empty(),
+                origin: None,
+                writes_told: 0,
+            }
+        })
+    }
+
+    fn remove(&mut self, id: PeerId) -> Option<Peer> {
+        self.audience.forget(id);
+        self.open.remove(&id)
+    }
+
     pub fn close(&mut self, id: PeerId, out: &mut Outbox) {
-        self.open.remove(&id);
+        self.remove(id);
         out.close(id);
+    }
+
+    pub fn origin(&self, id: PeerId) -> Option<Origin> {
+        self.open[&id].origin
+    }
+
+    /// Sends as much of a notice as the peer knows how to read.
+    pub fn notify(&self, id: PeerId, notice: &ControlReply, out: &mut Outbox) {
+        match *notice {
+            ControlReply::NodeFailed(session, node, _)
+                if !self.has_feature(id, Features::MEMBERS) =>
+            {
+                ControlReply::NodeFailed(session, node, 0).encode(out.to(id));
+            }
+            _ => notice.encode(out.to(id)),
+        }
     }
 
     pub fn owe(&mut self, id: PeerId, reply: Reply) -> PendingReply {
@@ -113,19 +152,7 @@ impl Peers {
 
 impl Endpoint for Roster {
     fn handle_bytes(&mut self, id: PeerId, bytes: &[u8], out: &mut Outbox) {
-        let Peers { open, opened } = &mut self.peers;
-        let peer = open.entry(id).or_insert_with(|| {
-            *opened += 1;
-            Peer {
-                deframer: Deframer::default(),
-                speaker: Speaker::Stranger,
-                serial: *opened,
-                owed: 0,
-                features: Features::empty(),
-                writes_told: 0,
-            }
-        });
-        let mut deframer = std::mem::take(&mut peer.deframer);
+        let mut deframer = std::mem::take(&mut self.peers.entry(id).deframer);
         let mut patience = Default::default();
         let outcome = deframer.feed(bytes, |batch| {
             for (frame, body) in batch {
@@ -147,7 +174,7 @@ impl Endpoint for Roster {
 
     /// A broken connection alone is never a failure (S2).
     fn handle_closed(&mut self, id: PeerId) {
-        match self.peers.open.remove(&id).map(|peer| peer.speaker) {
+        match self.peers.remove(id).map(|peer| peer.speaker) {
             Some(Speaker::Session(session)) => self.sessions[session].peer = None,
             Some(Speaker::Standby) => self.standbys.unlink(id),
             _ => {}
@@ -156,6 +183,11 @@ impl Endpoint for Roster {
 }
 
 impl Roster {
+    /// Says where a connection is from, before its first bytes.
+    pub fn note_origin(&mut self, id: PeerId, origin: Option<Origin>) {
+        self.peers.entry(id).origin = origin;
+    }
+
     fn handle_frame(
         &mut self,
         id: PeerId,
@@ -168,9 +200,12 @@ impl Roster {
             Speaker::Stranger => {
                 self.peers.get(id).speaker = self.greet(id, Hello::decode(frame, body)?, out)?
             }
-            Speaker::Session(session) => {
-                self.handle_request(id, session, ControlRequest::decode(frame, body)?, out)?;
-            }
+            Speaker::Session(session) => match ControlRequest::decode(frame, body) {
+                Err(Fault::UnknownOpcode) if self.peers.has_feature(id, Features::MEMBERS) => {
+                    self.handle_member_request(id, session, MemberRequest::decode(frame, body)?)?;
+                }
+                request => self.handle_request(id, session, request?, out)?,
+            },
             Speaker::Operator if owed > 0 => return Err(Fault::OutOfOrder.into()),
             Speaker::Operator => self.handle_query(id, Query::decode(frame, body)?, out)?,
             Speaker::Standby => {
@@ -212,15 +247,10 @@ impl Roster {
             }
             Role::Join { node, key, backup, lease, recall_timeout } => {
                 let (session, evicted) = (SessionId::new(0), false);
-                self.join(SessionEntry {
-                    session,
-                    node,
-                    key,
-                    backup,
-                    lease,
-                    recall_timeout,
-                    evicted,
-                })?
+                self.join(
+                    SessionEntry { session, node, key, backup, lease, recall_timeout, evicted },
+                    peer,
+                )?
             }
             // The client has been with a later server, so this one's word counts for nothing (R5).
             Role::Attach { cluster, epoch, .. }
@@ -237,7 +267,7 @@ impl Roster {
                 session
             }
         };
-        self.attach(id, peer, out);
+        self.attach(id, peer, hello.label, out);
         Ok(Speaker::Session(id))
     }
 
@@ -276,14 +306,15 @@ impl Roster {
             ControlRequest::HasBackup(stated) => self.hear_backup(id, stated),
             // Its farewell is on the way.
             _ if !session.is_live() => {}
-            ControlRequest::SetBackup(_) | ControlRequest::Conclude(..)
+            ControlRequest::SetBackup(..) | ControlRequest::Conclude(..)
                 if session.owed >= ANSWERS_OWED_MAX =>
             {
                 return Err(Fault::Limit);
             }
-            ControlRequest::SetBackup(backup) => {
+            ControlRequest::SetBackup(backup, naming) => {
+                let is_numbered = self.peers.has_feature(peer, Features::MEMBERS);
                 // Once confirmed, no shard may still turn the new backup's claims away.
-                self.set_backup(id, backup);
+                self.set_backup(id, backup, if is_numbered { naming } else { 0 });
                 self.reply_once_durable(peer, Reply::Control(ControlReply::BackupSet(backup)));
             }
             ControlRequest::Conclude(failed, verdict) => {
@@ -325,7 +356,11 @@ impl Roster {
         let row = match reply {
             Reply::Control(reply) => {
                 peer.send_receipt(id, self.history.receipt, out);
-                return reply.encode(out.to(id));
+                reply.encode(out.to(id));
+                if let (ControlReply::BackupSet(_), Speaker::Session(session)) = (reply, speaker) {
+                    self.tell_of_backup(&self.sessions[session], out);
+                }
+                return;
             }
             Reply::Row(row) => row,
             Reply::Status => to_json(&self.status()),

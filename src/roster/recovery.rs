@@ -11,7 +11,7 @@ use crate::model::{NodeId, RESTORE_NODE, Refusal, SessionId, Time};
 use crate::record::{RecoveryEntry, SessionEntry};
 use crate::transport::Outbox;
 use crate::wire::change::Caveats;
-use crate::wire::{ControlReply, Message, Verdict};
+use crate::wire::{ControlReply, Verdict};
 
 /// A span in which the backup goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,8 @@ pub struct Recovery {
     pub session: SessionId,
     pub node: NodeId,
     pub backup: Option<NodeId>,
+    /// The number under which it had named that, or 0 (B8).
+    pub naming: u64,
     pub open: Option<Period>,
     /// The fresh period after an heir's failure. It is not recorded (B7).
     pub reprieve: Option<Period>,
@@ -71,7 +73,7 @@ impl From<MarkSummary> for ShardMarks {
 
 impl Recovery {
     /// With no backup to wait for it is closed from the start (B1, R3).
-    pub fn new(failed: SessionEntry, frozen: &[FreezeReport], period: Period) -> Self {
+    pub fn new(failed: SessionEntry, naming: u64, frozen: &[FreezeReport], period: Period) -> Self {
         let backup = failed.backup.node();
         let blind = frozen.iter().any(|it| it.unknown);
         let summary = |it: &FreezeReport| {
@@ -81,6 +83,7 @@ impl Recovery {
             session: failed.session,
             node: failed.node,
             backup,
+            naming,
             open: backup.map(|_| period),
             reprieve: None,
             done: false,
@@ -106,6 +109,7 @@ impl Recovery {
             session,
             node,
             backup,
+            naming: 0,
             open: open.then_some(Period::After(0)),
             reprieve: None,
             done,
@@ -159,6 +163,12 @@ impl Recovery {
         self.open.or(self.reprieve).is_some()
     }
 
+    /// Whether its backup may yet flush without anybody's help (M2).
+    pub fn is_under_way(&self) -> bool {
+        let is_at_work = self.marks.iter().any(|it| !it.summary.heirless);
+        self.is_timed() || self.backup.is_some() && is_at_work
+    }
+
     pub fn may_have_marks(&self) -> bool {
         self.marks.iter().any(|it| !it.summary.finished) || self.absorbing > 0
     }
@@ -175,7 +185,8 @@ impl Recovery {
     /// What a session of `node` is told each time that it connects (B1, R4).
     pub fn notices_for(&self, node: NodeId) -> impl Iterator<Item = ControlReply> {
         let as_backup = self.announced && self.backup == Some(node) && self.may_have_marks();
-        let failed = as_backup.then_some(ControlReply::NodeFailed(self.session, self.node));
+        let failed =
+            as_backup.then_some(ControlReply::NodeFailed(self.session, self.node, self.naming));
         failed
             .into_iter()
             .chain(self.lost.then_some(ControlReply::KnowledgeLost(self.session, self.node)))
@@ -283,8 +294,10 @@ impl Roster {
     /// Changes a recovery, if it is remembered, and records and tells whatever that calls for.
     pub(super) fn revise(&mut self, session: SessionId, change: impl FnOnce(&mut Recovery)) {
         let Some(recovery) = self.recoveries.get_mut(&session) else { return };
-        let (entry, state) = (recovery.entry(), recovery.state());
+        let (entry, state, was_under_way) =
+            (recovery.entry(), recovery.state(), recovery.is_under_way());
         change(recovery);
+        let has_turned = recovery.is_under_way() != was_under_way;
         recovery.check_change_from(state);
         if recovery.entry() != entry {
             self.journal.change();
@@ -309,6 +322,9 @@ impl Roster {
             if let Some(into) = merged_into {
                 self.revise(into, Recovery::finish_absorbing);
             }
+        }
+        if let Some(successor) = self.session_of(state.node).filter(|_| has_turned) {
+            self.peers.audience.note_change(successor);
         }
     }
 
@@ -358,9 +374,9 @@ impl Roster {
 
     pub(super) fn announce(&mut self, notice: Notice, out: &mut Outbox) {
         let (reply, only_to) = match notice {
-            Notice::Failure { session, node, backup } => {
+            Notice::Failure { session, node, backup, naming } => {
                 self.recoveries.entry(session).and_modify(|recovery| recovery.announced = true);
-                (ControlReply::NodeFailed(session, node), Some(backup))
+                (ControlReply::NodeFailed(session, node, naming), Some(backup))
             }
             Notice::KnowledgeLost { session, node } => {
                 (ControlReply::KnowledgeLost(session, node), None)
@@ -369,6 +385,6 @@ impl Roster {
         // A session that is still joining gets its notices with its welcome.
         let admitted = self.sessions.iter().filter(|it| !matches!(it.stage, Stage::Joining));
         let listeners = admitted.filter(|it| only_to.is_none_or(|node| node == it.entry.node));
-        listeners.filter_map(|it| it.peer).for_each(|peer| reply.encode(out.to(peer)));
+        listeners.filter_map(|it| it.peer).for_each(|peer| self.peers.notify(peer, &reply, out));
     }
 }

@@ -29,6 +29,7 @@ pub fn void_sessions(record: &mut Record) -> Result<(), Exhausted> {
         *it = RecoveryEntry { lost: is_lost, complete: it.complete, ..lost(it.session, it.node) };
     }
     record.recoveries.extend(record.sessions.drain(..).map(|it| lost(it.session, it.node)));
+    (record.labels, record.namings) = Default::default();
     let restore = lost(SessionId::new(record.next_session), RESTORE_NODE);
     record.recoveries.push(RecoveryEntry { complete: true, ..restore });
     record.recoveries.sort_by_key(|it| it.session);

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tracing::field::{debug, display};
+
 use super::Roster;
 use super::ending::{Cause, Ending};
 use super::journal::Effect;
@@ -12,10 +14,10 @@ use crate::auth::Scope;
 use crate::model::limits::{
     FAILURES_PER_KEY_MAX, LEASE_MIN, RECORD_ENTRIES_MAX, SESSIONS_MAX, TEMPORARY_SESSIONS_MAX,
 };
-use crate::model::{Backup, NodeId, SessionId, TEMPORARY_NODES, Time};
+use crate::model::{Backup, Label, NodeId, Origin, SessionId, TEMPORARY_NODES, Time};
 use crate::record::SessionEntry;
 use crate::transport::{Outbox, PeerId};
-use crate::wire::{ControlReply, Fault, Message, Rejection};
+use crate::wire::{ControlReply, Fault, Features, Message, Rejection};
 
 pub enum Stage {
     /// Its join is not durable yet.
@@ -30,7 +32,14 @@ pub enum Stage {
 pub struct Session {
     pub entry: SessionEntry,
     pub stage: Stage,
+    /// The number under which it has named its backup, or 0 (B8).
+    pub naming: u64,
+    pub label: Label,
+    /// None until a recorded session has said it to this server.
+    pub published: Option<Vec<u8>>,
     pub peer: Option<PeerId>,
+    /// Of its last control connection.
+    pub origin: Option<Origin>,
     /// When its lease ends. None after a heartbeat, until the next tick: that is later than the
     /// heartbeat's arrival for certain, which the time of the last tick is not.
     pub expires: Option<Time>,
@@ -48,7 +57,11 @@ impl Session {
         Self {
             entry,
             stage,
+            naming: 0,
+            label: Label::NONE,
+            published: Some(Vec::new()),
             peer: None,
+            origin: None,
             expires: None,
             evicted: None,
             watch: Watch::default(),
@@ -63,7 +76,7 @@ impl Session {
             (&self.stage, &next),
             (Joining, Live) | (Live, Ending(_)) | (Ending(_), Departed)
         );
-        assert!(is_next, "a session skips a stage or goes back: {:?}", self.row(Time(0)));
+        assert!(is_next, "a session skips a stage or goes back: {}", self.entry.session);
         self.stage = next;
     }
 
@@ -87,7 +100,8 @@ impl Session {
     pub fn evict(&mut self, cause: Cause) {
         if self.evicted.is_none() {
             let SessionEntry { session, node, .. } = self.entry;
-            tracing::warn!(node, %session, %cause, "its lease is renewed no more");
+            let (label, from) = (self.label.given().map(debug), self.origin.map(display));
+            tracing::warn!(node, %session, %cause, label, from, "its lease is renewed no more");
             self.evicted = Some(cause);
         }
     }
@@ -104,7 +118,19 @@ impl Session {
 impl Roster {
     /// Finds the session that an earlier try with this key started, or starts one. The id in
     /// `terms` is ignored, and node zero asks for a temporary node.
-    pub(super) fn join(&mut self, mut terms: SessionEntry) -> Result<SessionId, Rejection> {
+    pub(super) fn join(
+        &mut self,
+        mut terms: SessionEntry,
+        peer: PeerId,
+    ) -> Result<SessionId, Rejection> {
+        let knows_members = self.peers.has_feature(peer, Features::MEMBERS);
+        if self.banned.contains(&terms.node) {
+            if self.turned_away.insert(terms.node) {
+                let from = self.peers.origin(peer).map(display);
+                tracing::warn!(node = terms.node, from, "turned away a banned node");
+            }
+            return Err(if knows_members { Fault::Banned } else { Fault::Limit }.into());
+        }
         // The key can be overheard, so it leads only to a node that the sender may be.
         let is_same = |node| node == terms.node || terms.node == 0 && node >= TEMPORARY_NODES;
         let is_retry = |it: &&Session| it.entry.key == terms.key && is_same(it.entry.node);
@@ -126,7 +152,8 @@ impl Roster {
         if terms.node == 0 {
             terms.node = self.temporary_node(terms.session);
         }
-        self.sessions.insert(Session::new(terms, Stage::Joining));
+        let naming = u64::from(knows_members && terms.backup.node().is_some());
+        self.sessions.insert(Session { naming, ..Session::new(terms, Stage::Joining) });
         self.journal.change();
         self.journal.then(Effect::Admit(terms.session));
         Ok(terms.session)
@@ -159,16 +186,21 @@ impl Roster {
         session.advance(Stage::Live);
         let (news, SessionEntry { node, backup, .. }) =
             (News::Joined(session.joined()), session.entry);
-        tracing::info!(node, session = %id, backup = backup.node(), "joined");
+        let (label, from) = (session.label.given().map(debug), session.origin.map(display));
+        tracing::info!(node, session = %id, backup = backup.node(), label, from, "joined");
         self.totals.joins += 1;
         self.news.push_back(news);
         self.welcome(id, out);
+        self.tell_of_member(id, node, out);
     }
 
     /// Makes `peer` the session's control connection; an older one is dead from now on.
-    pub(super) fn attach(&mut self, id: SessionId, peer: PeerId, out: &mut Outbox) {
+    pub(super) fn attach(&mut self, id: SessionId, peer: PeerId, label: Label, out: &mut Outbox) {
         let now = self.clock.serving();
         let session = &mut self.sessions[id];
+        session.origin = self.peers.origin(peer);
+        // The record may have had no room for it.
+        session.label = session.label.given().unwrap_or(label);
         session.watch.note_return(now);
         let is_admitted = !matches!(session.stage, Stage::Joining);
         if let Some(older) = session.peer.replace(peer) {
@@ -190,14 +222,18 @@ impl Roster {
             self.tell_of_standby(peer, out);
         }
         for recovery in self.recoveries.values() {
-            recovery.notices_for(node).for_each(|notice| notice.encode(out.to(peer)));
+            recovery.notices_for(node).for_each(|notice| self.peers.notify(peer, &notice, out));
         }
+        self.tell_of_backup(&self.sessions[id], out);
     }
 
-    pub(super) fn set_backup(&mut self, id: SessionId, backup: Backup) {
-        let entry = &mut self.sessions[id].entry;
-        if std::mem::replace(&mut entry.backup, backup) != backup {
-            tracing::info!(node = entry.node, session = %id, ?backup, "changed its backup");
+    pub(super) fn set_backup(&mut self, id: SessionId, backup: Backup, naming: u64) {
+        let session = &mut self.sessions[id];
+        let naming = backup.node().map_or(0, |_| naming);
+        if (session.entry.backup, session.naming) != (backup, naming) {
+            self.peers.audience.note_change(id);
+            (session.entry.backup, session.naming) = (backup, naming);
+            tracing::info!(node = session.entry.node, session = %id, ?backup, "changed its backup");
             self.journal.change();
             self.journal.then(Effect::Tell(News::BackupChanged(id, backup)));
         }

@@ -17,7 +17,7 @@ use super::sessions::Sessions;
 use super::syncs::Syncs;
 use super::tokens::{Reservation, TOKEN_END};
 use super::{Roster, RosterConfig};
-use crate::model::Time;
+use crate::model::{Label, Time};
 use crate::record::{MarkKind, Record};
 use crate::replica::{PassedTable, Stamp};
 use crate::wire::change::Caveats;
@@ -103,6 +103,8 @@ impl Start {
             tokens_version: 0,
             sessions: Sessions::new(next_session),
             recoveries: BTreeMap::new(),
+            banned: record.banned.clone(),
+            turned_away: BTreeSet::new(),
             marks,
             clearings: VecDeque::new(),
             shards_in_grace: config.shards,
@@ -137,8 +139,11 @@ impl Start {
                 "grace: granting nothing until the recorded sessions are back"
             );
         }
+        let naming = |session| record.namings.get(&session).copied().unwrap_or(0);
         for entry in record.sessions {
             let mut session = Session::new(entry, Stage::Live);
+            session.label = record.labels.get(&entry.session).copied().unwrap_or(Label::NONE);
+            (session.naming, session.published) = (naming(entry.session), None);
             session.watch.restating = true;
             session.evicted = entry.evicted.then_some(Cause::Evicted);
             session.expires = Some(roster.clock.now() + entry.lease + allowance);
@@ -146,7 +151,7 @@ impl Start {
             roster.sessions.insert(session);
         }
         for entry in record.recoveries {
-            let recovery = match &caveats {
+            let mut recovery = match &caveats {
                 Some(all) => {
                     let caveats = all.get(&entry.session).copied().unwrap_or_default();
                     Recovery::handed_over(entry, config.shards, caveats)
@@ -158,6 +163,7 @@ impl Start {
                 }
                 None => Recovery::recorded(entry, config.shards),
             };
+            recovery.naming = naming(entry.session);
             if entry.lost {
                 recovery.log_lost();
             }

@@ -27,6 +27,8 @@ pub struct Stats {
     pub totals: Totals,
     /// Live sessions without a control connection.
     pub disconnected: usize,
+    /// Live sessions whose backup has no session.
+    pub backups_absent: usize,
     /// How long a change has waited to become durable.
     pub write_lag: Duration,
 }
@@ -39,6 +41,7 @@ impl Roster {
             status: self.status(),
             totals: self.totals,
             disconnected: absent.count(),
+            backups_absent: self.sessions.iter().filter(|it| self.lacks_its_backup(it)).count(),
             write_lag: if since == Time::NEVER { Duration::ZERO } else { self.clock.now() - since },
         }
     }

@@ -147,10 +147,11 @@ impl ControlThread {
         self.accept_at = now;
         // Setting a queue pair up takes far longer than accepting a socket.
         if let Some((route, incoming)) = self.listeners.next_rdma_request() {
+            let from = incoming.origin();
             if let Route::Shard(shard) = route {
                 self.shards[shard].send([Delivery::Rdma(incoming)]);
             } else if let Some(peer) = self.transport.accept(incoming, &mut self.out) {
-                self.core.connect(peer, None, now, &mut self.out);
+                self.core.connect(peer, from, now, &mut self.out);
             }
             // So there is one to a turn, and the next turn follows at once.
             self.inbox.doorbell.ring();

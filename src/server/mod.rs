@@ -20,7 +20,8 @@ mod election;
 mod error;
 mod listeners;
 mod memory;
-mod metrics;
+#[allow(missing_docs)]
+pub(crate) mod metrics;
 #[cfg(feature = "etcd")]
 mod migration;
 mod record_writer;

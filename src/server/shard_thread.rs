@@ -142,8 +142,9 @@ fn deliver(
             }
             // Making a queue pair takes a turn by itself.
             Ok(Delivery::Rdma(incoming)) => {
+                let from = incoming.origin();
                 if let Some(peer) = transport.accept(incoming, out) {
-                    core.connect(peer, out);
+                    core.connect(peer, from, out);
                 }
                 break;
             }

@@ -1,4 +1,4 @@
-//! A shard's answers to operators.
+//! A shard's answers to operators, and to a session that asks who has a lock.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,13 +9,13 @@ use super::locks::Entry;
 use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::limits::CLEARINGS_MAX;
-use crate::model::{LockId, SessionId, Time};
+use crate::model::{LockId, Origin, Party, SessionId, Time};
 use crate::roster::mail::Cleared;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::operator::{
     Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
 };
-use crate::wire::{Fault, Message};
+use crate::wire::{Fault, Features, Frame, Inspection, LockRemark, Message};
 
 /// A page ends after this many locks described, or this many entries looked at.
 const PAGE_LOCKS: usize = 64;
@@ -33,6 +33,54 @@ pub struct Clearing {
 }
 
 impl Shard {
+    /// Says where an operator's connection is from, before its first bytes.
+    pub fn note_origin(&mut self, peer: PeerId, origin: Option<Origin>) {
+        self.origins.extend(origin.map(|origin| (peer, origin)));
+    }
+
+    #[cold]
+    pub(super) fn handle_remark(
+        &mut self,
+        peer: PeerId,
+        owner: Owner,
+        frame: &Frame,
+        body: &[u8],
+        out: &mut Outbox,
+    ) -> Result<(), Fault> {
+        if !self.members[owner.slot].features.contains(Features::MEMBERS) {
+            return Err(Fault::UnknownOpcode);
+        }
+        match LockRemark::decode(frame, body)? {
+            LockRemark::Name(name) => {
+                let lock = LockId::named(name);
+                if !self.owns(lock) {
+                    return Err(Fault::Misrouted);
+                }
+                self.names.insert(lock, name, |lock| self.locks.table.find(lock).is_some());
+            }
+            LockRemark::Inspect(lock) => {
+                self.admit(lock)?;
+                let row = self.visit(lock, out, |visit| visit.describe());
+                let party = |node, Text(session), Text(mode), from: Option<Text<_>>| Party {
+                    node,
+                    session,
+                    mode,
+                    inherited_from: from.map(|it| it.0),
+                };
+                for HolderRow { node, session, mode, inherited_from, .. } in row.holders {
+                    Inspection::Holder(party(node, session, mode, inherited_from))
+                        .encode(out.to(peer));
+                }
+                for WaiterRow { node, session, mode, claims, .. } in row.waiters {
+                    Inspection::Waiter(party(node, session, mode, claims)).encode(out.to(peer));
+                }
+                let (holders, waiters) = (row.holder_count as u32, row.waiter_count as u32);
+                Inspection::End { holders, waiters }.encode(out.to(peer));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn confirm_clearing(&mut self, out: &mut Outbox) {
         let clearing = self.clearings.pop_front().expect("the roster answers only what was asked");
         if let Some(peer) = clearing.peer {
@@ -123,7 +171,7 @@ impl Shard {
     }
 
     fn answer_once_durable(&mut self, peer: PeerId, answer: Vec<u8>, cleared: Cleared) {
-        self.reports.note_clearing(cleared);
+        self.reports.note_clearing(cleared, self.origins.get(&peer).copied());
         self.clearings.push_back(Clearing { peer: Some(peer), answer });
     }
 
@@ -199,6 +247,7 @@ impl Visit<'_> {
             held_ms: now.milliseconds_since(hold.since),
             recalled: hold.recalls.recalled().iter().next().map(Text),
             inherited_from: from.map(session),
+            place: None,
         };
         let waiter = |owner: Owner, mode, since: Time, claims: Option<SessionId>| WaiterRow {
             node: members[owner.slot].node,
@@ -206,6 +255,7 @@ impl Visit<'_> {
             mode: Text(mode),
             waited_ms: (self.shard.clock.now() - since).as_millis() as u64,
             claims: claims.map(Text),
+            place: None,
         };
         let heirs = lock
             .failed_holds
@@ -225,6 +275,7 @@ impl Visit<'_> {
         let barring = self.shard.barriers.any_recovery().filter(|_| !lock.waiters.is_empty());
         LockRow {
             lock: Text(lock.id),
+            name: self.shard.names.get(lock.id).map(Into::into),
             shard: self.shard.config.index,
             holders: holders.take(LockRow::LIST_MAX).collect(),
             waiters: waiters.chain(claims).take(LockRow::LIST_MAX).collect(),

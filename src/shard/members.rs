@@ -103,6 +103,7 @@ pub struct Counts {
     pub failed_holds: usize,
     pub marks: usize,
     pub unclaimed: usize,
+    pub under_heirs: usize,
     pub recorded: usize,
 }
 
@@ -419,6 +420,7 @@ impl Members {
         change.apply(&mut counts.marks, marked);
         change
             .apply(&mut counts.unclaimed, marked && unclaimed && recorded != Some(MarkKind::Firm));
+        change.apply(&mut counts.under_heirs, marked && heir.is_some());
         change.apply(&mut counts.recorded, recorded.is_some());
         change.apply(&mut self.in_doubt, in_doubt);
         self.changed.insert(from);

@@ -7,7 +7,7 @@
 //!
 //! ```text
 //! bytes ─► peers ─┬─► plain    a lock with only holds in one mode: straight to the table
-//!                 ├─► inspect  an operator's questions
+//!                 ├─► inspect  an operator's questions, and a session's
 //!                 └─► visit ─► catch up ─► the rule ─► serve the queue ─► invariants
 //!                      ▲                   ├ grant    request, cancel, release (G)
 //!                      │                   ├ recall   what holders hear of the queue (G4)
@@ -51,11 +51,11 @@ mod sweep;
 mod tokens;
 mod visit;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::model::{ClusterId, Epoch, LockId, SessionId, Time};
+use crate::model::{ClusterId, Epoch, LockId, LockNames, Origin, SessionId, Time};
 use crate::roster::mail::{Load, Term};
-use crate::transport::Outbox;
+use crate::transport::{Outbox, PeerId};
 use activity::Activity;
 pub use activity::WAIT_BUCKETS;
 use barriers::Barriers;
@@ -116,6 +116,9 @@ pub struct Shard {
     sweep: Sweep,
     reports: Reports,
     clearings: VecDeque<Clearing>,
+    /// Where its operators' connections are from.
+    origins: BTreeMap<PeerId, Origin>,
+    names: LockNames,
     stream: Option<Box<Stream>>,
     clock: Clock,
     activity: Activity,
@@ -141,6 +144,8 @@ impl Shard {
             sweep: Sweep::default(),
             reports: Reports::default(),
             clearings: VecDeque::new(),
+            origins: BTreeMap::new(),
+            names: LockNames::default(),
             stream: None,
             clock: Clock::new(now),
             activity: Activity::new(),

@@ -79,6 +79,7 @@ impl Endpoint for Shard {
             Some(Speaker::Standby) => self.stream.iter_mut().for_each(|stream| stream.lose()),
             _ => {}
         }
+        self.origins.remove(&id);
         let its_own = self.clearings.iter_mut().filter(|it| it.peer == Some(id));
         its_own.for_each(|it| *it = Default::default());
     }
@@ -93,7 +94,12 @@ impl Shard {
         body: &[u8],
         out: &mut Outbox,
     ) -> Result<(), Fault> {
-        match ShardRequest::decode(frame, body)? {
+        let request = match ShardRequest::decode(frame, body) {
+            Ok(request) => request,
+            Err(Fault::UnknownOpcode) => return self.handle_remark(peer, owner, frame, body, out),
+            Err(fault) => return Err(fault),
+        };
+        match request {
             ShardRequest::Acquire(lock, ask) => {
                 self.admit(lock)?;
                 self.visit(lock, out, |visit| visit.acquire(owner, ask))?;
@@ -185,7 +191,7 @@ impl Shard {
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
                 (welcome.session, welcome.node) = (session, node);
-                welcome.features = offered & Features::AWAITED;
+                welcome.features = offered & (Features::AWAITED | Features::MEMBERS);
                 let owner = self.attach(slot, peer, seen, out)?;
                 self.members[slot].features = welcome.features;
                 Speaker::Session(owner)

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::Shard;
 use super::members::{Member, Slot, Standing};
 use super::sweep::Pass;
+use crate::model::Origin;
 use crate::roster::mail::{Cleared, FreezeReport, MarkChange, MarkSummary, Progress, Report};
 
 #[derive(Default)]
@@ -12,7 +13,7 @@ pub struct Reports {
     ready: VecDeque<Report>,
     mark_changes: Vec<MarkChange>,
     /// Operators' clearings of marks that are not yet reported.
-    clearings: Vec<Cleared>,
+    clearings: Vec<Report>,
     /// Frozen sessions that are not yet reported.
     freezing: Vec<Slot>,
     syncs: VecDeque<(u64, Pass)>,
@@ -64,8 +65,8 @@ impl Reports {
         self.mark_changes.clear();
     }
 
-    pub fn note_clearing(&mut self, cleared: Cleared) {
-        self.clearings.push(cleared);
+    pub fn note_clearing(&mut self, cleared: Cleared, from: Option<Origin>) {
+        self.clearings.push(Report::MarksCleared(cleared, from));
     }
 
     pub fn freeze(&mut self, slot: Slot) {
@@ -109,7 +110,7 @@ impl Shard {
             self.members.changed = changed;
         }
         if !self.reports.clearings.is_empty() {
-            self.reports.ready.extend(self.reports.clearings.drain(..).map(Report::MarksCleared));
+            self.reports.ready.extend(self.reports.clearings.drain(..));
         }
         if !self.reports.freezing.is_empty() {
             let mut freezing = std::mem::take(&mut self.reports.freezing);
@@ -156,6 +157,7 @@ impl Shard {
         let is_reporting_all = !recovery.open || recovery.lingers && known;
         let summary = MarkSummary {
             unclaimed: counts.unclaimed > 0,
+            heirless: counts.under_heirs == 0 && !recovery.open,
             recorded: counts.recorded == counts.marks && is_reporting_all,
             finished: counts.marks == 0 && !recovery.open && !recovery.reprieve,
         };

@@ -2,7 +2,7 @@
 
 use super::frame::Flags;
 use super::locking::refusal_numbered;
-use super::{Fault, Frame, Message, Opcode};
+use super::{Fault, Frame, MemberNews, Message, Opcode};
 use crate::model::{Address, Backup, NodeId, Refusal, SessionId};
 
 /// What a backup says about a failed session once its claims are answered (B4).
@@ -30,7 +30,8 @@ impl Receipt {
 pub enum ControlRequest {
     /// Renew the lease. The answer repeats the number.
     Heartbeat(u64),
-    SetBackup(Backup),
+    /// With the number of this naming, or 0 (B8).
+    SetBackup(Backup, u64),
     Conclude(SessionId, Verdict),
     /// End the session with no recovery.
     Close,
@@ -44,7 +45,10 @@ impl Message<'_> for ControlRequest {
     fn encode(&self, output: &mut Vec<u8>) {
         let (opcode, word) = match *self {
             Self::Heartbeat(stamp) => (Opcode::Heartbeat, stamp),
-            Self::SetBackup(backup) => (Opcode::SetBackup, backup.to_word()),
+            Self::SetBackup(backup, naming) => {
+                let frame = Frame::new(Opcode::SetBackup).with_word(backup.to_word());
+                return frame.with_id(naming.into()).write(output);
+            }
             Self::Conclude(session, Verdict::Done) => (Opcode::Done, session.get()),
             Self::Conclude(session, Verdict::GiveUp) => (Opcode::GiveUp, session.get()),
             Self::Close => (Opcode::Close, 0),
@@ -58,7 +62,10 @@ impl Message<'_> for ControlRequest {
         let word = frame.word.get();
         let request = match frame.opcode()? {
             Opcode::Heartbeat => Self::Heartbeat(word),
-            Opcode::SetBackup => Self::SetBackup(Backup::from_word(word).ok_or(Fault::Malformed)?),
+            Opcode::SetBackup => Self::SetBackup(
+                Backup::from_word(word).ok_or(Fault::Malformed)?,
+                frame.id.get() as u64,
+            ),
             Opcode::Done => Self::Conclude(SessionId::new(word), Verdict::Done),
             Opcode::GiveUp => Self::Conclude(SessionId::new(word), Verdict::GiveUp),
             Opcode::Close => Self::Close,
@@ -83,13 +90,14 @@ pub enum ControlReply {
     Concluded(SessionId, Verdict, Result<(), Refusal>),
     Closed,
     Failed,
-    /// A session that named this node as its backup has failed (B1).
-    NodeFailed(SessionId, NodeId),
+    /// A session that named this node as its backup has failed (B1), with that naming's number or 0.
+    NodeFailed(SessionId, NodeId, u64),
     /// The server cannot name the locks that this session's failure marked (R4).
     KnowledgeLost(SessionId, NodeId),
     Recorded(Receipt),
     /// Where to keep a lookout (R5). Empty once no standby is linked.
     Standby(Vec<Address>),
+    Members(MemberNews),
 }
 
 impl Message<'_> for ControlReply {
@@ -107,9 +115,9 @@ impl Message<'_> for ControlReply {
             }
             Self::Closed => Frame::new(Opcode::Closed),
             Self::Failed => Frame::new(Opcode::Failed),
-            Self::NodeFailed(session, node) => {
-                about(Opcode::NodeFailed, session).with_id(node.into())
-            }
+            Self::Members(ref news) => return news.encode(output),
+            Self::NodeFailed(session, node, naming) => about(Opcode::NodeFailed, session)
+                .with_id(u128::from(naming) << 64 | u128::from(node)),
             Self::KnowledgeLost(session, node) => {
                 about(Opcode::KnowledgeLost, session).with_id(node.into())
             }
@@ -141,13 +149,13 @@ impl Message<'_> for ControlReply {
             }
             Opcode::Closed => Self::Closed,
             Opcode::Failed => Self::Failed,
-            Opcode::NodeFailed => Self::NodeFailed(session, node),
+            Opcode::NodeFailed => Self::NodeFailed(session, node, (frame.id.get() >> 64) as u64),
             Opcode::KnowledgeLost => Self::KnowledgeLost(session, node),
             Opcode::Recorded => {
                 Self::Recorded(Receipt { writes: word, seal: frame.id.get() as u64 })
             }
             Opcode::Standby => Self::Standby(Address::split(&String::from_utf8_lossy(body))),
-            _ => return Err(Fault::UnknownOpcode),
+            _ => Self::Members(MemberNews::decode(frame, body)?),
         })
     }
 }

@@ -38,6 +38,8 @@ pub enum Fault {
     Limit,
     #[error("the key is wrong or damaged; copy it again from `heirlock keygen`")]
     Denied,
+    #[error("an operator has banned the node")]
+    Banned,
 }
 
 /// The frame that carries a [`Fault`]. Its body says the same in words.

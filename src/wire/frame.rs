@@ -24,6 +24,8 @@ pub enum Opcode {
     Close = 0x14,
     Abandon = 0x15,
     HasBackup = 0x16,
+    Publish = 0x17,
+    List = 0x18,
 
     Renewed = 0x20,
     NotRenewed = 0x21,
@@ -35,6 +37,10 @@ pub enum Opcode {
     KnowledgeLost = 0x27,
     Recorded = 0x28,
     Standby = 0x29,
+    Present = 0x2a,
+    Left = 0x2b,
+    Listed = 0x2c,
+    BackupSession = 0x2d,
 
     Acquire = 0x30,
     Release = 0x31,
@@ -45,6 +51,8 @@ pub enum Opcode {
     Unsettled = 0x36,
     Restated = 0x37,
     Ping = 0x38,
+    Name = 0x39,
+    Inspect = 0x3a,
 
     Granted = 0x40,
     Refused = 0x41,
@@ -54,6 +62,8 @@ pub enum Opcode {
     Ready = 0x45,
     Pong = 0x46,
     Awaited = 0x47,
+    Party = 0x48,
+    Inspected = 0x49,
 
     Query = 0x50,
     Row = 0x51,

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use super::{Fault, Frame, Message, Opcode, Receipt};
 use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
-use crate::model::{Address, Backup, ClusterId, Epoch, Life, NodeId, SessionId, Token};
+use crate::model::{Address, Backup, ClusterId, Epoch, Label, Life, NodeId, SessionId, Token};
 
 const VERSION: u16 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const LOOKOUT = 1 << 1;
         /// On a shard connection: hints, and `Awaited` (G4).
         const AWAITED = 1 << 2;
+        /// On either: labels, namings, bans, and the frames in `members.rs`.
+        const MEMBERS = 1 << 3;
     }
 }
 
@@ -106,12 +108,20 @@ pub struct Hello {
     pub features: Features,
     /// To attach with [`Features::HISTORY`]: the last one that it has had in its epoch.
     pub receipt: Receipt,
+    /// To control, with [`Features::MEMBERS`].
+    pub label: Label,
 }
 
 impl Hello {
     /// It offers no feature.
     pub const fn new(route: Route, role: Role) -> Self {
-        Self { route, role, features: Features::empty(), receipt: Receipt::NONE }
+        Self {
+            route,
+            role,
+            features: Features::empty(),
+            receipt: Receipt::NONE,
+            label: Label::NONE,
+        }
     }
 }
 
@@ -180,8 +190,14 @@ impl Message<'_> for Hello {
             }
         }
         let receipt = [self.receipt.writes, self.receipt.seal].map(U64::new);
-        let receipt = if self.receipt == Receipt::NONE { &[] } else { receipt.as_bytes() };
-        frame.write_with(&[body.as_bytes(), receipt].concat(), output);
+        let label = self.label.as_str().as_bytes();
+        let parts = [body.as_bytes(), receipt.as_bytes(), &[label.len() as u8], label];
+        let used = match (self.receipt, label) {
+            (Receipt::NONE, []) => 1,
+            (_, []) => 2,
+            _ => parts.len(),
+        };
+        frame.write_with(&parts[..used].concat(), output);
     }
 
     fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
@@ -220,7 +236,14 @@ impl Message<'_> for Hello {
             }
             _ => Receipt::NONE,
         };
-        Ok(Self { route: Route::numbered(frame.detail.get().into()), role, features, receipt })
+        let label = match rest.get(size_of::<[U64; 2]>()..) {
+            Some([length, rest @ ..]) if features.contains(Features::MEMBERS) => {
+                Label::new(rest.get(..usize::from(*length)).ok_or(Fault::Malformed)?)
+            }
+            _ => Label::NONE,
+        };
+        let route = Route::numbered(frame.detail.get().into());
+        Ok(Self { route, role, features, receipt, label })
     }
 }
 

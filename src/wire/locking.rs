@@ -1,7 +1,7 @@
 //! What a session and a shard say to each other.
 
 use super::frame::{Flags, mode_numbered};
-use super::{Fault, Frame, Message, Opcode};
+use super::{Fault, Frame, Inspection, Message, Opcode};
 use crate::model::{Grant, LockId, Mode, ModeSet, Refusal, SessionId, Token, Value};
 
 /// The terms of an ordinary request.
@@ -134,6 +134,7 @@ pub enum ShardReply {
     /// Answers `Restated`.
     Ready,
     Pong,
+    Inspection(Inspection),
 }
 
 pub(super) fn refusal_numbered(number: u16) -> Result<Refusal, Fault> {
@@ -304,6 +305,7 @@ impl Message<'_> for ShardReply {
             }
             Self::Ready => Frame::new(Opcode::Ready).write(output),
             Self::Pong => Frame::new(Opcode::Pong).write(output),
+            Self::Inspection(part) => part.encode(output),
         }
     }
 
@@ -343,7 +345,7 @@ impl Message<'_> for ShardReply {
             Opcode::Confirmed => Self::Confirmed(lock, token),
             Opcode::Ready => Self::Ready,
             Opcode::Pong => Self::Pong,
-            _ => return Err(Fault::UnknownOpcode),
+            _ => Self::Inspection(Inspection::decode(frame, body)?),
         })
     }
 }

@@ -10,6 +10,7 @@ mod frame;
 mod greeting;
 mod handshake;
 mod locking;
+mod members;
 #[cfg(feature = "server")]
 pub mod operator;
 #[cfg(feature = "server")]
@@ -25,3 +26,4 @@ pub use frame::{Frame, Message, Opcode, split_frame};
 pub use greeting::{Greeting, Heard};
 pub use handshake::{Credential, Features, Hello, Redirect, Role, Route, Welcome};
 pub use locking::{Ask, Lowering, PlainRequest, Restatement, ShardReply, ShardRequest};
+pub use members::{Inspection, LockRemark, MemberNews, MemberRequest};

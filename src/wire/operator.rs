@@ -34,6 +34,10 @@ pub enum Query {
     Recoveries,
     /// To control: stop renewing a node's lease, or fail it at once. One [`NodeRow`].
     Evict { node: NodeId, fenced: bool },
+    /// To control: refuse a node's joins, and stop renewing any session that it has. One [`BanRow`].
+    Ban { node: NodeId },
+    /// To control: lift a ban. One [`BanRow`].
+    Admit { node: NodeId },
     /// To control: end a recovery period. One [`RecoveryRow`].
     CloseRecovery { session: Text<SessionId> },
     /// To control: stop reporting lost knowledge. One [`RecoveryRow`].
@@ -51,6 +55,17 @@ pub enum Query {
     /// To a shard: clear one failure's marks, or all, from a page of locks. The [`LockRow`]s from
     /// before. The last page, and one that asks for it, is answered once all so far is durable.
     ClearPage { cursor: Option<u32>, session: Option<Text<SessionId>>, durable: bool },
+}
+
+impl Query {
+    /// Whether control would change something for it.
+    pub fn is_order(self) -> bool {
+        use Query::{Acknowledge, Admit, Ban, CloseRecovery, Evict};
+        matches!(
+            self,
+            Evict { .. } | Ban { .. } | Admit { .. } | CloseRecovery { .. } | Acknowledge { .. }
+        )
+    }
 }
 
 impl Message<'_> for Query {
@@ -128,6 +143,8 @@ pub struct Status {
     pub replicate: bool,
     #[serde(default)]
     pub standbys: Vec<StandbyRow>,
+    #[serde(default)]
+    pub banned: Vec<NodeId>,
 }
 
 impl Status {
@@ -204,6 +221,28 @@ pub struct NodeRow {
     pub write_through: bool,
     pub lease_ms: u64,
     pub lease_left_ms: u64,
+    /// The node that it names as its backup has no session.
+    #[serde(default)]
+    pub backup_absent: bool,
+    #[serde(flatten)]
+    pub place: Place,
+    /// In hexadecimal.
+    #[serde(default)]
+    pub published: String,
+}
+
+/// What leads to a session's process.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub label: Option<String>,
+    /// Where its last control connection to this server came from.
+    pub address: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BanRow {
+    pub node: NodeId,
+    pub banned: bool,
 }
 
 /// A failure that the server remembers.
@@ -232,6 +271,7 @@ pub struct RecoveryRow {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LockRow {
     pub lock: Text<LockId>,
+    pub name: Option<String>,
     pub shard: usize,
     pub holders: Vec<HolderRow>,
     /// Who waits, in order, then waiting claims.
@@ -261,6 +301,9 @@ pub struct HolderRow {
     /// The strongest mode that it has been recalled for.
     pub recalled: Option<Text<Mode>>,
     pub inherited_from: Option<Text<SessionId>>,
+    /// A shard does not know it. The commands fill it in.
+    #[serde(flatten)]
+    pub place: Option<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -271,6 +314,8 @@ pub struct WaiterRow {
     pub waited_ms: u64,
     /// For a claim, the session that it names.
     pub claims: Option<Text<SessionId>>,
+    #[serde(flatten)]
+    pub place: Option<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,7 +11,9 @@ use super::operator::{Answer, Query, Text};
 use super::standby::{ActiveWord, Changes, StandbyWord};
 use super::*;
 use crate::model::limits::REQUEST_BODY_BYTES_MAX;
-use crate::model::{Backup, Grant, LockId, Mode, Refusal, SessionId, Token, Value};
+use crate::model::{
+    Backup, Grant, Label, LockId, Member, Mode, Party, Refusal, SessionId, Token, Value,
+};
 
 const PAGE: &str = include_str!("../../docs/protocol.md");
 
@@ -62,6 +64,8 @@ impl<'a> Unchecked<'a> {
         let join = Role::Join { node: 1, key, backup: Backup::Node(2), lease, recall_timeout };
         let attach = Role::Attach { session: SESSION, node: 1, key, cluster, epoch, seen: TOKEN };
         self.check("join", Hello::new(Route::Control, join));
+        let (features, label) = (Features::MEMBERS, Label::of("a", 7, "b"));
+        self.check("join-label", Hello { features, label, ..Hello::new(Route::Control, join) });
         self.check("attach", Hello::new(Route::Shard(1), attach));
         self.check("operator", Hello::new(Route::Control, Role::Operator));
         self.check("lookout", Hello::new(Route::Control, Role::Lookout { node: 1, cluster }));
@@ -74,7 +78,7 @@ impl<'a> Unchecked<'a> {
         let role = Role::Attach { session: SESSION, node: 1, key, cluster, epoch, seen };
         self.check(
             "attach-history",
-            Hello { route: Route::Control, role, features, receipt: RECEIPT },
+            Hello { features, receipt: RECEIPT, ..Hello::new(Route::Control, role) },
         );
         self.check("welcome-history", Welcome { features, ..welcome });
         let active = crate::model::Address::split("tcp://10.0.0.1:7420");
@@ -85,7 +89,7 @@ impl<'a> Unchecked<'a> {
     fn check_control(&mut self) {
         use {ControlReply::*, ControlRequest::*};
         self.check("heartbeat", Heartbeat(5));
-        self.check("set-backup", SetBackup(Backup::WriteThrough));
+        self.check("set-backup", SetBackup(Backup::WriteThrough, 0));
         self.check("done", Conclude(FAILED, Verdict::Done));
         self.check("give-up", Conclude(FAILED, Verdict::GiveUp));
         self.check("close", Close);
@@ -100,7 +104,9 @@ impl<'a> Unchecked<'a> {
         self.check("concluded-refused", Concluded(FAILED, Verdict::GiveUp, not_failed));
         self.check("closed", Closed);
         self.check("failed", Failed);
-        self.check("node-failed", NodeFailed(FAILED, 3));
+        self.check("node-failed", NodeFailed(FAILED, 3, 0));
+        self.check("name-backup", SetBackup(Backup::Node(2), 4));
+        self.check("node-failed-naming", NodeFailed(FAILED, 3, 4));
         self.check("knowledge-lost", KnowledgeLost(FAILED, 3));
         self.check("recorded", Recorded(RECEIPT));
         self.check("standby", Standby(crate::model::Address::split("tcp://10.0.0.2:7420")));
@@ -181,6 +187,31 @@ impl<'a> Unchecked<'a> {
         self.check("end-error", Answer::Error(b"no"));
     }
 
+    fn check_members(&mut self) {
+        let (node, session, backup) = (1, SESSION, Backup::Node(2));
+        let member = Member {
+            node,
+            session,
+            backup,
+            naming: 3,
+            is_being_recovered: true,
+            label: "a[7]@b".into(),
+            published: b"hi".into(),
+        };
+        self.check("publish", MemberRequest::Publish(b"hi"));
+        self.check("list", MemberRequest::List { watch: true });
+        self.check("present", MemberNews::Member { member, is_back: true });
+        self.check("left", MemberNews::Left(FAILED, 3));
+        self.check("listed", MemberNews::Listed);
+        self.check("backup-session", MemberNews::BackupSession(2, None));
+
+        let party = Party { node, session, mode: Mode::Exclusive, inherited_from: Some(FAILED) };
+        self.check("name", LockRemark::Name("disk"));
+        self.check("inspect", LockRemark::Inspect(LOCK));
+        self.check("party", Inspection::Waiter(party));
+        self.check("inspected", Inspection::End { holders: 2, waiters: 3 });
+    }
+
     fn check_standby(&mut self) {
         self.check(
             "offer",
@@ -230,6 +261,7 @@ fn every_vector_encodes_and_decodes() {
     unchecked.check_shard_requests();
     unchecked.check_shard_replies();
     unchecked.check_operator();
+    unchecked.check_members();
     unchecked.check_standby();
     unchecked.check_changes();
     assert!(unchecked.0.is_empty(), "not checked: {:?}", unchecked.0.keys());

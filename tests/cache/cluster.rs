@@ -9,6 +9,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 pub const STRIPE: usize = 64 << 10;
+/// For a node that flushes only when it is recalled, though `qemu-io` asks it to after each write.
+pub const KEEPS_WRITES: &str = "--flush-interval 1h --flush-to mirror";
 pub const A: usize = 1;
 pub const B: usize = 2;
 pub const C: usize = 3;
@@ -52,7 +54,7 @@ impl Cluster {
     /// A mirrors to B, and flushes nothing in the background. C has no backup.
     pub fn trio(size: usize, lease_of_a: Duration) -> Self {
         let mut cluster = Self::with_store(size);
-        cluster.start_node(A, Some(B), lease_of_a, "--flush-interval 1h");
+        cluster.start_node(A, Some(B), lease_of_a, KEEPS_WRITES);
         [B, C].into_iter().for_each(|node| cluster.start_node(node, None, LONG_LEASE, ""));
         cluster.await_backups(&[Some(B), None, None]);
         cluster

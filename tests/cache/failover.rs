@@ -1,11 +1,5 @@
 //! Acknowledged writes outlive their node, or else reads fail.
 
-use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::thread;
-
 use heirlock_harness::nbd::{Nbd, READ};
 use heirlock_harness::{LONG_LEASE, short_lease, wait_until};
 use rustix::process::Signal;
@@ -13,6 +7,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::cluster::*;
+use crate::relay::Relay;
 
 /// Whole stripes, part of one, and across a boundary, with FUA and a flush.
 const WRITES: &str =
@@ -24,7 +19,7 @@ fn write_through_a_only(cluster: &Cluster) {
     assert!(cluster.stored().iter().all(|&byte| byte == 0), "it has reached the store already");
 }
 
-fn assert_io_error(cluster: &Cluster, node: usize, command: &str) {
+pub fn assert_io_error(cluster: &Cluster, node: usize, command: &str) {
     let outcome = cluster.qemu_io(node, command);
     assert!(outcome.lines.concat().contains("Input/output error"), "{outcome:#?}");
 }
@@ -43,7 +38,7 @@ fn what_a_killed_node_acknowledged_is_read_through_another() {
 #[test]
 fn an_heir_that_is_recalled_keeps_the_lock_until_the_store_has_the_copy() {
     let mut cluster = Cluster::with_store(32 * STRIPE);
-    cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
+    cluster.start_node(A, Some(B), LONG_LEASE, KEEPS_WRITES);
     cluster.start_node(B, None, LONG_LEASE, "--log-level debug");
     cluster.start_node(C, None, LONG_LEASE, "");
     cluster.await_backups(&[Some(B), None, None]);
@@ -69,7 +64,7 @@ fn so_it_is_when_the_lock_server_dies_with_it() {
 }
 
 #[test]
-fn a_node_that_the_lock_server_has_forgotten_flushes_before_it_joins_again() {
+fn a_node_that_the_lock_server_has_forgotten_flushes_its_own_writes() {
     let mut cluster = trio();
     write_through_a_only(&cluster);
     cluster.server.process.end_with(Signal::KILL);
@@ -79,50 +74,28 @@ fn a_node_that_the_lock_server_has_forgotten_flushes_before_it_joins_again() {
     cluster.qemu_io(C, READS).succeeds();
 }
 
-/// Passes one connection on to `target`, but nothing towards it while `gate` is locked. Returns
-/// its address, and a count of the reads that have come to the gate.
-fn relay(target: String, gate: Arc<Mutex<()>>) -> (String, Arc<AtomicUsize>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, arrivals) = (listener.local_addr().unwrap(), Arc::new(AtomicUsize::new(0)));
-    let counted = arrivals.clone();
-    thread::spawn(move || -> io::Result<()> {
-        let (mut near, mut far) = (listener.accept()?.0, TcpStream::connect(target)?);
-        let (mut answers, mut asker) = (far.try_clone()?, near.try_clone()?);
-        thread::spawn(move || io::copy(&mut answers, &mut asker));
-        let mut buffer = vec![0; STRIPE];
-        while let count @ 1.. = near.read(&mut buffer)? {
-            counted.fetch_add(1, SeqCst);
-            drop(gate.lock());
-            far.write_all(&buffer[..count])?;
-        }
-        Ok(())
-    });
-    (address.to_string(), arrivals)
-}
-
 #[test]
 fn the_late_flush_of_a_stopped_node_changes_nothing() {
     let mut cluster = Cluster::with_store(32 * STRIPE);
     [B, C].into_iter().for_each(|node| cluster.start_node(node, None, LONG_LEASE, ""));
-    let gate = Arc::new(Mutex::new(()));
-    let (address, arrivals) = relay(cluster.address(0), gate.clone());
-    cluster.store_relay = Some(address);
-    cluster.start_node(A, Some(B), short_lease(), "--flush-interval 1h");
+    let relay = Relay::to(cluster.address(0));
+    cluster.store_relay = Some(relay.address.clone());
+    cluster.start_node(A, Some(B), short_lease(), KEEPS_WRITES);
     cluster.await_backups(&[Some(B), None, None]);
     write_through_a_only(&cluster);
 
     // A is stopped with the flush for a recall on its way.
-    let (shut, before) = (gate.lock(), arrivals.load(SeqCst));
+    relay.hold_back();
     let mut reader = Nbd::connect(cluster.address(C)).unwrap();
     reader.send(READ, 0, 1, &[]).unwrap();
-    wait_until("a flush", || arrivals.load(SeqCst) > before);
+    wait_until("a flush", || relay.bytes_held() >= STRIPE);
     cluster.node(A).signal(Signal::STOP);
     assert_eq!(reader.reply(1).unwrap(), Ok(vec![0xa1]));
     cluster.qemu_io(C, READS).succeeds();
     cluster.qemu_io(C, "write -P 0xc1 0 64k").succeeds();
     let stored = cluster.stored();
 
-    drop(shut);
+    relay.let_go();
     cluster.node(A).signal(Signal::CONT);
     cluster.store.as_ref().unwrap().await_log("fenced", 1);
     cluster.qemu_io(A, "read -P 0xc1 0 64k; read -P 0xa1 64k 64k").succeeds();

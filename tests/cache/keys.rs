@@ -3,7 +3,7 @@
 use heirlock_harness::{Keyring, LONG_LEASE, Server};
 use rustix::process::Signal;
 
-use crate::cluster::{A, B, C, Cluster, STRIPE};
+use crate::cluster::{A, B, C, Cluster, KEEPS_WRITES, STRIPE};
 
 #[test]
 fn the_backup_saves_a_write_and_a_stranger_gets_nowhere() {
@@ -13,7 +13,7 @@ fn the_backup_saves_a_write_and_a_stranger_gets_nowhere() {
     cluster.start_store();
     let _idlers = [(); 200].map(|()| std::net::TcpStream::connect(cluster.address(0)).unwrap());
     let [a, b] = [A, B].map(|it| ring.derive(&it.to_string(), &format!("--node {it} --volume")));
-    cluster.start_node(A, Some(B), LONG_LEASE, &format!("{a} --flush-interval 1h"));
+    cluster.start_node(A, Some(B), LONG_LEASE, &format!("{a} {KEEPS_WRITES}"));
     cluster.start_node(B, None, LONG_LEASE, &b);
     cluster.await_log(A, "mirroring");
     cluster.qemu_io(A, "write -P 7 0 4k").succeeds();

@@ -15,7 +15,7 @@ use crate::cluster::*;
 fn nodes_start_in_any_order_and_write_through_while_their_backup_is_away() {
     let mut cluster = Cluster::bare(STRIPE);
     cluster.server.process.end_with(Signal::TERM);
-    cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
+    cluster.start_node(A, Some(B), LONG_LEASE, KEEPS_WRITES);
     cluster.start_store();
     cluster.server.restart("");
     cluster.qemu_io(A, "write -P 1 0 1").succeeds();
@@ -127,7 +127,7 @@ fn a_backup_at_the_wrong_address_is_not_trusted() {
 fn a_backup_that_cannot_reach_the_lock_server_is_not_trusted() {
     let mut cluster = Cluster::with_store(STRIPE);
     cluster.start_node(B, None, LONG_LEASE, &format!("--server {}", cluster.address(20)));
-    cluster.start_node(A, Some(B), LONG_LEASE, "--flush-interval 1h");
+    cluster.start_node(A, Some(B), LONG_LEASE, KEEPS_WRITES);
     cluster.qemu_io(A, "write -P 7 0 1").succeeds();
     assert_eq!(cluster.stored()[0], 7);
     cluster.await_log(A, "could not claim");

@@ -9,6 +9,7 @@ mod futures;
 mod jeopardy;
 mod locking;
 mod lowering;
+mod members;
 mod recalls;
 mod stress;
 mod support;

@@ -12,6 +12,7 @@ mod keys;
 mod leases;
 mod manual;
 mod marks;
+mod members;
 mod names;
 mod operator;
 mod restart;

@@ -72,6 +72,7 @@ fn the_counts_follow_a_failure_and_its_recovery() {
         ("session_failures_total", 1.0),
         ("recoveries_open", 1.0),
         ("marks", 1.0),
+        ("sessions_backup_absent", 0.0),
         ("waiters", 1.0),
         ("refusals_total", 1.0),
         ("wait_seconds_count", 0.0),
@@ -179,4 +180,13 @@ fn idle_and_bad_requests_keep_no_scrape_out() {
     assert_eq!(endpoint.get("/").0, 404);
     endpoint.await_values(&[("active", 1.0)]);
     server.process.end_with(Signal::TERM).succeeds();
+}
+
+#[test]
+fn a_session_whose_backup_is_absent_and_a_ban_are_counted() {
+    let mut server = Server::start(FLAG);
+    let endpoint = Endpoint::of(&mut server);
+    let _shells = ["--node 1 --backup 2", "--node 3 --backup 1"].map(|it| server.shell(it));
+    server.run("evict 2 --ban").succeeds();
+    endpoint.await_values(&[("sessions_backup_absent", 1.0), ("nodes_banned", 1.0)]);
 }

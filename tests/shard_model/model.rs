@@ -161,10 +161,16 @@ impl Model {
         RecoveryState { session, open, reprieve, .. }: RecoveryState,
     ) -> MarkSummary {
         let recorded = !open || self.world.lingering.contains(&session);
-        let mut summary = MarkSummary { unclaimed: false, recorded, finished: !open && !reprieve };
+        let mut summary = MarkSummary {
+            unclaimed: false,
+            heirless: !open,
+            recorded,
+            finished: !open && !reprieve,
+        };
         for lock in self.locks.values() {
             if let Some(failed) = lock.failed_holds.get(&session).filter(|failed| failed.marked) {
                 summary.finished = false;
+                summary.heirless &= lock.holds.iter().all(|hold| hold.from != Some(session));
                 summary.unclaimed |= open && failed.is_unclaimed();
                 summary.recorded &= failed.recorded.is_some();
             }

@@ -51,6 +51,10 @@ struct Args {
     #[arg(long, value_name = "PATH")]
     heirlock: Option<PathBuf>,
 
+    /// Where `cache` keeps its volumes, which must be on a disk
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
+    disk: PathBuf,
+
     /// Leave out Redis, Valkey, PostgreSQL and etcd as peers
     #[arg(long)]
     no_peers: bool,
@@ -108,6 +112,8 @@ enum Section {
     Failover,
     /// Passing the table on, and what --replicate costs
     Succession,
+    /// The cache node under fio, beside qemu-nbd
+    Cache,
 }
 
 fn main() -> Result<()> {
@@ -142,6 +148,7 @@ fn main() -> Result<()> {
         Section::Metrics => sections::metrics::run(&args),
         Section::Failover => sections::failover::run(&args),
         Section::Succession => sections::succession::run(&args),
+        Section::Cache => sections::cache::run(&args),
         Section::CacheLines => sections::cache_lines::run(),
     })
 }

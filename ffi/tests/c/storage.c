@@ -1,4 +1,4 @@
-// What storage code needs: invalidation, confirmed downgrades, cleaning, time limits and a log.
+// What storage code needs: invalidation, confirmed downgrades, cleaning, time limits, a log and members.
 #include "harness.h"
 
 #include <errno.h>
@@ -317,12 +317,51 @@ static void a_failed_flush_is_logged(void) {
     expect_call(INVALIDATE, PR, NOTHING);
 }
 
+static void members_are_listed_watched_and_seen_at_a_lock(void) {
+    heirlock_client *watcher = join(7, 8);
+    OK(heirlock_watch_backup(watcher));
+    CHECK(await_notice(watcher, HEIRLOCK_NOTICE_BACKUP_ABSENT).node == 8);
+    OK(heirlock_watch_members(watcher));
+    heirlock_client *other = join(8, 0);
+    await_notice(watcher, HEIRLOCK_NOTICE_BACKUP_PRESENT);
+    char too_long[257] = {0};
+    EXPECT(HEIRLOCK_INVALID_ARGUMENT, heirlock_publish(other, too_long, sizeof too_long));
+    OK(heirlock_publish(other, "here", 4));
+    CHECK(await_notice(watcher, HEIRLOCK_NOTICE_MEMBER_CHANGED).node == 8);
+
+    heirlock_member members[3];
+    size_t count;
+    OK(CALL(heirlock_members, watcher, NULL, 0, &count));
+    CHECK(count == 3);
+    OK(CALL(heirlock_members, watcher, members, 3, &count));
+    CHECK(members[1].backup == 8 && strstr(members[1].label, "storage[") == members[1].label);
+    CHECK(members[2].published_length == 4 && memcmp(members[2].published, "here", 4) == 0);
+
+    heirlock_lock_id named;
+    heirlock_lock_state state;
+    OK(heirlock_name_lock(other, "journal", &named));
+    heirlock_guard *guard = take(other, named, EX);
+    OK(CALL(heirlock_inspect, watcher, named, &state));
+    CHECK(state.holder_count == 1 && state.holders[0].node == 8 && state.holders[0].mode == EX);
+
+    OK(CALL(heirlock_name_backup, other, 7, 40));
+    OK(heirlock_abandon(other));
+    heirlock_notice failure = await_notice(watcher, HEIRLOCK_NOTICE_NODE_FAILED);
+    CHECK(heirlock_notice_naming(&failure) == 40);
+    CHECK(await_notice(watcher, HEIRLOCK_NOTICE_MEMBER_LEFT).session == failure.session);
+    OK(heirlock_done(watcher, failure.session));
+    heirlock_guard_free(guard);
+    heirlock_client_free(other);
+    leave(watcher);
+}
+
 int main(int argc, char **argv) {
     set_up(argc, argv);
     program = argv[1];
     CHECK(pipe(calls) == 0);
     theirs = join(2, 0);
     idle_threads = count_entries("/proc/self/task");
+    for (int form = 0; form < 2; form++, use_queue = !use_queue) RUN(members_are_listed_watched_and_seen_at_a_lock);
     RUN(hooks_learn_what_remains);
     RUN(a_failing_invalidation_keeps_the_lock);
     RUN(a_guard_is_free_while_its_downgrade_waits);

@@ -195,8 +195,22 @@ impl Machine {
     }
 
     pub fn set_backup(&mut self, backup: Backup) -> Result<(), Error> {
+        self.open_session()?.set_backup(backup, None, None)
+    }
+
+    pub fn open_session(&mut self) -> Result<&mut Session, Error> {
+        self.check_open().map(|()| &mut self.session)
+    }
+
+    pub fn name_lock(&mut self, name: &str) -> LockId {
+        let lock = name.into();
+        self.lane_of(lock).name_lock(lock, name);
+        lock
+    }
+
+    pub fn inspect(&mut self, lock: LockId) -> Result<(), Error> {
         self.check_open()?;
-        self.session.set_backup(backup, None)
+        self.lane_of(lock).inspect(lock, None)
     }
 
     pub fn conclude(&mut self, failed: SessionId, verdict: Verdict) -> Result<(), Error> {

@@ -20,7 +20,7 @@ use super::core::{Attempt, Line, Link, Session, Url};
 use super::{Config, Error};
 use crate::auth::{Keys, Nonces};
 use crate::model::limits::SHARDS_MAX;
-use crate::model::{Address, Time};
+use crate::model::{Address, Label, Time};
 use crate::rdma::{Fabric, Sizing, StreamEvent, StreamKey};
 use look_ups::LookUps;
 use resolve::parse_servers;
@@ -65,6 +65,13 @@ pub fn random() -> io::Result<u64> {
     getrandom::u64().map_err(|error| io::Error::other(error.to_string()))
 }
 
+fn label(config: &Config) -> Label {
+    let started_as = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let started_as = started_as.file_name().unwrap_or_default().to_string_lossy();
+    let program = config.program.as_deref().unwrap_or(&started_as);
+    Label::of(program, std::process::id(), &rustix::system::uname().nodename().to_string_lossy())
+}
+
 impl Network {
     /// A session that is about to join, and its network. A host that cannot do RDMA passes over
     /// those servers, unless there are no others. It waits for no look-up.
@@ -93,7 +100,7 @@ impl Network {
             network.look_ups = Some(look_ups);
         }
         let session = Session::new(config, Vec::new(), random()?, Nonces::Random, Time::now());
-        let mut session = session.with_urls(servers);
+        let mut session = session.labelled(label(config)).with_urls(servers);
         network.run_errands(&mut session);
         Ok((session, network))
     }

@@ -8,9 +8,9 @@ use super::inherited::ClaimBatch;
 use super::pending::Answer;
 use super::session::{Handle, Interest};
 use super::{Acquire, Claimed, ClientBuilder, Inherited, Pending};
-use crate::client::core::{Common, Ticket};
+use crate::client::core::{Common, Part, Session, Ticket};
 use crate::client::{Config, Error, Notice};
-use crate::model::{Backup, LockId, Mode, NodeId, SessionId};
+use crate::model::{Backup, LockId, LockState, Member, Mode, NodeId, SessionId};
 use crate::wire::Verdict;
 
 /// One session, shared by any number of threads and tasks. Clones are cheap.
@@ -163,7 +163,60 @@ impl Client {
     /// Changes this session's backup, and finishes when that is durable. One change may be under
     /// way at a time. Dropping the future does not stop it.
     pub fn set_backup(&self, backup: Backup) -> Pending<Result<(), Error>> {
-        self.start(|common| common.set_backup(backup))
+        self.start(|common| common.set_backup(backup, None))
+    }
+
+    /// [Sets](Self::set_backup) a node as the backup, under a number that its notice of this
+    /// session's failure will carry. Tell the backup that number first, and have it keep its copies
+    /// under it: another process with the same node may have had a later turn.
+    ///
+    /// Each number must be higher than the last. A backup in the [`Config`] has 1, and
+    /// `set_backup` takes the next.
+    pub fn name_backup(&self, node: NodeId, naming: u64) -> Pending<Result<(), Error>> {
+        self.start(|common| common.set_backup(Backup::Node(node), Some(naming)))
+    }
+
+    /// Asks for [`Notice::BackupAbsent`] whenever this session's backup has no session, which may be
+    /// now, and for [`Notice::BackupPresent`] when it has one again.
+    pub fn watch_backup(&self) -> Result<(), Error> {
+        self.tell(Session::watch_backup)
+    }
+
+    /// Shows up to 256 bytes to whoever lists the [members](Self::members), in place of the last.
+    /// It does not wait, and the library says it again to each new server.
+    pub fn publish(&self, bytes: &[u8]) -> Result<(), Error> {
+        self.tell(|session| session.publish(bytes))
+    }
+
+    /// The live sessions, this one among them, by node, as of some time after this call.
+    pub fn members(&self) -> Pending<Result<Vec<Member>, Error>> {
+        let ticket = self.handle.with_common(Common::list_members).flatten();
+        Pending::new(Some(self.handle.clone()), Answer::new(self.handle.clone(), ticket))
+    }
+
+    /// Asks for a [`Notice::MemberJoined`] for each live session, and then for a notice of each
+    /// change. They add up to the true list across reconnects and failovers, though a session that
+    /// comes and goes while this one is cut off is never seen. From now on the library keeps that
+    /// list, so [`members`](Self::members) costs only a round trip.
+    pub fn watch_members(&self) -> Result<(), Error> {
+        self.tell(Session::watch_members)
+    }
+
+    /// Who holds and awaits a lock. It recalls nobody. A hold that is only cached counts, and in a
+    /// server's grace some may be missing.
+    pub fn inspect(&self, lock: impl Into<LockId>) -> Pending<Result<LockState, Error>> {
+        let lock = lock.into();
+        let ticket = self.handle.with_cache(lock, |it| it.lane_mut().inspect_for_user(lock));
+        Pending::new(Some(self.handle.clone()), Answer::new(self.handle.clone(), ticket.flatten()))
+    }
+
+    /// The lock that `name` stands for. The server is told the name, if it has at most 255 bytes,
+    /// so that `heirlock locks` and `heirlock top` can show it.
+    pub fn name_lock(&self, name: &str) -> LockId {
+        let lock = name.into();
+        // In a forked child, the next call on the lock says what is wrong.
+        let _ = self.handle.with_cache(lock, |it| it.lane_mut().name_lock(lock, name));
+        lock
     }
 
     /// Ends the session cleanly, for every clone. It refuses waiting and new requests, recalls the
@@ -186,6 +239,13 @@ impl Client {
     /// [`timeout`](Pending::timeout).
     pub fn abandon(&self) -> Pending<()> {
         Pending::of(self.handle.clone(), None, self.handle.with_common(Common::abandon), drop)
+    }
+
+    fn tell(&self, act: impl FnOnce(&mut Session) -> Result<(), Error>) -> Result<(), Error> {
+        self.handle.with_common(|common| {
+            common.session.standing().check_alive()?;
+            act(&mut common.session)
+        })?
     }
 
     fn start(

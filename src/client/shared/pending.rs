@@ -128,19 +128,19 @@ impl<T> fmt::Debug for Pending<T> {
 }
 
 /// The answer on a ticket, or the reason why there is no ticket.
-pub struct Answer {
+pub struct Answer<T = ()> {
     pub handle: Handle,
-    ticket: Result<Ticket, Error>,
+    ticket: Result<Ticket<T>, Error>,
 }
 
-impl Answer {
-    pub fn new(handle: Handle, ticket: Result<Ticket, Error>) -> Self {
+impl<T> Answer<T> {
+    pub fn new(handle: Handle, ticket: Result<Ticket<T>, Error>) -> Self {
         Self { handle, ticket }
     }
 }
 
-impl Future for Answer {
-    type Output = Result<(), Error>;
+impl<T> Future for Answer<T> {
+    type Output = Result<T, Error>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.handle.check_process()?;
@@ -148,7 +148,7 @@ impl Future for Answer {
     }
 }
 
-impl Drop for Answer {
+impl<T> Drop for Answer<T> {
     fn drop(&mut self) {
         if let (Ok(ticket), Ok(())) = (&self.ticket, self.handle.check_process()) {
             ticket.discard();

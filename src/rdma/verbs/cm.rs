@@ -227,6 +227,15 @@ impl Id {
         IdKey(self.raw.addr().get())
     }
 
+    pub fn peer(&self) -> Option<SocketAddr> {
+        // SAFETY: the id is live, and has room for any address there.
+        let address = unsafe {
+            let storage = ptr::from_ref(rdma_get_peer_addr(self.raw.as_ref()));
+            SocketAddrAny::read(storage.cast(), size_of::<libc::sockaddr_in6>() as u32)
+        };
+        address.try_into().ok()
+    }
+
     /// Its device and port, once an address ties it to one.
     pub fn device(&self) -> Option<(Context, u8)> {
         // SAFETY: the id is live.

@@ -8,7 +8,7 @@ use crate::record::{Damage, Record};
 pub const COUNT: usize = 64;
 
 /// The first has the counters, and the others share the entries by session id. The second also
-/// names the pages of marks and the earlier epochs, since every join rewrites the first.
+/// names the pages of marks, the earlier epochs and the bans, since every join rewrites the first.
 pub fn split(record: &Record) -> Vec<Vec<u8>> {
     let Record { cluster, epoch, token_limit, next_session, .. } = *record;
     let Record { writes, receipt_key, restored, owes_wait, longest_lease, .. } = *record;
@@ -27,10 +27,13 @@ pub fn split(record: &Record) -> Vec<Vec<u8>> {
     };
     parts[1].line.clone_from(&record.line);
     parts[1].marks.clone_from(&record.marks);
+    parts[1].banned.clone_from(&record.banned);
     let place =
         |session: crate::model::SessionId| 1 + (session.get() % (COUNT as u64 - 1)) as usize;
     record.sessions.iter().for_each(|&it| parts[place(it.session)].sessions.push(it));
     record.recoveries.iter().for_each(|&it| parts[place(it.session)].recoveries.push(it));
+    record.labels.iter().for_each(|(&id, &it)| _ = parts[place(id)].labels.insert(id, it));
+    record.namings.iter().for_each(|(&id, &it)| _ = parts[place(id)].namings.insert(id, it));
     parts.iter().map(Record::outline_bytes).collect()
 }
 
@@ -46,6 +49,9 @@ pub fn join<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Result<Outline, Damage
     for part in parts {
         record.sessions.extend(part.record.sessions);
         record.recoveries.extend(part.record.recoveries);
+        record.labels.extend(part.record.labels);
+        record.namings.extend(part.record.namings);
+        record.banned.extend(part.record.banned);
         record.line.extend(part.record.line);
         pages.extend(part.pages);
     }

@@ -17,6 +17,8 @@ const ROSTER: &[Metric<Stats>] = &[
     ("sessions", "Live sessions.", |it| it.status.sessions as f64),
     ("sessions_limit", "Sessions at which a join is refused.", |_| SESSIONS_MAX as f64),
     ("sessions_disconnected", "Live sessions without a control connection.", |it| it.disconnected as f64),
+    ("sessions_backup_absent", "Live sessions whose backup has no session.", |it| it.backups_absent as f64),
+    ("nodes_banned", "Nodes that an operator keeps out.", |it| it.status.banned.len() as f64),
     ("session_joins_total", "Sessions that have joined.", |it| it.totals.joins as f64),
     ("session_failures_total", "Sessions that have failed.", |it| it.totals.failures as f64),
     ("recoveries_open", "Recoveries in which the backup still goes first.", |it| it.status.open_recoveries as f64),
@@ -105,10 +107,16 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     page.0
 }
 
-struct Page(String);
+/// Names get the prefix `heirlock_`.
+#[derive(Default)]
+pub struct Page(String);
 
 impl Page {
-    fn family(&mut self, name: &str, help: &str) {
+    pub fn into_text(self) -> String {
+        self.0
+    }
+
+    pub fn family(&mut self, name: &str, help: &str) {
         self.describe(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
     }
 
@@ -116,11 +124,11 @@ impl Page {
         self.0 += &format!("# HELP heirlock_{name} {help}\n# TYPE heirlock_{name} {kind}\n");
     }
 
-    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
+    pub fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
         self.0 += &format!("heirlock_{name}{labels} {value}\n");
     }
 
-    fn single(&mut self, name: &str, help: &str, value: impl Display) {
+    pub fn single(&mut self, name: &str, help: &str, value: impl Display) {
         self.family(name, help);
         self.sample(name, "", value);
     }

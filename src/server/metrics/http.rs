@@ -57,17 +57,26 @@ pub fn spawn(
         .build()?;
     let doorbell = Doorbell::new()?;
     #[allow(deprecated, reason = "`AsyncFd::new` is sound for an owner of its descriptor")]
-    let (listener, stop) = {
+    let (serving, stop) = {
         let _context = runtime.enter();
-        (TcpListener::from_std(listener)?, AsyncFd::new(doorbell.clone())?)
+        (serve(listener, answer)?, AsyncFd::new(doorbell.clone())?)
     };
-    let service = Service { answer: Arc::new(answer), slots: Semaphore::new(ANSWERS_MAX).into() };
     threads.spawn("metrics", Some(doorbell), move |_| {
-        runtime.spawn(service.accept(listener));
+        runtime.spawn(serving);
         let stopped = runtime.block_on(stop.readable()).map(drop);
         runtime.shutdown_background();
         stopped
     })
+}
+
+/// The same on the caller's runtime.
+pub fn serve(
+    listener: std::net::TcpListener,
+    answer: impl Fn(&str) -> Response + Send + Sync + 'static,
+) -> io::Result<impl Future<Output = ()>> {
+    listener.set_nonblocking(true)?;
+    let service = Service { answer: Arc::new(answer), slots: Semaphore::new(ANSWERS_MAX).into() };
+    Ok(service.accept(TcpListener::from_std(listener)?))
 }
 
 #[derive(Clone)]

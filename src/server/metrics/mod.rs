@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use super::shard_thread::Delivery;
 use super::threads::{Mailbox, Threads};
 use crate::dispatch::{ControlStats, ShardStats, ToControl, ToShard};
-use http::Response;
+pub use exposition::Page;
+pub use http::{Response, serve};
 
 /// A thread that has not answered by then counts as stuck.
 const PATIENCE: Duration = Duration::from_secs(2);

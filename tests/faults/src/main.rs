@@ -4,6 +4,7 @@
 
 mod daemon;
 mod drill;
+mod network;
 mod sandbox;
 mod scenario;
 mod soak;
@@ -44,8 +45,8 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Part {
-    /// Writes through three cache nodes while they and the lock server are killed, stopped and
-    /// restarted. Fails if a read misses an acknowledged write, or a request gets an error
+    /// Writes through three cache nodes while they, the store and the lock server are killed, stopped
+    /// and cut off. Fails on a wrong byte, or on an error unless both copies of some write were lost
     Soak(soak::Options),
 
     /// Kills, stops and partitions two lock servers and their etcd under load. Fails if holds

@@ -24,7 +24,7 @@ static KEYS: LazyLock<KeyRing> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [piece, bytes @ ..] = input else { return };
     let piece = usize::from(*piece) + 1;
-    if let Some(Admitted { hello, received }) = visit(None, bytes, piece) {
+    if let Some(Admitted { hello, received, .. }) = visit(None, bytes, piece) {
         let (frame, body) = split_frame(&mut &received[..]).expect("it opens with a frame");
         assert_eq!(Hello::decode(frame, body), Ok(hello));
     }

@@ -7,6 +7,7 @@ use crate::{Outcome, Process, command, patience};
 
 pub const READ: u16 = 0;
 pub const WRITE: u16 = 1;
+pub const FLUSH: u16 = 3;
 
 const FIXED_NEWSTYLE_AND_NO_ZEROES: u32 = 3;
 const OPTION_EXPORT_NAME: u32 = 1;
@@ -34,7 +35,7 @@ impl Nbd {
 
     pub fn connect(address: impl ToSocketAddrs) -> io::Result<Self> {
         let mut nbd = Self::greet(address)?;
-        nbd.send_option(OPTION_EXPORT_NAME, b"any name")?;
+        nbd.send_option(OPTION_EXPORT_NAME, b"")?;
         let _size_and_flags = nbd.take(10)?;
         Ok(nbd)
     }
@@ -76,6 +77,11 @@ impl Nbd {
 
     pub fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<Answer<()>> {
         self.send(WRITE, offset, data.len(), data)?;
+        Ok(self.reply(0)?.map(drop))
+    }
+
+    pub fn flush(&mut self) -> io::Result<Answer<()>> {
+        self.send(FLUSH, 0, 0, &[])?;
         Ok(self.reply(0)?.map(drop))
     }
 

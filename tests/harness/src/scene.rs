@@ -122,15 +122,16 @@ fn recoveries() -> Value {
     ])
 }
 
-/// All that `locks` says, but for what a successor may change.
+/// All that `locks` says, but for what a successor may change, or learns when a client is back.
 fn locks_of(server: &Server, key: &str) -> Vec<Value> {
     let Value::Array(mut rows) = server.rows(&format!("locks {key}")) else { unreachable!() };
     for row in &mut rows {
-        row["shard"].take();
-        for (list, passing) in
-            [("holders", "held_ms"), ("holders", "recalled"), ("waiters", "waited_ms")]
-        {
-            row[list].as_array_mut().unwrap().iter_mut().for_each(|it| _ = it[passing].take());
+        ["shard", "name"].iter().for_each(|passing| _ = row[passing].take());
+        for list in ["holders", "waiters"] {
+            for it in row[list].as_array_mut().unwrap() {
+                let passing = ["held_ms", "waited_ms", "recalled", "address"];
+                passing.iter().for_each(|member| _ = it[member].take());
+            }
         }
         row["holders"].as_array_mut().unwrap().sort_by_key(token);
     }

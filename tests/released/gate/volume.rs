@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use heirlock_harness::nbd::{Nbd, WRITE};
+use heirlock_harness::nbd::Nbd;
 use heirlock_harness::{Binary, Listeners, Process, Server, token};
 use rustix::process::Signal;
 use tempfile::TempDir;
@@ -38,11 +38,9 @@ fn the_released_volume_keeps_its_data_its_locks_and_its_fences() {
     let old_locks = locks();
     old.stop();
 
-    let mut new = Export::start(&today(), &file, "", &stale, &keys);
-    new.nbd.write(4 * STRIPE as u64, &[1; 512]).unwrap().expect("this stripe has no fence");
-    new.nbd.send(WRITE, 0, 512, &[1; 512]).unwrap();
-    new.node.await_log("a write was refused", 1);
-    drop(new);
+    let (mut store, mut node) = Export::spawn(&today(), &file, "", &stale, &keys);
+    node.wait().fails(1, "no write could be flushed");
+    store.end_with(Signal::TERM);
 
     let mut new = Export::start(&today(), &file, "", &current, &keys);
     assert!(new.nbd.read(0, data.len()).unwrap().unwrap() == data, "the data differs");
@@ -58,22 +56,35 @@ struct Export {
 
 impl Export {
     fn start(binary: &Binary, file: &Path, size: &str, server: &Server, keys: &Keys) -> Self {
-        let address = |process: &mut Process| {
-            process.next_line().unwrap().split_once("://").unwrap().1.to_owned()
-        };
+        let (store, mut node) = Self::spawn(binary, file, size, server, keys);
+        Self { nbd: Nbd::connect(address(&mut node)).unwrap(), node, store }
+    }
+
+    /// The store and the node.
+    fn spawn(
+        binary: &Binary,
+        file: &Path,
+        size: &str,
+        server: &Server,
+        keys: &Keys,
+    ) -> (Process, Process) {
         let words = format!("store --listen 127.0.0.1:0 {size} {} --file", keys.of("--volume"));
         let mut store = Process::spawn(binary.command(&words).arg(file));
-        let mut node = Process::spawn(&mut binary.command(&format!(
+        let node = Process::spawn(&mut binary.command(&format!(
             "cache-node --server {} --store {} --nbd-listen 127.0.0.1:0 --lease 60s {}",
             server.url,
             address(&mut store),
             keys.node(1)
         )));
-        Self { nbd: Nbd::connect(address(&mut node)).unwrap(), node, store }
+        (store, node)
     }
 
     fn stop(mut self) {
         self.node.end_with(Signal::TERM).succeeds();
         self.store.end_with(Signal::TERM);
     }
+}
+
+fn address(process: &mut Process) -> String {
+    process.next_line().unwrap().split_once("://").unwrap().1.to_owned()
 }

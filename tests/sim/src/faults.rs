@@ -25,6 +25,8 @@ table! {
     CrashNode: Kind::Harsh,
     /// A node and its backup, at one instant.
     CrashPair: Kind::Harsh,
+    /// A backup freezes and is replaced. The replacement dies with the primary, and the first wakes.
+    ReplaceBackup: Kind::Harsh,
     /// Whichever node holds an inherited lock.
     CrashHeir: Kind::Harsh,
     /// A node and the server, at one instant.
@@ -93,6 +95,10 @@ impl Fault {
 pub enum FaultStep {
     Cut(ClientId, Way),
     CrashServer,
+    WakeBackup {
+        primary: NodeIndex,
+        backup: NodeIndex,
+    },
     StartServer,
     /// Once it has stopped; perhaps with a damaged table.
     RestartServer {
@@ -146,6 +152,13 @@ impl Cluster {
                 self.crash(index, silent, span);
                 if let Protection::Mirror(backup) = self.nodes[index].spec.protection {
                     self.crash(backup as NodeIndex - 1, silent, span / 2);
+                }
+            }
+            Fault::ReplaceBackup => {
+                if let Protection::Mirror(backup) = self.nodes[index].spec.protection {
+                    let backup = backup as NodeIndex - 1;
+                    self.swap_process(backup, silent);
+                    self.step_after(2 * lease, FaultStep::WakeBackup { primary: index, backup });
                 }
             }
             Fault::CrashHeir => self.crash_next_heir = true,
@@ -260,7 +273,11 @@ impl Cluster {
             FaultStep::Heal(client, way) => self.world.partition(client, way, false),
             FaultStep::HealHost(client, host) => self.world.partition_from(client, host, false),
             FaultStep::CrashServer if self.phase == Phase::Busy => self.bounce_server(false),
-            FaultStep::CrashServer => {}
+            FaultStep::WakeBackup { primary, backup } if self.phase == Phase::Busy => {
+                self.swap_process(backup, false);
+                self.crash(primary, false, self.scenario.lease);
+            }
+            FaultStep::CrashServer | FaultStep::WakeBackup { .. } => {}
             FaultStep::JoinServers => self.world.cut_servers(false),
             FaultStep::RestartServer { .. } if self.world.is_stopping() => {
                 self.step_after(self.scenario.lease / 16, step);

@@ -68,7 +68,7 @@ impl Cluster {
         self.phase = phase;
     }
 
-    /// Whether every node has a session that it trusts, and the record has no other.
+    /// Whether every node has a session that it trusts, the record has no other, and each knows that.
     fn is_whole(&self) -> bool {
         let trusted = self
             .lives()
@@ -76,7 +76,10 @@ impl Cluster {
             .filter_map(|life| life.session);
         let recorded = &self.world.disk.record.sessions;
         let both = trusted.filter(|&session| recorded.iter().any(|it| it.session == session));
-        recorded.len() == self.nodes.len() && both.count() == self.nodes.len()
+        let members = || recorded.iter().map(|it| (it.node, it.session));
+        recorded.len() == self.nodes.len()
+            && both.count() == self.nodes.len()
+            && self.lives().all(|life| life.members.is(members()))
     }
 
     fn run_until(&mut self, goal: &str, mut is_reached: impl FnMut(&mut Self) -> bool) -> Checked {
@@ -115,9 +118,9 @@ impl Cluster {
                 Happened::Alarm(Alarm::Message(index, client, message)) => {
                     self.deliver(index, client, message)
                 }
-                Happened::Alarm(Alarm::Call(index, call)) => {
+                Happened::Alarm(Alarm::Call(index, from, call)) => {
                     if let Some(client) = self.nodes[index].life.as_ref().map(|life| life.client) {
-                        self.deliver(index, client, Message::Call(call));
+                        self.deliver(index, client, Message::Call(from, call));
                     }
                 }
                 Happened::Alarm(Alarm::Store(index, client, request)) => {

@@ -33,6 +33,8 @@ pub struct NodeSpec {
     pub protection: Protection,
     /// The copies that it keeps for others survive its crash.
     pub has_journal: bool,
+    /// How many bytes it may have unflushed, and keep for another.
+    pub room: usize,
     pub lease: Duration,
     pub recall_timeout: Option<Duration>,
     /// With one it uses the core as `Client` does, and otherwise as `Connection` does.
@@ -155,6 +157,11 @@ impl Scenario {
         }
         scenario
     }
+
+    /// Its nodes are only cut off or paused, so they fail while they still call their backups.
+    pub fn with_lingering_nodes(self) -> Self {
+        Self { faults: vec![Fault::Partition, Fault::PauseNode], gentle: false, ..self }
+    }
 }
 
 fn draw_cache(random: &mut Rng, protection: Protection) -> CacheSpec {
@@ -185,6 +192,7 @@ fn draw_node(
     NodeSpec {
         protection,
         has_journal: protection == Protection::Mirror(node) || random.bool(),
+        room: pick(random, &[3000, 1 << 20, 1 << 20]),
         lease: if gentle || random.bool() { lease } else { lease * 3 / 4 },
         recall_timeout: (!gentle && random.u8(..6) == 0).then_some(2 * lease),
         cache: None,

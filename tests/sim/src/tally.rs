@@ -12,7 +12,7 @@ table! {
     TooLate: "a claim came too late",
     SecondFailure: "second failure: an heir ended with an inherited hold",
     Reinherited: "a later life of an heir claimed the same lock",
-    StaleOpening: "a restarted backup did not take up a mirror that was opened before",
+    OtherNaming: "a backup that had been replaced gave up its copies",
     Unrecovered: "a grant said unrecovered",
     KnowledgeLost: "knowledge was lost",
     Suspect: "a grant said suspect",

@@ -27,13 +27,23 @@ fn the_first_seeds_are_clean_and_reach_every_path() {
     assert!(has_all(&tally), "{tally}");
 }
 
+fn first_loss_among_lingering_nodes(careless_backups: bool, seeds: u64) -> Option<Invariant> {
+    (0..seeds).find_map(|seed| {
+        let mut scenario = Scenario::draw(seed).with_lingering_nodes();
+        scenario.careless_backups = careless_backups;
+        let violation = simulate(scenario, false).result.err()?;
+        println!("seed {seed}: {violation:?}");
+        Some(violation.invariant)
+    })
+}
+
+#[test]
+fn a_primary_that_outlives_its_failure_loses_nothing() {
+    assert_eq!(first_loss_among_lingering_nodes(false, 1000), None);
+}
+
 /// It claims v1, accepts v2 from a primary that was only paused, and flushes v1.
 #[test]
 fn a_backup_that_accepts_copies_after_its_first_claim_loses_data() {
-    let violation = (0..20_000).find_map(|seed| {
-        let mut scenario = Scenario::draw(seed);
-        scenario.careless_backups = true;
-        simulate(scenario, false).result.err()
-    });
-    assert_eq!(violation.map(|violation| violation.invariant), Some(Invariant::Data));
+    assert_eq!(first_loss_among_lingering_nodes(true, 5000), Some(Invariant::Data));
 }

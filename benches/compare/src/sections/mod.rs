@@ -1,5 +1,6 @@
 //! What is measured. Each section starts its own servers and prints its own tables.
 
+pub mod cache;
 pub mod cache_lines;
 pub mod client;
 pub mod failover;

@@ -67,6 +67,11 @@ pub fn listen(
     Ok(listener)
 }
 
+/// Metrics tell nothing that needs a key.
+pub fn listen_for_metrics(address: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
+    address.map(|address| listen("http", address, "--metrics-listen", true)).transpose()
+}
+
 pub fn announce(url: &str) {
     // One whose output nobody reads still serves.
     let _ = writeln!(io::stdout(), "listening on {url}");

@@ -1,11 +1,12 @@
 use heirlock::internals::wire::operator::{
-    HolderRow, LockRow, MarkRow, Query, RecoveryRow, Status, Text, WaiterRow,
+    HolderRow, LockRow, MarkRow, Place, Query, RecoveryRow, Status, Text, WaiterRow,
 };
 use heirlock::{LockId, SessionId};
 
 use super::operator::Operator;
 use super::options::Shared;
-use super::printer::{Printer, milliseconds};
+use super::places::{self, Places};
+use super::printer::{Printer, escape_controls, milliseconds};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,13 +23,12 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
 pub fn list(shared: &Shared, marked_only: bool, if_empty: &str) -> anyhow::Result<()> {
     let mut printer = Printer::new(shared);
     let mut control = Operator::connect(shared)?;
-    let recoveries = control.rows(Query::Recoveries)?;
+    let context = Context::ask(&mut control)?;
     for shard in control.shards() {
         let (mut shard, mut cursor) = (shard?, None);
         while {
             let page = Query::Locks { cursor, marked_only };
-            cursor =
-                shard.ask(page, |json| printer.row(json, "", |row| describe(row, &recoveries)))?;
+            cursor = shard.ask(page, |json| context.print(&mut printer, json, ""))?;
             cursor.is_some()
         } {}
     }
@@ -44,11 +44,11 @@ pub fn ask_about(
 ) -> anyhow::Result<()> {
     let mut printer = Printer::new(shared);
     let mut control = Operator::connect(shared)?;
-    let recoveries = control.rows(Query::Recoveries)?;
+    let context = Context::ask(&mut control)?;
     let (is_look, mut is_empty) = (matches!(query, Query::Lock { .. }), true);
     control.shard_of(lock)?.ask(query, |json| {
         is_empty = false;
-        printer.row(json, heading, |row| describe(row, &recoveries))
+        context.print(&mut printer, json, heading)
     })?;
     // In a grace the server does not yet know every holder, and a free lock is not granted.
     let if_empty = match is_look && is_empty && !shared.json && is_in_grace(control) {
@@ -58,6 +58,25 @@ pub fn ask_about(
     printer.finish(&format!("lock {lock}: {if_empty}"))
 }
 
+/// What control knows of those that a lock's row names.
+struct Context {
+    recoveries: Vec<RecoveryRow>,
+    places: Places,
+}
+
+impl Context {
+    fn ask(control: &mut Operator) -> anyhow::Result<Self> {
+        let recoveries = control.rows(Query::Recoveries)?;
+        Ok(Self { recoveries, places: Places::of(&control.rows(Query::Nodes)?) })
+    }
+
+    fn print(&self, printer: &mut Printer, json: &[u8], heading: &str) -> anyhow::Result<()> {
+        let mut row: LockRow = serde_json::from_slice(json)?;
+        self.places.fill_in(&mut row);
+        printer.value(row, heading, |row| describe(row, &self.recoveries))
+    }
+}
+
 /// The totals can wait for a standby or the record, which a listing must not do for long.
 fn is_in_grace(control: Operator) -> bool {
     let ask = || control.with_short_timeout().ok()?.rows::<Status>(Query::Status).ok()?.pop();
@@ -65,7 +84,12 @@ fn is_in_grace(control: Operator) -> bool {
 }
 
 fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {
-    let mut lines = vec![format!("lock {} (shard {})", row.lock.0, row.shard)];
+    let mut lines = vec![match &row.name {
+        Some(name) => {
+            format!("lock {} ({}, shard {})", escape_controls(name), row.lock.0, row.shard)
+        }
+        None => format!("lock {} (shard {})", row.lock.0, row.shard),
+    }];
     lines.extend(row.holders.iter().map(holder));
     lines.extend(left_out(row.holder_count - row.holders.len(), "holders"));
     lines.extend(row.waiters.iter().map(waiter));
@@ -96,14 +120,21 @@ fn holder(row: &HolderRow) -> String {
         format!("held     {mode} by node {node} for {}, token {token}", milliseconds(row.held_ms));
     line.extend(row.inherited_from.map(|Text(from)| format!(", inherited from session {from}")));
     line.extend(row.recalled.map(|Text(wanted)| format!(", recalled for {wanted}")));
-    line
+    with_place(line, row.place.as_ref())
 }
 
 fn waiter(row: &WaiterRow) -> String {
     let WaiterRow { node, mode: Text(mode), .. } = row;
     let mut line = format!("wanted   {mode} by node {node} for {}", milliseconds(row.waited_ms));
     line.extend(row.claims.map(|Text(from)| format!(", as a claim on session {from}")));
-    line
+    with_place(line, row.place.as_ref())
+}
+
+fn with_place(line: String, place: Option<&Place>) -> String {
+    match place.map(places::describe).filter(|it| !it.is_empty()) {
+        Some(place) => format!("{line}; {place}"),
+        None => line,
+    }
 }
 
 fn mark(&MarkRow { node, session: Text(session), claimable }: &MarkRow) -> String {

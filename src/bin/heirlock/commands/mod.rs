@@ -15,6 +15,7 @@ mod marks;
 mod nodes;
 mod operator;
 mod options;
+mod places;
 mod printer;
 mod record;
 mod recovery;
@@ -60,6 +61,8 @@ enum Command {
     Locks(locks::Args),
     /// Make a node's session fail
     Evict(evict::Args),
+    /// Let a banned node join again
+    Admit(evict::AdmitArgs),
     /// Look at and decide about failed sessions
     #[command(subcommand)]
     Recovery(recovery::Action),
@@ -103,6 +106,7 @@ pub fn run() -> ExitCode {
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),
         Command::Evict(args) => evict::run(&shared, args),
+        Command::Admit(args) => evict::admit(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),
         Command::Marks(action) => marks::run(&shared, action),
         Command::Keygen(args) => keygen::run(&shared, args),

@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter, Write};
 
 use heirlock::internals::wire::operator::Query;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::operator::Operator;
@@ -36,6 +37,21 @@ impl Printer {
             writeln!(self.out, "{heading}")?;
         }
         Ok(writeln!(self.out, "{}", describe(serde_json::from_slice(json)?))?)
+    }
+
+    /// The same for a row that the command has put together.
+    pub fn value<T: Serialize>(
+        &mut self,
+        row: T,
+        heading: &str,
+        describe: impl FnOnce(T) -> String,
+    ) -> anyhow::Result<()> {
+        self.rows += 1;
+        if self.rows == 1 && !heading.is_empty() && !self.json {
+            writeln!(self.out, "{heading}")?;
+        }
+        let text = if self.json { serde_json::to_string(&row)? } else { describe(row) };
+        Ok(writeln!(self.out, "{text}")?)
     }
 
     /// The same for the answer to one of many orders. A reader that has gone is an error here,
@@ -73,4 +89,18 @@ pub fn print_answer<T: DeserializeOwned>(
 
 pub fn milliseconds(count: u64) -> String {
     format!("{:.1}s", count as f64 / 1000.0)
+}
+
+/// A user's text must not be able to drive the terminal, or turn the rest of its line round.
+pub fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        let is_layout = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || is_layout {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }

@@ -94,6 +94,10 @@ fn describe(Report { active: status, servers, usage }: Report) -> String {
         format!("open recoveries  {}", status.open_recoveries),
         format!("knowledge lost   {}", status.knowledge_lost),
     ];
+    if !status.banned.is_empty() {
+        let nodes = Vec::from_iter(status.banned.iter().map(ToString::to_string));
+        lines.push(format!("banned nodes     {}", nodes.join(" ")));
+    }
     for Usage { shard, locks, locks_max, bytes, bytes_max } in &usage {
         let mut line = format!("shard {shard:<10} {locks} of {locks_max} locks");
         line.extend(bytes_max.map(|most| format!(", {} of {} memory", size(*bytes), size(most))));

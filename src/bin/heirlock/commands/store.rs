@@ -20,6 +20,10 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7430")]
     listen: String,
 
+    /// Where to serve /metrics, /healthz and /readyz over HTTP
+    #[arg(long, value_name = "ADDR")]
+    metrics_listen: Option<String>,
+
     /// Listen beyond loopback with no key. Anyone who can connect can read and write the volume
     #[arg(long)]
     insecure: bool,
@@ -36,9 +40,10 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
         let store = Store::open(&args.file, args.size)?;
         let listener =
             daemon::listen("tcp", &args.listen, "--listen", args.insecure || keys.is_some())?;
+        let metrics = daemon::listen_for_metrics(args.metrics_listen.as_deref())?;
         // Whatever has been answered is durable, so there is nothing to finish.
         tokio::select! {
-            () = store.serve(listener, keys) => Ok(()),
+            served = store.serve(listener, metrics, keys) => Ok(served?),
             () = stop => Ok(()),
         }
     })

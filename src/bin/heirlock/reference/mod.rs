@@ -2,16 +2,19 @@
 //! export it over NBD. It locks through the public client API alone.
 //! `docs/integration.md` walks through it.
 
+mod monitor;
 mod nbd;
 mod net;
 pub mod node;
+mod patch;
 pub mod peer;
 mod rpc;
 pub mod store;
+mod waits;
 
 use anyhow::Context;
 
-/// What one lock covers, and what moves between node, backup and store at a time.
+/// What one lock covers, and the most that moves between node, backup and store at a time.
 pub const STRIPE_BYTES: usize = 64 << 10;
 
 /// A stripe's place in the volume.

@@ -1,13 +1,15 @@
 //! Sockets on `tokio-uring`, as a reading half and a writing half.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::io;
 use std::net::Shutdown;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
-use tokio::sync::Mutex;
+use bytes::{Buf, Bytes, BytesMut};
+use rustix::net::sockopt;
+use tokio::sync::Notify;
 use tokio_uring::buf::BoundedBuf;
 use tokio_uring::net::{TcpListener, TcpStream};
 use zerocopy::FromBytes;
@@ -16,7 +18,17 @@ use super::peer::Peer;
 
 /// Connections to one listener. Beyond that, one in its handshake makes way, or else the newcomer.
 const CONNECTIONS_MAX: usize = 64;
-const READ_AHEAD_BYTES: usize = 4096;
+const READ_AHEAD_BYTES: usize = 128 << 10;
+/// Shorter data is copied behind its header, which costs less than a buffer of its own.
+const SHARED_BYTES_MIN: usize = 16 << 10;
+const BUFFERS_PER_SEND_MAX: usize = 256;
+/// Unsent bytes at which [`Writer::room`] waits.
+const BACKLOG_BYTES_MAX: usize = 4 << 20;
+/// How long a connection that is over may take to send its last words.
+const FAREWELL: Duration = Duration::from_secs(30);
+/// The kernel probes a connection that is idle for this long. That keeps a firewall from dropping
+/// it, and frees the place of a host that has vanished.
+const KEEPALIVE: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Reader {
@@ -24,10 +36,16 @@ pub struct Reader {
     buffer: BytesMut,
 }
 
-/// Any number of tasks may share it.
+/// Any number of tasks may share it. All that they queue in one turn goes in one send.
 pub struct Writer {
     stream: Rc<TcpStream>,
-    turn: Mutex<()>,
+    this: Weak<Self>,
+    queued: RefCell<VecDeque<Bytes>>,
+    /// What follows those.
+    tail: RefCell<BytesMut>,
+    /// With what is being sent.
+    unsent: Cell<usize>,
+    sent: Notify,
     has_hung_up: Cell<bool>,
     pub in_handshake: Cell<bool>,
 }
@@ -41,6 +59,10 @@ pub async fn accept<F>(listener: std::net::TcpListener, serve: impl Fn(Reader, R
 where
     F: Future<Output = io::Result<()>> + 'static,
 {
+    // Connections inherit these.
+    let _ = sockopt::set_socket_keepalive(&listener, true)
+        .and(sockopt::set_tcp_keepidle(&listener, KEEPALIVE))
+        .and(sockopt::set_tcp_keepintvl(&listener, KEEPALIVE));
     let (listener, mut open) = (TcpListener::from_std(listener), Vec::new());
     loop {
         match listener.accept().await.and_then(|(stream, peer)| Ok((split(stream)?, peer))) {
@@ -57,6 +79,8 @@ where
                         }
                         _ => {}
                     }
+                    writer.has_hung_up.set(true);
+                    let _ = tokio::time::timeout(FAREWELL, writer.drained_to(0)).await;
                     writer.hang_up();
                 });
             }
@@ -82,17 +106,23 @@ pub fn invalid(message: &str) -> io::Error {
 fn split(stream: TcpStream) -> io::Result<(Reader, Rc<Writer>)> {
     stream.set_nodelay(true)?;
     let stream = Rc::new(stream);
-    let reader = Reader { stream: stream.clone(), buffer: BytesMut::new() };
-    let (has_hung_up, in_handshake) = (false.into(), true.into());
-    Ok((reader, Rc::new(Writer { stream, turn: Mutex::new(()), has_hung_up, in_handshake })))
+    let writer = Rc::new_cyclic(|this| {
+        let (queued, tail, unsent, sent, has_hung_up) = Default::default();
+        let (stream, this, in_handshake) = (stream.clone(), this.clone(), true.into());
+        Writer { stream, this, queued, tail, unsent, sent, has_hung_up, in_handshake }
+    });
+    Ok((Reader { stream, buffer: BytesMut::new() }, writer))
 }
 
 impl Reader {
-    /// Exactly `count` bytes.
-    pub async fn take(&mut self, count: usize) -> io::Result<Bytes> {
+    /// The next `count` bytes, which stay to be taken.
+    pub async fn peek(&mut self, count: usize) -> io::Result<&[u8]> {
         while self.buffer.len() < count {
             let filled = self.buffer.len();
-            self.buffer.reserve(READ_AHEAD_BYTES.max(count - filled));
+            // A read takes one turn of the ring, so it should never be cut short for lack of room.
+            if self.buffer.capacity() < count + READ_AHEAD_BYTES / 2 {
+                self.buffer.reserve(count - filled + READ_AHEAD_BYTES);
+            }
             let (read, slice) =
                 self.stream.read(std::mem::take(&mut self.buffer).slice(filled..)).await;
             self.buffer = slice.into_inner();
@@ -100,26 +130,77 @@ impl Reader {
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed"));
             }
         }
+        Ok(&self.buffer[..count])
+    }
+
+    /// Exactly `count` bytes. They share the buffer, so copy what is to be kept.
+    pub async fn take(&mut self, count: usize) -> io::Result<Bytes> {
+        self.peek(count).await?;
         Ok(self.buffer.split_to(count).freeze())
     }
 
     pub async fn read<T: FromBytes>(&mut self) -> io::Result<T> {
-        Ok(T::read_from_bytes(&self.take(size_of::<T>()).await?).expect("the size is right"))
+        let value =
+            T::read_from_bytes(self.peek(size_of::<T>()).await?).expect("the size is right");
+        self.buffer.advance(size_of::<T>());
+        Ok(value)
     }
 }
 
 impl Writer {
-    /// Sends the parts with nothing between them. Failing or being dropped halfway ends the
-    /// connection, or the peer would take the next message for the rest of this one.
-    pub async fn send(&self, parts: &[&[u8]]) -> io::Result<()> {
-        let _turn = self.turn.lock().await;
-        let unfinished = HangUpOnDrop(self);
-        self.stream.write_all(parts.concat()).await.0?;
-        std::mem::forget(unfinished);
-        Ok(())
+    /// It never waits, so whoever queues must have a bound, or wait for [`room`](Self::room). If
+    /// sending fails, so does the next read.
+    pub fn queue(&self, header: &[u8], data: Bytes) {
+        let length = header.len() + data.len();
+        if self.has_hung_up() || length == 0 {
+            return;
+        }
+        let mut tail = self.tail.borrow_mut();
+        tail.extend_from_slice(header);
+        if data.len() < SHARED_BYTES_MIN {
+            tail.extend_from_slice(&data);
+        } else {
+            self.queued.borrow_mut().extend([tail.split().freeze(), data]);
+        }
+        if self.unsent.replace(self.unsent.get() + length) == 0 {
+            tokio_uring::spawn(self.this.upgrade().expect("it is in use").send_all());
+        }
     }
 
-    /// Ends the connection, and with it a read that is under way.
+    pub async fn room(&self) {
+        self.drained_to(BACKLOG_BYTES_MAX).await;
+    }
+
+    async fn drained_to(&self, bytes: usize) {
+        while self.unsent.get() > bytes {
+            self.sent.notified().await;
+        }
+    }
+
+    async fn send_all(self: Rc<Self>) {
+        while self.unsent.get() > 0 {
+            let buffers = {
+                let mut queued = self.queued.borrow_mut();
+                queued.push_back(self.tail.borrow_mut().split().freeze());
+                queued.iter().take(BUFFERS_PER_SEND_MAX).cloned().collect()
+            };
+            let Ok(mut count) = self.stream.writev(buffers).await.0 else {
+                self.hang_up();
+                self.unsent.set(0);
+                return self.sent.notify_waiters();
+            };
+            self.unsent.update(|unsent| unsent - count);
+            let mut queued = self.queued.borrow_mut();
+            while let Some(whole) = queued.front().map(Bytes::len).filter(|&it| it <= count) {
+                queued.pop_front();
+                count -= whole;
+            }
+            queued.front_mut().into_iter().for_each(|part| part.advance(count));
+            self.sent.notify_waiters();
+        }
+    }
+
+    /// Ends the connection, and with it a read or a send that is under way.
     pub fn hang_up(&self) {
         self.has_hung_up.set(true);
         let _ = self.stream.shutdown(Shutdown::Both);
@@ -130,32 +211,33 @@ impl Writer {
     }
 }
 
-struct HangUpOnDrop<'a>(&'a Writer);
-
-impl Drop for HangUpOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.hang_up();
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Read;
 
-    use futures_util::FutureExt;
-
     use super::*;
 
     #[test]
-    fn nothing_follows_a_message_that_was_cut_short() {
+    fn small_and_large_messages_arrive_whole_and_in_order() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        tokio_uring::start(async {
-            let address = Peer::new(listener.local_addr().unwrap().to_string());
-            let (_reader, writer) = connect(&address).await.unwrap();
-            let mut peer = listener.accept().unwrap().0;
-            std::thread::spawn(move || peer.read_to_end(&mut Vec::new()));
-            assert!(writer.send(&[&vec![1; 16 << 20]]).now_or_never().is_none());
-            assert!(writer.send(&[b"next"]).await.is_err());
+        let address = Peer::new(listener.local_addr().unwrap().to_string());
+        let peer = std::thread::spawn(move || {
+            let mut received = Vec::new();
+            listener.accept().unwrap().0.read_to_end(&mut received).map(|_| received).unwrap()
         });
+        let mut sent = Vec::new();
+        tokio_uring::start(async {
+            let (_reader, writer) = connect(&address).await.unwrap();
+            let random = &mut fastrand::Rng::with_seed(1);
+            for byte in (0..=u8::MAX).cycle().take(2000) {
+                let data = vec![byte; random.usize(..3 * SHARED_BYTES_MIN)];
+                sent.extend([&[!byte], &data[..]].concat());
+                writer.queue(&[!byte], data.into());
+                writer.room().await;
+            }
+            writer.drained_to(0).await;
+            writer.hang_up();
+        });
+        assert!(peer.join().unwrap() == sent);
     }
 }

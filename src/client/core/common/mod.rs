@@ -9,7 +9,7 @@ use std::task::Waker;
 use super::{Cache, Lanes, Phase, Session, Ticket};
 use crate::client::{Error, Event};
 use crate::model::limits::CLIENT_VERDICTS_MAX;
-use crate::model::{Backup, Grant, Refusal, SessionId, Time};
+use crate::model::{Backup, Grant, Member, Refusal, SessionId, Time};
 use crate::wire::Verdict;
 pub use batches::BatchId;
 use batches::Batches;
@@ -91,7 +91,20 @@ impl Common {
 
     fn handle_event(&mut self, event: Event) {
         let notice = match event {
-            Event::NodeFailed { node, session } => Notice::NodeFailed { node, session },
+            Event::NodeFailed { node, session, naming } => {
+                Notice::NodeFailed { node, session, naming }
+            }
+            Event::MemberJoined { member: Member { node, session, .. } } => {
+                Notice::MemberJoined { node, session }
+            }
+            Event::MemberChanged { member: Member { node, session, .. } } => {
+                Notice::MemberChanged { node, session }
+            }
+            Event::MemberLeft { member: Member { node, session, .. } } => {
+                Notice::MemberLeft { node, session }
+            }
+            Event::BackupAbsent { node } => Notice::BackupAbsent { node },
+            Event::BackupPresent { node } => Notice::BackupPresent { node },
             Event::KnowledgeLost { node, session } => Notice::KnowledgeLost { node, session },
             Event::Jeopardy => Notice::Jeopardy,
             Event::Resumed => Notice::Resumed,
@@ -156,10 +169,17 @@ impl Common {
         ticket
     }
 
-    pub fn set_backup(&mut self, backup: Backup) -> Result<Ticket, Error> {
+    pub fn set_backup(&mut self, backup: Backup, naming: Option<u64>) -> Result<Ticket, Error> {
         self.session.standing().check_alive()?;
         let ticket = Ticket::new();
-        self.session.set_backup(backup, Some(ticket.clone()))?;
+        self.session.set_backup(backup, naming, Some(ticket.clone()))?;
+        Ok(ticket)
+    }
+
+    pub fn list_members(&mut self) -> Result<Ticket<Vec<Member>>, Error> {
+        self.session.standing().check_alive()?;
+        let ticket = Ticket::new();
+        self.session.list_members(Some(ticket.clone()))?;
         Ok(ticket)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::task::Waker;
 
 use crate::client::core::Ticket;
-use crate::model::limits::RECALL_NOTICES_MAX;
+use crate::model::limits::{MEMBER_NOTICES_MAX, RECALL_NOTICES_MAX};
 use crate::model::{LockId, NodeId, SessionId};
 
 /// News from [`Client::next_notice`](crate::Client::next_notice).
@@ -17,8 +17,11 @@ use crate::model::{LockId, NodeId, SessionId};
 pub enum Notice {
     /// A session that named this node as its backup has failed: claim its locks. Repeated after
     /// each reconnect while its recovery is open or has marks.
+    ///
+    /// Copies are good only if they were taken for this [`naming`](crate::Client::name_backup). There
+    /// is none if that session or the server is of the first release.
     #[non_exhaustive]
-    NodeFailed { node: NodeId, session: SessionId },
+    NodeFailed { node: NodeId, session: SessionId, naming: Option<u64> },
     /// The server cannot name the locks that this session's failure marked. Repeated after each
     /// reconnect until an operator acknowledges it. Node 0 stands for a restore of its record.
     #[non_exhaustive]
@@ -32,11 +35,26 @@ pub enum Notice {
     /// [`Inherited::is_recalled`](crate::Inherited::is_recalled) always knows.
     #[non_exhaustive]
     InheritedRecalled { session: SessionId, lock: LockId },
+    /// With [`watch_members`](crate::Client::watch_members): a session is there.
+    #[non_exhaustive]
+    MemberJoined { node: NodeId, session: SessionId },
+    /// It has another backup, or has published something else.
+    #[non_exhaustive]
+    MemberChanged { node: NodeId, session: SessionId },
+    /// It has closed or failed. Its backup has had any `NodeFailed` before this.
+    #[non_exhaustive]
+    MemberLeft { node: NodeId, session: SessionId },
+    /// With [`watch_backup`](crate::Client::watch_backup): this session's backup has no session.
+    #[non_exhaustive]
+    BackupAbsent { node: NodeId },
+    /// It has one again.
+    #[non_exhaustive]
+    BackupPresent { node: NodeId },
 }
 
 #[derive(Default)]
 pub struct Notices {
-    /// At most two per failed session, and two about the lease.
+    /// At most two per failed session or backup, two about the lease, and those about members.
     news: VecDeque<Notice>,
     unread_news: HashSet<Notice>,
     recalls: VecDeque<Notice>,
@@ -65,8 +83,25 @@ impl Notices {
             self.unread_news.remove(&Notice::Jeopardy);
             self.news.retain(|it| !matches!(it, Notice::Jeopardy | Notice::Resumed));
         }
+        match notice {
+            // It moves to the back, so that here too the last word is the present state.
+            Notice::BackupAbsent { .. } | Notice::BackupPresent { .. } => self.withdraw(&[notice]),
+            Notice::MemberLeft { node, session } if self.news.len() >= MEMBER_NOTICES_MAX => {
+                let joined = Notice::MemberJoined { node, session };
+                if self.unread_news.contains(&joined) {
+                    return self.withdraw(&[joined, Notice::MemberChanged { node, session }]);
+                }
+            }
+            _ => {}
+        }
         if self.unread_news.insert(notice) {
             self.news.push_back(notice);
+        }
+    }
+
+    fn withdraw(&mut self, notices: &[Notice]) {
+        for notice in notices.iter().filter(|notice| self.unread_news.remove(notice)) {
+            self.news.iter().rposition(|it| it == notice).and_then(|at| self.news.remove(at));
         }
     }
 
@@ -83,7 +118,7 @@ mod tests {
     #[test]
     fn a_flood_drops_recalls_and_old_jeopardy_but_no_failure() {
         let session = SessionId::new(1);
-        let failure = |node| Notice::NodeFailed { node, session };
+        let failure = |node| Notice::NodeFailed { node, session, naming: None };
         let mut notices = Notices::default();
         for lock in 0..RECALL_NOTICES_MAX as u64 + 9 {
             notices.push(Notice::InheritedRecalled { session, lock: lock.into() }, &mut Vec::new());
@@ -96,5 +131,18 @@ mod tests {
         let read: Vec<_> = std::iter::from_fn(|| notices.pop()).collect();
         assert_eq!(read[..4], [failure(1), failure(2), Notice::Jeopardy, Notice::Resumed]);
         assert_eq!(read.len(), 4 + RECALL_NOTICES_MAX);
+    }
+
+    #[test]
+    fn members_that_come_and_go_unread_fill_nothing_and_those_that_stay_are_told() {
+        let (mut notices, node) = (Notices::default(), 1);
+        let sessions = (1..=3 * MEMBER_NOTICES_MAX as u64).map(SessionId::new);
+        let changes = sessions.flat_map(|session| {
+            [Notice::MemberJoined { node, session }, Notice::MemberLeft { node, session }]
+        });
+        let last = Notice::MemberJoined { node, session: SessionId::new(u64::MAX) };
+        changes.chain([last]).for_each(|notice| notices.push(notice, &mut Vec::new()));
+        let read: Vec<_> = std::iter::from_fn(|| notices.pop()).collect();
+        assert_eq!(read[MEMBER_NOTICES_MAX..], [last]);
     }
 }

@@ -59,6 +59,7 @@ impl Lane {
                 self.handle_pong();
                 return Some(Answer::Restated);
             }
+            ShardReply::Inspection(part) => self.handle_inspection(part),
             ShardReply::Pong => {
                 self.handle_pong();
                 None

@@ -2,6 +2,7 @@
 
 mod answers;
 mod ledger;
+mod remarks;
 mod requests;
 mod restate;
 mod withdrawals;
@@ -19,6 +20,7 @@ use crate::wire::ShardRequest;
 pub use answers::{Answer, leaves_claim_undecided};
 pub use ledger::{Entry, Hold, PendingRequest};
 use ledger::{HoldKey, Ledger, Walk};
+use remarks::Remarks;
 use withdrawals::Withdrawals;
 
 pub struct Lane {
@@ -47,6 +49,7 @@ pub struct Lane {
     restating: Option<Walk>,
     /// At a close.
     releasing: Walk,
+    remarks: Remarks,
 
     /// What has come about other than by a frame's plain meaning.
     events: VecDeque<Event>,
@@ -92,6 +95,7 @@ impl Lane {
             unsettled: BTreeSet::new(),
             restating: None,
             releasing: Walk::ALL,
+            remarks: Remarks::default(),
             events: VecDeque::new(),
             undecided: Vec::new(),
             calls: false,
@@ -152,6 +156,7 @@ impl Lane {
                 ticket.answer(Err(self.standing.error()), &mut self.woken);
             }
         }
+        self.refuse_inquiries(&self.standing.error());
         if self.standing.phase() == Phase::Ended {
             let woken = std::mem::take(&mut self.woken);
             *self = Self { woken, ..self.sibling(1) };
@@ -204,6 +209,7 @@ impl Lane {
         if self.ledger.len() > 0 {
             return true;
         }
+        self.move_remarks(successors);
         for lowering in self.unconfirmed.drain(..) {
             successors[lowering.key.lock.shard(shards)].lane_mut().unconfirmed.push_back(lowering);
         }

@@ -6,13 +6,13 @@
 use super::ledger::{Entry, HoldKey, Walk};
 use super::{Lane, Unconfirmed};
 use crate::model::{ModeSet, Time};
-use crate::wire::{Lowering, Restatement, ShardRequest};
+use crate::wire::{Features, Lowering, Restatement, ShardRequest};
 
 /// A shard does not answer restated holds, so a ping after each slice shows that it is alive.
 const SLICE_ENTRIES: usize = 4096;
 
 impl Lane {
-    pub(in crate::client::core) fn start_restating(&mut self, now: Time) {
+    pub(in crate::client::core) fn start_restating(&mut self, features: Features, now: Time) {
         self.link.bring_up(now);
         self.connection += 1;
         for &Unconfirmed { key, token, keep, settled, ref value, .. } in &self.unconfirmed {
@@ -21,6 +21,7 @@ impl Lane {
             self.link.send(ShardRequest::Lower(lowering));
         }
         self.unsettled.iter().for_each(|&session| self.link.send(ShardRequest::Unsettled(session)));
+        self.restate_remarks(features.contains(Features::MEMBERS));
         self.restating = Some(Walk::ALL);
     }
 

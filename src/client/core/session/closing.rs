@@ -52,6 +52,7 @@ impl Session {
         for ticket in self.verdicts.take_tickets().chain(change) {
             ticket.answer(Err(self.standing.error()), &mut self.woken);
         }
+        self.refuse_lists(&self.standing.error());
         lanes.each(|part| part.lane_mut().halt());
         if self.standing.phase() == Phase::Ended {
             self.control.bring_down(self.now);

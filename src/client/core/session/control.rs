@@ -10,14 +10,37 @@ use crate::wire::{ControlReply, ControlRequest, Features, Verdict};
 
 /// Where a method takes a ticket, the answer goes to that. Otherwise it is an event.
 impl Session {
-    pub fn set_backup(&mut self, backup: Backup, ticket: Option<Ticket>) -> Result<(), Error> {
+    /// A node is named under `naming`, or else under the next number (B8).
+    pub fn set_backup(
+        &mut self,
+        backup: Backup,
+        naming: Option<u64>,
+        ticket: Option<Ticket>,
+    ) -> Result<(), Error> {
         check_backup(backup)?;
         if self.backup_change.is_some() {
             return Err(Error::BackupPending);
         }
+        if backup.node().is_some() {
+            let (last, naming) = (self.naming, naming.unwrap_or(self.naming.saturating_add(1)));
+            if naming <= last {
+                return Err(Error::Config(format!(
+                    "the naming {naming} could be taken for an earlier one; use a number above {last}"
+                )));
+            }
+            self.naming = naming;
+        }
         self.backup_change = Some((backup, ticket));
-        self.control.send(ControlRequest::SetBackup(backup));
+        self.send_backup_change();
         Ok(())
+    }
+
+    fn send_backup_change(&mut self) {
+        if let Some((backup, _)) = self.backup_change {
+            let is_numbered = backup.node().is_some() && self.check_membership().is_ok();
+            self.control
+                .send(ControlRequest::SetBackup(backup, if is_numbered { self.naming } else { 0 }));
+        }
     }
 
     /// Passes a verdict on a failed session, as soon as the claims on it are answered (B4). A turn
@@ -81,9 +104,9 @@ impl Session {
             self.control.send(ControlRequest::HasBackup(self.backup));
         }
         self.heartbeat(true);
-        if let Some((backup, _)) = self.backup_change {
-            self.control.send(ControlRequest::SetBackup(backup));
-        }
+        self.features = Some(features);
+        self.send_backup_change();
+        self.restate_membership();
         self.verdicts.mark_unsent();
         match self.standing.phase() {
             Phase::Closing => self.control.send(ControlRequest::Close),
@@ -116,6 +139,7 @@ impl Session {
                     return;
                 };
                 self.backup = backup;
+                self.members.forget_backup();
                 match ticket {
                     Some(ticket) => ticket.answer(Ok(()), &mut self.woken),
                     None => self.events.push_back(Event::BackupSet { backup }),
@@ -128,9 +152,11 @@ impl Session {
             }
             ControlReply::Closed => self.end(Error::Closed),
             ControlReply::Failed => self.end(Error::Lost),
-            ControlReply::NodeFailed(session, node) => {
+            ControlReply::Members(news) => self.handle_member_news(news),
+            ControlReply::NodeFailed(session, node, naming) => {
                 self.mark_review.note_remembered(session);
-                self.events.push_back(Event::NodeFailed { node, session });
+                let naming = (naming > 0).then_some(naming);
+                self.events.push_back(Event::NodeFailed { node, session, naming });
             }
             ControlReply::KnowledgeLost(session, node) => {
                 self.events.push_back(Event::KnowledgeLost { node, session });

@@ -92,9 +92,13 @@ impl Session {
     }
 
     pub(super) fn dial_control(&mut self) {
-        let features = Features::HISTORY | Features::LOOKOUT;
-        let hello =
-            Hello { features, receipt: self.receipt, ..self.hello(Route::Control, Token::new(0)) };
+        let features = Features::HISTORY | Features::LOOKOUT | Features::MEMBERS;
+        let hello = Hello {
+            features,
+            receipt: self.receipt,
+            label: self.label,
+            ..self.hello(Route::Control, Token::new(0))
+        };
         // Silent servers must leave time for the last one in the list.
         let budget =
             if self.welcome.is_none() { self.joining.timeout() } else { self.lease * 3 / 5 };
@@ -111,7 +115,7 @@ impl Session {
         while let Some(word) = self.credentials.hear(&mut lane.link, self.now) {
             match word {
                 Word::Welcome(its) if welcome == Welcome { features: welcome.features, ..its } => {
-                    lane.start_restating(self.now);
+                    lane.start_restating(its.features, self.now);
                 }
                 word => {
                     let cause = self.explain(Route::Shard(shard), word);
@@ -126,8 +130,8 @@ impl Session {
             && lane.link.is_down()
             && lane.link.deadline() <= self.now
         {
-            let hello =
-                Hello { features: Features::AWAITED, ..self.hello(Route::Shard(shard), lane.seen) };
+            let features = Features::AWAITED | Features::MEMBERS;
+            let hello = Hello { features, ..self.hello(Route::Shard(shard), lane.seen) };
             let give_up_at = self.now + self.handshake_patience();
             self.credentials.dial(&mut lane.link, server, hello, give_up_at);
         }
@@ -244,6 +248,7 @@ impl Session {
                 _ => Error::Lost,
             },
             Fault::Limit if is_joining => Error::Refused(Refusal::Limit),
+            Fault::Banned => Error::Banned(self.credentials.node.unwrap_or(0)),
             Fault::BadLease if is_joining && !patience.is_zero() => Error::Config(format!(
                 "a lease of {lease:?} is above the server's --max-lease; use {patience:?} or less"
             )),

@@ -6,6 +6,7 @@ mod dialing;
 mod joining;
 mod lookout;
 mod marks;
+mod members;
 mod names;
 mod servers;
 mod verdicts;
@@ -18,12 +19,13 @@ use std::time::Duration;
 use super::{Lane, Lanes, Line, Link, Part, Phase, Standing, Ticket};
 use crate::auth::Nonces;
 use crate::client::{Config, Error, Event};
-use crate::model::{Address, Backup, ClusterId, Epoch, NodeId, SessionId, Time};
-use crate::wire::{Receipt, Route, Welcome};
+use crate::model::{Address, Backup, ClusterId, Epoch, Label, NodeId, SessionId, Time};
+use crate::wire::{Features, Receipt, Route, Welcome};
 use dialing::Credentials;
 use joining::Joining;
 use lookout::Lookout;
 use marks::MarkReview;
+use members::Members;
 use names::Names;
 pub use names::{LookedUp, Url, keeping_order};
 use servers::Servers;
@@ -46,6 +48,8 @@ pub struct Session {
     servers: Servers,
     /// The newest server's welcome.
     welcome: Option<Welcome>,
+    /// What the last control connection has accepted.
+    features: Option<Features>,
     pub control: Link,
     pub lookout: Lookout,
     /// When a lane or its link next needed a turn, as of the last.
@@ -56,6 +60,10 @@ pub struct Session {
     /// As it was last confirmed.
     backup: Backup,
     backup_change: Option<(Backup, Option<Ticket>)>,
+    /// The number of the last naming that it has asked for (B8).
+    naming: u64,
+    label: Label,
+    members: Members,
     /// The last one in this epoch.
     receipt: Receipt,
 
@@ -83,6 +91,7 @@ impl Session {
             names: Names::default(),
             servers: Servers::new(servers),
             welcome: None,
+            features: None,
             control: Link::new(config.lease),
             lookout: Lookout::new(),
             lanes_due: Time::NEVER,
@@ -90,10 +99,19 @@ impl Session {
             mark_review: MarkReview::default(),
             backup: config.backup,
             backup_change: None,
+            naming: config.backup.node().is_some().into(),
+            label: Label::NONE,
+            members: Members::new(config.published.clone()),
             receipt: Receipt::NONE,
             events: VecDeque::new(),
             woken: Vec::new(),
         }
+    }
+
+    /// Call it before the first turn.
+    #[must_use]
+    pub fn labelled(self, label: Label) -> Self {
+        Self { label, ..self }
     }
 
     /// The only one, until a server has said how many shards it has. `seed` keys its table.

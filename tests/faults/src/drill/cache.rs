@@ -6,8 +6,8 @@ use heirlock_harness::nbd;
 use rustix::process::Signal;
 
 use super::client::LEASE;
-use super::network::{Host, Network};
 use super::servers::Servers;
+use crate::network::{Host, Network};
 
 const VOLUME: &str = "volume";
 const BYTES: usize = 1 << 20;
@@ -20,7 +20,7 @@ pub fn kill_with_server(servers: &mut Servers, network: &mut Network) {
         let words = format!(
             "cache-node --node {node} --server {} --insecure --store {}:7430 \
              --nbd-listen {address}:10809 --mirror-listen {address}:7440 --lease {}s \
-             --flush-interval 1h --log-level info {flags}",
+             --flush-interval 1h --flush-to mirror --log-level info {flags}",
             servers.urls(),
             store.address,
             LEASE.as_secs(),

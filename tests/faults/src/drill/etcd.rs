@@ -5,9 +5,9 @@ use heirlock_harness::etcd::{self, Member};
 use heirlock_harness::{Outcome, Process, wait_for, wait_until};
 use serde_json::Value;
 
-use super::network::{Host, Network};
 use super::servers::{ACTIVE_KEY, PREFIX, STANDBY_KEY};
 use crate::daemon::Daemon;
+use crate::network::{Host, Network};
 use crate::sandbox::SCRATCH;
 
 pub const MEMBERS: usize = 3;

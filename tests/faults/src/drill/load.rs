@@ -11,8 +11,8 @@ use heirlock_harness::{command, wait_until};
 use super::check::is_served;
 use super::client::{CLIENTS, CONTENDED, kept_by};
 use super::history::{self, Entry, Event, now};
-use super::network::{Host, Network};
 use crate::daemon::Daemon;
+use crate::network::{Host, Network};
 
 pub struct Load {
     pub hosts: Vec<Host>,

@@ -8,7 +8,6 @@ mod etcd;
 mod fault;
 mod history;
 mod load;
-mod network;
 mod servers;
 
 use std::fs::File;
@@ -16,13 +15,13 @@ use std::fs::File;
 use fastrand::Rng;
 use heirlock_harness::Binary;
 
+use crate::network::Network;
 use crate::scenario::{self, Scenario};
 use casualty::Casualty;
 use etcd::Etcd;
 use fault::Fault;
 use history::{Episode, Event, now};
 use load::Load;
-use network::Network;
 use servers::{Servers, Term};
 
 /// One mistake of a server's tends to cause thousands.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use heirlock_harness::{Binary, Process, wait_for, wait_until};
 use serde_json::Value;
 
-use super::network::{Host, Network};
 use crate::daemon::Daemon;
+use crate::network::{Host, Network};
 use crate::scenario::SERVER_FLAGS;
 
 pub const ETCD_LEASE: Duration = Duration::from_secs(2);

@@ -1,13 +1,14 @@
-//! A lock server, a store, and three cache nodes that back each other up in a ring.
+//! A lock server, a store, and three cache nodes that find their backups, each on a host of its own.
 
-use std::array;
 use std::net::SocketAddr;
+use std::process::Command;
 use std::time::Duration;
 
-use heirlock_harness::{Binary, Process, fits, free_addresses, own_host, wait_until};
+use heirlock_harness::{Binary, Process, fits, under, wait_until};
 use serde_json::{Value, json};
 
 use crate::daemon::Daemon;
+use crate::network::{Host, Network};
 use crate::scenario::SERVER_FLAGS;
 
 pub const VOLUME: &str = "volume";
@@ -17,67 +18,134 @@ pub const SHARDS_VARIABLE: &str = "HEIRLOCK_SHARDS";
 
 /// One node flushes only when recalled, one also by the clock, and one also for lack of room.
 const NODE_FLAGS: [&str; NODES] =
-    ["--flush-interval 1h", "--flush-interval 300ms", "--flush-interval 1h --cache-size 1MiB"];
+    ["--flush-interval 1h", "--flush-interval 300ms", "--flush-interval 1h --cache-size 256KiB"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    Server,
+    Store,
+    Node(usize),
+}
+
+impl Target {
+    pub const ALL: [Self; 2 + NODES] =
+        [Self::Server, Self::Store, Self::Node(0), Self::Node(1), Self::Node(2)];
+
+    fn index(self) -> usize {
+        Self::ALL.iter().position(|&it| it == self).expect("there is such a node")
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Server => "server".into(),
+            Self::Store => "store".into(),
+            Self::Node(index) => format!("node-{}", index + 1),
+        }
+    }
+}
 
 pub struct Cluster {
-    pub nodes: Vec<Daemon>,
-    pub server: Daemon,
-    store: Daemon,
-    pub nbd_addresses: [SocketAddr; NODES],
+    daemons: Vec<Daemon>,
+    hosts: Vec<Host>,
+    /// For a second process with a node's number.
+    spare: Host,
+    network: Network,
     binary: Binary,
-    server_address: SocketAddr,
+    lease: Duration,
 }
 
 impl Cluster {
     pub fn start(binary: &Binary, volume_bytes: usize, lease: Duration) -> Self {
-        let [server, store, rest @ ..] = free_addresses::<{ 2 + 2 * NODES }>(own_host());
-        let (nbd_addresses, mirrors) = (array::from_fn(|node| rest[node]), &rest[NODES..]);
-        let start = |name: &str, listeners, words: String| {
-            let mut command = binary.command(&format!("--server {server} {words}"));
-            command.env(SHARDS_VARIABLE, "2");
-            Daemon::start(name, command, listeners)
-        };
-        let start_node = |index: usize| {
-            let (node, next) = (index + 1, (index + 1) % NODES);
-            let words = format!(
-                "cache-node --node {node} --store {store} --nbd-listen {} --mirror-listen {} \
-                 --backup {}@{} --lease {}ms {}",
-                nbd_addresses[index],
-                mirrors[index],
-                next + 1,
-                mirrors[next],
-                lease.as_millis(),
-                NODE_FLAGS[index],
-            );
-            start(&format!("node-{node}"), 2, words)
-        };
-        let serve = format!("serve --listen {server} --state-dir state {SERVER_FLAGS}");
-        let keep = format!("store --listen {store} --file {VOLUME} --size {volume_bytes}");
-        Self {
-            server: start("server", 1, serve),
-            store: start("store", 1, keep),
-            nodes: (0..NODES).map(start_node).collect(),
-            nbd_addresses,
-            binary: binary.clone(),
-            server_address: server,
+        let mut network = Network::new();
+        let hosts = Vec::from_iter(Target::ALL.map(|it| network.add_host(it.name())));
+        let (spare, binary) = (network.add_host("spare".into()), binary.clone());
+        let mut cluster = Self { daemons: Vec::new(), hosts, spare, network, binary, lease };
+        for target in Target::ALL {
+            let host = cluster.host(target);
+            let daemon = match target {
+                Target::Server => {
+                    let serve = format!("serve --listen {}:7420 --state-dir state", host.address);
+                    let mut command =
+                        cluster.command(&format!("{serve} --insecure {SERVER_FLAGS}"));
+                    host.start(command.env(SHARDS_VARIABLE, "2"), 1)
+                }
+                Target::Store => {
+                    let store = format!("store --listen {}:7430 --insecure", host.address);
+                    host.start(
+                        &cluster.command(&format!("{store} --file {VOLUME} --size {volume_bytes}")),
+                        1,
+                    )
+                }
+                Target::Node(index) => cluster.start_node(index, host),
+            };
+            cluster.daemons.push(daemon);
         }
+        cluster
     }
 
-    /// Waits until the cluster can take another fault: every node mirrors, and no heir is at work.
-    pub fn await_health(&mut self) {
+    fn start_node(&self, index: usize, host: &Host) -> Daemon {
+        let words = format!(
+            "cache-node --node {} --insecure --store {}:7430 --nbd-listen {own}:10809 \
+             --mirror-listen {own}:7440 --backup auto --lease {}ms {}",
+            index + 1,
+            self.host(Target::Store).address,
+            self.lease.as_millis(),
+            NODE_FLAGS[index],
+            own = host.address,
+        );
+        host.start(&self.command(&words), 2)
+    }
+
+    pub fn start_replacement(&self, index: usize) -> Daemon {
+        self.start_node(index, &self.spare)
+    }
+
+    pub fn nbd_addresses(&self) -> [SocketAddr; NODES] {
+        std::array::from_fn(|index| (self.host(Target::Node(index)).address, 10809).into())
+    }
+
+    pub fn daemon(&mut self, target: Target) -> &mut Daemon {
+        &mut self.daemons[target.index()]
+    }
+
+    fn host(&self, target: Target) -> &Host {
+        &self.hosts[target.index()]
+    }
+
+    pub fn cut(&mut self, one: Target, other: Target) {
+        let [one, other] = [one, other].map(|it| self.host(it).clone());
+        self.network.cut(&one, &[other]);
+    }
+
+    pub fn heal(&mut self) {
+        self.network.heal();
+    }
+
+    /// The index of each node's backup.
+    pub fn backups(&self) -> [Option<usize>; NODES] {
+        let rows = self.rows("nodes");
+        let row =
+            |index: usize| rows.as_array()?.iter().find(|it| it["node"] == index + 1).cloned();
+        std::array::from_fn(|index| Some(row(index)?["backup"].as_u64()? as usize - 1))
+    }
+
+    /// Waits until every node mirrors and the status is like this.
+    pub fn await_mirroring(&mut self, status: Value) {
         let mirrors = |node: &&Value| node["state"] == "live" && !node["backup"].is_null();
-        let calm = json!([{"open_recoveries": 0, "marks": 0, "knowledge_lost": 0}]);
-        wait_until("every node to mirror, with no recovery or mark left", || {
-            let others = [&mut self.server, &mut self.store];
-            self.nodes.iter_mut().chain(others).for_each(Daemon::assert_running);
+        wait_until(&format!("every node to mirror, with {status}"), || {
+            self.daemons.iter_mut().for_each(Daemon::assert_running);
             self.rows("nodes").as_array().unwrap().iter().filter(mirrors).count() == NODES
-                && fits(&self.rows("status"), &calm)
+                && fits(&self.rows("status"), &json!([status]))
         });
     }
 
     /// An empty array if the command fails.
-    fn rows(&self, query: &str) -> Value {
-        let words = format!("{query} --json --server {}", self.server_address);
-        Process::run(&mut self.binary.command(&words)).rows()
+    pub fn rows(&self, query: &str) -> Value {
+        Process::run(&mut under(&["timeout", "5"], &self.command(&format!("{query} --json"))))
+            .rows()
+    }
+
+    fn command(&self, words: &str) -> Command {
+        self.binary.command(&format!("--server {}:7420 {words}", self.host(Target::Server).address))
     }
 }

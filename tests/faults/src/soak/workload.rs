@@ -25,8 +25,9 @@ pub const VOLUME_BYTES: usize = SECTORS * SECTOR_BYTES;
 const CLIENTS_PER_NODE: usize = 3;
 /// The longest pause between a client's requests. It leaves a small machine time for heartbeats.
 const PAUSE_MAX: Duration = Duration::from_millis(10);
-/// The one error that a node may give: it has been told to stop.
+/// The node has been told to stop.
 const ESHUTDOWN: u32 = 108;
+const EIO: u32 = 5;
 
 pub struct Workload {
     addresses: [SocketAddr; NODES],
@@ -34,13 +35,15 @@ pub struct Workload {
     stopping: AtomicBool,
     writes: [AtomicU64; NODES],
     reads: AtomicU64,
+    /// Requests that have got `EIO`.
+    errors: AtomicU64,
 }
 
 impl Workload {
     pub fn new(addresses: [SocketAddr; NODES]) -> Arc<Self> {
-        let (stopping, writes, reads) = Default::default();
+        let (stopping, writes, reads, errors) = Default::default();
         let ledger = Mutex::new(Ledger::new(SECTORS));
-        Arc::new(Self { addresses, ledger, stopping, writes, reads })
+        Arc::new(Self { addresses, ledger, stopping, writes, reads, errors })
     }
 
     pub fn start_clients(self: &Arc<Self>, rng: &mut Rng) -> Vec<JoinHandle<()>> {
@@ -78,11 +81,31 @@ impl Workload {
         });
     }
 
-    /// Checks the whole volume through one node.
+    pub fn take_errors(&self) -> u64 {
+        self.errors.swap(0, Relaxed)
+    }
+
+    /// Checks every stripe through one node.
     pub fn sweep(&self, node: usize) {
-        let read = self.read(&mut Nbd::connect(self.addresses[node]).unwrap(), 0..SECTORS);
-        let swept = read.and_then(|read| read.context("it left during a sweep"));
-        swept.unwrap_or_else(|error| panic!("through node {}: {error:#}", node + 1));
+        self.for_each_stripe(node, |nbd, sectors| self.read(nbd, sectors));
+    }
+
+    /// Writes every stripe whole, which repairs it.
+    pub fn overwrite(&self, node: usize) {
+        self.for_each_stripe(node, |nbd, sectors| self.write(node, nbd, sectors));
+    }
+
+    fn for_each_stripe(
+        &self,
+        node: usize,
+        act: impl Fn(&mut Nbd, Sectors) -> anyhow::Result<Option<()>>,
+    ) {
+        let mut nbd = Nbd::connect(self.addresses[node]).unwrap();
+        for start in (0..SECTORS).step_by(STRIPE_SECTORS) {
+            let done = act(&mut nbd, start..start + STRIPE_SECTORS)
+                .and_then(|it| it.context("it has left"));
+            done.unwrap_or_else(|error| panic!("through node {}: {error:#}", node + 1));
+        }
     }
 
     pub fn check_image(&self, image: &[u8]) -> anyhow::Result<()> {
@@ -105,13 +128,20 @@ impl Workload {
 
     /// One request. Here and below, `None` says that the node has gone.
     fn step(&self, node: usize, nbd: &mut Nbd, rng: &mut Rng) -> anyhow::Result<Option<()>> {
+        if rng.u8(..200) == 0 {
+            return judge(nbd.flush()).context("flushing");
+        }
         let sectors = draw_sectors(rng);
         if rng.u8(..4) == 0 { self.read(nbd, sectors) } else { self.write(node, nbd, sectors) }
     }
 
     fn read(&self, nbd: &mut Nbd, sectors: Sectors) -> anyhow::Result<Option<()>> {
         let read = self.ledger().begin_read(sectors.clone());
-        let outcome = judge(nbd.read(offset(&sectors), sectors.len() * SECTOR_BYTES));
+        let outcome = nbd.read(offset(&sectors), sectors.len() * SECTOR_BYTES);
+        if self.is_error(&outcome) {
+            return Ok(Some(()));
+        }
+        let outcome = judge(outcome);
         let Some(data) = outcome.with_context(|| format!("reading sectors {sectors:?}"))? else {
             return Ok(None);
         };
@@ -121,8 +151,12 @@ impl Workload {
 
     fn write(&self, node: usize, nbd: &mut Nbd, sectors: Sectors) -> anyhow::Result<Option<()>> {
         let write = self.ledger().begin_write(sectors.clone());
-        let outcome = judge(nbd.write(offset(&sectors), &write.data()));
-        let answered = outcome.with_context(|| format!("writing sectors {sectors:?}"))?;
+        let outcome = nbd.write(offset(&sectors), &write.data());
+        if self.is_error(&outcome) {
+            self.ledger().end(write);
+            return Ok(Some(()));
+        }
+        let answered = judge(outcome).with_context(|| format!("writing sectors {sectors:?}"))?;
         if answered.is_some() {
             self.ledger().acknowledge(write);
             self.writes[node].fetch_add(1, Relaxed);
@@ -130,6 +164,13 @@ impl Workload {
             self.ledger().end(write);
         }
         Ok(answered)
+    }
+
+    /// Whether there was cause for it is judged once the fault is over.
+    fn is_error<T>(&self, outcome: &io::Result<Answer<T>>) -> bool {
+        let is_error = matches!(outcome, Ok(Err(EIO)));
+        self.errors.fetch_add(is_error.into(), Relaxed);
+        is_error
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {

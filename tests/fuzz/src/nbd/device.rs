@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use crate::reference::nbd::{Device, Failure};
+use crate::reference::patch::Content;
 
 /// More than the longest request, so that both bounds matter.
 const SIZE: u64 = 1 << 30;
@@ -11,7 +12,6 @@ const REQUEST_BYTES_MAX: usize = 32 << 20;
 pub struct Strict;
 
 fn check(offset: u64, length: usize) -> Result<(), Failure> {
-    assert!(length <= REQUEST_BYTES_MAX, "a request of {length} bytes");
     assert!(offset <= SIZE && length as u64 <= SIZE - offset, "{length} bytes at {offset}");
     if offset % 2 == 1 { Err(Failure::Io) } else { Ok(()) }
 }
@@ -22,16 +22,23 @@ impl Device for Strict {
     }
 
     async fn read(&self, offset: u64, length: usize) -> Result<Vec<Bytes>, Failure> {
+        assert!(length <= REQUEST_BYTES_MAX, "a read of {length} bytes");
         check(offset, length).map(|()| vec![Bytes::new()])
     }
 
     async fn write(
         &self,
         offset: u64,
-        data: Bytes,
+        content: Content,
+        _: bool,
         is_abandoned: &impl Fn() -> bool,
     ) -> Result<(), Failure> {
-        check(offset, data.len())?;
+        assert!(!matches!(&content, Content::Data(data) if data.len() > REQUEST_BYTES_MAX));
+        check(offset, content.len())?;
         if is_abandoned() { Err(Failure::ShuttingDown) } else { Ok(()) }
+    }
+
+    async fn flush(&self) -> Result<(), Failure> {
+        Ok(())
     }
 }

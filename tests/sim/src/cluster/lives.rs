@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use heirlock::mirror::Copies;
 use heirlock::{Backup, Config, Error};
 
 use super::{Alarm, Cluster, Host, Life, Message, NodeIndex, Phase, node_at, protocol_error};
@@ -35,14 +36,29 @@ impl Cluster {
 
     /// Kills a node, and starts it again after `downtime`.
     pub fn crash(&mut self, index: NodeIndex, silent: bool, downtime: Duration) {
-        if self.nodes[index].life.is_none() {
-            return;
+        if self.stop_process(index, silent, downtime) && !self.nodes[index].spec.has_journal {
+            self.nodes[index].copies = Copies::new(node_at(index), self.nodes[index].spec.room);
         }
-        self.observe_crash(index);
-        self.remove_life(index, silent, downtime);
-        if !self.nodes[index].spec.has_journal {
-            self.nodes[index].copies.clear();
+    }
+
+    /// Freezes a node's process. The one that was frozen before takes its number, or else a new one.
+    pub fn swap_process(&mut self, index: NodeIndex, silent: bool) {
+        if self.stop_process(index, silent, Duration::ZERO) {
+            let node = &mut self.nodes[index];
+            let fresh = || Copies::new(node_at(index), node.spec.room);
+            let next = node.frozen.take().unwrap_or_else(fresh);
+            node.frozen = Some(std::mem::replace(&mut node.copies, next));
         }
+    }
+
+    /// Says whether there was one.
+    fn stop_process(&mut self, index: NodeIndex, silent: bool, downtime: Duration) -> bool {
+        let is_alive = self.nodes[index].life.is_some();
+        if is_alive {
+            self.observe_crash(index);
+            self.remove_life(index, silent, downtime);
+        }
+        is_alive
     }
 
     /// The node stops writing and says so. What it has not flushed is for its backup.
@@ -79,6 +95,7 @@ impl Cluster {
         if let Error::Protocol(_) = end {
             return protocol_error(end);
         }
+        self.offer_leftovers(index);
         let pause = self.world.delay(self.scenario.think_time);
         self.remove_life(index, false, pause);
         Ok(())
@@ -89,6 +106,7 @@ impl Cluster {
         if !life.beliefs.inherited.is_empty() {
             self.tally.reach(crate::Path::SecondFailure);
         }
+        self.nodes[index].copies.session_ended();
         self.world.crash_client(life.client, silent);
         self.world.set_alarm(downtime, Alarm::Start(index));
     }

@@ -1,8 +1,8 @@
 //! Model cache nodes over a model store, with the checkers watching them.
 //!
-//! Each lock guards one stripe, whose data is a version number. The nodes follow the duties of a
-//! cache node in `docs/semantics.md`, and within those they do whatever the seed says. Some use the
-//! client's core as `Connection` does, and the others, in [`cached`], as `Client` does.
+//! Each lock guards one stripe, whose data is a version number. The nodes leave their duties to
+//! `heirlock::mirror`, and otherwise do whatever the seed says. Some use the client's core as
+//! `Connection` does, and the others, in [`cached`], as `Client` does.
 
 mod cached;
 mod heir;
@@ -19,21 +19,22 @@ use std::time::Duration;
 use heirlock::internals::client::core::Machine;
 use heirlock::internals::model::Time;
 use heirlock::internals::record::RecoveryEntry;
+use heirlock::mirror::{Call, Copies, Declined, Receipt};
 use heirlock::{Event, NodeId, SessionId, Token};
 
 use crate::checks::{
     Acknowledged, BackupFirst, Beliefs, Checked, Invariant, Knowledge, Orders, Periods, Tokens,
-    Values, Version,
+    Values, Version, Watched,
 };
 use crate::faults::FaultStep;
 use crate::scenario::{LOCKS_MAX, NodeSpec, Scenario};
 use crate::tally::{Path, Tally};
 use crate::world::{ClientId, World};
 use cached::Host;
-use heir::Duty;
-use mirror::{Call, Copies, Mirroring};
+use heir::Heir;
+use mirror::{Data, Mirroring};
 use restore::Restores;
-use stripe::Stripe;
+use stripe::{Stripe, lock_id, number};
 
 /// A node's number, less one.
 pub type NodeIndex = usize;
@@ -43,8 +44,8 @@ pub enum Alarm {
     Start(NodeIndex),
     /// A message reaches one life of a node. It is lost if that life is over.
     Message(NodeIndex, ClientId, Message),
-    /// A call reaches whichever life of a backup there is.
-    Call(NodeIndex, Call),
+    /// A call reaches whichever life of a backup there is, from this life of a primary.
+    Call(NodeIndex, (NodeIndex, ClientId), Call<Data>),
     /// A request reaches the store.
     Store(NodeIndex, ClientId, StoreRequest),
     Fault,
@@ -59,9 +60,11 @@ pub enum Message {
     /// Time to drop some future.
     DropErrand,
     Stored(StoreRequest, Result<Version, Fenced>),
-    Call(Call),
-    /// The answer to the call with this number, or its timeout.
-    Answer(u64, bool),
+    Call((NodeIndex, ClientId), Call<Data>),
+    /// The answer to a call with this naming.
+    Answer(u64, Result<Receipt, Declined>),
+    /// The call with this naming and number should have been answered by now.
+    Overdue(u64, u64),
     /// Time to act on the notice of this session's failure.
     Recover(SessionId),
 }
@@ -81,8 +84,9 @@ pub struct Fenced;
 pub struct Node {
     pub spec: NodeSpec,
     pub life: Option<Life>,
-    /// What it keeps as a backup, by session.
-    copies: BTreeMap<SessionId, Copies>,
+    copies: Copies<Data>,
+    /// Those of an earlier process with its number, which was only frozen and may come back.
+    frozen: Option<Copies<Data>>,
 }
 
 /// What a node has for the length of one session.
@@ -97,8 +101,10 @@ pub struct Life {
     /// As the checkers last saw it.
     valid_until: Option<Time>,
     stripes: [Stripe; LOCKS_MAX],
-    mirroring: Mirroring,
-    duties: BTreeMap<SessionId, Duty>,
+    /// None until it is ready.
+    mirroring: Option<Mirroring>,
+    heir: Heir,
+    pub members: Watched,
     /// Messages wait here for its next turn, which a pause puts off.
     inbox: VecDeque<Message>,
     /// It is to flush everything and close.
@@ -133,7 +139,6 @@ pub struct Cluster {
     last_version: Version,
     /// The last that the checkers were shown.
     epoch: u64,
-    last_call: u64,
     /// Locks and failed sessions that have had an heir, and which.
     heirs: BTreeMap<(usize, SessionId), SessionId>,
     restores: Restores,
@@ -149,9 +154,14 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(scenario: Scenario, world: World<Alarm>) -> Self {
-        let node = |&spec| Node { spec, life: None, copies: BTreeMap::new() };
+        let node = |(index, &spec): (_, &NodeSpec)| Node {
+            spec,
+            life: None,
+            copies: Copies::new(node_at(index), spec.room),
+            frozen: None,
+        };
         let mut cluster = Self {
-            nodes: scenario.nodes.iter().map(node).collect(),
+            nodes: scenario.nodes.iter().enumerate().map(node).collect(),
             world,
             scenario,
             phase: Phase::Busy,
@@ -161,7 +171,6 @@ impl Cluster {
             store: [(0, Token::new(0)); LOCKS_MAX],
             last_version: 0,
             epoch: 0,
-            last_call: 0,
             heirs: BTreeMap::new(),
             restores: Restores::default(),
             tokens: Tokens::default(),
@@ -181,18 +190,18 @@ impl Cluster {
         if let Some(life) = self.nodes[index].life.as_mut().filter(|life| life.client == client) {
             life.inbox.push_back(message);
             self.world.nudge(client);
-        } else if matches!(message, Message::Call(_)) && self.nodes[index].life.is_some() {
-            self.tally.reach(Path::StaleOpening);
         }
     }
 
-    /// The store refuses a write with a lower token than it has seen, on a read or a write.
+    /// The store refuses a write with a lower token than it has seen, on a read or a write. Under
+    /// one token it keeps writes in their order.
     pub fn serve_store(&mut self, index: NodeIndex, client: ClientId, request: StoreRequest) {
         let StoreRequest { lock, token, write, .. } = request;
         let (data, highest) = &mut self.store[lock];
         let fenced = token < *highest;
+        let is_straggler = token == *highest && write < Some(*data);
         *highest = token.max(*highest);
-        *data = write.filter(|_| !fenced).unwrap_or(*data);
+        *data = write.filter(|_| !fenced && !is_straggler).unwrap_or(*data);
         let result = if fenced { Err(Fenced) } else { Ok(*data) };
         if let Some(version) = write {
             let verb = if fenced { "refuses" } else { "takes" };
@@ -217,7 +226,7 @@ impl Cluster {
             match event {
                 Event::Closed => return self.end_life(index, heirlock::Error::Closed),
                 Event::Lost(error) => return self.end_life(index, error),
-                event => self.handle_event(index, event),
+                event => self.handle_event(index, event)?,
             }
         }
         while let Some(message) = self.life(index).inbox.pop_front() {
@@ -227,21 +236,29 @@ impl Cluster {
                 Message::Wake => {}
                 Message::DropErrand => self.drop_an_errand(index),
                 Message::Stored(request, result) => match request.inherited_from {
-                    Some(failed) => self.handle_copy_flushed(index, failed, request.lock, result),
+                    Some(failed) => {
+                        self.nodes[index].copies.stored(
+                            failed,
+                            lock_id(request.lock),
+                            result.is_ok(),
+                        );
+                    }
                     None => self.handle_stored(index, request, result)?,
                 },
-                Message::Call(call) => self.answer_call(index, call),
-                Message::Answer(number, accepted) => self.handle_answer(index, number, accepted),
-                Message::Recover(failed) => self.claim_copies(index, failed, true),
+                Message::Call(from, call) => self.answer_call(index, from, call),
+                Message::Answer(naming, answer) => self.handle_answer(index, naming, answer),
+                Message::Overdue(naming, number) => self.handle_overdue(index, naming, number),
+                Message::Recover(failed) => self.recover(index, failed),
             }
         }
+        self.run_library(index)?;
         if has_cache {
             if let Some(end) = self.run_host(index)? {
                 return self.end_life(index, end);
             }
         } else if self.life(index).session.is_some() && !self.life(index).ended {
             (0..self.scenario.locks).for_each(|lock| self.advance_stripe(index, lock));
-            self.advance_mirroring(index);
+            self.run_library(index)?;
             self.close_if_ready(index);
         }
         self.world.flush(client);
@@ -255,27 +272,58 @@ impl Cluster {
         Ok(())
     }
 
-    fn handle_event(&mut self, index: NodeIndex, event: Event) {
-        let number = |lock: heirlock::LockId| lock.get() as usize;
+    /// Does all that the mirror library has for it to do.
+    fn run_library(&mut self, index: NodeIndex) -> Checked {
+        if self.life(index).session.is_none() || self.life(index).ended {
+            return Ok(());
+        }
+        self.run_duties(index);
+        self.run_primary(index)
+    }
+
+    fn handle_ready(&mut self, index: NodeIndex, session: SessionId) {
+        self.life(index).session = Some(session);
+        self.start_mirroring(index);
+    }
+
+    fn handle_event(&mut self, index: NodeIndex, event: Event) -> Checked {
         match event {
             _ if self.life(index).ended => {}
-            Event::Ready { session, .. } => self.life(index).session = Some(session),
+            Event::Ready { session, .. } => {
+                self.handle_ready(index, session);
+                let session = &mut self.machine(index).session;
+                session.watch_members().and_then(|()| session.list_members(None)).expect("open");
+            }
             Event::Granted { grant, .. } => match grant.inherited_from {
-                Some(failed) => self.flush_copy(index, failed, number(grant.lock), grant.token),
+                Some(failed) => self.handle_claimed(index, failed, grant.lock, Ok(grant.token)),
                 None => self.life(index).stripes[number(grant.lock)].note_grant(&grant),
             },
             Event::Refused { lock, inherited_from, reason, .. } => match inherited_from {
-                Some(failed) => self.handle_claim_refused(index, failed, number(lock), reason),
+                Some(failed) => self.handle_claimed(index, failed, lock, Err(reason)),
                 None => self.life(index).stripes[number(lock)].asking = false,
             },
-            // An inherited hold is released as soon as it is flushed anyway.
-            Event::Recall { lock, inherited_from: None, wanted, .. } => {
-                self.life(index).stripes[number(lock)].recalled.insert(wanted);
+            Event::Recall { lock, inherited_from, wanted, .. } => match inherited_from {
+                Some(failed) => self.nodes[index].copies.recalled(failed, lock),
+                None => self.life(index).stripes[number(lock)].recalled.insert(wanted),
+            },
+            Event::NodeFailed { session, naming, .. } => {
+                self.handle_failure(index, session, naming)
             }
-            Event::NodeFailed { session, .. } => self.schedule_recovery(index, session),
+            Event::Released { lock, inherited_from: Some(failed), .. } => {
+                self.nodes[index].copies.settled(failed, lock)
+            }
             Event::BackupSet { backup, .. } => self.handle_backup_set(index, backup),
+            Event::Members { result: Ok(members), .. } => self.handle_members(index, &members),
+            Event::MemberJoined { member, .. } => {
+                return self.life(index).members.check_joined(member.node, member.session);
+            }
+            Event::MemberLeft { member, .. } => {
+                self.handle_member_left(index, member.session);
+                return self.life(index).members.check_left(member.node, member.session);
+            }
             _ => {}
         }
+        Ok(())
     }
 
     fn ask_store(&mut self, index: NodeIndex, request: StoreRequest) {

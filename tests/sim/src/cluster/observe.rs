@@ -79,11 +79,7 @@ impl Cluster {
             return Ok(());
         }
         let mode = |lock, from| self.world.held(client, lock_id(lock), from);
-        let claimed = life.duties.iter().flat_map(|(&from, duty)| {
-            (0..duty.claimed.len())
-                .filter(|&lock| duty.claimed[lock].is_some())
-                .map(move |lock| (lock, from))
-        });
+        let claimed = life.heir.claims.iter().map(|&(from, lock)| (lock, from));
         let beliefs = Beliefs {
             ordinary: std::array::from_fn(|lock| mode(lock, None)),
             inherited: claimed

@@ -7,7 +7,6 @@ use heirlock::internals::model::RESTORE_NODE;
 use heirlock::internals::record::Record;
 use heirlock::{Backup, Grant, SessionId};
 
-use super::mirror::Mirroring;
 use super::{Cluster, Life, Phase};
 use crate::checks::{Checked, Invariant};
 use crate::faults::FaultStep;
@@ -18,8 +17,8 @@ use crate::world::Way;
 pub struct Restores {
     copies: Vec<Record>,
     forgotten: usize,
-    /// If the witness has nothing to show but its backup: the state in which it has that.
-    witness_mirroring: Option<Mirroring>,
+    /// If the witness has nothing to show but its backup: that backup.
+    witness_backup: Option<Backup>,
     /// Every session from before the last restore has a lower id.
     boundary: u64,
 }
@@ -27,6 +26,12 @@ pub struct Restores {
 impl Restores {
     pub fn is_after_last(&self, session: SessionId) -> bool {
         session.get() >= self.boundary
+    }
+}
+
+impl Life {
+    fn confirmed_backup(&self) -> Option<Backup> {
+        self.mirroring.as_ref()?.confirmed
     }
 }
 
@@ -73,7 +78,7 @@ impl Cluster {
 
     fn choose_witness(&mut self) -> bool {
         let index = self.world.random.usize(..self.nodes.len());
-        let Some(&Life { client, session: Some(session), mirroring, .. }) =
+        let Some(life @ &Life { client, session: Some(session), .. }) =
             self.nodes[index].life.as_ref()
         else {
             return false;
@@ -81,13 +86,10 @@ impl Cluster {
         let seen = self.world.session(client).witnessed().expect("it has joined");
         let copy = &self.world.disk.record;
         let recorded = copy.sessions.iter().find(|it| it.session == session).map(|it| it.backup);
-        let has_other_backup = matches!(
-            (mirroring, recorded),
-            (Mirroring::On(_), Some(Backup::WriteThrough))
-                | (Mirroring::Off, Some(Backup::Node(_)))
-        );
+        let confirmed = life.confirmed_backup();
+        let has_other_backup = confirmed.zip(recorded).is_some_and(|(own, its)| own != its);
         let has_seen_more = seen > (copy.epoch, copy.writes) || session.get() >= copy.next_session;
-        self.restores.witness_mirroring = (!has_seen_more).then_some(mirroring);
+        self.restores.witness_backup = confirmed.filter(|_| !has_seen_more);
         if has_seen_more || has_other_backup {
             self.world.admit_only(client);
         }
@@ -115,10 +117,12 @@ impl Cluster {
             return Invariant::Restore.broken("a recovery has outlived a restore".into());
         }
         let Some(witness) = &self.world.witness else { return Ok(()) };
-        let is_missed = match self.restores.witness_mirroring {
+        let is_missed = match self.restores.witness_backup {
             None => witness.was_renewed || witness.was_dismissed,
-            Some(state)
-                if self.lives().any(|it| (it.client, it.mirroring) == (witness.client, state)) =>
+            backup @ Some(_)
+                if self
+                    .lives()
+                    .any(|it| (it.client, it.confirmed_backup()) == (witness.client, backup)) =>
             {
                 witness.was_renewed
             }

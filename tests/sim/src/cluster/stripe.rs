@@ -1,9 +1,11 @@
-//! A model node as a cache: reading, writing, flushing and giving way, one step per stripe at a time.
+//! A model node as a cache: reading, writing, flushing and giving way.
+
+use std::mem::{replace, take};
 
 use heirlock::internals::model::ModeSet;
 use heirlock::{Grant, Held, LockId, Mode, Release, Token};
 
-use super::mirror::{Mirroring, Order};
+use super::mirror::{Data, Tag};
 use super::{Cluster, Fenced, NodeIndex, StoreRequest};
 use crate::checks::{Acknowledged, Checked, Version};
 use crate::scenario::{Protection, pick};
@@ -12,25 +14,27 @@ use crate::scenario::{Protection, pick};
 pub enum Step {
     /// With the oldest data that it may return.
     Read(Version),
-    /// Straight to the store, to be acknowledged from there.
-    WriteThrough(Version),
-    /// To the backup, in the call with this number, to be acknowledged from there.
-    Mirror(u64, Version),
-    Flush,
-    /// The backup is asked to drop its copy, in the call with this number.
-    DropCopy(u64),
+    /// It has yet to be acknowledged.
+    Write,
 }
 
 #[derive(Default)]
 pub struct Stripe {
     pub asking: bool,
     pub step: Option<Step>,
+    /// The last write, and the last to be acknowledged.
+    pub written: Version,
+    pub acknowledged: Version,
+    /// The last write, until the store has it.
     pub dirty: Option<Version>,
+    /// A reckless node has yet to tell the library of that.
+    is_hidden: bool,
+    pub is_flushing: bool,
     /// The token of the last write.
     pub written_under: Option<Token>,
     /// What the store last had, and the token under which that was found.
     pub page: Option<(Token, Version)>,
-    /// The backup may have a copy.
+    /// The backup may have a copy, until a flush has finished.
     pub mirrored: bool,
     pub unrecovered: bool,
     pub suspect: bool,
@@ -55,6 +59,10 @@ pub fn lock_id(lock: usize) -> LockId {
     LockId::from(lock as u64)
 }
 
+pub fn number(lock: LockId) -> usize {
+    lock.get() as usize
+}
+
 impl Cluster {
     /// The hold, if the node may act on it now.
     pub(super) fn usable_hold(&mut self, index: NodeIndex, lock: usize) -> Option<Held> {
@@ -73,7 +81,8 @@ impl Cluster {
         }
         // With nothing lost, even a flagged grant must find the data there.
         if !(stripe.unrecovered || stripe.suspect) || self.scenario.gentle {
-            self.start_step(index, lock, token, Step::Read(floor), None);
+            self.life(index).stripes[lock].step = Some(Step::Read(floor));
+            self.ask_store(index, StoreRequest { lock, token, write: None, inherited_from: None });
         }
         Ok(())
     }
@@ -82,83 +91,80 @@ impl Cluster {
     pub(super) fn write(&mut self, index: NodeIndex, lock: usize, token: Token) {
         self.last_version += 1;
         let version = self.last_version;
-        let is_reckless = self.nodes[index].spec.protection == Protection::Reckless;
-        let life = self.life(index);
-        let stripe = &mut life.stripes[lock];
+        let protection = self.nodes[index].spec.protection;
+        let is_forced = self.world.random.u8(..8) == 0;
+        let stripe = &mut self.life(index).stripes[lock];
         let is_repair = stripe.unrecovered && stripe.is_clean();
         (stripe.written_under, stripe.page) = (Some(token), None);
-        match life.mirroring {
-            Mirroring::On(_) if !is_repair => {
-                (stripe.dirty, stripe.mirrored) = (Some(version), true);
-                let call = self.call_backup(index, Order::Keep(lock, version));
-                self.life(index).stripes[lock].step = Some(Step::Mirror(call, version));
-            }
-            Mirroring::Off if is_reckless && !is_repair => {
-                stripe.dirty = Some(version);
-                self.acknowledge(index, lock, version);
-            }
-            _ if stripe.is_clean() => {
-                self.start_step(index, lock, token, Step::WriteThrough(version), Some(version));
-            }
-            _ => {}
+        (stripe.written, stripe.dirty) = (version, Some(version));
+        stripe.mirrored |= matches!(protection, Protection::Mirror(_));
+        stripe.is_hidden = protection == Protection::Reckless && !is_repair;
+        if stripe.is_hidden {
+            return self.finish_write(index, lock, version, false);
+        }
+        stripe.step = Some(Step::Write);
+        let (data, tag) = (Data(version), Tag::Write { lock, version, is_repair });
+        match is_repair || is_forced {
+            true => self.primary(index).write_through(lock_id(lock), token, data, tag),
+            false => self.primary(index).write(lock_id(lock), token, data, tag),
         }
     }
 
-    pub(super) fn flush(&mut self, index: NodeIndex, lock: usize, token: Token) {
-        if let dirty @ Some(_) = self.life(index).stripes[lock].dirty {
-            self.start_step(index, lock, token, Step::Flush, dirty);
+    pub(super) fn flush(&mut self, index: NodeIndex, lock: usize) {
+        let stripe = &mut self.life(index).stripes[lock];
+        let (last, token) = (stripe.written, stripe.written_under);
+        let (is_hidden, was_flushing) =
+            (take(&mut stripe.is_hidden), replace(&mut stripe.is_flushing, true));
+        if let Some(token) = token.filter(|_| is_hidden) {
+            self.primary(index).write_through(lock_id(lock), token, Data(last), Tag::Nothing);
+        }
+        if !was_flushing {
+            self.primary(index).flush(lock_id(lock), Tag::Flush(lock, last));
         }
     }
 
-    pub(super) fn acknowledge(&mut self, index: NodeIndex, lock: usize, version: Version) {
-        let (session, client) = (self.session(index), self.life(index).client);
-        self.world.note(format_args!("{client} acknowledges v{version} on lock {lock}"));
-        self.acknowledged.note(lock, session, version);
-    }
-
-    fn start_step(
+    pub(super) fn finish_write(
         &mut self,
         index: NodeIndex,
         lock: usize,
-        token: Token,
-        step: Step,
-        write: Option<Version>,
+        version: Version,
+        is_repair: bool,
     ) {
-        self.life(index).stripes[lock].step = Some(step);
-        let request = StoreRequest { lock, token, write, inherited_from: None };
-        self.ask_store(index, request);
+        let (session, client) = (self.session(index), self.life(index).client);
+        self.world.note(format_args!("{client} acknowledges v{version} on lock {lock}"));
+        self.acknowledged.note(lock, session, version);
+        let stripe = &mut self.life(index).stripes[lock];
+        (stripe.step, stripe.acknowledged) = (None, version);
+        let settles = is_repair && !stripe.asking && take(&mut stripe.unrecovered);
+        if settles && self.has_cache(index) {
+            self.settle(index, lock);
+        } else if settles {
+            let mode = self.machine(index).held(lock_id(lock), None).map(|held| held.mode);
+            self.machine(index).lower(lock_id(lock), mode, Release::new().settled()).expect("held");
+        }
     }
 
     pub(super) fn handle_stored(
         &mut self,
         index: NodeIndex,
-        StoreRequest { lock, token, .. }: StoreRequest,
+        StoreRequest { lock, token, write, .. }: StoreRequest,
         result: Result<Version, Fenced>,
     ) -> Checked {
         let stripe = &mut self.life(index).stripes[lock];
-        let step = stripe.step.take().expect("it asked the store");
-        let Ok(found) = result else { return Ok(()) };
-        stripe.page = Some((token, found));
-        match step {
-            Step::Read(floor) => {
-                stripe.audit = false;
+        match (write, result) {
+            (Some(version), Ok(_)) => {
+                if stripe.dirty.take_if(|it| *it == version).is_some() {
+                    stripe.page = Some((token, version));
+                }
+                self.primary(index).stored(lock_id(lock));
+            }
+            (Some(_), Err(Fenced)) => self.abandon(index),
+            (None, result) => {
+                let Some(Step::Read(floor)) = stripe.step.take() else { unreachable!("it reads") };
+                let Ok(found) = result else { return Ok(()) };
+                (stripe.page, stripe.audit) = (Some((token, found)), false);
                 return Acknowledged::check(lock, found, floor);
             }
-            Step::Flush => stripe.dirty = None,
-            Step::WriteThrough(version) => {
-                stripe.audit = false;
-                let is_repair = !stripe.asking && std::mem::take(&mut stripe.unrecovered);
-                self.acknowledge(index, lock, version);
-                if is_repair && self.has_cache(index) {
-                    self.settle(index, lock);
-                } else if is_repair {
-                    let mode = self.machine(index).held(lock_id(lock), None).map(|held| held.mode);
-                    self.machine(index)
-                        .lower(lock_id(lock), mode, Release::new().settled())
-                        .expect("held");
-                }
-            }
-            Step::Mirror(..) | Step::DropCopy(_) => unreachable!("the backup answers those"),
         }
         Ok(())
     }
@@ -172,25 +178,24 @@ impl Cluster {
         let life = self.life(index);
         let stripe = &life.stripes[lock];
         let gives_way = stripe.yielding.is_some() || !stripe.recalled.is_empty() && !stripe.audit;
-        if !gives_way && !life.leaving && life.mirroring != Mirroring::Broken {
+        if !gives_way && !life.leaving {
             return;
         }
-        if self.clean_stripe(index, lock, held.token) && gives_way {
+        if self.clean_stripe(index, lock) && gives_way {
             self.give_way(index, lock, held);
         }
     }
 
-    /// Takes the next step towards a stripe with no write unflushed or mirrored. Says if it is one.
-    pub(super) fn clean_stripe(&mut self, index: NodeIndex, lock: usize, token: Token) -> bool {
-        let life = self.life(index);
-        let stripe = &life.stripes[lock];
-        if stripe.dirty.is_some() {
-            self.flush(index, lock, token);
-        } else if stripe.mirrored && matches!(life.mirroring, Mirroring::On(_)) {
-            let call = self.call_backup(index, Order::Drop(lock));
-            self.life(index).stripes[lock].step = Some(Step::DropCopy(call));
+    /// Says whether a stripe has no write unflushed or mirrored, and otherwise flushes it.
+    pub(super) fn clean_stripe(&mut self, index: NodeIndex, lock: usize) -> bool {
+        let is_clean = self.life(index).stripes[lock].is_clean();
+        let stripe = &self.life(index).stripes[lock];
+        if !is_clean && (!stripe.is_flushing || stripe.is_hidden) {
+            self.flush(index, lock);
+            // It may be over at once, and then no message would give the node another turn.
+            self.remind(index, self.scenario.io_time, super::Message::Wake);
         }
-        self.life(index).stripes[lock].is_clean()
+        is_clean
     }
 
     fn give_way(&mut self, index: NodeIndex, lock: usize, held: Held) {

@@ -35,7 +35,9 @@ impl Cluster {
             (0..65, Some(held)) if held.mode.covers(Mode::ProtectedRead) => {
                 return self.read(index, lock, held.token);
             }
-            (65..70, Some(held)) => self.flush(index, lock, held.token),
+            (65..67, Some(_)) => self.flush(index, lock),
+            (67, _) => self.primary(index).flush_all(),
+            (68..70, _) => self.sync(index),
             (70..80, Some(_)) => {
                 let keep = self.world.random.bool().then(|| pick(&mut self.world.random, &MODES));
                 self.life(index).stripes[lock].yielding = Some(keep);
@@ -105,7 +107,7 @@ impl Cluster {
         let is_gentle = self.scenario.gentle;
         let stripe = &mut self.life(index).stripes[lock];
         if stripe.dirty.is_some() {
-            self.flush(index, lock, token);
+            self.flush(index, lock);
         } else if (stripe.unrecovered || stripe.suspect) && !is_gentle {
             stripe.audit = false;
         } else {

@@ -104,7 +104,7 @@ impl Server {
         let peer = state.adopt(link);
         match thread {
             Route::Control => self.control.connect(peer, None, now, &mut state.out),
-            Route::Shard(shard) => self.shards[shard].connect(peer, &mut state.out),
+            Route::Shard(shard) => self.shards[shard].connect(peer, None, &mut state.out),
         }
         peer
     }

@@ -190,7 +190,7 @@ fn connecting_again_does_not_raise_the_limit_on_unanswered_requests() {
     let mut rig = Rig::new(Setup::default());
     let (session, first) = rig.join(1, Backup::None, None);
     rig.disk_is_failing = true;
-    let change = ControlRequest::SetBackup(Backup::WriteThrough);
+    let change = ControlRequest::SetBackup(Backup::WriteThrough, 0);
     (0..ANSWERS_OWED_MAX).for_each(|_| rig.send(first, change));
     assert!(!rig.is_closed(first));
     let second = rig.attach(Route::Control, session, 1);
@@ -228,7 +228,10 @@ fn only_a_receipt_that_a_server_has_sealed_proves_the_record_old() {
     let show = |rig: &mut Rig, epoch, receipt| {
         let (line, seen) = (rig.dial(), Token::new(0));
         let role = Role::Attach { session, node: 1, key: 1, cluster: CLUSTER, epoch, seen };
-        rig.send(line, Hello { route: Route::Control, role, features: Features::HISTORY, receipt });
+        rig.send(
+            line,
+            Hello { features: Features::HISTORY, receipt, ..Hello::new(Route::Control, role) },
+        );
         rig.read::<ControlReply>(line)
     };
     rig.join(2, Backup::None, None);

@@ -134,7 +134,7 @@ impl HostileClients {
         match self.random.u8(..30) {
             0 => ControlRequest::Close,
             1 => ControlRequest::Abandon,
-            2..5 => ControlRequest::SetBackup(self.backup()),
+            2..5 => ControlRequest::SetBackup(self.backup(), 0),
             5..8 => ControlRequest::Conclude(self.session(rig), Verdict::Done),
             8..10 => ControlRequest::Conclude(self.session(rig), Verdict::GiveUp),
             _ => ControlRequest::Heartbeat(self.random.u64(..)),

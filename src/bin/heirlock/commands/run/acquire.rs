@@ -66,7 +66,7 @@ fn await_grant(
     give_up_at: Time,
 ) -> Result<Acquired, Failure> {
     let nowait = args.nowait || args.timeout == Some(Duration::ZERO);
-    let (lock, request) = (args.lock.as_str().into(), Request::new(args.mode));
+    let (lock, request) = (session.connection.name_lock(&args.lock), Request::new(args.mode));
     session.connection.acquire(lock, if nowait { request.nowait() } else { request })?;
     let (mut granted, mut is_answering, mut suspect) = (None, false, false);
     loop {

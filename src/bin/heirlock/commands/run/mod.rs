@@ -83,7 +83,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
         let refusal = format!("--settle needs --mode pw or ex, not {}", args.mode);
         return Err(Error::Config(refusal).into());
     }
-    let config = shared.config()?.lease(args.lease);
+    let config = shared.config()?.lease(args.lease).program(program(&args));
     let signals = Signals::intercept()?;
     // Before connecting, so that it shares no socket and no RDMA memory with the session.
     let guardian = Guardian::start(&args.command, signals.inherited_mask())
@@ -186,4 +186,10 @@ fn status_for(signal: i32) -> u8 {
 fn say(message: impl Display) {
     // One write keeps the line whole beside the command's, and a closed pipe must not end `run`.
     let _ = io::stderr().write_all(format!("heirlock: {message}\n").as_bytes());
+}
+
+/// For its label. The arguments are left out, since they may be secret.
+fn program(args: &Args) -> String {
+    let command = std::path::Path::new(&args.command[0]);
+    format!("heirlock run {}", command.file_name().unwrap_or_default().to_string_lossy())
 }

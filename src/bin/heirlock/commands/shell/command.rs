@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, anyhow, bail};
-use heirlock::{Backup, LockId, Mode, Release, Request, SessionId, Value};
+use heirlock::{Backup, LockId, Mode, NodeId, Release, Request, SessionId, Value};
 
 use crate::commands::options::duration;
 
@@ -16,7 +16,11 @@ Commands, one to a line:
   claim SESSION LOCK MODE
   done SESSION
   give-up SESSION
-  backup N|none|write-through
+  backup N|none|write-through [naming=NUMBER]
+  inspect LOCK
+  members
+  watch members|backup
+  publish [TEXT|hex=HEX]
   abandon
   close
   help
@@ -38,6 +42,12 @@ pub enum Command {
     Done(SessionId),
     GiveUp(SessionId),
     Backup(Backup),
+    NameBackup(NodeId, u64),
+    Inspect(Lock),
+    Members,
+    WatchMembers,
+    WatchBackup,
+    Publish(Vec<u8>),
     Abandon,
     Close,
 }
@@ -97,7 +107,15 @@ impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
             }
             "done" => Command::Done(self.session()?),
             "give-up" => Command::GiveUp(self.session()?),
-            "backup" => Command::Backup(self.backup()?),
+            "backup" => self.naming()?,
+            "inspect" => Command::Inspect(self.lock()?),
+            "members" => Command::Members,
+            "watch" => match self.word("what to watch")?.to_ascii_lowercase().as_str() {
+                "members" => Command::WatchMembers,
+                "backup" => Command::WatchBackup,
+                word => return Err(self.unexpected(word)),
+            },
+            "publish" => Command::Publish(self.published()?),
             "abandon" => Command::Abandon,
             "close" => Command::Close,
             "help" => Command::Help,
@@ -135,6 +153,25 @@ impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
             };
         }
         Ok(release)
+    }
+
+    fn naming(&mut self) -> Result<Command> {
+        let backup = self.backup()?;
+        let Some(word) = self.words.next() else { return Ok(Command::Backup(backup)) };
+        let naming =
+            Some(option(word)).filter(|it| it.0 == "naming").and_then(|it| it.1?.parse().ok());
+        let (node, naming) = backup.node().zip(naming).ok_or_else(|| self.unexpected(word))?;
+        Ok(Command::NameBackup(node, naming))
+    }
+
+    fn published(&mut self) -> Result<Vec<u8>> {
+        let word = self.words.next().unwrap_or_default();
+        match option(word) {
+            (name, Some(digits)) if name == "hex" => hex::decode(digits).map_err(|_| {
+                anyhow!("{word:?} is not bytes; write each as two hexadecimal digits")
+            }),
+            _ => Ok(word.into()),
+        }
     }
 
     fn backup(&mut self) -> Result<Backup> {
@@ -223,7 +260,7 @@ mod tests {
             (b"release a nowait", "write `release LOCK"),
             (b"close now", "write `close`"),
             (b"done node1", "not a session"),
-            (b"backup -1", "write `backup N|none|write-through`"),
+            (b"backup -1", "write `backup N|none|write-through"),
             (b"cancel caf\xe9", "UTF-8"),
             (b"# note\rclose\r", "LF or CRLF"),
         ];

@@ -5,6 +5,7 @@
 
 mod command;
 mod input;
+mod listing;
 mod output;
 mod pending;
 mod report;
@@ -62,7 +63,11 @@ impl Args {
 }
 
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
-    let connection = Connection::connect(args.config(shared.config()?))?;
+    let mut connection = Connection::connect(args.config(shared.config()?))?;
+    // A script gets no event that it has not asked for, and an old server has none to give.
+    if !shared.json {
+        let _ = connection.watch_backup();
+    }
     let doorbell = Doorbell::new()?;
     let input = Input::start(doorbell.clone())?;
     let output = Output::start(shared.json, doorbell.clone())?;

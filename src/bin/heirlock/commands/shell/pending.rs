@@ -41,6 +41,8 @@ pub struct Pending {
     /// The sessions of unanswered `done` and `give-up` commands.
     pub verdicts: BTreeSet<SessionId>,
     pub changing_backup: bool,
+    /// The line of an unanswered `members` or `inspect`, and the lock as it was typed.
+    pub inquiry: Option<(u64, String)>,
 }
 
 impl Pending {
@@ -49,7 +51,7 @@ impl Pending {
         match command {
             Command::Nothing | Command::Help => true,
             // What follows may rely on the new backup.
-            _ if self.changing_backup => false,
+            _ if self.changing_backup || self.inquiry.is_some() => false,
             Command::OnLock(lock, _) => {
                 self.unanswered_locks < UNANSWERED_MAX
                     && !self.state(lock.id).is_some_and(LockState::is_unanswered)

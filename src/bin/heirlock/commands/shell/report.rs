@@ -1,31 +1,86 @@
 //! What the shell prints, for a script and for a person.
 
 use heirlock::internals::model::RESTORE_NODE;
-use heirlock::{Backup, Grant, Mode, NodeId, Refusal, SessionId};
+use heirlock::{Backup, Grant, LockState, Member, Mode, NodeId, Refusal, SessionId};
 use serde_json::json;
 
 use super::command::HELP;
+use super::listing::{member_json, member_prose, state_json, state_prose};
+use crate::commands::printer::escape_controls;
 
 #[derive(Clone, Copy)]
 pub enum Report<'a> {
-    Ready { node: NodeId, session: SessionId },
-    Granted { lock: &'a str, grant: Grant, wants_value: bool },
-    Queued { lock: &'a str },
-    Refused { lock: &'a str, reason: Refusal },
-    Recall { lock: &'a str, wanted: Mode },
-    Released { lock: &'a str },
-    Downgraded { lock: &'a str },
-    NodeFailed { node: NodeId, session: SessionId },
-    Done { session: SessionId },
-    GaveUp { session: SessionId },
-    VerdictRefused { session: SessionId, reason: Refusal },
-    BackupSet { backup: Backup },
-    KnowledgeLost { node: NodeId, session: SessionId },
+    Ready {
+        node: NodeId,
+        session: SessionId,
+    },
+    Granted {
+        lock: &'a str,
+        grant: Grant,
+        wants_value: bool,
+    },
+    Queued {
+        lock: &'a str,
+    },
+    Refused {
+        lock: &'a str,
+        reason: Refusal,
+    },
+    Recall {
+        lock: &'a str,
+        wanted: Mode,
+    },
+    Released {
+        lock: &'a str,
+    },
+    Downgraded {
+        lock: &'a str,
+    },
+    NodeFailed {
+        node: NodeId,
+        session: SessionId,
+        naming: Option<u64>,
+    },
+    Done {
+        session: SessionId,
+    },
+    GaveUp {
+        session: SessionId,
+    },
+    VerdictRefused {
+        session: SessionId,
+        reason: Refusal,
+    },
+    BackupSet {
+        backup: Backup,
+    },
+    KnowledgeLost {
+        node: NodeId,
+        session: SessionId,
+    },
+    Members(&'a [Member]),
+    /// `joined`, `changed` or `left`.
+    Member(&'static str, &'a Member),
+    Watching,
+    Published,
+    BackupAbsent {
+        node: NodeId,
+    },
+    BackupPresent {
+        node: NodeId,
+    },
+    Inspected {
+        lock: &'a str,
+        state: &'a LockState,
+    },
     Jeopardy,
     Resumed,
     Closed,
     Lost,
-    Error { line: u64, cause: &'a anyhow::Error },
+    Error {
+        line: u64,
+        cause: &'a anyhow::Error,
+    },
     Help,
 }
 
@@ -60,9 +115,23 @@ impl Report<'_> {
             }
             Self::Released { lock } => json!({"event": "released", "lock": lock}),
             Self::Downgraded { lock } => json!({"event": "downgraded", "lock": lock}),
-            Self::NodeFailed { node, session } => {
-                json!({"event": "node-failed", "node": node, "session": session.to_string()})
+            Self::NodeFailed { node, session, naming } => json!({
+                "event": "node-failed",
+                "node": node,
+                "session": session.to_string(),
+                "naming": naming.map(|it| it.to_string()),
+            }),
+            Self::Members(members) => {
+                json!({"event": "members", "members": Vec::from_iter(members.iter().map(member_json))})
             }
+            Self::Member(change, member) => {
+                json!({"event": format!("member-{change}"), "member": member_json(member)})
+            }
+            Self::Watching => json!({"event": "watching"}),
+            Self::Published => json!({"event": "published"}),
+            Self::BackupAbsent { node } => json!({"event": "backup-absent", "node": node}),
+            Self::BackupPresent { node } => json!({"event": "backup-present", "node": node}),
+            Self::Inspected { lock, state } => state_json(lock, state),
             Self::Done { session } => json!({"event": "done", "session": session.to_string()}),
             Self::GaveUp { session } => json!({"event": "gave-up", "session": session.to_string()}),
             Self::VerdictRefused { session, reason } => {
@@ -106,7 +175,17 @@ impl Report<'_> {
             Self::Recall { lock, wanted } => format!("recall {lock}: someone wants {wanted}"),
             Self::Released { lock } => format!("released {lock}"),
             Self::Downgraded { lock } => format!("downgraded {lock}"),
-            Self::NodeFailed { node, session } => {
+            Self::Members(members) => {
+                let lines = members.iter().map(|it| escape_controls(&member_prose(it)));
+                return Vec::from_iter(lines).join("\n");
+            }
+            Self::Member(change, member) => format!("{change}: {}", member_prose(member)),
+            Self::Watching => "watching".into(),
+            Self::Published => "published".into(),
+            Self::BackupAbsent { node } => format!("the backup, node {node}, has no session"),
+            Self::BackupPresent { node } => format!("the backup, node {node}, has joined"),
+            Self::Inspected { lock, state } => state_prose(lock, state),
+            Self::NodeFailed { node, session, .. } => {
                 format!("node {node} failed: claim its locks, then say `done {session}`")
             }
             Self::Done { session } => format!("done with session {session}"),
@@ -141,17 +220,4 @@ fn flags(grant: &Grant) -> [(&'static str, bool); 4] {
         ("unverified", grant.unverified),
         ("suspect", grant.suspect),
     ]
-}
-
-/// A lock's name must not be able to drive the terminal.
-fn escape_controls(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            escaped.extend(character.escape_default());
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
 }

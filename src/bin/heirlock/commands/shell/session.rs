@@ -122,7 +122,7 @@ impl<'a> Session<'a> {
             self.held_back = Some(line);
             return false;
         }
-        if let Err(cause) = line.command.and_then(|command| self.execute(command)) {
+        if let Err(cause) = line.command.and_then(|command| self.execute(command, line.number)) {
             self.output.print(Report::Error { line: line.number, cause: &cause });
         }
         true
@@ -146,7 +146,7 @@ impl<'a> Session<'a> {
         })
     }
 
-    fn execute(&mut self, command: Command) -> Result<()> {
+    fn execute(&mut self, command: Command, line: u64) -> Result<()> {
         match command {
             Command::Nothing => {}
             Command::Help => self.output.print(Report::Help),
@@ -156,6 +156,30 @@ impl<'a> Session<'a> {
             Command::Backup(backup) => {
                 self.connection.set_backup(backup)?;
                 self.pending.changing_backup = true;
+            }
+            Command::NameBackup(node, naming) => {
+                self.connection.name_backup(node, naming)?;
+                self.pending.changing_backup = true;
+            }
+            Command::Inspect(lock) => {
+                self.connection.inspect(lock.id)?;
+                self.pending.inquiry = Some((line, lock.name));
+            }
+            Command::Members => {
+                self.connection.list_members()?;
+                self.pending.inquiry = Some((line, String::new()));
+            }
+            Command::WatchMembers => {
+                self.connection.watch_members()?;
+                self.output.print(Report::Watching);
+            }
+            Command::WatchBackup => {
+                self.connection.watch_backup()?;
+                self.output.print(Report::Watching);
+            }
+            Command::Publish(bytes) => {
+                self.connection.publish(&bytes)?;
+                self.output.print(Report::Published);
             }
             Command::Abandon => {
                 self.phase = Phase::Abandoning;
@@ -183,6 +207,7 @@ impl<'a> Session<'a> {
     }
 
     fn request(&mut self, lock: Lock, from: Option<SessionId>, request: Request) -> Result<()> {
+        self.connection.name_lock(&lock.name);
         let sent = match from {
             None => self.connection.acquire(lock.id, request.tell_queued()),
             Some(session) => self.connection.claim(session, lock.id, request.tell_queued()),
@@ -259,7 +284,15 @@ impl<'a> Session<'a> {
     fn handle_event(&mut self, event: Event) {
         let report = match event {
             Event::Ready { node, session, .. } => Report::Ready { node, session },
-            Event::NodeFailed { node, session, .. } => Report::NodeFailed { node, session },
+            Event::NodeFailed { node, session, naming, .. } => {
+                Report::NodeFailed { node, session, naming }
+            }
+            Event::MemberJoined { ref member, .. } => Report::Member("joined", member),
+            Event::MemberChanged { ref member, .. } => Report::Member("changed", member),
+            Event::MemberLeft { ref member, .. } => Report::Member("left", member),
+            Event::BackupAbsent { node, .. } => Report::BackupAbsent { node },
+            Event::BackupPresent { node, .. } => Report::BackupPresent { node },
+            Event::Members { .. } | Event::Inspected { .. } => return self.inquiry_answered(event),
             Event::KnowledgeLost { node, session, .. } => Report::KnowledgeLost { node, session },
             Event::Done { session, result, .. } => {
                 self.verdict_answered(session, result.map(|()| Report::Done { session }))
@@ -276,6 +309,23 @@ impl<'a> Session<'a> {
             event => return self.handle_lock_event(event),
         };
         self.output.print(report);
+    }
+
+    fn inquiry_answered(&mut self, event: Event) {
+        let (line, lock) = self.pending.inquiry.take().expect("it has asked");
+        match event {
+            Event::Members { result: Ok(members), .. } => {
+                self.output.print(Report::Members(&members))
+            }
+            Event::Inspected { result: Ok(state), .. } => {
+                self.output.print(Report::Inspected { lock: &lock, state: &state });
+            }
+            Event::Members { result: Err(error), .. }
+            | Event::Inspected { result: Err(error), .. } => {
+                self.output.print(Report::Error { line, cause: &error.into() });
+            }
+            _ => unreachable!("{event:?} answers no inquiry"),
+        }
     }
 
     fn verdict_answered(

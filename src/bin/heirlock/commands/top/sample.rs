@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::commands::operator::Operator;
 use crate::commands::options::Shared;
+use crate::commands::places::Places;
 
 #[derive(Serialize)]
 pub struct Sample {
@@ -101,7 +102,9 @@ impl Connections {
 
         // A small terminal shows only the first few, so those in trouble go first.
         let mut nodes: Vec<NodeRow> = self.control.rows(Query::Nodes)?;
-        nodes.sort_by_key(|node| node.state == "live");
+        nodes.sort_by_key(|node| node.state == "live" && !node.backup_absent);
+        let places = Places::of(&nodes);
+        contended.iter_mut().for_each(|row| places.fill_in(&mut row.lock));
         let mut recoveries: Vec<RecoveryRow> = self.control.rows(Query::Recoveries)?;
         recoveries.sort_by_key(|it| (it.state == "closed", !it.knowledge_lost));
         let status = self.control.rows(Query::Status)?.pop().context("an empty answer")?;

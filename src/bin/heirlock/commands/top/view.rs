@@ -7,6 +7,8 @@ use crate::commands::printer::milliseconds;
 
 /// A narrower screen has no room beside a whole lock id.
 const WHOLE_ID_WIDTH: usize = 72;
+/// That of the longest lock id. Names and labels get no more.
+const ID_WIDTH: usize = 34;
 
 const RECOVERY_HEADINGS: &[&str] = &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"];
 const SHARD_HEADINGS: &[&str] = &[
@@ -20,8 +22,9 @@ const SHARD_HEADINGS: &[&str] = &[
     "RECALLS/S",
     "REFUSED/S",
 ];
-const CONTENTION_HEADINGS: &[&str] = &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY"];
-const NODE_HEADINGS: &[&str] = &["NODE", "STATE", "LEASE", "BACKUP", "SESSION"];
+const CONTENTION_HEADINGS: &[&str] =
+    &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY", "PROCESS"];
+const NODE_HEADINGS: &[&str] = &["NODE", "STATE", "LEASE", "BACKUP", "LABEL", "ADDRESS", "SESSION"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tone {
@@ -38,7 +41,6 @@ pub struct Line {
 impl Line {
     /// Only ASCII gets through, so each character is one column and none is a command.
     pub fn new(tone: Tone, text: &str, width: usize) -> Self {
-        let printable = |it| if matches!(it, ' '..='~') { it } else { '?' };
         let mut text: String = text.trim_end().chars().map(printable).collect();
         if text.len() > width {
             // Between words, since half a number would be a wrong one.
@@ -194,13 +196,16 @@ fn contention(
         (Some(_), count) => format!("{count} holders"),
         (None, _) => "-".into(),
     };
-    let mut id = lock.lock.0.to_string();
+    let mut id = lock.name.as_deref().map_or(lock.lock.0.to_string(), |it| cell(it, ID_WIDTH));
     if width < WHOLE_ID_WIDTH && id.len() > 14 {
         id.replace_range(6..id.len() - 6, "..");
     }
     let longest = lock.waiters.first().map_or("-".into(), |it| milliseconds(it.waited_ms));
+    let sole = lock.holders.first().filter(|_| lock.holder_count == 1);
+    let label = sole.and_then(|it| it.place.as_ref()?.label.as_deref());
+    let label = cell(label.unwrap_or("-"), ID_WIDTH);
     let recent = short((*recent_waits).into());
-    (Tone::Plain, vec![id, lock.waiter_count.to_string(), longest, recent, cause])
+    (Tone::Plain, vec![id, lock.waiter_count.to_string(), longest, recent, cause, label])
 }
 
 fn node(row: &NodeRow) -> (Tone, Vec<String>) {
@@ -208,11 +213,24 @@ fn node(row: &NodeRow) -> (Tone, Vec<String>) {
         row.node.to_string(),
         row.state.clone(),
         format!("{}/{}", milliseconds(row.lease_left_ms), milliseconds(row.lease_ms)),
-        row.backup
-            .map_or(if row.write_through { "through" } else { "none" }.into(), |it| it.to_string()),
+        row.backup.map_or(if row.write_through { "through" } else { "none" }.into(), |it| {
+            format!("{it}{}", if row.backup_absent { " absent" } else { "" })
+        }),
+        cell(row.place.label.as_deref().unwrap_or("-"), ID_WIDTH),
+        cell(row.place.address.as_deref().unwrap_or("-"), usize::MAX),
         row.session.0.to_string(),
     ];
-    (alarm_if(row.state != "live"), cells)
+    (alarm_if(row.state != "live" || row.backup_absent), cells)
+}
+
+/// A user's text, in ASCII so that columns line up. Its end tells more than its start.
+fn cell(text: &str, width: usize) -> String {
+    let text = String::from_iter(text.chars().map(printable));
+    if text.len() > width { format!("..{}", &text[text.len() + 2 - width..]) } else { text }
+}
+
+fn printable(character: char) -> char {
+    if matches!(character, ' '..='~') { character } else { '?' }
 }
 
 fn alarm_if(condition: bool) -> Tone {

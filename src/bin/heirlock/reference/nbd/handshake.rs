@@ -7,15 +7,14 @@ use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Unaligned};
 
 use super::REQUEST_BYTES_MAX;
-use crate::reference::STRIPE_BYTES;
 use crate::reference::net::{Reader, Writer, invalid};
 
 const OPTION_MAGIC: [u8; 8] = *b"IHAVEOPT";
 const REPLY_MAGIC: u64 = 0x3e889045565a9;
 const FIXED_NEWSTYLE: u32 = 1 << 0;
 const NO_ZEROES: u32 = 1 << 1;
-/// HAS_FLAGS, SEND_FLUSH, SEND_FUA and CAN_MULTI_CONN.
-const TRANSMISSION_FLAGS: u16 = 1 << 0 | 1 << 2 | 1 << 3 | 1 << 8;
+/// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM, SEND_WRITE_ZEROES and CAN_MULTI_CONN.
+const TRANSMISSION_FLAGS: u16 = 1 << 0 | 1 << 2 | 1 << 3 | 1 << 5 | 1 << 6 | 1 << 8;
 
 const OPT_EXPORT_NAME: u32 = 1;
 const OPT_ABORT: u32 = 2;
@@ -51,7 +50,7 @@ pub async fn negotiate(reader: &mut Reader, writer: &Writer, size: u64) -> io::R
 
 async fn answer_options(reader: &mut Reader, writer: &Writer, size: u64) -> io::Result<bool> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
-    writer.send(&[b"NBDMAGIC", &OPTION_MAGIC, &(offered as u16).to_be_bytes()]).await?;
+    send(writer, &[b"NBDMAGIC", &OPTION_MAGIC, &(offered as u16).to_be_bytes()]).await?;
     let taken = reader.read::<U32>().await?.get();
     if taken & !offered != 0 {
         return Err(invalid("unknown NBD client flags"));
@@ -65,12 +64,12 @@ async fn answer_options(reader: &mut Reader, writer: &Writer, size: u64) -> io::
         let data = reader.take(length.get() as usize).await?;
         let reply = async |kind: u32, data: &[u8]| {
             let header = [option.get(), kind, data.len() as u32].map(u32::to_be_bytes);
-            writer.send(&[&REPLY_MAGIC.to_be_bytes(), header.as_flattened(), data]).await
+            send(writer, &[&REPLY_MAGIC.to_be_bytes(), header.as_flattened(), data]).await
         };
         match option.get() {
             OPT_EXPORT_NAME => {
                 let padding = if taken & NO_ZEROES == 0 { &[0; 124][..] } else { &[] };
-                return writer.send(&[&export, padding]).await.map(|()| true);
+                return send(writer, &[&export, padding]).await.map(|()| true);
             }
             OPT_ABORT => return reply(REP_ACK, &[]).await.map(|()| false),
             OPT_LIST if data.is_empty() => {
@@ -78,9 +77,8 @@ async fn answer_options(reader: &mut Reader, writer: &Writer, size: u64) -> io::
                 reply(REP_ACK, &[]).await?;
             }
             OPT_INFO | OPT_GO if is_info_request(&data) => {
-                // Any alignment will do, but a whole stripe needs no read first.
-                let sizes =
-                    [1, STRIPE_BYTES, REQUEST_BYTES_MAX].map(|it| (it as u32).to_be_bytes());
+                // Any alignment will do, but reads from the store are of whole pages.
+                let sizes = [1, 4096, REQUEST_BYTES_MAX].map(|it| (it as u32).to_be_bytes());
                 reply(REP_INFO, &[&INFO_EXPORT.to_be_bytes(), &export[..]].concat()).await?;
                 reply(REP_INFO, &[&INFO_BLOCK_SIZE.to_be_bytes(), sizes.as_flattened()].concat())
                     .await?;
@@ -93,6 +91,12 @@ async fn answer_options(reader: &mut Reader, writer: &Writer, size: u64) -> io::
             _ => reply(REP_ERR_UNSUP, &[]).await?,
         }
     }
+}
+
+async fn send(writer: &Writer, parts: &[&[u8]]) -> io::Result<()> {
+    writer.queue(&parts.concat(), bytes::Bytes::new());
+    writer.room().await;
+    if writer.has_hung_up() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
 }
 
 /// A name and a list of two-byte items, each after its length.

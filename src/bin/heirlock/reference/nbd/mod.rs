@@ -9,6 +9,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::net;
+use super::patch::Content;
 
 /// The longest read or write, which is the most that the protocol lets a client assume.
 const REQUEST_BYTES_MAX: usize = 32 << 20;
@@ -22,17 +23,20 @@ pub enum Failure {
     ShuttingDown = 108,
 }
 
-/// What is exported. Requests are within its size, and a write is safe once it has finished.
+/// What is exported. Requests are within its size.
 pub trait Device: 'static {
     fn size(&self) -> u64;
     async fn read(&self, offset: u64, length: usize) -> Result<Vec<Bytes>, Failure>;
-    /// Once `is_abandoned`, the client may be writing newer data by another path.
+    /// One that `is_forced` finishes as a flush would. Once `is_abandoned`, the client may be writing newer data by another path.
     async fn write(
         &self,
         offset: u64,
-        data: Bytes,
+        content: Content,
+        is_forced: bool,
         is_abandoned: &impl Fn() -> bool,
     ) -> Result<(), Failure>;
+    /// Covers every write that has finished, on any connection.
+    async fn flush(&self) -> Result<(), Failure>;
 }
 
 /// Serves the device under any export name.

@@ -11,15 +11,19 @@ use zerocopy::{FromBytes, Unaligned};
 
 use super::{Device, Failure, REQUEST_BYTES_MAX};
 use crate::reference::net::{Reader, Writer, invalid};
+use crate::reference::patch::Content;
 
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 const REPLY_MAGIC: u32 = 0x6744_6698;
 const FLAG_FUA: u16 = 1 << 0;
+const FLAG_NO_HOLE: u16 = 1 << 1;
 
 const CMD_READ: u16 = 0;
 const CMD_WRITE: u16 = 1;
 const CMD_DISCONNECT: u16 = 2;
 const CMD_FLUSH: u16 = 3;
+const CMD_TRIM: u16 = 4;
+const CMD_WRITE_ZEROES: u16 = 6;
 
 /// What one connection's requests may add up to before it is read no further.
 const IN_FLIGHT_BYTES_MAX: usize = REQUEST_BYTES_MAX;
@@ -62,10 +66,10 @@ pub async fn serve(
             let outcome = carry_out(&*device, &request, data, &writer).await;
             let header = [REPLY_MAGIC, outcome.as_ref().err().map_or(0, |&it| it as u32)]
                 .map(u32::to_be_bytes);
-            let mut parts = vec![header.as_flattened(), &request.cookie];
-            parts.extend(outcome.iter().flatten().map(|piece| &piece[..]));
-            // If this fails, so does the next read.
-            let _ = writer.send(&parts).await;
+            writer.queue(header.as_flattened(), Bytes::new());
+            writer.queue(&request.cookie, Bytes::new());
+            outcome.into_iter().flatten().for_each(|piece| writer.queue(&[], piece));
+            writer.room().await;
             drop(place);
         });
     }
@@ -79,15 +83,20 @@ async fn carry_out(
 ) -> Result<Vec<Bytes>, Failure> {
     let (offset, length) = (request.offset.get(), request.length.get() as usize);
     let is_within = offset.checked_add(length as u64).is_some_and(|end| end <= device.size());
-    match request.command.get() {
-        _ if request.flags.get() & !FLAG_FUA != 0 => Err(Failure::Invalid),
-        CMD_READ if is_within && length <= REQUEST_BYTES_MAX => device.read(offset, length).await,
-        CMD_WRITE if is_within => {
-            device.write(offset, data, &|| writer.has_hung_up()).await.map(|()| Vec::new())
+    let (command, flags) = (request.command.get(), request.flags.get());
+    let allowed = FLAG_FUA | if command == CMD_WRITE_ZEROES { FLAG_NO_HOLE } else { 0 };
+    let content = match command {
+        _ if flags & !allowed != 0 => return Err(Failure::Invalid),
+        CMD_READ if is_within && length <= REQUEST_BYTES_MAX => {
+            return device.read(offset, length).await;
         }
-        CMD_WRITE => Err(Failure::NoSpace),
-        // Every write is safe once it is answered, so neither this nor FUA has anything to add.
-        CMD_FLUSH => Ok(Vec::new()),
-        _ => Err(Failure::Invalid),
-    }
+        CMD_FLUSH => return device.flush().await.map(|()| Vec::new()),
+        CMD_WRITE | CMD_WRITE_ZEROES if !is_within => return Err(Failure::NoSpace),
+        CMD_WRITE => Content::Data(data),
+        CMD_WRITE_ZEROES if flags & FLAG_NO_HOLE != 0 => Content::Zeros(length),
+        CMD_WRITE_ZEROES | CMD_TRIM if is_within => Content::Hole(length),
+        _ => return Err(Failure::Invalid),
+    };
+    let is_forced = flags & FLAG_FUA != 0;
+    device.write(offset, content, is_forced, &|| writer.has_hung_up()).await.map(|()| Vec::new())
 }

@@ -1,136 +1,192 @@
-//! A backup's duty: seal, claim, say `done`, flush, release.
+//! A node as the backup of others: it takes their calls, and carries out the duties of its [`Copies`].
 
-use std::rc::Rc;
+use std::cell::RefCell;
+use std::net::TcpListener;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use heirlock::{Error, Inherited, Refusal, SessionId};
+use heirlock::mirror::{self, Copies, Duty, Order};
+use heirlock::{Error, Inherited, LockId, NodeId, Refusal, SessionId, Token};
 
-use super::copies::Copies;
-use super::flush::FLUSHES_IN_FLIGHT_MAX;
+use super::Node;
+use super::report::{CLAIMS, STORE};
 use super::session::Session;
-use crate::reference::Stripe;
+use crate::reference::net::{self, Writer};
+use crate::reference::patch::Patch;
+use crate::reference::rpc::{self, Answer, Call};
 
-/// No volume has this stripe. A claim on it waits for as long as the session lives and names us.
-const PROBE: Stripe = Stripe::MAX;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
-impl Session {
-    /// Deals with a session that has failed or is over. Doing so twice does no harm.
-    pub async fn inherit(&self, session: SessionId) {
-        if !self.node.settings.claims {
-            return;
-        }
-        // An error means that this session is ending. The copies stay, for the next one.
-        let _ = match self.node.primaries.get(session) {
-            Some(copies) => self.recover(session, &copies, None).await,
-            // It has restarted since it was named, or has been through this already.
-            None => self.client.give_up(session).await,
-        };
+pub struct Primaries {
+    pub copies: RefCell<Copies<Patch>>,
+    connections: RefCell<Vec<Weak<Writer>>>,
+}
+
+impl Primaries {
+    pub fn new(node: NodeId, bytes_max: usize) -> Self {
+        Self { copies: Copies::new(node, bytes_max).into(), connections: RefCell::default() }
+    }
+}
+
+impl Node {
+    pub async fn serve_primaries(self: Rc<Self>, listener: TcpListener) {
+        net::accept(listener, |reader, writer| {
+            let (node, mut connections) = (self.clone(), self.primaries.connections.borrow_mut());
+            connections.retain(|it| it.strong_count() > 0);
+            connections.push(Rc::downgrade(&writer));
+            rpc::serve(reader, writer, self.settings.keys.clone(), move |call| {
+                node.clone().answer(call)
+            })
+        })
+        .await;
     }
 
-    /// A session that closed, or un-named this node and then failed, brings no notice.
-    pub async fn clear_out_copies(self: &Rc<Self>) -> Error {
-        loop {
-            for session in self.node.primaries.superseded() {
-                self.spawn(async move |this| this.inherit(session).await);
+    fn can_claim(&self) -> bool {
+        self.session().is_some_and(|it| it.client.is_valid())
+    }
+
+    async fn answer(self: Rc<Self>, call: Call) -> Answer {
+        match call {
+            Call::Mirror(_, mirror::Call { order: Order::Open(_), .. })
+                if self.store.away_for().is_some() =>
+            {
+                Answer::refusal("the backup has lost the store")
             }
-            self.node.primaries.opened.notified().await;
+            Call::Mirror(volume, call) if volume == self.store.volume.id => {
+                self.spin.extend();
+                let taken = self.primaries.copies.borrow_mut().take(call, self.can_claim());
+                taken.map_or_else(Answer::refusal, Answer::Mirrored)
+            }
+            Call::Mirror(..) => Answer::refusal("the backup uses another volume; check --store"),
+            Call::CanInherit(session, naming) => {
+                let has_copies = self.primaries.copies.borrow().covers(session, naming);
+                match has_copies && self.can_claim() && self.store.answers().await {
+                    true => Answer::DONE,
+                    false => Answer::Failed("it lacks the copies, a session or the store".into()),
+                }
+            }
+            _ => Answer::refusal("this is a cache node's mirror port, not a store"),
+        }
+    }
+}
+
+impl Session {
+    /// The way to change the copies that may give them duties.
+    pub fn tell_copies(self: &Rc<Self>, news: impl FnOnce(&mut Copies<Patch>)) {
+        let copies = &mut *self.node.primaries.copies.borrow_mut();
+        news(copies);
+        while let Some(duty) = copies.poll() {
+            self.start_duty(duty);
+        }
+    }
+
+    pub fn inherit(self: &Rc<Self>, session: SessionId, naming: Option<u64>) {
+        let bytes = || self.node.primaries.copies.borrow().bytes();
+        let before = bytes();
+        self.tell_copies(|copies| copies.failed(session, naming));
+        if bytes() < before {
+            tracing::warn!(%session, "its copies are from an earlier turn as the backup, and are dropped");
+        }
+    }
+
+    pub async fn drop_needless_copies(self: &Rc<Self>) {
+        loop {
+            let change = self.members_changed.notified();
+            let Some(members) = self.members_after_notices().await else { return };
+            self.tell_copies(|copies| copies.retain(&members));
+            change.await;
         }
     }
 
     /// Finishes when no session depends on this node: each has un-named it, or has failed and
     /// been flushed.
-    pub async fn resign_as_backup(&self) {
-        let await_end = async |session| {
-            if let Some(copies) =
-                self.node.primaries.get(session).filter(|_| self.node.settings.claims)
-            {
-                let _ = self.recover(session, &copies, Some(PROBE)).await;
+    pub async fn resign_as_backup(self: &Rc<Self>) {
+        let _ = self.client.publish(&[]);
+        self.tell_copies(Copies::resign);
+        let connections = self.node.primaries.connections.take();
+        connections.iter().filter_map(Weak::upgrade).for_each(|it| it.hang_up());
+        while let Some(members) = self.members_after_notices().await
+            && self.node.primaries.copies.borrow().is_needed(&members)
+        {
+            let _ = tokio::time::timeout(RETRY_DELAY, self.members_changed.notified()).await;
+        }
+    }
+
+    /// An error means that this session is ending. The copies stay, for the next one.
+    fn start_duty(self: &Rc<Self>, duty: Duty<Patch>) {
+        let take_hold = |failed, lock| self.inherited.borrow_mut().remove(&(failed, lock));
+        match duty {
+            Duty::Claim(failed, locks) => {
+                self.spawn(async move |this| this.claim(failed, locks).await)
             }
-        };
-        join_all(self.node.primaries.resign().into_iter().map(await_end)).await;
-    }
-
-    async fn recover(
-        &self,
-        session: SessionId,
-        copies: &Copies,
-        probe: Option<Stripe>,
-    ) -> Result<(), Error> {
-        // First of all: the primary may only be paused, and a copy taken after the claim would be
-        // acknowledged and never flushed.
-        copies.sealed.set(true);
-        let _alone = copies.recovering.lock().await;
-        if self.node.primaries.get(session).is_none() {
-            return Ok(());
-        }
-        let mut heirs = self.claim(session, copies, probe).await?;
-        // Others need wait only for the locks just claimed, so this comes before the flush.
-        match self.client.done(session).await {
-            Ok(()) => tracing::info!(%session, "said done"),
-            Err(Error::Refused(_)) => {}
-            Err(error) => return Err(error),
-        }
-        let count = heirs.len();
-        while !heirs.is_empty() {
-            heirs.sort_by_cached_key(Inherited::is_recalled);
-            let batch = heirs.split_off(heirs.len().saturating_sub(FLUSHES_IN_FLIGHT_MAX));
-            let flushes = batch.into_iter().map(|heir| self.flush_copy(copies, heir));
-            join_all(flushes).await.into_iter().collect::<Result<(), _>>()?;
-        }
-        if count > 0 {
-            tracing::info!(%session, stripes = count, "released every inherited lock");
-        }
-        self.node.primaries.forget(session);
-        Ok(())
-    }
-
-    /// Finishes only when every claim is decided, since `done` vouches for that.
-    async fn claim(
-        &self,
-        session: SessionId,
-        copies: &Copies,
-        probe: Option<Stripe>,
-    ) -> Result<Vec<Inherited>, Error> {
-        let volume = self.node.store.volume;
-        let stripes: Vec<_> = copies.stripes.borrow().keys().copied().chain(probe).collect();
-        let mut undecided: Vec<_> = stripes.into_iter().map(|stripe| volume.lock(stripe)).collect();
-        let mut heirs = Vec::new();
-        while !undecided.is_empty() {
-            for (lock, outcome) in
-                self.client.claim_all(session, std::mem::take(&mut undecided)).await?
-            {
-                let stripe = lock.halves().1;
-                match outcome {
-                    Ok(heir) => heirs.push(heir),
-                    Err(Refusal::Limit) => undecided.push(lock),
-                    Err(refusal) => {
-                        let had_copy = copies.stripes.borrow_mut().remove(&stripe).is_some();
-                        if had_copy && refusal == Refusal::TooLate {
-                            tracing::error!(%session, stripe, "claimed too late: its last write is lost");
-                        }
+            Duty::Done(session) => {
+                let done = self.client.done(session);
+                self.spawn(async move |_| {
+                    _ = done.await.map(|()| tracing::info!(%session, "said done"))
+                });
+            }
+            Duty::GiveUp(session) => {
+                tracing::warn!(%session, "has no copies that it can vouch for, and gives up");
+                drop(self.client.give_up(session));
+            }
+            Duty::Store(failed, lock, token, patch) => {
+                self.spawn(async move |this| this.flush_copy(failed, lock, token, patch).await);
+            }
+            Duty::Settle(session, lock) => {
+                let settling = take_hold(session, lock).map(Inherited::release_settled);
+                self.spawn(async move |this| {
+                    if settling.expect("it was claimed").await.is_ok() {
+                        this.tell_copies(|copies| copies.settled(session, lock));
                     }
+                });
+                if self.inherited.borrow().is_empty() {
+                    tracing::info!(%session, "released every inherited lock");
                 }
             }
-            if !undecided.is_empty() {
-                tokio::time::sleep(RETRY_DELAY).await;
+            Duty::Release(failed, lock) => drop(take_hold(failed, lock)),
+            Duty::ReportLoss(session, lock) => {
+                let stripe = lock.halves().1;
+                tracing::error!(%session, stripe, "claimed too late: its last write is lost");
             }
         }
-        if !heirs.is_empty() {
-            tracing::info!(%session, stripes = heirs.len(), "granted first: inherited the locks");
-        }
-        Ok(heirs)
     }
 
-    async fn flush_copy(&self, copies: &Copies, heir: Inherited) -> Result<(), Error> {
-        let stripe = heir.lock_id().halves().1;
-        let copy = copies.stripes.borrow().get(&stripe).cloned();
-        if let Some(data) = copy {
-            self.node.store.write(stripe, heir.token(), data).await.map_err(|_| Error::Lost)?;
-            tracing::debug!(stripe, "flushed the copy to the store; releasing");
+    async fn claim(self: &Rc<Self>, session: SessionId, locks: Vec<LockId>) {
+        let claiming = self.client.claim_all(session, locks.clone());
+        let outcomes = match self.node.waits.during(CLAIMS, None, claiming).await {
+            Ok(outcomes) => outcomes,
+            Err(Error::Refused(refusal)) => {
+                locks.into_iter().map(|it| (it, Err(refusal))).collect()
+            }
+            Err(_) => return,
+        };
+        if outcomes.iter().any(|it| matches!(it.1, Err(Refusal::Limit))) {
+            tokio::time::sleep(RETRY_DELAY).await;
         }
-        copies.stripes.borrow_mut().remove(&stripe);
-        heir.release_settled().await
+        if let stripes @ 1.. = outcomes.iter().filter(|it| it.1.is_ok()).count() {
+            tracing::info!(%session, stripes, "granted first: inherited the locks");
+        }
+        for (lock, outcome) in outcomes {
+            let token = outcome.as_ref().map(Inherited::token).map_err(|&refusal| refusal);
+            self.inherited.borrow_mut().extend(outcome.ok().map(|hold| ((session, lock), hold)));
+            self.tell_copies(|copies| copies.claimed(session, lock, token));
+        }
+    }
+
+    async fn flush_copy(
+        self: &Rc<Self>,
+        failed: SessionId,
+        lock: LockId,
+        token: Token,
+        patch: Patch,
+    ) {
+        let stripe = lock.halves().1;
+        let writing = self.node.store.write(stripe, token, patch);
+        let stored = self.node.waits.during(STORE, Some(stripe), writing).await;
+        match &stored {
+            Ok(()) => tracing::debug!(stripe, "flushed the copy to the store; releasing"),
+            Err(fenced) => tracing::warn!(stripe, %fenced, "a copy was refused"),
+        }
+        self.tell_copies(|copies| copies.stored(failed, lock, stored.is_ok()));
     }
 }

@@ -1,51 +1,59 @@
 //! The calls and their answers, and how they look on the wire.
 
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
-use heirlock::{NodeId, SessionId, Token};
+use heirlock::mirror::{self, Order, Receipt};
+use heirlock::{LockId, SessionId, Token};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
+use crate::reference::Stripe;
 use crate::reference::net::{Reader, Writer, invalid};
-use crate::reference::store::Volume;
-use crate::reference::{STRIPE_BYTES, Stripe};
+use crate::reference::patch::{ENCODED_BYTES_MAX, Patch};
+use crate::reference::store::{Description, Volume};
 
 /// The last byte is the version.
-pub const MAGIC: [u8; 3] = *b"HC1";
+pub const MAGIC: [u8; 3] = *b"HC2";
+
+type Fields = [u64; 5];
 
 #[derive(Clone)]
 pub enum Call {
     // To the store.
     Describe,
-    Read { stripe: Stripe, token: Token },
-    Write { stripe: Stripe, token: Token, serial: u64, data: Bytes },
-    // To a backup.
-    Open { stream: StreamId, primary: NodeId, backup: NodeId, volume: u32 },
-    Keep { stream: StreamId, stripe: Stripe, data: Bytes },
-    Drop { stream: StreamId, stripe: Stripe },
-    // To either, first of all, where there are keys.
+    Read {
+        stripe: Stripe,
+        token: Token,
+        range: Range<usize>,
+    },
+    Write {
+        stripe: Stripe,
+        token: Token,
+        serial: u64,
+        patch: Patch,
+    },
+    // To a backup, for the volume with this id.
+    Mirror(u32, mirror::Call<Patch>),
+    /// Could it flush for this session and naming now?
+    CanInherit(SessionId, u64),
+    // To either. Where there are keys, the first two come first.
     Greet,
     Prove(Bytes),
-}
-
-/// A session's streams are numbered in rising order.
-#[derive(Clone, Copy)]
-pub struct StreamId {
-    pub session: SessionId,
-    pub number: u64,
+    Ping,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer {
-    /// With the stripe for `Read`, the challenge for `Greet` and the counterproof for `Prove`.
+    /// With the bytes for `Read`, the challenge for `Greet` and the counterproof for `Prove`.
     Done(Bytes),
-    Described(Volume),
-    Opened {
-        copies_max: usize,
-    },
+    Described(Description),
+    Mirrored(Receipt),
     /// The store has seen a higher token.
     Fenced,
+    /// It may work later, and the connection is good.
+    Failed(String),
     Refused(String),
 }
 
@@ -58,64 +66,85 @@ struct Header {
     data_bytes: U32,
     /// An answer repeats its call's.
     number: U64,
-    fields: [U64; 3],
+    fields: [U64; 5],
 }
 
-/// A call or an answer that has been read. What an answer means depends on its call.
-pub struct Frame(Header, Bytes);
-
-impl Frame {
-    pub async fn receive(reader: &mut Reader) -> io::Result<Self> {
-        let header: Header = reader.read().await?;
-        let length = header.data_bytes.get() as usize;
-        if header.magic != MAGIC || length > STRIPE_BYTES {
-            return Err(foreign());
-        }
-        // A copy, so that keeping it does not keep the rest of the read buffer.
-        Ok(Self(header, Bytes::copy_from_slice(&reader.take(length).await?)))
+impl Header {
+    fn new(verb: u8, number: u64, fields: Fields, data_bytes: usize) -> Self {
+        let (data_bytes, fields) = ((data_bytes as u32).into(), fields.map(U64::new));
+        Self { magic: MAGIC, verb, data_bytes, number: number.into(), fields }
     }
 
-    pub fn number(&self) -> u64 {
-        self.0.number.get()
+    async fn receive(reader: &mut Reader) -> io::Result<(Self, Bytes)> {
+        // Alone, since another program may send less than a header and wait.
+        if reader.peek(MAGIC.len()).await? != MAGIC {
+            return Err(foreign());
+        }
+        let header: Self = reader.read().await?;
+        match header.data_bytes.get() as usize {
+            length @ ..=ENCODED_BYTES_MAX => Ok((header, reader.take(length).await?)),
+            _ => Err(foreign()),
+        }
     }
 }
 
 impl Call {
-    pub async fn send(&self, number: u64, writer: &Writer) -> io::Result<()> {
-        let on = |stream: StreamId, last| [stream.session.get(), stream.number, last];
-        let (verb, fields, data): (_, _, &[u8]) = match *self {
-            Self::Describe => (1, [0; 3], &[]),
-            Self::Read { stripe, token } => (2, [stripe, token.get(), 0], &[]),
-            Self::Write { stripe, token, serial, ref data } => {
-                (3, [stripe, token.get(), serial], data)
+    pub fn send(&self, number: u64, writer: &Writer) {
+        let none = &Patch::default();
+        let (verb, fields, patch) = match *self {
+            Self::Describe => (1, [0; 5], none),
+            Self::Read { stripe, token, ref range } => {
+                (2, [stripe, token.get(), range.start as u64, range.end as u64, 0], none)
             }
-            Self::Open { stream, primary, backup, volume } => {
-                (4, on(stream, u64::from(primary) << 32 | u64::from(backup)), &volume.to_le_bytes())
+            Self::Write { stripe, token, serial, ref patch } => {
+                (3, [stripe, token.get(), serial, 0, 0], patch)
             }
-            Self::Keep { stream, stripe, ref data } => (5, on(stream, stripe), data),
-            Self::Drop { stream, stripe } => (6, on(stream, stripe), &[]),
-            Self::Greet => (7, [0; 3], &[]),
-            Self::Prove(ref proof) => (8, [0; 3], proof),
+            Self::Mirror(volume, ref call) => {
+                let (verb, about, patch) = match call.order {
+                    Order::Open(node) => (4, node.into(), none),
+                    Order::Keep(lock, ref patch) => (5, lock.halves().1, patch),
+                    Order::Replace(lock, ref patch) => (6, lock.halves().1, patch),
+                    Order::Drop(lock) => (7, lock.halves().1, none),
+                };
+                (verb, [call.session.get(), call.naming, call.number, volume.into(), about], patch)
+            }
+            Self::CanInherit(session, naming) => (8, [session.get(), naming, 0, 0, 0], none),
+            Self::Greet => (9, [0; 5], none),
+            Self::Prove(ref proof) => {
+                let header = Header::new(10, number, [0; 5], proof.len());
+                return writer.queue(header.as_bytes(), proof.clone());
+            }
+            Self::Ping => (11, [0; 5], none),
         };
-        send(writer, verb, number, fields, data).await
+        let header = Header::new(verb, number, fields, patch.encoded_bytes());
+        writer.queue(header.as_bytes(), Bytes::new());
+        patch.encode(|header, data| writer.queue(header, data));
     }
 
     pub async fn receive(reader: &mut Reader) -> io::Result<(u64, Self)> {
-        let Frame(header, data) = Frame::receive(reader).await?;
-        let [first, second, third] = header.fields.map(U64::get);
-        let stream = StreamId { session: SessionId::new(first), number: second };
+        let (header, data) = Header::receive(reader).await?;
+        let [first, second, third, fourth, fifth] = header.fields.map(U64::get);
+        let (patch, token) = (|| Patch::decode(&data).ok_or_else(foreign), Token::new(second));
+        let lock = LockId::pair(u64::from(fourth as u32), fifth);
+        let mirror = |order| {
+            let session = SessionId::new(first);
+            Self::Mirror(
+                fourth as u32,
+                mirror::Call { session, naming: second, number: third, order },
+            )
+        };
         let call = match header.verb {
             1 => Self::Describe,
-            2 => Self::Read { stripe: first, token: Token::new(second) },
-            3 => Self::Write { stripe: first, token: Token::new(second), serial: third, data },
-            4 => {
-                let volume = U32::read_from_bytes(&data).map_err(|_| foreign())?.get();
-                Self::Open { stream, primary: (third >> 32) as _, backup: third as _, volume }
-            }
-            5 => Self::Keep { stream, stripe: third, data },
-            6 => Self::Drop { stream, stripe: third },
-            7 => Self::Greet,
-            8 => Self::Prove(data),
+            2 => Self::Read { stripe: first, token, range: third as usize..fourth as usize },
+            3 => Self::Write { stripe: first, token, serial: third, patch: patch()? },
+            4 => mirror(Order::Open(fifth as _)),
+            5 => mirror(Order::Keep(lock, patch()?)),
+            6 => mirror(Order::Replace(lock, patch()?)),
+            7 => mirror(Order::Drop(lock)),
+            8 => Self::CanInherit(SessionId::new(first), second),
+            9 => Self::Greet,
+            10 => Self::Prove(data),
+            11 => Self::Ping,
             _ => return Err(foreign()),
         };
         Ok((header.number.get(), call))
@@ -129,37 +158,43 @@ impl Answer {
         Self::Refused(reason.to_string())
     }
 
-    pub async fn send(&self, number: u64, writer: &Writer) -> io::Result<()> {
-        let (verb, fields, data): (_, _, &[u8]) = match self {
-            Self::Done(data) => (128, [0; 3], data),
-            Self::Described(volume) => (128, [volume.id.into(), volume.bytes, 0], &[]),
-            Self::Opened { copies_max } => (128, [*copies_max as u64, 0, 0], &[]),
-            Self::Fenced => (129, [0; 3], &[]),
-            Self::Refused(reason) => (130, [0; 3], reason.as_bytes()),
+    pub fn send(self, number: u64, writer: &Writer) {
+        let (verb, fields, data) = match self {
+            Self::Done(data) => (128, [0; 5], data),
+            Self::Fenced => (129, [0; 5], Bytes::new()),
+            Self::Refused(reason) => (130, [0; 5], reason.into()),
+            Self::Failed(reason) => (131, [0; 5], reason.into()),
+            Self::Described(Description { volume, highest_fence: (token, stripe) }) => {
+                (132, [volume.id.into(), volume.bytes, token, stripe, 0], Bytes::new())
+            }
+            Self::Mirrored(Receipt { naming, number, room }) => {
+                (133, [naming, number, room as u64, 0, 0], Bytes::new())
+            }
         };
-        send(writer, verb, number, fields, data).await
+        writer.queue(Header::new(verb, number, fields, data.len()).as_bytes(), data);
     }
 
-    /// A refusal is an error, and so is an answer that does not fit the call.
-    pub fn decode(Frame(header, data): Frame, call: &Call) -> io::Result<Self> {
-        let [first, second, _] = header.fields.map(U64::get);
-        Ok(match (header.verb, call) {
-            (128, Call::Describe) => Self::Described(Volume { id: first as u32, bytes: second }),
-            (128, Call::Open { .. }) => Self::Opened { copies_max: first as usize },
-            (128, _) => Self::Done(data),
-            (129, Call::Write { .. }) => Self::Fenced,
-            (130, _) => return Err(io::Error::other(data.escape_ascii().to_string())),
+    /// A refusal is an error.
+    pub async fn receive(reader: &mut Reader) -> io::Result<(u64, Self)> {
+        let (header, data) = Header::receive(reader).await?;
+        let [first, second, third, fourth, _] = header.fields.map(U64::get);
+        let answer = match header.verb {
+            // A copy, so that keeping it does not keep the rest of the read buffer.
+            128 => Self::Done(Bytes::copy_from_slice(&data)),
+            129 => Self::Fenced,
+            130 => return Err(io::Error::other(data.escape_ascii().to_string())),
+            131 => Self::Failed(data.escape_ascii().to_string()),
+            132 => {
+                let volume = Volume { id: first as u32, bytes: second };
+                Self::Described(Description { volume, highest_fence: (third, fourth) })
+            }
+            133 => Self::Mirrored(Receipt { naming: first, number: second, room: third as usize }),
             _ => return Err(foreign()),
-        })
+        };
+        Ok((header.number.get(), answer))
     }
 }
 
-async fn send(to: &Writer, verb: u8, number: u64, fields: [u64; 3], data: &[u8]) -> io::Result<()> {
-    let (data_bytes, fields) = ((data.len() as u32).into(), fields.map(U64::new));
-    let header = Header { magic: MAGIC, verb, data_bytes, number: number.into(), fields };
-    to.send(&[header.as_bytes(), data]).await
-}
-
-fn foreign() -> io::Error {
-    invalid("the peer is no Heirlock store or cache node; check the address")
+pub fn foreign() -> io::Error {
+    invalid("the peer is no Heirlock store or cache node of this release; check the address")
 }

@@ -2,18 +2,21 @@
 
 use std::cell::Cell;
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self, BufReader, ErrorKind, Read, Seek};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-use tokio::sync::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
 use super::Volume;
+use crate::reference::patch::{Content, Patch};
 use crate::reference::{STRIPE_BYTES, Stripe};
 
 /// The last byte is the format version.
@@ -33,8 +36,10 @@ struct Header {
 
 pub struct Files {
     pub volume: Volume,
-    data: DurableFile,
-    tokens: DurableFile,
+    /// The highest token of all, and its stripe.
+    pub highest_fence: Cell<(u64, Stripe)>,
+    data: File,
+    tokens: File,
 }
 
 impl Files {
@@ -79,31 +84,73 @@ impl Files {
             is_whole,
             "{tokens_path:?} is damaged or another volume's; stop every cache node, then remove it"
         );
-        // A killed store may have raised a fence that it never made durable.
+        // A killed store may have left a fence or data that it never made durable.
         tokens.sync_all()?;
-        let volume = Volume { id: header.volume.get(), bytes };
-        Ok(Self { volume, data: DurableFile::new(data), tokens: DurableFile::new(tokens) })
-    }
-
-    /// Notes a token durably, and returns the stripe's highest.
-    pub async fn raise_fence(&self, stripe: Stripe, token: u64) -> io::Result<u64> {
-        let stored = self.tokens.read(token_offset(stripe), size_of::<u64>()).await?;
-        let highest = U64::read_from_bytes(&stored).expect("the size is right").get();
-        if token > highest {
-            self.tokens
-                .write(token_offset(stripe), Bytes::copy_from_slice(&token.to_le_bytes()))
-                .await?;
+        data.sync_data()?;
+        // So that reads, which raise fences, go on when the disk is full.
+        if let Err(error) = fallocate(&tokens, FallocateFlags::empty(), 0, tokens_length(bytes)) {
+            tracing::warn!(%error, "cannot set room aside for the tokens; on a full disk, reads may wait");
         }
-        Ok(highest.max(token))
+        let (volume, highest_fence) =
+            (Volume { id: header.volume.get(), bytes }, highest_fence(&tokens, bytes)?);
+        Ok(Self {
+            volume,
+            highest_fence: highest_fence.into(),
+            data: File::new(data)?,
+            tokens: File::new(tokens)?,
+        })
     }
 
-    pub async fn read(&self, stripe: Stripe) -> io::Result<Bytes> {
-        self.data.read(stripe * STRIPE_BYTES as u64, self.volume.stripe_bytes(stripe)).await
+    pub fn fence(&self, stripe: Stripe) -> io::Result<u64> {
+        let mut token = [0; size_of::<u64>()];
+        self.tokens.plain.read_exact_at(&mut token, token_offset(stripe))?;
+        Ok(u64::from_le_bytes(token))
     }
 
-    pub async fn write(&self, stripe: Stripe, data: Bytes) -> io::Result<()> {
-        self.data.write(stripe * STRIPE_BYTES as u64, data).await
+    pub fn raise_fence(&self, stripe: Stripe, token: u64) -> io::Result<()> {
+        self.tokens.for_writing().write_all_at(&token.to_le_bytes(), token_offset(stripe))?;
+        self.highest_fence.update(|highest| highest.max((token, stripe)));
+        Ok(())
     }
+
+    pub async fn read(&self, stripe: Stripe, range: Range<usize>) -> io::Result<Bytes> {
+        let offset = stripe * STRIPE_BYTES as u64 + range.start as u64;
+        let (outcome, bytes) =
+            self.data.ringed.read_exact_at(Vec::with_capacity(range.len()), offset).await;
+        outcome.map(|()| bytes.into())
+    }
+
+    pub fn write(&self, stripe: Stripe, patch: &Patch) -> io::Result<()> {
+        let (file, punch) =
+            (self.data.for_writing(), FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        for (start, content) in patch.extents() {
+            let offset = stripe * STRIPE_BYTES as u64 + *start as u64;
+            if let Content::Hole(length) = *content {
+                match fallocate(file, punch, offset, length as u64) {
+                    Ok(()) => continue,
+                    Err(Errno::OPNOTSUPP) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            file.write_all_at(&content.to_bytes(), offset)?;
+        }
+        Ok(())
+    }
+
+    /// Makes all that has been written so far durable.
+    pub async fn sync(&self) -> io::Result<()> {
+        let (data, tokens) = tokio::join!(self.data.sync(), self.tokens.sync());
+        data.and(tokens)
+    }
+}
+
+fn highest_fence(mut tokens: &fs::File, volume_bytes: u64) -> io::Result<(u64, Stripe)> {
+    tokens.seek(io::SeekFrom::Start(token_offset(0)))?;
+    let (mut tokens, mut token) = (BufReader::new(tokens), [0; size_of::<u64>()]);
+    (0..volume_bytes.div_ceil(STRIPE_BYTES as u64)).try_fold((0, 0), |highest, stripe| {
+        tokens.read_exact(&mut token)?;
+        Ok(std::cmp::max(highest, (u64::from_le_bytes(token), stripe)))
+    })
 }
 
 fn token_offset(stripe: Stripe) -> u64 {
@@ -139,46 +186,26 @@ fn create_tokens(path: &Path, volume_bytes: u64) -> io::Result<fs::File> {
     Ok(file)
 }
 
-/// A file whose writes finish only once they are durable. Those that wait together share a sync.
-struct DurableFile {
-    file: tokio_uring::fs::File,
-    written: Cell<u64>,
-    /// How many of the writes are durable.
-    synced: Mutex<u64>,
-    /// After a failed sync the kernel may have dropped the pages, and a second would succeed.
-    failed: Cell<bool>,
+/// Writes go straight to the kernel's cache, so nothing can come between a fence and its write.
+/// What waits for the disk goes through the ring.
+struct File {
+    plain: fs::File,
+    ringed: tokio_uring::fs::File,
+    is_written: Cell<bool>,
 }
 
-impl DurableFile {
-    fn new(file: fs::File) -> Self {
-        let file = tokio_uring::fs::File::from_std(file);
-        Self { file, written: Cell::new(0), synced: Mutex::new(0), failed: Cell::new(false) }
+impl File {
+    fn new(plain: fs::File) -> io::Result<Self> {
+        let ringed = tokio_uring::fs::File::from_std(plain.try_clone()?);
+        Ok(Self { plain, ringed, is_written: Cell::new(false) })
     }
 
-    async fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
-        self.check()?;
-        let (outcome, bytes) = self.file.read_exact_at(vec![0; length], offset).await;
-        outcome.map(|()| bytes.into())
+    fn for_writing(&self) -> &fs::File {
+        self.is_written.set(true);
+        &self.plain
     }
 
-    async fn write(&self, offset: u64, bytes: Bytes) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset).await.0?;
-        let ours = self.written.get() + 1;
-        self.written.set(ours);
-        let mut synced = self.synced.lock().await;
-        if *synced < ours {
-            self.check()?;
-            let covered = self.written.get();
-            self.file.sync_data().await.inspect_err(|_| self.failed.set(true))?;
-            *synced = covered;
-        }
-        Ok(())
-    }
-
-    fn check(&self) -> io::Result<()> {
-        match self.failed.get() {
-            true => Err(io::Error::other("a sync has failed; mend the disk and restart the store")),
-            false => Ok(()),
-        }
+    async fn sync(&self) -> io::Result<()> {
+        if self.is_written.take() { self.ringed.sync_data().await } else { Ok(()) }
     }
 }

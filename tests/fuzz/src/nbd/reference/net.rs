@@ -52,9 +52,9 @@ impl Reader {
 }
 
 impl Writer {
-    pub async fn send(&self, _: &[&[u8]]) -> io::Result<()> {
-        if self.has_hung_up() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
-    }
+    pub fn queue(&self, _: &[u8], _: Bytes) {}
+
+    pub async fn room(&self) {}
 
     pub fn has_hung_up(&self) -> bool {
         self.has_hung_up.get()

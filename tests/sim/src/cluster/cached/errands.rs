@@ -16,6 +16,7 @@ pub enum Errand {
     SetBackup(Backup),
     Claims(Batch),
     Verdict(SessionId),
+    Settle(SessionId, LockId),
     Close,
     /// Nothing follows from its answer.
     Confirm,
@@ -58,8 +59,11 @@ impl Cluster {
                 (Errand::Join | Errand::Listen, answer) => {
                     let client = self.life(index).client;
                     let identity = self.world.session(client).identity().filter(|_| answer.is_ok());
-                    self.life(index).session = identity.map(|(_, session)| session);
-                    if let Some(end) = self.read_notices(index) {
+                    if let (Some((_, session)), None) = (identity, self.life(index).session) {
+                        self.handle_ready(index, session);
+                        let _ = self.shared(index).with_common(|it| it.session.watch_members());
+                    }
+                    if let Some(end) = self.read_notices(index)? {
                         return Ok(Some(end));
                     }
                 }
@@ -70,19 +74,31 @@ impl Cluster {
         Ok(None)
     }
 
-    fn read_notices(&mut self, index: NodeIndex) -> Option<Error> {
+    fn read_notices(&mut self, index: NodeIndex) -> Result<Option<Error>, Violation> {
         loop {
             let notice = match self.shared(index).with_common(Common::take_notice) {
                 Ok(Ok(notice)) => notice,
-                Ok(Err(end)) => return Some(end),
+                Ok(Err(end)) => return Ok(Some(end)),
                 Err(ticket) => {
                     self.host(index).errands.push((Errand::Listen, Wait::new(Ok(ticket))));
-                    return None;
+                    return Ok(None);
                 }
             };
             self.tell(index, format_args!("notice: {notice:?}"));
             match notice {
-                Notice::NodeFailed { session, .. } => self.schedule_recovery(index, session),
+                Notice::NodeFailed { session, naming, .. } => {
+                    self.handle_failure(index, session, naming)
+                }
+                Notice::InheritedRecalled { session, lock, .. } => {
+                    self.nodes[index].copies.recalled(session, lock)
+                }
+                Notice::MemberJoined { node, session, .. } => {
+                    self.life(index).members.check_joined(node, session)?
+                }
+                Notice::MemberLeft { node, session, .. } => {
+                    self.handle_member_left(index, session);
+                    self.life(index).members.check_left(node, session)?;
+                }
                 Notice::KnowledgeLost { .. } => self.tally.reach(Path::KnowledgeLost),
                 Notice::Resumed => self.tally.reach(Path::Resumed),
                 _ => {}
@@ -98,6 +114,9 @@ impl Cluster {
     ) -> Checked {
         match (errand, answer) {
             (Errand::SetBackup(backup), Ok(())) => self.handle_backup_set(index, backup),
+            (Errand::Settle(failed, lock), Ok(())) => {
+                self.nodes[index].copies.settled(failed, lock)
+            }
             (Errand::Claims(batch), Ok(())) => return self.collect_claims(index, batch),
             (Errand::Claims(batch), Err(_)) => self.withdraw_claims(index, batch),
             (Errand::Verdict(failed), Err(Error::Refused(Refusal::Cancelled))) => {
@@ -137,8 +156,13 @@ impl Cluster {
         self.start_errand(index, Errand::Close, |it| Wait::new(Ok(it.with_common(Common::close))));
     }
 
-    pub(in crate::cluster) fn start_backup_change(&mut self, index: NodeIndex, backup: Backup) {
-        let start = |it: &mut Shared| Wait::new(it.with_common(|it| it.set_backup(backup)));
+    pub(in crate::cluster) fn start_backup_change(
+        &mut self,
+        index: NodeIndex,
+        backup: Backup,
+        naming: Option<u64>,
+    ) {
+        let start = |it: &mut Shared| Wait::new(it.with_common(|it| it.set_backup(backup, naming)));
         self.start_errand(index, Errand::SetBackup(backup), start);
     }
 
@@ -147,21 +171,25 @@ impl Cluster {
         index: NodeIndex,
         from: SessionId,
         locks: Vec<LockId>,
-        verdict: Option<Verdict>,
     ) {
         if self.is_wild() && self.world.random.u8(..4) == 0 {
             self.start_batch(index, from, locks.clone(), Vec::new());
         }
-        let has_started = self.start_batch(index, from, locks.clone(), locks);
-        if let Some(verdict) = verdict.filter(|_| has_started) {
-            let start =
-                |it: &mut Shared| Wait::new(it.with_common(|it| it.conclude(from, verdict)));
-            self.start_errand(index, Errand::Verdict(from), start);
-        }
+        self.start_batch(index, from, locks.clone(), locks);
         if self.is_wild() && self.world.random.u8(..4) == 0 {
             let delay = self.world.delay(4 * self.scenario.setup.latency);
             self.remind(index, delay, super::Message::DropErrand);
         }
+    }
+
+    pub(in crate::cluster) fn start_verdict(
+        &mut self,
+        index: NodeIndex,
+        from: SessionId,
+        verdict: Verdict,
+    ) {
+        let start = |it: &mut Shared| Wait::new(it.with_common(|it| it.conclude(from, verdict)));
+        self.start_errand(index, Errand::Verdict(from), start);
     }
 
     fn start_batch(
@@ -170,13 +198,12 @@ impl Cluster {
         from: SessionId,
         locks: Vec<LockId>,
         duties: Vec<LockId>,
-    ) -> bool {
+    ) {
         let (host, shared) = self.host_and_shared(index);
         let started = shared.with_common(|common| common.claim(from, locks));
         let id = started.as_ref().ok().map(|&(id, _)| id);
         let wait = Wait::new(started.map(|(_, ticket)| ticket));
         host.errands.push((Errand::Claims(Batch { from, id, duties }), wait));
-        id.is_some()
     }
 
     fn collect_claims(&mut self, index: NodeIndex, batch: Batch) -> Checked {
@@ -189,10 +216,10 @@ impl Cluster {
             match (outcome, batch.duties.contains(&lock)) {
                 (Ok(hold), true) => {
                     self.observe_heir(index, from, number(lock), hold)?;
-                    self.flush_copy(index, from, number(lock), hold.token);
+                    self.handle_claimed(index, from, lock, Ok(hold.token));
                 }
                 (Ok(_), false) => self.leave_claim(index, from, lock, false),
-                (Err(reason), true) => self.handle_claim_refused(index, from, number(lock), reason),
+                (Err(reason), true) => self.handle_claimed(index, from, lock, Err(reason)),
                 (Err(_), false) => {}
             }
         }
@@ -205,7 +232,9 @@ impl Cluster {
             self.tally.reach(Path::BatchWithdrawn);
             self.shared(index).with_common(|common| common.withdraw_claims(id));
         }
-        duties.into_iter().for_each(|lock| self.duty(index, from).claimed[number(lock)] = None);
+        duties
+            .into_iter()
+            .for_each(|lock| self.handle_claimed(index, from, lock, Err(Refusal::Cancelled)));
     }
 
     pub(in crate::cluster) fn leave_claim(
@@ -220,7 +249,7 @@ impl Cluster {
         assert!(is_held || shared.standing().has_halted(), "a hold has gone from under its heir");
         if is_settled {
             let ticket = shared.with_cache(lock, |cache| cache.settle_claim(from, lock));
-            self.host(index).errands.push((Errand::Confirm, Wait::new(ticket)));
+            self.host(index).errands.push((Errand::Settle(from, lock), Wait::new(ticket)));
         } else {
             shared.with_cache(lock, |cache| cache.leave_claim(from, lock));
         }

@@ -3,7 +3,6 @@
 use heirlock::internals::client::core::Chore;
 use heirlock::internals::model::Time;
 
-use super::super::mirror::Mirroring;
 use super::super::{Cluster, Message, NodeIndex, Phase};
 use super::number;
 use crate::checks::Checked;
@@ -20,9 +19,6 @@ pub struct Hooks {
 impl Cluster {
     pub(super) fn run_hooks(&mut self, index: NodeIndex) -> Checked {
         for lock in 0..self.scenario.locks {
-            if self.life(index).mirroring == Mirroring::Broken {
-                self.flush_unasked(index, lock);
-            }
             self.continue_chore(index, lock);
         }
         loop {
@@ -60,8 +56,8 @@ impl Cluster {
             return self.finish_chore(index, chore, Err("the store is away"));
         }
         match chore {
-            Chore::Flush(flush) => {
-                if !self.may_flush(index, lock) || !self.clean_stripe(index, lock, flush.token) {
+            Chore::Flush(_) => {
+                if !self.may_flush(index, lock) || !self.clean_stripe(index, lock) {
                     return;
                 }
             }
@@ -85,9 +81,8 @@ impl Cluster {
 
     /// It needs no guard, since the lock stays until a flush hook has seen the stripe clean.
     pub(super) fn flush_unasked(&mut self, index: NodeIndex, lock: usize) {
-        let token = self.life(index).stripes[lock].written_under;
-        if let Some(token) = token.filter(|_| self.may_flush(index, lock)) {
-            self.flush(index, lock, token);
+        if self.may_flush(index, lock) {
+            self.flush(index, lock);
         }
     }
 

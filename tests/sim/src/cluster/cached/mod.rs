@@ -5,9 +5,10 @@ mod hooks;
 mod observe;
 mod users;
 
+use heirlock::Error;
 use heirlock::internals::client::core::Common;
-use heirlock::{Error, LockId};
 
+use super::stripe::number;
 use super::{Cluster, Message, NodeIndex};
 use crate::checks::Violation;
 use crate::scenario::{CacheSpec, LOCKS_MAX};
@@ -22,7 +23,7 @@ pub struct Host {
     users: Vec<User>,
     errands: Vec<(Errand, Wait)>,
     hooks: Hooks,
-    is_closing: bool,
+    pub is_closing: bool,
     /// By lock.
     outsets: [Outset; LOCKS_MAX],
     has_settled: [bool; LOCKS_MAX],
@@ -78,7 +79,7 @@ impl Cluster {
         if self.life(index).session.is_some() && !self.life(index).ended {
             self.drop_finished_guards(index);
             self.run_hooks(index)?;
-            self.advance_mirroring(index);
+            self.run_library(index)?;
             let life = self.life(index);
             if life.leaving && !life.has_claims() && !self.host(index).is_closing {
                 self.start_closing(index);
@@ -123,8 +124,4 @@ impl Cluster {
         let client = self.life(index).client;
         self.world.note(format_args!("{client} {line}"));
     }
-}
-
-fn number(lock: LockId) -> usize {
-    lock.get() as usize
 }

@@ -24,7 +24,7 @@ impl Host {
     }
 }
 
-/// The drill itself sits on the bridge, and no partition keeps it from any host.
+/// The runner itself sits on the bridge, and no partition keeps it from any host.
 pub struct Network {
     hosts: u8,
     partitioned: Vec<Host>,
@@ -62,7 +62,7 @@ impl Network {
         }
     }
 
-    /// Runs `meanwhile` with the host cut off from everyone at one instant, and the drill too.
+    /// Runs `meanwhile` with the host cut off from everyone at one instant, and the runner too.
     pub fn unplugging(&self, host: &Host, meanwhile: impl FnOnce()) {
         ip(&format!("link set {} nomaster", host.name));
         meanwhile();

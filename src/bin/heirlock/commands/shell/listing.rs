@@ -1,0 +1,55 @@
+//! How the shell shows members, and the parties to a lock.
+
+use heirlock::{Backup, LockState, Member, Party};
+use serde_json::{Value, json};
+
+pub fn member_json(member: &Member) -> Value {
+    json!({
+        "node": member.node,
+        "session": member.session.to_string(),
+        "backup": member.backup.node(),
+        "write_through": member.backup == Backup::WriteThrough,
+        "label": member.label,
+        "published": hex::encode(&member.published),
+    })
+}
+
+pub fn member_prose(member: &Member) -> String {
+    let mut parts = vec![format!("node {}, session {}", member.node, member.session)];
+    parts.extend(Some(member.label.clone()).filter(|it| !it.is_empty()));
+    parts.extend(member.backup.node().map(|node| format!("backup {node}")));
+    if !member.published.is_empty() {
+        parts.push(format!("publishes {}", member.published.escape_ascii()));
+    }
+    parts.join(", ")
+}
+
+pub fn state_json(lock: &str, state: &LockState) -> Value {
+    let party = |it: &Party| {
+        json!({
+            "node": it.node,
+            "session": it.session.to_string(),
+            "mode": it.mode.name(),
+            "inherited_from": it.inherited_from.map(|from| from.to_string()),
+        })
+    };
+    json!({
+        "event": "inspected",
+        "lock": lock,
+        "holders": Vec::from_iter(state.holders.iter().map(party)),
+        "waiters": Vec::from_iter(state.waiters.iter().map(party)),
+        "holder_count": state.holder_count,
+        "waiter_count": state.waiter_count,
+    })
+}
+
+pub fn state_prose(lock: &str, state: &LockState) -> String {
+    let list = |parties: &[Party], count: usize| {
+        let mut parts =
+            Vec::from_iter(parties.iter().map(|it| format!("node {} {}", it.node, it.mode)));
+        parts.extend((count > parties.len()).then(|| format!("{} more", count - parties.len())));
+        if parts.is_empty() { "nobody".into() } else { parts.join(", ") }
+    };
+    let holders = list(&state.holders, state.holder_count);
+    format!("{lock} is held by {holders}; awaited by {}", list(&state.waiters, state.waiter_count))
+}
