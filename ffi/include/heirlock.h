@@ -165,6 +165,12 @@ typedef void (*heirlock_deferred_flush_hook)(void *user,
 // when the session is lost, since the lock has then gone already.
 typedef int (*heirlock_invalidate_hook)(void *user, const struct heirlock_hold *hold);
 
+// Names a cluster. Its halves, as 16 hexadecimal digits each, are what `heirlock status` shows.
+typedef struct heirlock_cluster_id {
+  uint64_t high;
+  uint64_t low;
+} heirlock_cluster_id;
+
 // The terms of a session. Start with `heirlock_options_init`. Zero is the default of every field
 // but `size` and `servers`. Later versions add fields at the end.
 typedef struct heirlock_options {
@@ -181,8 +187,8 @@ typedef struct heirlock_options {
   // Asks to be evicted if it keeps another session waiting for this long, by rule S2 in
   // docs/semantics.md. By default a recall may take any time.
   uint32_t recall_timeout_ms;
-  // How long joining may take, by default 5,000. Waiting for an earlier life of the node to
-  // end takes as long as its lease instead.
+  // How long joining may take, by default 5,000, or `connect_limit_ms`. Waiting for an earlier life
+  // of the node to end takes as long as its lease instead.
   uint32_t connect_timeout_ms;
   // How many idle locks to keep. By default 65,536.
   size_t cache_capacity;
@@ -210,6 +216,8 @@ typedef struct heirlock_options {
   // For how many microseconds a blocking call on a lock polls for the answer before it sleeps,
   // which saves the wake-up and keeps a core busy. By default, and over RDMA, it sleeps at once.
   uint32_t spin_us;
+  // Passes over any server that is not of this cluster. By default any cluster will do.
+  struct heirlock_cluster_id cluster;
 } heirlock_options;
 
 // The end of one `_async` call.
@@ -219,12 +227,6 @@ typedef struct heirlock_completion {
   // What the blocking form would have returned, or `HEIRLOCK_CANCELLED`.
   heirlock_result result;
 } heirlock_completion;
-
-// Names a cluster. Its halves, as 16 hexadecimal digits each, are what `heirlock status` shows.
-typedef struct heirlock_cluster_id {
-  uint64_t high;
-  uint64_t low;
-} heirlock_cluster_id;
 
 // News for a session. The fields that its kind does not name are zero.
 typedef struct heirlock_notice {
@@ -320,6 +322,9 @@ typedef void (*heirlock_log_hook)(void *user, int level, const char *line);
 
 // The session that a verdict names has not failed.
 #define HEIRLOCK_NOT_FAILED 18
+
+// The cluster has never had that session. A node's number is none.
+#define HEIRLOCK_UNKNOWN_SESSION 19
 
 // No server let the session join in time.
 #define HEIRLOCK_UNREACHABLE 30

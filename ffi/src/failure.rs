@@ -67,6 +67,7 @@ pub fn refusal_code(refusal: Refusal) -> heirlock_result {
         Refusal::NotHeld => HEIRLOCK_NOT_HELD,
         Refusal::TooLate => HEIRLOCK_TOO_LATE,
         Refusal::NotFailed => HEIRLOCK_NOT_FAILED,
+        Refusal::UnknownSession => HEIRLOCK_UNKNOWN_SESSION,
         _ => HEIRLOCK_INTERNAL,
     }
 }

@@ -86,7 +86,7 @@ fn listed<const N: usize>(parties: &[Party]) -> [heirlock_party; N] {
         session: party.session.get(),
         inherited_from: party.inherited_from.map_or(0, |it| it.get()),
         node: party.node,
-        mode: party.mode as heirlock_mode,
+        mode: crate::hold::mode_number(party.mode),
     };
     std::array::from_fn(|at| parties.get(at).map(converted).unwrap_or_default())
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use heirlock::{Backup, Client, ClientBuilder, Config, Error, Keys, Pending};
 
 use crate::argument::{array, invalid, output_array, required, string};
+use crate::client::heirlock_cluster_id;
 use crate::failure::{Failure, Outcome, boundary};
 use crate::flush::{
     heirlock_deferred_flush_hook, heirlock_flush_hook, heirlock_invalidate_hook, with_flush_hook,
@@ -50,8 +51,8 @@ pub struct heirlock_options {
     /// Asks to be evicted if it keeps another session waiting for this long, by rule S2 in
     /// docs/semantics.md. By default a recall may take any time.
     pub recall_timeout_ms: u32,
-    /// How long joining may take, by default 5,000. Waiting for an earlier life of the node to
-    /// end takes as long as its lease instead.
+    /// How long joining may take, by default 5,000, or `connect_limit_ms`. Waiting for an earlier life
+    /// of the node to end takes as long as its lease instead.
     pub connect_timeout_ms: u32,
     /// How many idle locks to keep. By default 65,536.
     pub cache_capacity: usize,
@@ -79,6 +80,8 @@ pub struct heirlock_options {
     /// For how many microseconds a blocking call on a lock polls for the answer before it sleeps,
     /// which saves the wake-up and keeps a core busy. By default, and over RDMA, it sleeps at once.
     pub spin_us: u32,
+    /// Passes over any server that is not of this cluster. By default any cluster will do.
+    pub cluster: heirlock_cluster_id,
 }
 
 #[derive(Clone, Copy)]
@@ -173,6 +176,10 @@ pub(crate) unsafe fn builder(
     }
     if let Some(timeout) = duration(options.connect_timeout_ms) {
         config = config.connect_timeout(timeout);
+    }
+    if let cluster @ 1.. = u128::from(options.cluster.high) << 64 | u128::from(options.cluster.low)
+    {
+        config = config.cluster(cluster);
     }
     if let Some(path) = key_file {
         let keys = Keys::from_file(OsStr::from_bytes(path.to_bytes()));

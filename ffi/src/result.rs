@@ -34,6 +34,8 @@ pub const HEIRLOCK_NOT_HELD: heirlock_result = 16;
 pub const HEIRLOCK_TOO_LATE: heirlock_result = 17;
 /// The session that a verdict names has not failed.
 pub const HEIRLOCK_NOT_FAILED: heirlock_result = 18;
+/// The cluster has never had that session. A node's number is none.
+pub const HEIRLOCK_UNKNOWN_SESSION: heirlock_result = 19;
 
 /// No server let the session join in time.
 pub const HEIRLOCK_UNREACHABLE: heirlock_result = 30;
@@ -91,6 +93,7 @@ pub extern "C" fn heirlock_strerror(result: heirlock_result) -> *const c_char {
         HEIRLOCK_NOT_HELD => c"the failed session did not hold the lock",
         HEIRLOCK_TOO_LATE => c"the lock has been handed on",
         HEIRLOCK_NOT_FAILED => c"that session has not failed",
+        HEIRLOCK_UNKNOWN_SESSION => c"there has never been such a session",
         HEIRLOCK_UNREACHABLE => c"no server is in reach",
         HEIRLOCK_DENIED => c"client and server share no key",
         HEIRLOCK_NODE_IN_USE => c"the node has a live session",

@@ -21,6 +21,24 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} cannot use etcd, so it could not take over."
+      - alert: HeirlockStandbyNotReady
+        expr: heirlock_standby_unready == 1 unless heirlock_etcd_unusable == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} would shut the clients out if it took over."
+      - alert: HeirlockEtcdFilling
+        expr: max by (job) (heirlock_etcd_bytes / (heirlock_etcd_quota_bytes > 0)) > 0.5
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "etcd is at {{ $value | humanizePercentage }} of its quota, where nobody can join or take over."
+      - alert: HeirlockRdmaListenerDown
+        expr: heirlock_rdma_listener_down == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No RDMA device on {{ $labels.instance }} has the address that it is to listen on."
       - alert: HeirlockNoStandbyInStep
         expr: heirlock_replicate == 1 and heirlock_standby_in_step == 0
         for: 2m
@@ -55,6 +73,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Requests are waiting for a backup."
+      - alert: HeirlockBackupAbsent
+        expr: heirlock_sessions_backup_absent > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} sessions name a backup that is not there."
       - alert: HeirlockBackupDidNotFinish
         expr: increase(heirlock_recoveries_undone_total[10m]) > 0
         labels: { severity: warning }
@@ -72,11 +96,10 @@ groups:
         annotations:
           summary: "Sessions keep failing."
       - alert: HeirlockRequestsStuck
-        expr: heirlock_waiters > 0 and rate(heirlock_grants_total[2m]) == 0
-        for: 5m
+        expr: heirlock_oldest_wait_seconds > 300
         labels: { severity: warning }
         annotations:
-          summary: "Requests wait on shard {{ $labels.shard }}, which grants nothing."
+          summary: "A request on shard {{ $labels.shard }} has waited for over five minutes."
       - alert: HeirlockAtLimit
         expr: increase(heirlock_limit_refusals_total[5m]) > 0 or increase(heirlock_connections_refused_total[5m]) > 0
         labels: { severity: critical }

@@ -111,6 +111,10 @@ impl fmt::Debug for Keys {
 }
 
 fn read(file: &Path) -> Result<Vec<Key>, KeyError> {
+    // The message is not to repeat a secret.
+    if file.to_string_lossy().contains("heirlock1:") && !file.exists() {
+        return Err(KeyError("a key stands where its file's name belongs; name the file".into()));
+    }
     let text = File::open(file)
         .and_then(|it| io::read_to_string(it.take(KEY_FILE_BYTES_MAX as u64 + 1)))
         .map_err(|error| format!("{error}; name a file that `heirlock keygen` wrote"));
@@ -124,8 +128,9 @@ fn parse(text: &str) -> Result<Vec<Key>, String> {
             "it has over {KEY_FILE_BYTES_MAX} bytes; make one with `heirlock keygen`"
         ));
     }
-    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
-    let keys = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(|(number, line)| {
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    let lines = (1..).zip(lines.map(|line| line.split_once('#').map_or(line, |it| it.0).trim()));
+    let keys = lines.filter(|(_, line)| !line.is_empty()).map(|(number, line)| {
         Key::parse(line).ok_or(format!("line {number} is no key, or is damaged; copy it again, or make one with `heirlock keygen`"))
     });
     match keys.collect::<Result<Vec<_>, _>>()? {
@@ -142,9 +147,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_key_that_is_given_for_its_files_name_is_not_repeated() {
+        let error = Keys::from_file(Key::generate().reveal()).unwrap_err().to_string();
+        assert!(error.contains("name the file") && !error.contains("heirlock1"), "{error}");
+    }
+
+    #[test]
     fn a_file_may_have_been_through_an_editor() {
         let line = Key::generate().reveal();
-        for text in ["KEY", "KEY\n", "KEY\r\n", "\u{feff}KEY", "# ours\r\n\r\n \tKEY \r\n\r\n"] {
+        for text in [
+            "KEY",
+            "KEY\n",
+            "KEY\r\n",
+            "\u{feff}KEY",
+            "KEY # ours",
+            "KEY#1\r\n",
+            "# ours\r\n\r\n \tKEY \r\n\r\n",
+        ] {
             let keys: Keys = text.replace("KEY", &line).parse().unwrap();
             assert_eq!(keys.ring.all().iter().map(Key::reveal).collect::<Vec<_>>(), [&*line]);
         }

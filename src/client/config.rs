@@ -22,7 +22,8 @@ pub struct Config {
     pub(crate) backup: Backup,
     pub(crate) lease: Duration,
     pub(crate) recall_timeout: Option<Duration>,
-    pub(crate) connect_timeout: Duration,
+    pub(crate) connect_timeout: Option<Duration>,
+    pub(crate) cluster: Option<u128>,
     pub(crate) keys: Option<Keys>,
     pub(crate) program: Option<String>,
     pub(crate) published: Vec<u8>,
@@ -42,7 +43,8 @@ impl Config {
             backup: Backup::None,
             lease: LEASE_DEFAULT,
             recall_timeout: None,
-            connect_timeout: Duration::from_secs(5),
+            connect_timeout: None,
+            cluster: None,
             keys: None,
             program: None,
             published: Vec::new(),
@@ -72,10 +74,16 @@ impl Config {
         Self { recall_timeout: Some(timeout), ..self }
     }
 
-    /// How long joining may take, look-ups included: 5 s by default. Waiting for an earlier life of
-    /// the node to end takes as long as its lease instead. Once joined, a session never stops trying.
+    /// How long joining may take, look-ups included: by default 5 s, or the [`timeout`](crate::Pending::timeout)
+    /// of its start. Waiting for an earlier life of the node to end takes as long as its lease instead.
+    /// Once joined, a session never stops trying.
     pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
-        Self { connect_timeout, ..self }
+        Self { connect_timeout: Some(connect_timeout), ..self }
+    }
+
+    /// Passes over any server that is not of [this cluster](crate::Client::cluster).
+    pub fn cluster(self, cluster: u128) -> Self {
+        Self { cluster: Some(cluster), ..self }
     }
 
     /// Proves the node's identity with these keys, and trusts only a server that has them too.
@@ -100,6 +108,9 @@ impl Config {
             return Err(Error::Config(format!(
                 "a lease of {lease:?} is out of range; use {LEASE_MIN:?} to {LEASE_MAX:?}"
             )));
+        }
+        if self.cluster == Some(0) {
+            return Err(Error::Config("0 names no cluster; `heirlock status` shows the id".into()));
         }
         if self.node == Some(0) {
             return Err(Error::Config("node 0 names no node; number nodes from 1".into()));

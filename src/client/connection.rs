@@ -103,6 +103,12 @@ impl Connection {
         move |connection| connection.machine.valid_until() >= renewed_until
     }
 
+    /// For the commands, to say why a server does not answer; not part of the API.
+    #[doc(hidden)]
+    pub fn core(&self) -> &super::core::Session {
+        &self.machine.session
+    }
+
     /// The ordinary hold on a lock.
     pub fn held(&self, lock: LockId) -> Option<Held> {
         self.machine.held(lock, None)

@@ -14,10 +14,11 @@ pub enum Error {
     /// A URL or a setting cannot be used.
     #[error("{0}")]
     Config(String),
-    /// No server let the session join in time. The text is the last attempt's fate.
+    /// No server let the session join in time. The text is the last attempts' fate.
     #[error("cannot join: {0}; check that `heirlock serve` runs there, and its log")]
     Unreachable(String),
-    /// Client and server could not show each other that they share a key.
+    /// Client and server could not show each other that they share a key, or every server is of
+    /// [another cluster](crate::Config::cluster).
     #[error("cannot join {0}")]
     Denied(String),
     /// Another session of this node stayed alive for a whole lease.
@@ -86,6 +87,9 @@ impl fmt::Debug for Error {
             }
             Self::Refused(Refusal::WouldBlock) => "; the lock is in use, so wait or try again",
             Self::Refused(Refusal::Deadlock) => "; give the lock up, then ask for it again",
+            Self::Refused(Refusal::UnknownSession) => {
+                "; name the session of the notice, not its node"
+            }
             Self::Refused(Refusal::Limit) => {
                 "; release some locks, or see the server's limits in `heirlock serve --help`"
             }

@@ -7,13 +7,15 @@ use std::mem::take;
 use super::following::Following;
 use super::handshakes::HandshakeStats;
 use super::lookouts::Lookouts;
+use super::uplink::Rebuff;
 use super::{Admitted, FromControl, Handover, Handshakes, ToControl, ToShard, ToWriter};
 use crate::model::{Address, ClusterId, NodeId, Origin, Time};
 use crate::replica::Stamp;
 use crate::roster::mail::Term;
 use crate::roster::{Parting, Roster, Stats};
 use crate::transport::{Endpoint, Outbox, PeerId};
-use crate::wire::{Fault, Hello, Message, Redirect, Rejection, Role, Route};
+use crate::wire::operator::EtcdRow;
+use crate::wire::{Fault, Features, Hello, Message, Redirect, Rejection, Role, Route, Unready};
 
 enum Duty {
     /// Until this time, unless its lease in etcd is renewed first.
@@ -25,7 +27,12 @@ enum Duty {
 pub struct ControlStats {
     /// None on a standby.
     pub roster: Option<Stats>,
-    pub is_cut_off: bool,
+    /// Of a standby.
+    pub trouble: Option<Unready>,
+    /// It has yet to learn whether it has the active server's key.
+    pub is_untried: bool,
+    pub is_rdma_down: bool,
+    pub etcd: Option<EtcdRow>,
     pub handshakes: HandshakeStats,
 }
 
@@ -42,6 +49,11 @@ pub struct ControlCore {
     lookouts: Lookouts,
     /// Why it last could not follow, so that the log says it once.
     trouble: Option<String>,
+    /// Whether the active server took its key, once one has been tried.
+    has_the_key: Option<bool>,
+    etcd: Option<EtcdRow>,
+    /// For the driver to set.
+    pub is_rdma_down: bool,
     is_stopping: bool,
     /// Connections whose `Hello` names a shard, with what they have sent.
     leaving: BTreeMap<PeerId, (usize, Admitted)>,
@@ -61,6 +73,9 @@ impl ControlCore {
             following,
             lookouts: Lookouts::default(),
             trouble,
+            has_the_key: None,
+            etcd: None,
+            is_rdma_down: false,
             is_stopping,
             leaving,
             output,
@@ -105,7 +120,8 @@ impl ControlCore {
             (ToControl::Elected(..), _) if self.is_stopping => {}
             (ToControl::Elected(start, ends), Duty::Standby(_)) => {
                 self.stop_following(out);
-                let (roster, term) = start.finish(now);
+                let (mut roster, term) = start.finish(now);
+                (roster.etcd, self.has_the_key) = (self.etcd, None);
                 tracing::info!(epoch = term.epoch, "this is the active server");
                 self.lookouts.cluster = Some(roster.stamp().cluster);
                 self.duty = Duty::Active(Box::new(roster), ends);
@@ -120,6 +136,12 @@ impl ControlCore {
             (ToControl::Advertise(addresses), _) => {
                 self.following.iter().for_each(|it| it.offer_again(&addresses, out));
                 self.addresses = addresses;
+            }
+            (ToControl::Etcd(row), duty) => {
+                self.etcd = Some(row);
+                if let Duty::Active(roster, _) = duty {
+                    roster.etcd = self.etcd;
+                }
             }
             (ToControl::Vacant, _) => {
                 self.following.iter_mut().for_each(|it| it.gather(&mut self.output));
@@ -160,7 +182,16 @@ impl ControlCore {
         if let Some(following) = &mut self.following {
             following.handle_time(now, &mut self.output);
             let trouble = following.trouble.take();
-            if let Some(cause) = trouble.filter(|it| self.trouble.as_ref() != Some(it)) {
+            self.has_the_key = match trouble {
+                _ if following.cluster().is_some() => Some(true),
+                Some(Rebuff::Key(_)) => Some(false),
+                Some(Rebuff::TooOld) => Some(true),
+                Some(_) => self.has_the_key.or(Some(true)),
+                None => self.has_the_key,
+            };
+            if let Some(cause) =
+                trouble.map(|it| it.to_string()).filter(|it| self.trouble.as_ref() != Some(it))
+            {
                 tracing::warn!(
                     cause,
                     "cannot follow the active server, so it can pass no table here"
@@ -248,7 +279,7 @@ impl ControlCore {
             return self.admit_lookout(peer, node, cluster, out);
         }
         match (hello.route, &mut self.duty) {
-            (_, Duty::Standby(redirect)) => redirect.encode(out.to(peer)),
+            (_, Duty::Standby(_)) => self.redirect().within(hello.features).encode(out.to(peer)),
             (Route::Control, Duty::Active(roster, _)) => {
                 roster.note_origin(peer, admitted.from);
                 return roster.handle_bytes(peer, &admitted.received, out);
@@ -268,7 +299,7 @@ impl ControlCore {
             Rejection::from(Fault::WrongEpoch).encode(out.to(peer));
             return out.close(peer);
         }
-        self.redirect().encode(out.to(peer));
+        self.redirect().within(Features::empty()).encode(out.to(peer));
         if self.is_active() { out.close(peer) } else { self.lookouts.keep(peer, node, out) }
     }
 
@@ -278,18 +309,34 @@ impl ControlCore {
             Duty::Active(roster, _) => Redirect {
                 epoch: roster.epoch(),
                 active: self.addresses.clone(),
-                is_cut_off: false,
+                ..Redirect::default()
             },
-            Duty::Standby(redirect) => redirect.clone(),
+            Duty::Standby(redirect) => Redirect {
+                cluster: Some(redirect.cluster)
+                    .filter(|&it| it != 0)
+                    .or(self.lookouts.cluster)
+                    .unwrap_or(0),
+                trouble: redirect
+                    .trouble
+                    .or((self.has_the_key == Some(false)).then_some(Unready::Key)),
+                ..redirect.clone()
+            },
         }
     }
 
     fn stats(&self) -> ControlStats {
-        let (roster, is_cut_off) = match &self.duty {
-            Duty::Active(roster, _) => (Some(roster.stats()), false),
-            Duty::Standby(redirect) => (None, redirect.is_cut_off),
-        };
-        ControlStats { roster, is_cut_off, handshakes: self.handshakes.stats() }
+        ControlStats {
+            roster: if let Duty::Active(roster, _) = &self.duty {
+                Some(roster.stats())
+            } else {
+                None
+            },
+            trouble: self.redirect().trouble,
+            is_untried: self.following.is_some() && self.has_the_key.is_none(),
+            is_rdma_down: self.is_rdma_down,
+            etcd: self.etcd,
+            handshakes: self.handshakes.stats(),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::uplink::Uplink;
+use super::uplink::{Rebuff, Uplink};
 use super::{FromControl, Handshakes, ToShard, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
 use crate::model::{Address, ClusterId, Epoch, Life, Time};
@@ -43,7 +43,7 @@ pub struct Following {
     /// None if that was in this turn.
     heard: Option<Time>,
     /// Why the active server cannot be followed, for the caller to take.
-    pub trouble: Option<String>,
+    pub trouble: Option<Rebuff>,
 }
 
 type Output = VecDeque<FromControl>;
@@ -167,7 +167,7 @@ impl Following {
                 self.gather(output);
             }
             _ => {
-                self.trouble = self.welcome.is_none().then(|| "it does not answer".into());
+                self.trouble = self.welcome.is_none().then_some(Rebuff::Silence);
                 self.stage = Stage::Over;
             }
         }

@@ -8,7 +8,7 @@ use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
 use crate::model::{Origin, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{
-    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, Role, Route, first_frame_bytes,
+    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, Role, first_frame_bytes,
     split_frame,
 };
 
@@ -45,7 +45,8 @@ pub struct Handshakes {
     nonces: Nonces,
     open: BTreeMap<PeerId, Handshake>,
     by_arrival: BTreeSet<(Time, PeerId)>,
-    quiet_until: Time,
+    /// By the warning.
+    quiet_until: BTreeMap<&'static str, Time>,
     failed: u64,
     refused: u64,
 }
@@ -107,7 +108,9 @@ impl Handshakes {
             }
             Err(fault) => {
                 Rejection::from(fault).encode(out.to(peer));
-                self.close(peer, out);
+                out.close(peer);
+                let handshake = self.remove(peer)?;
+                self.note_failure(handshake, "turned away a client that did not prove its key");
                 None
             }
         }
@@ -116,26 +119,35 @@ impl Handshakes {
     /// Forgets a connection that has ended, and says whether it was one of these.
     pub fn handle_closed(&mut self, peer: PeerId) -> bool {
         let Some(handshake) = self.remove(peer) else { return false };
-        // A short session ends before its lookout is made, or a connection to a shard that it did
-        // not use. One that lacks the key is noted on its control connection.
-        let is_spare = |hello: &Hello| {
-            matches!(
-                (hello.role, hello.route),
-                (Role::Lookout { .. }, _) | (Role::Attach { .. }, Route::Shard(_))
-            )
-        };
-        if !handshake.challenged.as_ref().is_some_and(|(hello, _)| is_spare(hello)) {
-            self.note_failure(handshake);
-        }
+        self.note_departure(handshake);
         true
     }
 
-    fn note_failure(&mut self, Handshake { from, arrived, challenged, .. }: Handshake) {
+    /// A session that ends, or is evicted, drops the connections that it is making. It has had a key,
+    /// and says so itself if that is no longer taken.
+    fn note_departure(&mut self, handshake: Handshake) {
+        let has_joined =
+            |hello: &Hello| matches!(hello.role, Role::Lookout { .. } | Role::Attach { .. });
+        if !handshake.challenged.as_ref().is_some_and(|(hello, _)| has_joined(hello)) {
+            self.note_failure(
+                handshake,
+                "a client left when it was asked for its key; it may lack that",
+            );
+        }
+    }
+
+    fn note_failure(
+        &mut self,
+        Handshake { from, arrived, challenged, .. }: Handshake,
+        what: &'static str,
+    ) {
         self.failed += 1;
-        if let Some((hello, _)) = challenged.filter(|_| arrived >= self.quiet_until) {
-            self.quiet_until = arrived + WARNING_INTERVAL;
+        let Some((hello, _)) = challenged else { return };
+        let quiet_until = self.quiet_until.entry(what).or_default();
+        if arrived >= *quiet_until {
+            *quiet_until = arrived + WARNING_INTERVAL;
             let (from, key) = (from.map(tracing::field::display), hello.role.scope());
-            tracing::warn!(from, %key, "turned away a client that did not prove its key");
+            tracing::warn!(from, %key, "{what}");
         }
     }
 
@@ -177,7 +189,7 @@ impl Handshakes {
     fn close(&mut self, peer: PeerId, out: &mut Outbox) {
         out.close(peer);
         let handshake = self.remove(peer).expect("only an open one is closed");
-        self.note_failure(handshake);
+        self.note_departure(handshake);
     }
 
     fn remove(&mut self, peer: PeerId) -> Option<Handshake> {

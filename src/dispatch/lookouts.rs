@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use crate::model::limits::LOOKOUTS_MAX;
 use crate::model::{ClusterId, Epoch, NodeId};
 use crate::transport::{Outbox, PeerId};
-use crate::wire::{Message, Redirect};
+use crate::wire::{Features, Message, Redirect};
 
 #[derive(Default)]
 pub struct Lookouts {
@@ -50,7 +50,7 @@ impl Lookouts {
 
     pub fn dismiss(&mut self, redirect: &Redirect, out: &mut Outbox) {
         for peer in std::mem::take(&mut self.kept).into_keys() {
-            redirect.encode(out.to(peer));
+            redirect.within(Features::empty()).encode(out.to(peer));
             out.close(peer);
         }
     }
@@ -64,7 +64,7 @@ mod tests {
     fn lookouts_are_kept_until_the_winner_has_an_epoch() {
         let (mut lookouts, mut out, peer) = (Lookouts::default(), Outbox::default(), PeerId(0));
         let active = vec!["tcp://127.0.0.1:1".parse().unwrap()];
-        let of = |epoch| Redirect { epoch, active: active.clone(), is_cut_off: false };
+        let of = |epoch| Redirect { epoch, active: active.clone(), ..Redirect::default() };
         out.reset(peer);
         lookouts.tell(&of(1), &mut out);
         lookouts.keep(peer, 1, &mut out);

@@ -10,6 +10,7 @@ use crate::replica::{PassedTable, Replica, Stamp};
 use crate::roster::Start;
 use crate::roster::mail::{News, Report, Term};
 use crate::transport::PeerId;
+use crate::wire::operator::EtcdRow;
 use crate::wire::{Hello, Redirect, Route};
 
 pub enum ToControl {
@@ -21,6 +22,7 @@ pub enum ToControl {
     StandBy(Redirect),
     /// Where this server's clients are to go from now on.
     Advertise(Vec<Address>),
+    Etcd(EtcdRow),
     /// Nobody has the `active` key, and the record names a standby, which may be this one (R7).
     Vacant,
     Written(Result<(), String>),

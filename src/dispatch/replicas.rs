@@ -107,7 +107,7 @@ impl Followed {
 
     fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), String> {
         let link = self.link.as_mut().expect("it was found by its link");
-        if let Some(welcome) = link.hear(bytes, output)? {
+        if let Some(welcome) = link.hear(bytes, output).map_err(|it| it.to_string())? {
             self.shards = welcome.shards;
         }
         let mut rest = &link.unread[..];

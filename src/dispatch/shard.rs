@@ -18,6 +18,7 @@ use crate::wire::operator::ShardRow;
 
 pub struct ShardStats {
     pub row: ShardRow,
+    pub oldest_wait: Duration,
     pub handshakes: HandshakeStats,
     /// What this thread has of another server's table.
     pub replica_bytes: usize,
@@ -99,7 +100,14 @@ impl ShardCore {
                 let (row, handshakes) = (self.shard.row(), self.handshakes.stats());
                 let (replica_bytes, table_bytes_max) =
                     (self.replicas.bytes(), self.replicas.table_bytes_max);
-                let _ = reply.send(ShardStats { row, handshakes, replica_bytes, table_bytes_max });
+                let oldest_wait = self.shard.oldest_wait();
+                let _ = reply.send(ShardStats {
+                    row,
+                    oldest_wait,
+                    handshakes,
+                    replica_bytes,
+                    table_bytes_max,
+                });
             }
         }
     }

@@ -1,7 +1,22 @@
 //! A standby's connection to one of the active server's threads, as far as the welcome.
 
+use crate::auth::Denial;
 use crate::transport::PeerId;
 use crate::wire::{Fault, Greeting, Heard, Message, Redirect, Rejection, Welcome, split_frame};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Rebuff {
+    #[error(transparent)]
+    Key(Denial),
+    #[error("it is not active")]
+    NotActive,
+    #[error("it is of a release that hands no table over")]
+    TooOld,
+    #[error("it does not answer")]
+    Silence,
+    #[error(transparent)]
+    Other(Fault),
+}
 
 pub struct Uplink {
     pub peer: PeerId,
@@ -21,16 +36,17 @@ impl Uplink {
     }
 
     /// Gives the welcome, if that was among the bytes. The error says why there will be none.
-    pub fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<Option<Welcome>, String> {
+    pub fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<Option<Welcome>, Rebuff> {
         self.unread.extend_from_slice(bytes);
         while let Some(greeting) = &mut self.greeting {
             let mut rest = &self.unread[..];
             let Some((frame, body)) = split_frame(&mut rest) else { break };
-            let welcome = match greeting.hear(frame, body, output).map_err(|it| it.to_string())? {
+            let welcome = match greeting.hear(frame, body, output).map_err(Rebuff::Key)? {
                 Heard::Step => None,
+                Heard::Unproven(Fault::Denied) => return Err(Rebuff::Key(Denial::Impostor)),
                 Heard::Unproven(fault) => return Err(explain(fault)),
                 Heard::Answer if Redirect::decode(frame, body).is_ok() => {
-                    return Err("it is not active".into());
+                    return Err(Rebuff::NotActive);
                 }
                 Heard::Answer => Some(Welcome::decode(frame, body).map_err(|fault| {
                     explain(Rejection::decode(frame, body).map_or(fault, |it| it.fault))
@@ -46,9 +62,6 @@ impl Uplink {
     }
 }
 
-fn explain(fault: Fault) -> String {
-    match fault {
-        Fault::Malformed => "it is of a release that hands no table over".into(),
-        _ => fault.to_string(),
-    }
+fn explain(fault: Fault) -> Rebuff {
+    if fault == Fault::Malformed { Rebuff::TooOld } else { Rebuff::Other(fault) }
 }

@@ -24,9 +24,13 @@ impl Address {
         }
     }
 
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::Rdma(_))
+    }
+
     /// Of another server's addresses, the one for a client that has used this one.
     pub fn counterpart(self, others: &[Self]) -> Option<Self> {
-        let rdma = others.iter().filter(|it| matches!((self, it), (Self::Rdma(_), Self::Rdma(_))));
+        let rdma = others.iter().filter(|it| self.is_rdma() && it.is_rdma());
         rdma.chain(others.iter().filter(|it| matches!(it, Self::Tcp(_)))).next().copied()
     }
 

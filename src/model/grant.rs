@@ -51,10 +51,12 @@ pub enum Refusal {
     NotFailed,
     /// The request's timeout ran out.
     Timeout,
+    /// The cluster has never had the session that a claim or a verdict names. A node's number is none.
+    UnknownSession,
 }
 
 impl Refusal {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::WouldBlock,
         Self::Deadlock,
         Self::Cancelled,
@@ -64,6 +66,7 @@ impl Refusal {
         Self::TooLate,
         Self::NotFailed,
         Self::Timeout,
+        Self::UnknownSession,
     ];
 
     /// The word that the commands print, such as `would-block`.
@@ -78,6 +81,7 @@ impl Refusal {
             Self::TooLate => "too-late",
             Self::NotFailed => "not-failed",
             Self::Timeout => "timeout",
+            Self::UnknownSession => "unknown-session",
         }
     }
 }

@@ -132,7 +132,7 @@ mod server {
     /// A recovery that is over within this time writes no provisional marks.
     pub const PROVISIONAL_MARKS_DELAY: Duration = Duration::from_millis(250);
     /// Marks a second that are written again only because others in their pages have gone.
-    pub const MARK_REWRITES_PER_SECOND: u32 = 25_000;
+    pub const MARK_REWRITES_PER_SECOND: u32 = 2_000;
     /// Waiting requests in one server, unless it is told otherwise.
     pub const WAITING_DEFAULT: usize = 1 << 23;
     /// In the grace, waiting requests may take this fraction of the memory for locks. Waiting claims

@@ -64,6 +64,9 @@ impl Listener {
     pub fn address(&self) -> SocketAddr {
         match *self {}
     }
+    pub fn is_listening(&self) -> bool {
+        match *self {}
+    }
     pub fn prepare(&self, _: &mut Fabric) -> io::Result<()> {
         match *self {}
     }

@@ -21,7 +21,12 @@ pub struct BlockingStream {
 impl BlockingStream {
     /// Starts connecting to the server's thread with this route number. The first write waits.
     pub fn connect(address: SocketAddr, route: usize) -> io::Result<Self> {
-        let mut fabric = Fabric::new(Sizing { streams_max: 8, spare_buffers: 16 })?;
+        let mut fabric = Fabric::new(Sizing {
+            streams_first: 1,
+            streams_max: 1,
+            spare_buffers: 16,
+            is_server: false,
+        })?;
         let stream = Ok(fabric.connect(address, route)?);
         Ok(Self { fabric, stream, input: VecDeque::new(), timeout: Duration::from_secs(60) })
     }

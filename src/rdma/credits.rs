@@ -1,6 +1,6 @@
 //! Flow control: a message is sent only when the receiver has promised a buffer for it.
 //!
-//! Buffers come from a queue that all streams share, so the promises must add up to no more than
+//! Buffers come from a pool that many streams share, so the promises must add up to no more than
 //! it holds. Each stream is sure of a few, and borrows more from the spares while it is busy.
 
 use super::framing::Header;
@@ -25,23 +25,28 @@ pub struct Credits {
     theirs: usize,
     /// Buffers set aside for the peer.
     window: usize,
+    window_max: usize,
 }
 
 impl Credits {
-    pub fn new() -> Self {
-        Self { ours: WINDOW_MIN, theirs: WINDOW_MIN, window: WINDOW_MIN }
+    pub fn new(window_max: usize) -> Self {
+        Self { ours: WINDOW_MIN, theirs: WINDOW_MIN, window: WINDOW_MIN, window_max }
     }
 
     /// Counts a message in, borrowing from `spare` or paying back.
     pub fn receive(&mut self, header: Header, spare: &mut usize) -> Result<(), Overrun> {
         self.theirs = self.theirs.checked_sub(1).ok_or(Overrun)?;
         self.ours = self.ours.saturating_add(header.credits.into());
-        if header.more != 0 && self.window < WINDOW_MAX && *spare > 0 {
+        if header.more != 0 && self.window < self.window_max && *spare > 0 {
             (self.window, *spare) = (self.window + 1, *spare - 1);
         } else if header.more == 0 && self.window > WINDOW_MIN {
             (self.window, *spare) = (self.window - 1, *spare + 1);
         }
         Ok(())
+    }
+
+    pub fn window(&self) -> usize {
+        self.window
     }
 
     pub fn borrowed(&self) -> usize {
@@ -115,7 +120,7 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let spares = [random.usize(..40), random.usize(..40)];
             let mut ends = spares.map(|spare| End {
-                credits: Credits::new(),
+                credits: Credits::new(random.usize(WINDOW_MIN..=WINDOW_MAX)),
                 spare,
                 backlog: 0,
                 paused: false,
@@ -143,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_message_without_a_credit_is_an_overrun() {
-        let (mut credits, header) = (Credits::new(), Header { credits: 0, more: 0 });
+        let (mut credits, header) = (Credits::new(WINDOW_MAX), Header { credits: 0, more: 0 });
         (0..WINDOW_MIN).for_each(|_| credits.receive(header, &mut 0).unwrap());
         assert_eq!(credits.receive(header, &mut 0), Err(Overrun));
     }

@@ -9,15 +9,19 @@ mod blocking;
 #[cfg(feature = "rdma")]
 mod credits;
 #[cfg(feature = "rdma")]
-mod device;
-#[cfg(feature = "rdma")]
 mod fabric;
 #[cfg(feature = "rdma")]
 mod framing;
 #[cfg(feature = "rdma")]
 mod listener;
 #[cfg(feature = "rdma")]
+mod pool;
+#[cfg(feature = "rdma")]
+mod tuning;
+#[cfg(feature = "rdma")]
 pub mod verbs;
+#[cfg(feature = "rdma")]
+mod wakers;
 
 #[cfg(not(feature = "rdma"))]
 pub use absent::{Channel, Fabric, Incoming, Listener};
@@ -42,8 +46,11 @@ pub enum StreamEvent<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
-    /// Streams on one device, as far as the device goes.
+    /// Streams that there are queues for at first, and at most, on one port.
+    pub streams_first: usize,
     pub streams_max: usize,
-    /// Buffers for busy streams to borrow, for receiving and again for sending.
+    /// A pool's buffers for busy streams to borrow, for receiving and again for sending.
     pub spare_buffers: usize,
+    /// A listener reads its devices' events, without which a shared receive queue is not safe.
+    pub is_server: bool,
 }

@@ -16,7 +16,14 @@ pub struct EtcdConfig {
     pub(crate) lease: Duration,
     pub(crate) authority: Option<PathBuf>,
     pub(crate) identity: Option<(PathBuf, PathBuf)>,
-    pub(crate) user: Option<(String, String)>,
+    pub(crate) user: Option<(String, Password)>,
+    pub(crate) quota: Option<u64>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Password {
+    Given(String),
+    InFile(PathBuf),
 }
 
 impl EtcdConfig {
@@ -30,6 +37,7 @@ impl EtcdConfig {
             authority: None,
             identity: None,
             user: None,
+            quota: None,
         }
     }
 
@@ -60,7 +68,27 @@ impl EtcdConfig {
 
     /// Logs in as this user.
     pub fn user(self, name: impl Into<String>, password: impl Into<String>) -> Self {
-        Self { user: Some((name.into(), password.into())), ..self }
+        Self { user: Some((name.into(), Password::Given(password.into()))), ..self }
+    }
+
+    /// The same, with the password on a file's first line. Like the PEM files, that is read again
+    /// for each new connection.
+    pub fn user_with_password_file(
+        self,
+        name: impl Into<String>,
+        file: impl Into<PathBuf>,
+    ) -> Self {
+        Self { user: Some((name.into(), Password::InFile(file.into()))), ..self }
+    }
+
+    /// etcd's `--quota-backend-bytes`, against which the server warns. By default what etcd says,
+    /// or 2 GiB if it is too old to.
+    pub fn quota(self, bytes: u64) -> Self {
+        Self { quota: Some(bytes), ..self }
+    }
+
+    pub(crate) fn lease_seconds(&self) -> u64 {
+        self.lease.as_secs_f64().ceil() as u64
     }
 
     pub(crate) fn uses_tls(&self) -> bool {
@@ -72,6 +100,15 @@ impl EtcdConfig {
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.urls.is_empty() {
             return Err("--etcd names no member; use http://HOST:2379".into());
+        }
+        if let Some(url) = self.urls.iter().find(|url| url.contains([' ', '\t', '\n', ';'])) {
+            return Err(format!("--etcd {url:?} looks like several URLs; put commas between them"));
+        }
+        if self.quota == Some(0) {
+            return Err("--etcd-quota cannot be 0; leave it out for etcd's default".into());
+        }
+        if self.prefix.is_empty() {
+            tracing::warn!("--etcd-prefix is empty, which is another cluster than the default one");
         }
         if self.uses_tls() && self.urls.iter().any(|url| url.starts_with("http://")) {
             return Err("with TLS, every --etcd URL must be https://".into());

@@ -4,7 +4,7 @@ mod damage;
 mod envelope;
 #[cfg(feature = "etcd")]
 pub mod etcd;
-mod etcd_config;
+pub(crate) mod etcd_config;
 mod file;
 mod format;
 mod labels;

@@ -18,6 +18,8 @@ pub struct Term {
     /// Higher than every token of every earlier server.
     pub first_token: u64,
     pub token_limit: u64,
+    /// No session so far has had another.
+    pub session_ids: std::ops::Range<u64>,
     /// They may hold locks from an earlier server, so they restate before anything is granted.
     pub sessions: Vec<Joined>,
     pub recoveries: Vec<RecoveryState>,

@@ -127,6 +127,8 @@ pub struct Roster {
     syncs: Syncs,
     news: VecDeque<News>,
     totals: Totals,
+    /// For its status alone.
+    pub etcd: Option<crate::wire::operator::EtcdRow>,
 }
 
 impl Roster {

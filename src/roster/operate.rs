@@ -80,6 +80,7 @@ impl Roster {
             record_error: self.journal.error.clone(),
             replicate: self.config.replicate,
             standbys: self.standby_rows(),
+            etcd: self.etcd,
             banned: self.banned.iter().copied().collect(),
         }
     }

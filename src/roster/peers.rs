@@ -153,11 +153,11 @@ impl Peers {
 impl Endpoint for Roster {
     fn handle_bytes(&mut self, id: PeerId, bytes: &[u8], out: &mut Outbox) {
         let mut deframer = std::mem::take(&mut self.peers.entry(id).deframer);
-        let mut patience = Default::default();
+        let mut last = Rejection::from(Fault::Malformed);
         let outcome = deframer.feed(bytes, |batch| {
             for (frame, body) in batch {
                 let outcome = self.handle_frame(id, frame, body, out).map_err(|rejection| {
-                    patience = rejection.patience;
+                    last = rejection;
                     rejection.fault
                 });
                 Rejection::tolerate_unknown(outcome, || out.to(id))?;
@@ -166,7 +166,7 @@ impl Endpoint for Roster {
         });
         self.peers.get(id).deframer = deframer;
         if let Err(fault) = outcome {
-            Rejection { fault, patience }.encode(out.to(id));
+            (if last.fault == fault { last } else { fault.into() }).encode(out.to(id));
             out.close(id);
             self.handle_closed(id);
         }
@@ -227,9 +227,16 @@ impl Roster {
         {
             self.hear_witness(session, epoch, hello.receipt);
         }
+        let its_cluster = match hello.role {
+            Role::Attach { cluster, .. } if hello.features.contains(Features::REASONS) => cluster,
+            _ => hello.tie,
+        };
         let id = match hello.role {
             _ if hello.route != Route::Control => return Err(Fault::Misrouted.into()),
             Role::Lookout { .. } => return Err(Fault::Misrouted.into()),
+            _ if ![0, self.cluster].contains(&its_cluster) => {
+                return Err(Rejection { cluster: self.cluster, ..Fault::OtherCluster.into() });
+            }
             Role::Operator if self.peers.operators() >= OPERATORS_MAX => {
                 return Err(Fault::Limit.into());
             }
@@ -244,6 +251,12 @@ impl Roster {
                 self.standbys.link(peer, life, self.clock.now())?;
                 self.welcome_for(peer, SessionId::new(0), 0).encode(out.to(peer));
                 return Ok(Speaker::Standby);
+            }
+            // Others are left waiting for their welcome.
+            Role::Join { .. }
+                if self.journal.error.is_some() && hello.features.contains(Features::REASONS) =>
+            {
+                return Err(Fault::Unrecorded.into());
             }
             Role::Join { node, key, backup, lease, recall_timeout } => {
                 let (session, evicted) = (SessionId::new(0), false);
@@ -298,7 +311,8 @@ impl Roster {
             _ if matches!(session.stage, Stage::Joining) => return Err(Fault::OutOfOrder),
             ControlRequest::Heartbeat(stamp) => {
                 self.peers.send_receipt(peer, self.history.receipt, out);
-                session.heartbeat(stamp).encode(out.to(peer));
+                let gives_reason = self.peers.has_feature(peer, Features::REASONS);
+                session.heartbeat(stamp, gives_reason).encode(out.to(peer));
             }
             ControlRequest::HasBackup(_) if !self.peers.has_feature(peer, Features::HISTORY) => {
                 return Err(Fault::UnknownOpcode);
@@ -318,15 +332,21 @@ impl Roster {
                 self.reply_once_durable(peer, Reply::Control(ControlReply::BackupSet(backup)));
             }
             ControlRequest::Conclude(failed, verdict) => {
-                let reply =
-                    ControlReply::Concluded(failed, verdict, self.conclude(node, failed, verdict));
+                let outcome = match self.sessions.ids().contains(&failed.get()) {
+                    true => self.conclude(node, failed, verdict),
+                    false => Err(self.peers.open[&peer].features.unknown_session()),
+                };
+                let reply = ControlReply::Concluded(failed, verdict, outcome);
                 self.reply_once_durable(peer, Reply::Control(reply));
             }
             ControlRequest::Close => {
                 self.note_parting(lease);
                 self.end(id, Cause::Closed);
             }
-            ControlRequest::Abandon => self.end(id, Cause::Abandoned),
+            ControlRequest::Abandon => {
+                let cause = session.evicted.unwrap_or(Cause::Abandoned);
+                self.end(id, cause);
+            }
         }
         Ok(())
     }

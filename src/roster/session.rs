@@ -106,9 +106,11 @@ impl Session {
         }
     }
 
-    pub fn heartbeat(&mut self, stamp: u64) -> ControlReply {
+    pub fn heartbeat(&mut self, stamp: u64, gives_reason: bool) -> ControlReply {
         if !self.is_live() || self.evicted.is_some() {
-            return ControlReply::NotRenewed;
+            let is_own =
+                self.evicted.is_some_and(|it| !matches!(it, Cause::Evicted | Cause::Fenced));
+            return ControlReply::NotRenewed { is_own_verdict: is_own && gives_reason };
         }
         self.expires = None;
         ControlReply::Renewed(stamp)
@@ -138,12 +140,12 @@ impl Roster {
             return Ok(session.entry.session);
         }
         if !(LEASE_MIN..=self.config.max_lease).contains(&terms.lease) {
-            return Err(Rejection { fault: Fault::BadLease, patience: self.config.max_lease });
+            return Err(Rejection { patience: self.config.max_lease, ..Fault::BadLease.into() });
         }
         if let Some(rival) = self.sessions.of_node(terms.node) {
             let may_live = rival.is_live() && rival.evicted.is_none() && !rival.watch.is_absent();
             let patience = if may_live { rival.entry.lease } else { Duration::ZERO };
-            return Err(Rejection { fault: Fault::NodeInUse, patience });
+            return Err(Rejection { patience, ..Fault::NodeInUse.into() });
         }
         if !self.has_room_for(terms.node) {
             return Err(Fault::Limit.into());

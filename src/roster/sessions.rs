@@ -1,7 +1,7 @@
 //! The sessions by id and by node: one to a node, and no id twice (S5).
 
 use std::collections::BTreeMap;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 use super::session::Session;
 use crate::model::{NodeId, SessionId, TEMPORARY_NODES};
@@ -10,12 +10,18 @@ use crate::record::SessionEntry;
 pub struct Sessions {
     by_id: BTreeMap<SessionId, Session>,
     by_node: BTreeMap<NodeId, SessionId>,
+    first_id: u64,
     next_id: u64,
 }
 
 impl Sessions {
-    pub fn new(next_id: u64) -> Self {
-        Self { by_id: BTreeMap::new(), by_node: BTreeMap::new(), next_id }
+    pub fn new(Range { start: first_id, end: next_id }: Range<u64>) -> Self {
+        Self { by_id: BTreeMap::new(), by_node: BTreeMap::new(), first_id, next_id }
+    }
+
+    /// No session of this cluster has had another.
+    pub fn ids(&self) -> Range<u64> {
+        self.first_id..self.next_id
     }
 
     pub fn next_id(&self) -> u64 {

@@ -92,6 +92,7 @@ impl Start {
         let Record { cluster, epoch, token_limit, next_session, .. } = record;
         let mut term = Term { cluster, epoch, first_token, token_limit, ..Term::default() };
         term.owes_wait = record.owes_wait;
+        term.session_ids = lowest_session_id(&record)..next_session;
         term.marks = Arc::new(marks.iter().collect());
         let caveats = table.as_ref().map(|table| table.caveats());
         let awaited = if table.is_some() { 0 } else { record.sessions.len() };
@@ -101,7 +102,7 @@ impl Start {
             epoch,
             tokens: Reservation::new(first_token, token_limit),
             tokens_version: 0,
-            sessions: Sessions::new(next_session),
+            sessions: Sessions::new(term.session_ids.clone()),
             recoveries: BTreeMap::new(),
             banned: record.banned.clone(),
             turned_away: BTreeSet::new(),
@@ -122,6 +123,7 @@ impl Start {
             syncs: Syncs::new(config.shards),
             news: VecDeque::new(),
             totals: Default::default(),
+            etcd: None,
         };
         if record.owes_wait {
             let wait = record.longest_lease + allowance;
@@ -174,6 +176,21 @@ impl Start {
         }
         (roster, term)
     }
+}
+
+/// Ids follow the clock (G6), so under one that has always been sane none is as low as a node's
+/// number, or has lost a digit.
+fn lowest_session_id(record: &Record) -> u64 {
+    /// In the year 2006.
+    const SANE: u64 = 1 << 60;
+    let sessions = record
+        .sessions
+        .iter()
+        .map(|it| it.session)
+        .chain(record.recoveries.iter().map(|it| it.session));
+    let past = record.line.iter().flat_map(|it| [it.epoch, it.next_session]);
+    let mut known = sessions.map(|it| it.get()).chain(past).chain([record.next_session]);
+    if known.all(|it| it >= SANE) { SANE } else { 0 }
 }
 
 /// Whether a table is of the record's own epoch. One that has seen more than the record proves

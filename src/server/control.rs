@@ -156,6 +156,7 @@ impl ControlThread {
             // So there is one to a turn, and the next turn follows at once.
             self.inbox.doorbell.ring();
         }
+        self.core.is_rdma_down = self.listeners.is_rdma_down();
         for _ in 0..ACCEPTS_PER_TURN {
             let admitted = self.listeners.accept().and_then(|(stream, from)| {
                 if takes_a_reserved_descriptor(&stream) {

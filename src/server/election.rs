@@ -10,17 +10,18 @@ use tokio::time::{sleep, timeout};
 
 use super::advertised::Advertised;
 use super::error::{Cause, StartError};
+use super::etcd_gauge;
 use super::record_writer::{RecordWriter, next_epoch};
 use super::threads::{Mailbox, Threads};
 use crate::dispatch::{ToControl, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
-use crate::model::{Address, Epoch, Life, Time};
+use crate::model::{Address, ClusterId, Epoch, Life, Time};
 use crate::record::EtcdConfig;
 use crate::record::etcd::{Etcd, EtcdError, EtcdWriter, Leadership, Won};
 use crate::replica::PassedTable;
 use crate::replica::saved::Unusable;
 use crate::roster::{RosterConfig, Start};
-use crate::wire::Redirect;
+use crate::wire::{Redirect, Unready};
 
 /// After a member has not answered, before the next is tried.
 const RETRY_DELAY: Duration = Duration::from_millis(25);
@@ -28,6 +29,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(25);
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 /// Long enough for a standby that is in step to notice the vacancy, and take over.
 const PRECEDENCE: Duration = STANDBY_PATIENCE.saturating_mul(3);
+/// Each one is a write to etcd's log, though not to its keys.
+const REHEARSAL_INTERVAL: Duration = Duration::from_secs(2);
 const RAN_OUT: &str = "its etcd lease has run out, by its own count";
 
 type Orders = UnboundedReceiver<ToWriter>;
@@ -49,16 +52,21 @@ pub fn spawn(
     control: Mailbox<ToControl>,
     threads: &mut Threads,
 ) -> Result<Box<dyn RecordWriter>, StartError> {
-    let etcd = Etcd::new(config).map_err(Cause::Etcd)?;
+    let [etcd, gauged] = [(); 2].map(|()| Etcd::new(config).map_err(Cause::Etcd));
+    let (etcd, gauged, config) = (etcd?, gauged?, config.clone());
+    control.send([ToControl::Etcd(etcd_gauge::first_row(&config))]);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ((sender, mut orders), (start_error, started)) = (unbounded_channel(), mpsc::channel());
     let (_stop, stopped) = oneshot::channel();
-    let (start_error, redirect) = (Some(start_error), Redirect::default());
-    let mut candidate = Candidate { etcd, entrant, control, replica: None, start_error, redirect };
+    let (start_error, redirect, obstacle) = (Some(start_error), Redirect::default(), String::new());
+    let (replica, rehearsal, gauge_control) = (None, None, control.clone());
+    let mut candidate =
+        Candidate { etcd, entrant, control, replica, rehearsal, obstacle, start_error, redirect };
     threads.spawn("record", None, move |_| {
         runtime.block_on(async {
             tokio::select! {
                 () = candidate.run(&mut orders) => {}
+                () = etcd_gauge::run(gauged, &config, gauge_control) => {}
                 _ = stopped => {}
             }
             // So that a standby takes over now, and not when the lease runs out.
@@ -92,6 +100,10 @@ struct Candidate {
     control: Mailbox<ToControl>,
     /// The table of the server that it has followed, until etcd has said whether it is in step (R7).
     replica: Option<(Life, Arc<PassedTable>)>,
+    /// When it last made sure that it could take over, and what was then in the way.
+    rehearsal: Option<(Time, Option<Unready>)>,
+    /// What was last logged as being in the way. When one cause is mended, the next must show.
+    obstacle: String,
     /// For an error that stops the server from starting. Dropped once it has started.
     start_error: Option<mpsc::Sender<Cause>>,
     /// What clients are told while it stands by.
@@ -100,25 +112,28 @@ struct Candidate {
 
 impl Candidate {
     async fn run(&mut self, orders: &mut Orders) {
-        let (mut failures, mut was_transient) = (0, true);
+        let (mut failures, mut last_trouble) = (0, Unready::CutOff);
         loop {
             let Err(cause) = self.follow_or_lead(orders).await else {
-                (failures, was_transient) = (0, true);
+                (failures, last_trouble) = (0, Unready::CutOff);
                 continue;
             };
-            let is_transient =
-                matches!(cause, Cause::Etcd(EtcdError::Unavailable(_) | EtcdError::NotFound));
-            if let Some(start_error) = self.start_error.take_if(|_| !is_transient) {
+            let trouble = unready_for(&cause);
+            let is_transient = trouble == Unready::CutOff;
+            if let Some(start_error) =
+                self.start_error.take_if(|_| !is_transient && trouble != Unready::Alarm)
+            {
                 let _ = start_error.send(cause);
                 return;
             }
-            failures += 1;
+            (failures, self.rehearsal) = (failures + 1, None);
             // An outage that was logged must not hide an error that outlasts it.
-            if failures == self.etcd.members() || (was_transient && !is_transient) {
+            let is_new = (std::mem::replace(&mut last_trouble, trouble) != trouble)
+                | (!is_transient && self.note_obstacle(&cause));
+            if failures == self.etcd.members() || is_new {
                 tracing::error!(%cause, "cannot take part in the election");
-                self.stand_by(Redirect { is_cut_off: true, ..self.redirect.clone() });
+                self.stand_by(Redirect { trouble: Some(trouble), ..self.redirect.clone() });
             }
-            was_transient = is_transient;
             if !is_transient {
                 let _ = self.etcd.resign().await;
             }
@@ -157,12 +172,49 @@ impl Candidate {
         };
         let epoch = active.epoch;
         self.entrant.saved.take_if(|table| table.stamp.epoch < epoch);
-        let redirect = Redirect { epoch, active: active.addresses.clone(), is_cut_off: false };
-        if redirect != self.redirect && epoch > 0 {
+        let mut redirect =
+            Redirect { epoch, active: active.addresses.clone(), ..self.redirect.clone() };
+        if self.start_error.is_none() && redirect != self.redirect {
+            // Clients are not to wait for the rehearsal.
+            self.control.send([ToControl::StandBy(redirect.clone())]);
+        }
+        (redirect.cluster, redirect.trouble) = self.rehearse().await?;
+        if redirect.trouble.is_none()
+            && epoch > 0
+            && (epoch, &redirect.active, None)
+                != (self.redirect.epoch, &self.redirect.active, self.redirect.trouble)
+        {
             tracing::info!(active = Address::join(&redirect.active), epoch, "standing by");
         }
         self.stand_by(redirect);
         self.etcd.await_change(&active).await.map(|()| false)
+    }
+
+    /// Reading etcd proves too little: a takeover also writes there, and must understand the record.
+    async fn rehearse(&mut self) -> Result<(ClusterId, Option<Unready>), EtcdError> {
+        let mut cluster = self.redirect.cluster;
+        if let Some((_, trouble)) = self.rehearsal.filter(|it| {
+            Time::now() - it.0 < REHEARSAL_INTERVAL && (cluster != 0 || it.1.is_some())
+        }) {
+            return Ok((cluster, trouble));
+        }
+        let trouble = match self.etcd.rehearse().await {
+            Ok(found) => {
+                cluster = found.unwrap_or(0);
+                self.obstacle.clear();
+                None
+            }
+            Err(error @ EtcdError::Unavailable(_)) => return Err(error),
+            Err(error) => {
+                let cause = Cause::Etcd(error);
+                if self.note_obstacle(&cause) {
+                    tracing::error!(%cause, "this standby could not take over");
+                }
+                Some(unready_for(&cause))
+            }
+        };
+        self.rehearsal = Some((Time::now(), trouble));
+        Ok((cluster, trouble))
     }
 
     /// Serves a whole term.
@@ -198,6 +250,7 @@ impl Candidate {
         let epoch = start.record().epoch;
         writer.write(start.record()).await?;
         (self.replica, self.entrant.saved) = (None, None);
+        self.obstacle.clear();
         self.control.send([ToControl::Elected(Box::new(start), ends.get())]);
         self.start_error = None;
         sweep(&mut writer).await;
@@ -253,10 +306,24 @@ impl Candidate {
         }
     }
 
+    /// Says whether it is another than the last.
+    fn note_obstacle(&mut self, cause: &Cause) -> bool {
+        std::mem::replace(&mut self.obstacle, cause.to_string()) != self.obstacle
+    }
+
     fn stand_by(&mut self, redirect: Redirect) {
         self.redirect = redirect.clone();
         self.control.send([ToControl::StandBy(redirect)]);
         self.start_error = None;
+    }
+}
+
+fn unready_for(cause: &Cause) -> Unready {
+    match cause {
+        Cause::Etcd(EtcdError::Unavailable(_) | EtcdError::NotFound) => Unready::CutOff,
+        Cause::Etcd(EtcdError::Full | EtcdError::Corrupt) => Unready::Alarm,
+        Cause::Etcd(EtcdError::Refused(_) | EtcdError::File(..)) => Unready::Refused,
+        _ => Unready::Record,
     }
 }
 

@@ -19,7 +19,8 @@ use crate::wire::Route;
 
 /// After a restart every client comes back at once. The kernel may allow less.
 const BACKLOG: i32 = 4096;
-const SIZING: Sizing = Sizing { streams_max: RDMA_STREAMS_MAX, spare_buffers: 96 };
+const SIZING: Sizing =
+    Sizing { streams_first: 32, streams_max: RDMA_STREAMS_MAX, spare_buffers: 96, is_server: true };
 
 /// A socket, and where it is from.
 type Accepted = (OwnedFd, Origin);
@@ -89,6 +90,10 @@ impl Listeners {
         let (stream, _) = self.unix.as_ref().ok_or(ErrorKind::WouldBlock)?.socket.accept()?;
         let peer = getsockopt(&stream, PeerCredentials)?;
         Ok((stream.into(), Origin::Process { id: peer.pid(), user: peer.uid() }))
+    }
+
+    pub fn is_rdma_down(&self) -> bool {
+        self.rdma.as_ref().is_some_and(|it| !it.is_listening())
     }
 
     /// The next RDMA request, for the thread that it names to accept.

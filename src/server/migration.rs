@@ -9,8 +9,12 @@ use crate::record::{EtcdConfig, FileStore};
 /// The file is retired before etcd has the record, so that at no point could servers start on
 /// both. If it stops in between, calling it again finishes the move.
 pub fn move_to_etcd(state_dir: &Path, config: &EtcdConfig) -> Result<(), StartError> {
+    let no_record = || Cause::NoRecord(state_dir.into());
+    if FileStore::is_absent(state_dir) {
+        return Err(no_record().into());
+    }
     let (store, record) = FileStore::open_to_retire(state_dir).map_err(Cause::from)?;
-    let record = record.ok_or_else(|| Cause::NoRecord(state_dir.into()))?;
+    let record = record.ok_or_else(no_record)?;
     let mut etcd = Etcd::new(config).map_err(Cause::Etcd)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     for offered in [None, Some(&record)] {

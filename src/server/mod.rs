@@ -18,6 +18,8 @@ mod control;
 #[cfg(feature = "etcd")]
 mod election;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd_gauge;
 mod listeners;
 mod memory;
 #[allow(missing_docs)]

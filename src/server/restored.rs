@@ -10,8 +10,9 @@ use crate::record::{EtcdConfig, FileStore, RecordStore};
 /// flags every grant as suspect until an operator acknowledges that. It is safe to repeat.
 pub fn declare_restored(state_dir: &Path) -> Result<(), StartError> {
     let no_record = || Cause::NoRecord(state_dir.into());
-    // Opening would make the directory.
-    state_dir.metadata().map_err(|_| no_record())?;
+    if FileStore::is_absent(state_dir) {
+        return Err(no_record().into());
+    }
     let (mut store, record) = FileStore::open(state_dir).map_err(Cause::from)?;
     let mut record = record.ok_or_else(no_record)?;
     record.declare_restored();

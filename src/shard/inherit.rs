@@ -182,7 +182,12 @@ impl Visit<'_> {
             // `not-held` would have the backup discard what may be the only copy (R8).
             _ if self.shard.restore > Some(claim.from) => Judgement::Refuse(Refusal::NotBackup),
             Some(from) => self.judge(claim, from),
-            None => Judgement::Refuse(Refusal::NotHeld),
+            None if self.shard.session_ids.contains(&claim.from.get()) => {
+                Judgement::Refuse(Refusal::NotHeld)
+            }
+            None => {
+                Judgement::Refuse(self.shard.members[claim.owner.slot].features.unknown_session())
+            }
         };
         match judgement {
             Judgement::Wait => return false,

@@ -180,7 +180,15 @@ impl Shard {
         let recent: BTreeMap<_, _> = self.activity.hot_locks(self.clock.now()).collect();
         let mut scores: BTreeMap<_, _> =
             recent.iter().map(|(&id, &waits)| (id, (false, waits))).collect();
-        for lock in self.locks.with_waiters(QUEUES_SAMPLED) {
+        self.oldest_wait();
+        let oldest = self.search.oldest.and_then(|id| self.locks.find_full(id));
+        let sampled = self
+            .locks
+            .in_full_form()
+            .iter()
+            .take(QUEUES_SAMPLED)
+            .filter(|it| Some(it.id) != self.search.oldest);
+        for lock in sampled.chain(oldest).filter(|it| !it.waiters.is_empty()) {
             let (is_stuck, score) = scores.entry(lock.id).or_default();
             let mut waiters =
                 lock.waiters.iter_from(&self.locks.pools.waiters, lock.waiters.first());

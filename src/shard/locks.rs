@@ -143,9 +143,14 @@ impl Locks {
         matches!(self.table[position], Entry::Full(index) if self.full[index as usize].is_contended())
     }
 
-    /// The locks that have waiters, among at most `count` of those in their full form.
-    pub fn with_waiters(&self, count: usize) -> impl Iterator<Item = &Lock> {
-        self.full.iter().take(count).filter(|lock| !lock.waiters.is_empty())
+    /// Each lock that has a waiter is among these.
+    pub fn in_full_form(&self) -> &[Lock] {
+        &self.full
+    }
+
+    pub fn find_full(&self, id: LockId) -> Option<&Lock> {
+        let Entry::Full(index) = self.table[self.table.find(id)?] else { return None };
+        Some(&self.full[index as usize])
     }
 
     /// Starts loading what a member's requests will read, so that their cache misses overlap.

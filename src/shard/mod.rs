@@ -37,6 +37,7 @@ mod locks;
 mod marks;
 mod members;
 mod news;
+mod oldest;
 mod peers;
 mod plain;
 mod quota;
@@ -105,6 +106,8 @@ pub struct Shard {
     suspect: BTreeSet<Slot>,
     /// A restore that no operator has acknowledged. Its id is above all sessions from before it.
     restore: Option<SessionId>,
+    /// No session that it has heard of or could have has had another.
+    session_ids: std::ops::Range<u64>,
     /// Failures with marks in doubt (R4).
     doubted: BTreeSet<Slot>,
     /// Locks whose many holders have yet to hear that a mode is no longer awaited (G4).
@@ -122,6 +125,7 @@ pub struct Shard {
     stream: Option<Box<Stream>>,
     clock: Clock,
     activity: Activity,
+    search: oldest::Search,
 }
 
 impl Shard {
@@ -137,6 +141,8 @@ impl Shard {
             barriers: Barriers::default(),
             suspect: BTreeSet::new(),
             restore: None,
+            session_ids: term.session_ids.clone(),
+            search: Default::default(),
             doubted: BTreeSet::new(),
             crowds: Vec::new(),
             upgraders: Vec::new(),

@@ -43,6 +43,8 @@ impl Shard {
     pub fn handle_news(&mut self, news: News, out: &mut Outbox) {
         match news {
             News::Joined(joined) => {
+                self.session_ids.end =
+                    self.session_ids.end.max(joined.session.get().saturating_add(1));
                 let slot = self.members.insert(Member { known: true, ..Member::live(joined) });
                 self.stream_member(slot);
             }

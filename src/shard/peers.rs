@@ -191,7 +191,8 @@ impl Shard {
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
                 (welcome.session, welcome.node) = (session, node);
-                welcome.features = offered & (Features::AWAITED | Features::MEMBERS);
+                welcome.features =
+                    offered & (Features::AWAITED | Features::MEMBERS | Features::REASONS);
                 let owner = self.attach(slot, peer, seen, out)?;
                 self.members[slot].features = welcome.features;
                 Speaker::Session(owner)

@@ -83,7 +83,9 @@ pub enum ControlReply {
     /// The heartbeat with this number renewed the lease.
     Renewed(u64),
     /// A heartbeat arrived, but the session is being evicted or is ending.
-    NotRenewed,
+    NotRenewed {
+        is_own_verdict: bool,
+    },
     /// The change of backup is durable.
     BackupSet(Backup),
     /// A verdict on this session is durable, or was refused.
@@ -105,7 +107,9 @@ impl Message<'_> for ControlReply {
         let about = |opcode, session: SessionId| Frame::new(opcode).with_word(session.get());
         let frame = match *self {
             Self::Renewed(stamp) => Frame::new(Opcode::Renewed).with_word(stamp),
-            Self::NotRenewed => Frame::new(Opcode::NotRenewed),
+            Self::NotRenewed { is_own_verdict } => {
+                Frame::new(Opcode::NotRenewed).with_detail(is_own_verdict.into())
+            }
             Self::BackupSet(backup) => Frame::new(Opcode::BackupSet).with_word(backup.to_word()),
             Self::Concluded(session, verdict, result) => {
                 let refusal = result.err().map_or(0, |refusal| refusal as u16);
@@ -137,7 +141,7 @@ impl Message<'_> for ControlReply {
         let (session, node) = (SessionId::new(word), frame.id.get() as NodeId);
         Ok(match frame.opcode()? {
             Opcode::Renewed => Self::Renewed(word),
-            Opcode::NotRenewed => Self::NotRenewed,
+            Opcode::NotRenewed => Self::NotRenewed { is_own_verdict: frame.detail.get() & 1 != 0 },
             Opcode::BackupSet => Self::BackupSet(Backup::from_word(word).ok_or(Fault::Malformed)?),
             Opcode::Concluded => {
                 let verdict = if frame.mode == 0 { Verdict::Done } else { Verdict::GiveUp };

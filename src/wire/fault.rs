@@ -5,6 +5,7 @@ use std::time::Duration;
 use zerocopy::TryFromBytes;
 
 use super::{Frame, Message, Opcode};
+use crate::model::ClusterId;
 
 /// What was wrong. Every fault but `UnknownOpcode` ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, thiserror::Error)]
@@ -40,6 +41,10 @@ pub enum Fault {
     Denied,
     #[error("an operator has banned the node")]
     Banned,
+    #[error("the server is of another cluster")]
+    OtherCluster,
+    #[error("the server cannot write its record; see `heirlock status`")]
+    Unrecorded,
 }
 
 /// The frame that carries a [`Fault`]. Its body says the same in words.
@@ -50,6 +55,8 @@ pub struct Rejection {
     /// no sign of life, so that only the server's own delays keep it. For `BadLease`, the longest
     /// lease allowed, if the server says.
     pub patience: Duration,
+    /// For `OtherCluster`, the server's.
+    pub cluster: ClusterId,
 }
 
 impl Rejection {
@@ -70,7 +77,7 @@ impl Rejection {
 
 impl From<Fault> for Rejection {
     fn from(fault: Fault) -> Self {
-        Self { fault, patience: Duration::ZERO }
+        Self { fault, patience: Duration::ZERO, cluster: 0 }
     }
 }
 
@@ -79,6 +86,7 @@ impl Message<'_> for Rejection {
         Frame::new(Opcode::Rejection)
             .with_detail(self.fault as u16)
             .with_word(self.patience.as_millis() as u64)
+            .with_id(self.cluster)
             .write_with(self.fault.to_string().as_bytes(), output);
     }
 
@@ -88,6 +96,10 @@ impl Message<'_> for Rejection {
         }
         let code = frame.detail.get().to_ne_bytes();
         let fault = Fault::try_read_from_bytes(&code).map_err(|_| Fault::Malformed)?;
-        Ok(Self { fault, patience: Duration::from_millis(frame.word.get()) })
+        Ok(Self {
+            fault,
+            patience: Duration::from_millis(frame.word.get()),
+            cluster: frame.id.get(),
+        })
     }
 }

@@ -1,6 +1,5 @@
 //! The first frame in each direction.
 
-use std::fmt;
 use std::time::Duration;
 
 use zerocopy::little_endian::{U16, U32, U64};
@@ -9,7 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use super::{Fault, Frame, Message, Opcode, Receipt};
 use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
-use crate::model::{Address, Backup, ClusterId, Epoch, Label, Life, NodeId, SessionId, Token};
+use crate::model::{Backup, ClusterId, Epoch, Label, Life, NodeId, Refusal, SessionId, Token};
 
 const VERSION: u16 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
@@ -26,6 +25,16 @@ bitflags::bitflags! {
         const AWAITED = 1 << 2;
         /// On either: labels, namings, bans, and the frames in `members.rs`.
         const MEMBERS = 1 << 3;
+        /// On any: a server names its cluster and its trouble when it turns a client away, heeds the
+        /// cluster that a join names (R9), and says `unknown-session` (B3).
+        const REASONS = 1 << 4;
+    }
+}
+
+impl Features {
+    /// How to refuse whoever names a session that there has never been. Either leaves its copies alone.
+    pub fn unknown_session(self) -> Refusal {
+        if self.contains(Self::REASONS) { Refusal::UnknownSession } else { Refusal::NotBackup }
     }
 }
 
@@ -110,6 +119,8 @@ pub struct Hello {
     pub receipt: Receipt,
     /// To control, with [`Features::MEMBERS`].
     pub label: Label,
+    /// To join, with [`Features::REASONS`]: the only cluster that will do, or zero.
+    pub tie: ClusterId,
 }
 
 impl Hello {
@@ -121,6 +132,7 @@ impl Hello {
             features: Features::empty(),
             receipt: Receipt::NONE,
             label: Label::NONE,
+            tie: 0,
         }
     }
 }
@@ -165,7 +177,7 @@ impl Message<'_> for Hello {
         body.features = self.features.bits().into();
         match self.role {
             Role::Join { node, key, backup, lease, recall_timeout } => {
-                frame.mode = JOIN;
+                (frame.mode, frame.id) = (JOIN, self.tie.into());
                 body.node = node.into();
                 body.key = key.into();
                 body.backup = backup.to_word().into();
@@ -243,7 +255,9 @@ impl Message<'_> for Hello {
             _ => Label::NONE,
         };
         let route = Route::numbered(frame.detail.get().into());
-        Ok(Self { route, role, features, receipt, label })
+        let is_tied = frame.mode == JOIN && features.contains(Features::REASONS);
+        let tie = if is_tied { frame.id.get() } else { 0 };
+        Ok(Self { route, role, features, receipt, label, tie })
     }
 }
 
@@ -328,42 +342,5 @@ impl Message<'_> for Welcome {
             node: body.node.get(),
             features: Features::from_bits_truncate(body.features.get()),
         })
-    }
-}
-
-/// A standby's answer to every [`Hello`], and all that a lookout is told.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Redirect {
-    /// The newest that it knows of, or zero.
-    pub epoch: Epoch,
-    /// Where the active server is, as far as it knows.
-    pub active: Vec<Address>,
-    /// It cannot use etcd, so this may be out of date.
-    pub is_cut_off: bool,
-}
-
-impl Message<'_> for Redirect {
-    fn encode(&self, output: &mut Vec<u8>) {
-        let frame =
-            Frame::new(Opcode::Redirect).with_word(self.epoch).with_detail(self.is_cut_off.into());
-        frame.write_with(Address::join(&self.active).as_bytes(), output);
-    }
-
-    fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
-        if frame.opcode()? != Opcode::Redirect {
-            return Err(Fault::UnknownOpcode);
-        }
-        let active = Address::split(&String::from_utf8_lossy(body));
-        Ok(Self { epoch: frame.word.get(), active, is_cut_off: frame.detail.get() & 1 == 1 })
-    }
-}
-
-impl fmt::Display for Redirect {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.active[..] {
-            _ if self.is_cut_off => write!(formatter, "a standby that cannot use etcd"),
-            [] => write!(formatter, "a standby that knows of no active server"),
-            active => write!(formatter, "a standby for {}", Address::join(active)),
-        }
     }
 }

@@ -13,6 +13,7 @@ mod locking;
 mod members;
 #[cfg(feature = "server")]
 pub mod operator;
+mod redirect;
 #[cfg(feature = "server")]
 pub mod standby;
 #[cfg(all(test, feature = "server"))]
@@ -24,6 +25,7 @@ pub use deframer::{Batch, Deframer, first_frame_bytes};
 pub use fault::{Fault, Rejection};
 pub use frame::{Frame, Message, Opcode, split_frame};
 pub use greeting::{Greeting, Heard};
-pub use handshake::{Credential, Features, Hello, Redirect, Role, Route, Welcome};
+pub use handshake::{Credential, Features, Hello, Role, Route, Welcome};
 pub use locking::{Ask, Lowering, PlainRequest, Restatement, ShardReply, ShardRequest};
 pub use members::{Inspection, LockRemark, MemberNews, MemberRequest};
+pub use redirect::{Redirect, Unready};

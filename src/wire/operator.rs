@@ -145,6 +145,25 @@ pub struct Status {
     pub standbys: Vec<StandbyRow>,
     #[serde(default)]
     pub banned: Vec<NodeId>,
+    /// None if the record is in a file.
+    #[serde(default)]
+    pub etcd: Option<EtcdRow>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EtcdRow {
+    pub lease_ms: u64,
+    /// What it has in use, for all of its users. None until it has said.
+    pub bytes: Option<u64>,
+    pub quota_bytes: u64,
+    /// Under which it takes no write.
+    pub alarm: bool,
+}
+
+impl EtcdRow {
+    pub fn is_filling(self) -> bool {
+        self.bytes > Some(self.quota_bytes / 2)
+    }
 }
 
 impl Status {

@@ -82,8 +82,11 @@ impl<'a> Unchecked<'a> {
         );
         self.check("welcome-history", Welcome { features, ..welcome });
         let active = crate::model::Address::split("tcp://10.0.0.1:7420");
-        self.check("redirect", Redirect { epoch, active, is_cut_off: false });
-        self.check("rejection", Rejection { fault: Fault::NodeInUse, patience: lease });
+        self.check("redirect", Redirect { epoch, active, ..Redirect::default() });
+        self.check("rejection", Rejection { patience: lease, ..Fault::NodeInUse.into() });
+        let trouble = Some(Unready::Alarm);
+        self.check("redirect-reasons", Redirect { epoch, active: Vec::new(), cluster, trouble });
+        self.check("rejection-cluster", Rejection { cluster, ..Fault::OtherCluster.into() });
     }
 
     fn check_control(&mut self) {
@@ -98,7 +101,7 @@ impl<'a> Unchecked<'a> {
 
         let not_failed = Err(Refusal::NotFailed);
         self.check("renewed", Renewed(5));
-        self.check("not-renewed", NotRenewed);
+        self.check("not-renewed", NotRenewed { is_own_verdict: false });
         self.check("backup-set", BackupSet(Backup::Node(2)));
         self.check("concluded", Concluded(FAILED, Verdict::Done, Ok(())));
         self.check("concluded-refused", Concluded(FAILED, Verdict::GiveUp, not_failed));

@@ -1,24 +1,16 @@
 //! No wait is without an end or a word.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use heirlock_harness::nbd::{Nbd, READ, WRITE};
 use heirlock_harness::{
-    LONG_LEASE, Process, Server, command, heirlock, short_lease, under, wait_until,
+    LONG_LEASE, Process, Server, command, get, heirlock, short_lease, under, wait_until,
 };
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::cluster::*;
 use crate::relay::Relay;
-
-fn get(address: &str, path: &str) -> String {
-    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
-    stream.read_to_string(&mut answer).map(|_| answer).unwrap()
-}
 
 fn behind_a_relay(cluster: &mut Cluster, backup: Option<usize>, lease: Duration) -> Relay {
     let relay = Relay::to(cluster.address(0));
@@ -92,15 +84,15 @@ fn a_node_keeps_its_session_while_nobody_has_the_store_and_says_what_it_waits_fo
     );
     cluster.await_backups(&[Some(B), None]);
     cluster.qemu_io(A, "write -P 7 0 1").succeeds();
-    assert!(get(&metrics, "/readyz").contains("200 OK"));
+    assert_eq!(get(&metrics, "/readyz").0, 200);
 
     cluster.store.take().unwrap().end_with(Signal::KILL);
     let mut nbd = Nbd::connect(cluster.address(A)).unwrap();
     nbd.send(READ, STRIPE as u64, 1, &[]).unwrap();
     cluster.await_log(A, "has waited long for the store");
-    assert!(get(&metrics, "/readyz").ends_with("the store is away\n"));
-    assert!(get(&metrics, "/healthz").contains("200 OK"));
-    let page = get(&metrics, "/metrics");
+    assert_eq!(get(&metrics, "/readyz"), (503, "the store is away\n".into()));
+    assert_eq!(get(&metrics, "/healthz").0, 200);
+    let page = get(&metrics, "/metrics").1;
     for line in ["heirlock_node_backup 2\n", "heirlock_node_written_bytes_total 1\n"] {
         assert!(page.contains(line), "{line} is not in {page}");
     }
@@ -112,9 +104,9 @@ fn a_node_keeps_its_session_while_nobody_has_the_store_and_says_what_it_waits_fo
     assert_eq!(nbd.reply(1).unwrap(), Ok(vec![0]));
 }
 
-fn assert_passes_promtool(answer: &str) {
+fn assert_passes_promtool(page: &str) {
     let mut check = Process::spawn(&mut command("promtool", "check metrics"));
-    check.write(answer.split_once("\r\n\r\n").unwrap().1);
+    check.write(page);
     assert_eq!(check.finish().succeeds().stderr, "");
 }
 
@@ -153,13 +145,13 @@ fn on_a_full_disk_reads_go_on_and_writes_wait_for_room() {
     cluster.await_log(A, "No space left on device");
     let read = Nbd::connect(cluster.address(A)).unwrap().read(512 << 20, 2).unwrap();
     assert_eq!(read, Ok(vec![0; 2]));
-    assert!(get(&metrics, "/readyz").contains("503"));
-    assert_passes_promtool(&get(&metrics, "/metrics"));
+    assert_eq!(get(&metrics, "/readyz").0, 503);
+    assert_passes_promtool(&get(&metrics, "/metrics").1);
 
     std::fs::remove_file(format!("/proc/{}/cwd/filler", store.id())).unwrap();
     writer.reply(0).unwrap().unwrap();
     cluster.qemu_io(A, "read -P 7 0 512k").succeeds();
-    assert!(get(&metrics, "/readyz").contains("200 OK"));
+    assert_eq!(get(&metrics, "/readyz").0, 200);
 }
 
 #[test]

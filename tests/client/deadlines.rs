@@ -43,6 +43,16 @@ fn the_limit_on_joining_covers_the_wait_for_an_earlier_life() {
 }
 
 #[test]
+fn the_limit_on_joining_outlasts_the_default_but_not_a_connect_timeout() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = Config::new(silent.local_addr().unwrap().to_string());
+    let join = |config| Client::builder(config).start().timeout(Duration::from_millis(5500));
+    assert_times_out(join(config.clone()).finish());
+    let outcome = join(config.connect_timeout(BRIEFLY)).finish();
+    assert!(matches!(outcome, Err(Error::Unreachable(_))), "{outcome:?}");
+}
+
+#[test]
 fn a_join_that_is_called_off_leaves_no_thread() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let config =

@@ -9,7 +9,10 @@ mod pages;
 #[path = "../operations/raw_session.rs"]
 #[allow(dead_code, reason = "another suite uses the rest")]
 mod raw_session;
+mod readiness;
 mod record;
 mod replicate;
 mod restore;
+mod run;
 mod security;
+mod thrift;

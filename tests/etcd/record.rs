@@ -7,8 +7,9 @@ use heirlock::internals::record::etcd::{self, EtcdError, Won};
 use heirlock::internals::record::{PastEpoch, Record, RecoveryEntry, SessionEntry};
 use heirlock::server::EtcdConfig;
 use heirlock::{Backup, SessionId};
-use heirlock_harness::{Etcd, Listeners, Server};
+use heirlock_harness::{Etcd, Listeners, Server, own_host};
 use rustix::process::Signal;
+use tokio::net::{TcpListener, TcpStream};
 
 pub fn candidate(etcd: &Etcd, lease_seconds: u64) -> etcd::Etcd {
     etcd::Etcd::new(&EtcdConfig::new(&etcd.url).lease(Duration::from_secs(lease_seconds))).unwrap()
@@ -100,6 +101,29 @@ async fn a_brief_successor_passes_on_its_predecessors_longer_lease() {
         candidate.resign().await.unwrap();
     }
     assert_eq!(allowances, [0, 6, 6]);
+}
+
+#[tokio::test]
+async fn the_writer_passes_over_a_member_that_a_renewal_has_found_silent() {
+    let (etcd, relay) = (Etcd::start(), TcpListener::bind((own_host(), 0)).await.unwrap());
+    let urls = format!("http://{},{}", relay.local_addr().unwrap(), etcd.url);
+    let target = etcd.url.replace("http://", "");
+    let (silence, silenced) = tokio::sync::oneshot::channel::<()>();
+    tokio::spawn(async move {
+        let (mut near, _) = relay.accept().await.unwrap();
+        let mut far = TcpStream::connect(target).await.unwrap();
+        tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
+            _ = silenced => std::future::pending().await,
+        }
+    });
+    let config = EtcdConfig::new(&urls).lease(Duration::from_secs(12));
+    let mut won = elect(&mut etcd::Etcd::new(&config).unwrap()).await;
+    won.writer.write(&Record::default()).await.unwrap();
+    silence.send(()).unwrap();
+    tokio::task::yield_now().await;
+    assert!(matches!(won.leadership.renew().await, Err(EtcdError::Unavailable(_))));
+    won.writer.write(&Record { epoch: 1, ..Record::default() }).await.unwrap();
 }
 
 #[test]

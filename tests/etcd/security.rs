@@ -65,3 +65,16 @@ fn a_user_with_rights_to_the_prefix_alone_can_serve() {
     second.await_roles(&["active"]);
     assert_eq!(holder.acquire("disk", "ex"), grant);
 }
+
+#[test]
+fn a_password_may_come_through_a_pipe() {
+    let (etcd, directory) = (Etcd::start(), tempfile::tempdir().unwrap());
+    for words in ["user add root:secret", "auth enable"] {
+        etcd.control(words).succeeds();
+    }
+    let pipe = directory.path().join("password");
+    Process::run(heirlock_harness::command("mkfifo", "").arg(&pipe)).succeeds();
+    let login = format!("--etcd-user root --etcd-password-file {}", pipe.display());
+    std::thread::spawn(move || std::fs::write(pipe, "secret"));
+    etcd.server(&login).shell("").acquire("disk", "ex");
+}

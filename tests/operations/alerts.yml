@@ -51,3 +51,44 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: b }
             exp_annotations: { summary: The table is near or past the size that b can take over with no grace. }
+  - name: a request is stuck on a shard that grants others, and a queue that moves is not
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_oldest_wait_seconds{shard="0"}', values: 0+60x20 }
+      - { series: 'heirlock_oldest_wait_seconds{shard="1"}', values: 20+0x20 }
+      - { series: 'heirlock_grants_total{shard="0"}', values: 0+1200x20 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: HeirlockRequestsStuck, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: HeirlockRequestsStuck
+        exp_alerts:
+          - exp_labels: { severity: warning, shard: "0" }
+            exp_annotations: { summary: A request on shard 0 has waited for over five minutes. }
+  - name: etcd's filling is one alert to a cluster, and none without etcd
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_etcd_bytes{job="one",instance="a"}', values: 40 60+0x9 }
+      - { series: 'heirlock_etcd_bytes{job="one",instance="b"}', values: 40 60+0x9 }
+      - { series: 'heirlock_etcd_quota_bytes{job="one",instance="a"}', values: 100+0x10 }
+      - { series: 'heirlock_etcd_quota_bytes{job="one",instance="b"}', values: 100+0x10 }
+      - { series: 'heirlock_etcd_bytes{job="file"}', values: 0+0x10 }
+      - { series: 'heirlock_etcd_quota_bytes{job="file"}', values: 0+0x10 }
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: HeirlockEtcdFilling
+        exp_alerts:
+          - exp_labels: { severity: warning, job: one }
+            exp_annotations: { summary: "etcd is at 60% of its quota, where nobody can join or take over." }
+  - name: a standby's trouble is told once
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_standby_unready{instance="a"}', values: 1+0x3 }
+      - { series: 'heirlock_etcd_unusable{instance="a"}', values: 1+0x3 }
+      - { series: 'heirlock_standby_unready{instance="b"}', values: 1+0x3 }
+      - { series: 'heirlock_etcd_unusable{instance="b"}', values: 0+0x3 }
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: HeirlockStandbyNotReady
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: b }
+            exp_annotations: { summary: b would shut the clients out if it took over. }

@@ -1,5 +1,6 @@
 //! A server on a real network: strangers, floods, exhaustion, and what an operator gets to see.
 
+mod doctor;
 mod eavesdropping;
 mod exhaustion;
 mod frames;
@@ -12,4 +13,6 @@ mod quotas;
 mod raw_session;
 mod seccomp;
 mod shortage;
+mod slips;
 mod top;
+mod waiting;

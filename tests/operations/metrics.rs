@@ -7,6 +7,7 @@ use std::process::Command;
 use heirlock::internals::model::limits::{HTTP_REQUEST_BYTES_MAX, SCRAPERS_MAX};
 use heirlock_harness::{Process, Server, eventually, wait_until};
 use rustix::process::Signal;
+use serde_json::json;
 
 const FLAG: &str = "--metrics-listen 127.0.0.1:0";
 const RULES: &str = include_str!("../../scripts/packaging/alerts.yml");
@@ -19,14 +20,11 @@ impl Endpoint {
     }
 
     fn send(&self, request: &str) -> (u16, String) {
-        let (mut stream, mut response) = (TcpStream::connect(&self.0).unwrap(), String::new());
-        stream.write_all(request.as_bytes()).unwrap();
-        stream.read_to_string(&mut response).unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+        heirlock_harness::http::send(&self.0, request)
     }
 
     fn get(&self, path: &str) -> (u16, String) {
-        self.send(&format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"))
+        heirlock_harness::get(&self.0, path)
     }
 
     fn value(&self, name: &str) -> f64 {
@@ -99,10 +97,54 @@ fn the_counts_follow_a_failure_and_its_recovery() {
     let mut check = Process::spawn(&mut promtool("check metrics"));
     check.write(&page);
     assert_eq!(check.finish().succeeds().stderr, "");
-    let words = RULES.split(|it: char| !it.is_alphanumeric() && it != '_');
-    for name in words.filter(|word| word.starts_with("heirlock_")) {
-        assert!(page.contains(&format!("\n{name}")), "the alert rules name {name}");
+    assert_exported(RULES, &page);
+}
+
+#[track_caller]
+fn assert_exported(queries: &str, page: &str) {
+    let words = queries.split(|it: char| !it.is_alphanumeric() && it != '_');
+    let names = Vec::from_iter(words.filter(|word| word.starts_with("heirlock_")));
+    assert!(!names.is_empty(), "{queries}");
+    for name in names {
+        let is_sample = |line: &str| line.split([' ', '{']).next() == Some(name);
+        assert!(page.lines().any(is_sample), "there is no {name}");
     }
+}
+
+#[test]
+fn each_query_of_the_dashboard_parses_and_names_metrics_that_exist() {
+    let dashboard = include_str!("../../scripts/packaging/dashboard.json");
+    let dashboard: serde_json::Value = serde_json::from_str(dashboard).unwrap();
+    let page = Endpoint::of(&mut Server::start(FLAG)).get("/metrics").1;
+    let mut rules = Vec::new();
+    for panel in dashboard["panels"].as_array().unwrap() {
+        for target in panel["targets"].as_array().unwrap() {
+            let query = target["expr"].as_str().unwrap().replace("$__rate_interval", "1m");
+            assert_exported(&query, &page);
+            rules.push(json!({"record": format!("query{}", rules.len()), "expr": query}));
+        }
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let groups = json!({"groups": [{"name": "dashboard", "rules": rules}]});
+    std::fs::write(&file, groups.to_string()).unwrap();
+    Process::run(promtool("check rules").arg(file.path())).succeeds();
+}
+
+#[test]
+fn the_oldest_waiter_ages_however_many_grants_pass_it() {
+    let mut server = Server::start(&format!("{FLAG} --shards 1"));
+    let endpoint = Endpoint::of(&mut server);
+    let [mut holder, mut stuck, mut busy] = ["", "", ""].map(|it| server.shell(it));
+    holder.acquire("stuck", "ex");
+    stuck.send("acquire stuck ex");
+    wait_until("an old waiter", || {
+        busy.acquire("busy", "ex");
+        busy.release("busy");
+        endpoint.value("oldest_wait_seconds") >= 0.5
+    });
+    holder.expect_recall("stuck", "ex");
+    holder.release("stuck");
+    endpoint.await_values(&[("oldest_wait_seconds", 0.0)]);
 }
 
 #[test]
@@ -140,10 +182,10 @@ fn clearing_many_marks_takes_few_writes() {
         writer
             .process
             .write(String::from_iter(batch.iter().map(|it| format!("acquire {it} ex\n"))));
-        batch.iter().for_each(|_| _ = writer.expect(serde_json::json!({"event": "granted"})));
+        batch.iter().for_each(|_| _ = writer.expect(json!({"event": "granted"})));
     }
     server.fence(&mut writer);
-    server.await_rows("recovery list", serde_json::json!([{"recorded": true}]));
+    server.await_rows("recovery list", json!([{"recorded": true}]));
     server.process.end_with(Signal::KILL);
     server.restart(&format!("--shards 1 {FLAG}"));
     let endpoint = Endpoint::of(&mut server);

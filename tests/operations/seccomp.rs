@@ -41,3 +41,11 @@ fn uring_fails_with_the_remedy() {
             .fails(1, "Or use --io epoll");
     });
 }
+
+#[test]
+fn doctor_finds_it() {
+    without_io_uring(|| {
+        let server = Server::start("");
+        assert_eq!(crate::doctor::findings(&mut server.command("doctor")), ["io-uring"]);
+    });
+}

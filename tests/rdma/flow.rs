@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use heirlock::{Config, Connection, Event, Mode, Release};
-use heirlock_harness::{LONG_LEASE, Server, eventually, patience};
+use heirlock_harness::{Binary, LONG_LEASE, Listeners, Server, eventually, patience, wait_until};
 
 use crate::rig;
 
@@ -86,7 +86,9 @@ fn more_connections_than_one_region_serves_all_find_their_buffers() {
 
 #[test]
 fn hundreds_of_connects_and_disconnects_leak_nothing() {
-    let server = rig::server("");
+    // Otherwise each queue pair is kept for a second, and the pools grow to hold them all.
+    let binary = Binary::built().under("env HEIRLOCK_RDMA_LIMITS=no-last-wqe");
+    let server = Server::start_with(&binary, Listeners::fresh(), "");
     let visit = |closes: bool| {
         let mut connection = [connect(&server)];
         connection[0].acquire(1.into(), Mode::Null).unwrap();
@@ -100,6 +102,10 @@ fn hundreds_of_connects_and_disconnects_leak_nothing() {
     let config = heirlock::server::ServerConfig::new().rdma_listen("0.0.0.0:0").insecure(true);
     drop(heirlock::server::Server::start(config).unwrap());
     let count = || (rig::resources(server.process.id()), rig::resources(std::process::id()).1);
+    let idle = count().0.0;
+    visit(true);
+    let is_idle = || ["qp", "cm_id"].map(|it| count().0.0[0][0][it] == idle[0][0][it]) == [true; 2];
+    wait_until("the first visit's connections to go", is_idle);
     let before = count();
     // Three connections each.
     (0..100).for_each(|round| visit(round % 2 == 0));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use heirlock::internals::rdma::BlockingStream;
-use heirlock::internals::rdma::verbs::{Channel, Event, Id, QueuePair, Queues};
+use heirlock::internals::rdma::verbs::{Channel, Event, Id, Limits, QueuePair, Queues};
 use heirlock::internals::wire::{
     Fault, Hello, Message, Opcode, Rejection, Role, Route, split_frame,
 };
@@ -30,15 +30,16 @@ fn next_event(channel: &Arc<Channel>) -> Event {
 impl Raw {
     fn connect(address: SocketAddr, private_data: &[u8]) -> Result<Self, String> {
         let channel = Channel::new().unwrap();
-        let id = Id::resolve(&channel, address).unwrap();
+        let id = Id::resolve(&channel, address, None).unwrap();
         assert!(matches!(next_event(&channel), Event::AddressResolved));
         id.resolve_route().unwrap();
         assert!(matches!(next_event(&channel), Event::RouteResolved));
         let (context, port) = id.device().unwrap();
-        let mut queues = Queues::new(context, port, 64, 64).unwrap();
+        let mut queues =
+            Queues::new(context, Limits::of(context, port).unwrap(), 128, Some(64)).unwrap();
         queues.register(64).unwrap().for_each(|buffer| queues.receive_into(buffer));
         queues.post_receives().unwrap();
-        let queue_pair = QueuePair::new(id, &queues, 64).unwrap();
+        let queue_pair = QueuePair::new(id, &mut queues, 64, 0).unwrap();
         queue_pair.id.connect(private_data).unwrap();
         match next_event(&channel) {
             Event::Ended(cause) => Err(cause),
@@ -84,6 +85,13 @@ fn a_malformed_message_costs_only_its_sender() {
 
     assert_eq!(bystander.acquire("disk", "ex"), grant);
     server.shell("").acquire("other", "ex");
+}
+
+#[test]
+fn a_client_soon_sends_a_lost_packet_again() {
+    let server = rig::server("--shards 1");
+    let raw = Raw::connect(server.listeners.rdma.unwrap(), TERMS).unwrap();
+    assert_eq!(raw.queue_pair.path().unwrap().ack_timeout, 14);
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn without_a_device() {
 
 #[test]
 fn with_too_little_locked_memory() {
-    let limit = "ulimit -l 64; exec setpriv --bounding-set -ipc_lock";
+    let limit = "ulimit -l 16; exec setpriv --bounding-set -ipc_lock";
     serves_tcp_but_names_the_remedy(limit, "ulimit -l");
 }
 

@@ -32,7 +32,12 @@ use unix::connect_unix;
 const FABRIC: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
 /// Twice the routes, since a connection may still be ending when the next is made.
-const SIZING: Sizing = Sizing { streams_max: 2 * SHARDS_MAX + 8, spare_buffers: 32 };
+const SIZING: Sizing = Sizing {
+    streams_first: 16,
+    streams_max: 2 * SHARDS_MAX + 8,
+    spare_buffers: 32,
+    is_server: false,
+};
 
 enum Stream {
     Socket {
@@ -74,7 +79,7 @@ fn label(config: &Config) -> Label {
 
 impl Network {
     /// A session that is about to join, and its network. A host that cannot do RDMA passes over
-    /// those servers, unless there are no others. It waits for no look-up.
+    /// those servers for as long as that lasts, unless there are no others. It waits for no look-up.
     pub fn open(config: &Config) -> Result<(Session, Self), Error> {
         config.check()?;
         let mut servers = parse_servers(&config.servers)?;
@@ -82,17 +87,16 @@ impl Network {
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?);
         let keys = config.keys.clone();
         let mut network = Self { epoll, streams: Vec::new(), fabric: None, keys, look_ups: None };
-        match (!servers.iter().all(is_socket)).then(|| Fabric::new(SIZING)) {
-            Some(Ok(fabric)) => {
-                network.watch(&fabric, FABRIC)?;
-                network.fabric = Some(fabric);
+        match (!servers.iter().all(is_socket)).then(|| network.fabric().map(drop)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidInput => {
+                return Err(Error::Config(error.to_string()));
             }
             Some(Err(error)) if !servers.iter().any(is_socket) => return Err(error.into()),
             Some(Err(error)) => {
                 tracing::warn!(%error, "passing over the RDMA servers");
-                servers.retain(is_socket);
+                servers.retain(|server| is_socket(server) || cfg!(feature = "rdma"));
             }
-            None => {}
+            _ => {}
         }
         if servers.iter().any(|server| server.host().is_some()) {
             let look_ups = LookUps::new()?;
@@ -103,6 +107,15 @@ impl Network {
         let mut session = session.labelled(label(config)).with_urls(servers);
         network.run_errands(&mut session);
         Ok((session, network))
+    }
+
+    /// A device may appear after the session has begun.
+    fn fabric(&mut self) -> io::Result<&mut Fabric> {
+        let fabric = match self.fabric.take() {
+            Some(fabric) => fabric,
+            None => Fabric::new(SIZING).and_then(|it| self.watch(&it, FABRIC).map(|()| it))?,
+        };
+        Ok(self.fabric.insert(fabric))
     }
 
     /// Has each ring of a doorbell end a [`wait`](Self::wait).
@@ -265,8 +278,7 @@ impl Network {
             Address::Unix(path) => connect_unix(path)?.into(),
             Address::Rdma(address) => {
                 let Line::Session(route) = line else { unreachable!("a lookout is on TCP") };
-                let fabric = self.fabric.as_mut().expect("without one they were passed over");
-                let key = Ok(fabric.connect(address, route.number())?);
+                let key = Ok(self.fabric()?.connect(address, route.number())?);
                 return Ok(Stream::Rdma { attempt, key, input: Vec::new() });
             }
         };

@@ -57,6 +57,14 @@ pub fn look_up(host: &str) -> LookedUp {
 
 fn parse_url(url: &str) -> Result<Url, Error> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("tcp", url));
+    // A path may have anything in it, but hardly another URL.
+    let is_path = scheme.eq_ignore_ascii_case("unix") || path_meant(url).is_some();
+    if rest.contains("://") || !is_path && url.contains(|it: char| it.is_whitespace() || it == ';')
+    {
+        return Err(Error::Config(format!(
+            "server {url:?} looks like several; put commas between them, and nothing else"
+        )));
+    }
     if scheme.eq_ignore_ascii_case("unix") {
         let bad = |cause| Error::Config(format!("server {url:?}: {cause}"));
         return Ok(Url::Fixed(Address::Unix(SocketPath::new(rest.as_ref()).map_err(bad)?)));
@@ -72,6 +80,9 @@ fn parse_url(url: &str) -> Result<Url, Error> {
         _ => return Err(bad("has an unknown scheme")),
     };
     let rest = rest.trim_end_matches('/');
+    if rest.contains('/') {
+        return Err(bad("has a slash out of place"));
+    }
     let parts = rest.rsplit_once(':').filter(|(host, _)| !host.is_empty());
     let parts = parts.and_then(|(host, port)| Some((host, port.parse().ok()?)));
     let (host, port) = parts.ok_or_else(|| bad("lacks a host or a valid port"))?;
@@ -135,8 +146,24 @@ mod tests {
     }
 
     #[test]
+    fn only_commas_part_a_list() {
+        for list in [
+            "a:1 b:1",
+            "a:1;b:1",
+            "tcp://a:1 tcp://b:1",
+            "a:1\nb:1",
+            "unix:///a;tcp://b:1",
+            "a:1,b:1\tc:1",
+        ] {
+            assert!(parse_servers(list).unwrap_err().to_string().contains("commas"), "{list}");
+        }
+    }
+
+    #[test]
     fn a_bad_url_names_the_remedy() {
-        for list in ["", "http://127.0.0.1:1", "127.0.0.1", ":1", "127.0.0.1:70000"] {
+        for list in
+            ["", "tcp:/a:1", "tcp//a:1", "http://127.0.0.1:1", "127.0.0.1", ":1", "127.0.0.1:70000"]
+        {
             let error = resolve_servers(list).unwrap_err().to_string();
             assert!(error.ends_with(REMEDY), "{list}: {error}");
         }

@@ -85,7 +85,8 @@ impl FlushCompletion {
         let Some(session) = self.session.take().filter(|it| it.check_process().is_ok()) else {
             return;
         };
-        if let Err(cause) = &outcome {
+        // Once the session is over no lock is kept, and a host may well drop what it was doing.
+        if let (Err(cause), false) = (&outcome, session.caches.standing.has_halted()) {
             tracing::warn!(lock = %self.lock, %cause, "a hook has failed; the lock is kept");
         }
         let _ =
@@ -96,7 +97,12 @@ impl FlushCompletion {
 impl Drop for FlushCompletion {
     fn drop(&mut self) {
         if self.session.is_some() {
-            self.finish(Err("the hook panicked or dropped its completion".into()));
+            let cause = if std::thread::panicking() {
+                "the hook panicked"
+            } else {
+                "the hook dropped its completion"
+            };
+            self.finish(Err(cause.into()));
         }
     }
 }

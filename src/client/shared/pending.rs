@@ -161,7 +161,10 @@ struct Alarm(Answer, Time);
 
 impl Alarm {
     fn set(handle: Handle, time: Time) -> Self {
-        let ticket = handle.with_common(|common| common.set_alarm(time));
+        let ticket = handle.with_common(|common| {
+            common.session.outlast(time);
+            common.set_alarm(time)
+        });
         Self(Answer::new(handle, ticket), time)
     }
 }

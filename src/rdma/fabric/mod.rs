@@ -1,24 +1,23 @@
 //! One thread's RDMA streams.
 
 mod connect;
+mod ending;
 mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rustix::event::epoll;
 use slab::Slab;
 
 use super::credits::Credits;
-use super::device::Device;
-use super::verbs::{Channel, Completion, Id, IdKey, QueuePair};
+use super::pool::Pool;
+use super::tuning::Tuning;
+use super::verbs::{Channel, Completion, Id, IdKey, Inbox, QueuePair, Subscription};
+use super::wakers::Wakers;
 use super::{Sizing, StreamEvent, StreamKey};
-
-/// How long a stream may take over each step of ending.
-const LINGER: Duration = Duration::from_secs(5);
 
 enum Stream {
     /// Finding the way to the thread with this route number.
@@ -29,23 +28,25 @@ enum Stream {
 }
 
 struct Open {
+    subscription: Subscription,
     queue_pair: QueuePair,
-    device: usize,
+    pool: usize,
     credits: Credits,
     /// The longest message that both ends take. Zero until the connection is established.
     message_bytes: usize,
     stage: Stage,
-    /// Its owner has not closed it, and is to be told when it ends.
+    /// Its owner has not closed it, nor been told that it has ended.
     owned: bool,
     is_faulty: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Flowing,
     /// Its last words are on their way.
     Lingering,
-    /// Shut down for this reason. Until its completions are all in, it may hold shared buffers.
-    Draining(String),
+    /// It is shut down, and may still have shared buffers.
+    Draining,
 }
 
 /// An event loop calls [`poll`](Self::poll) each turn, and [`read_events`](Self::read_events)
@@ -56,17 +57,22 @@ pub struct Fabric {
     by_id: BTreeMap<IdKey, StreamKey>,
     /// Requests that have ended on their way here.
     abandoned: BTreeSet<IdKey>,
-    devices: Slab<Device>,
+    has_accepted: bool,
+    pools: Slab<Pool>,
     sizing: Sizing,
+    tuning: Tuning,
     channel: Arc<Channel>,
-    /// Watches the event channel and each device's completion channel.
-    epoll: OwnedFd,
-    /// Taken from the devices and not yet handled.
+    inbox: Arc<Inbox>,
+    /// Those two, each pool's completion channel, and the next deadline.
+    wakers: Wakers,
+    /// Taken from the pools and not yet handled.
     completions: VecDeque<(usize, Completion)>,
     /// Streams to report as writable for the first time.
     established: Vec<StreamKey>,
-    /// Streams to destroy and report, with the reason.
-    failures: BTreeMap<StreamKey, String>,
+    /// Streams to report as ended, with the reason.
+    endings: BTreeMap<StreamKey, String>,
+    /// Streams to destroy.
+    finished: BTreeSet<StreamKey>,
     /// When streams that are silent or ending run out of time.
     deadlines: BTreeMap<StreamKey, Instant>,
 }
@@ -74,19 +80,24 @@ pub struct Fabric {
 impl Fabric {
     /// Fails, naming the remedy, where there is no RDMA library or device.
     pub fn new(sizing: Sizing) -> io::Result<Self> {
-        let (channel, epoll) = (Channel::new()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        watch(&epoll, &*channel)?;
+        let (tuning, channel) = (Tuning::from_environment()?, Channel::new()?);
+        let (inbox, wakers) = (Inbox::new()?, Wakers::new()?);
+        wakers.watch(&*channel).and(wakers.watch(&inbox.bell))?;
         Ok(Self {
             streams: Slab::new(),
             by_id: BTreeMap::new(),
             abandoned: BTreeSet::new(),
-            devices: Slab::new(),
+            has_accepted: false,
+            pools: Slab::new(),
             sizing,
+            tuning,
             channel,
-            epoll,
+            inbox,
+            wakers,
             completions: VecDeque::new(),
-            failures: BTreeMap::new(),
             established: Vec::new(),
+            endings: BTreeMap::new(),
+            finished: BTreeSet::new(),
             deadlines: BTreeMap::new(),
         })
     }
@@ -99,36 +110,35 @@ impl Fabric {
     /// Whether [`poll`](Self::poll) has something to do. It makes no system call.
     #[inline]
     pub fn has_work(&mut self) -> bool {
-        if self.completions.is_empty() {
-            for (index, device) in &mut self.devices {
-                let polled = device.queues.poll(|it| self.completions.push_back((index, it)));
-                device.broken |= polled.is_err();
-            }
-        }
-        !(self.completions.is_empty() && self.failures.is_empty() && self.established.is_empty())
-            || self.devices.iter().any(|(_, device)| device.broken)
+        self.fetch_completions()
+            || !(self.established.is_empty() && self.endings.is_empty() && self.finished.is_empty())
+            || self.pools.iter().any(|(_, pool)| pool.broken)
     }
 
-    /// Has the next completion wake the descriptor, and says whether sleeping is safe: one that
-    /// came before this call would not.
+    /// Has the next completion or deadline wake the descriptor, and says whether sleeping is safe: a
+    /// completion that came before this call would not.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        for (_, device) in self.devices.iter_mut().filter(|(_, device)| !device.armed) {
-            device.broken |= device.queues.arm().is_err();
-            device.armed = true;
+        for (_, pool) in self.pools.iter_mut().filter(|(_, pool)| !pool.armed) {
+            pool.broken |= pool.queues.arm().is_err();
+            pool.armed = true;
         }
+        self.wakers.set_alarm(self.deadlines.values().min().copied());
         !self.has_work()
     }
 
     /// Reads whatever has made the descriptor readable.
     pub fn read_events(&mut self) {
-        for (_, device) in self.devices.iter_mut().filter(|(_, device)| device.armed) {
-            device.armed = !device.queues.take_event();
+        for (_, pool) in self.pools.iter_mut().filter(|(_, pool)| pool.armed) {
+            pool.armed = !pool.queues.take_event();
         }
         while let Some((id, event)) = self.channel.next_event() {
             match self.by_id.get(&id) {
                 Some(&key) => self.handle_event(key, event),
                 None => _ = self.abandoned.insert(id),
             }
+        }
+        for (addressee, note) in self.inbox.take() {
+            self.take_note(addressee, note);
         }
     }
 
@@ -137,111 +147,42 @@ impl Fabric {
             return;
         }
         self.established.drain(..).for_each(|key| report(key, StreamEvent::Writable));
-        while let Some((device, completion)) = self.completions.pop_front() {
-            self.complete(device, completion, &mut report);
-        }
-        self.enforce_deadlines();
+        self.complete_fetched(&mut report);
+        self.end_what_is_due(&mut report);
         // Before anyone writes, since a write promises these buffers again.
-        for (_, device) in &mut self.devices {
-            device.broken |= device.queues.post_receives().is_err();
+        for (_, pool) in &mut self.pools {
+            pool.broken |= pool.queues.post_receives().is_err();
         }
-        self.drop_broken_devices();
-        while let Some((key, cause)) = self.failures.pop_first() {
-            if self.destroy(key) {
-                report(key, StreamEvent::Ended(&cause));
+    }
+
+    /// Says whether there are any.
+    #[inline]
+    fn fetch_completions(&mut self) -> bool {
+        if self.completions.is_empty() {
+            for (index, pool) in &mut self.pools {
+                let polled = pool.queues.poll(|it| self.completions.push_back((index, it)));
+                pool.broken |= polled.is_err();
             }
         }
+        !self.completions.is_empty()
     }
 
-    /// Ends a stream, after one try at sending `last_words`. Nothing more is reported of it.
-    pub fn close(&mut self, key: StreamKey, last_words: &[u8]) {
-        self.established.retain(|&it| it != key);
-        let is_lingering = self.send(key, last_words, true, true) > 0;
-        let Stream::Open(open) = &mut self.streams[key] else {
-            self.failures.remove(&key);
-            self.destroy(key);
-            return;
-        };
-        open.owned = false;
-        if is_lingering && matches!(open.stage, Stage::Flowing) {
-            open.stage = Stage::Lingering;
-            self.deadlines.insert(key, Instant::now() + LINGER);
-        } else {
-            self.shut_down(key, "closed");
+    fn complete_fetched(&mut self, report: &mut impl FnMut(StreamKey, StreamEvent<'_>)) {
+        while let Some((pool, completion)) = self.completions.pop_front() {
+            self.complete(pool, completion, report);
         }
     }
 
-    /// Starts to end a stream. What it has received so far is still reported.
-    fn shut_down(&mut self, key: StreamKey, cause: &str) {
-        match &mut self.streams[key] {
-            Stream::Open(Open { stage: Stage::Draining(_), .. }) => {}
-            // One that was never established has no completions to wait for.
-            Stream::Open(open) if open.message_bytes > 0 => {
-                open.stage = Stage::Draining(cause.into());
-                self.deadlines.insert(key, Instant::now() + LINGER);
-                if open.queue_pair.shut_down().is_err() {
-                    self.failures.insert(key, cause.into());
-                }
-            }
-            _ => _ = self.failures.entry(key).or_insert(cause.into()),
+    /// It ends, since no peer gets a credit meanwhile.
+    fn complete_all(&mut self, report: &mut impl FnMut(StreamKey, StreamEvent<'_>)) {
+        while self.fetch_completions() {
+            self.complete_fetched(report);
         }
-    }
-
-    /// Takes the next step of ending, if the stream is ready for it or `is_overdue`.
-    fn continue_ending(&mut self, key: StreamKey, is_overdue: bool) {
-        let Stream::Open(open) = &self.streams[key] else { return };
-        match &open.stage {
-            Stage::Flowing if is_overdue => self.shut_down(key, "it said nothing"),
-            _ if !is_overdue && !open.queue_pair.is_drained() => {}
-            Stage::Flowing => {}
-            Stage::Lingering => self.shut_down(key, "closed"),
-            Stage::Draining(cause) => _ = self.failures.insert(key, cause.clone()),
-        }
-    }
-
-    /// This runs only when the thread is awake anyway, which is when the resources are wanted.
-    fn enforce_deadlines(&mut self) {
-        if !self.deadlines.is_empty() {
-            let now = Instant::now();
-            let overdue = self.deadlines.iter().filter(|&(_, &deadline)| deadline <= now);
-            let overdue: Vec<_> = overdue.map(|(&key, _)| key).collect();
-            overdue.into_iter().for_each(|key| self.continue_ending(key, true));
-        }
-    }
-
-    fn drop_broken_devices(&mut self) {
-        self.devices.retain(|_, device| {
-            let streams = device.streams.values().filter(|_| device.broken);
-            self.failures
-                .extend(streams.map(|&key| (key, "the RDMA device has failed or gone".into())));
-            !device.broken || !device.streams.is_empty()
-        });
-    }
-
-    /// Frees all that a stream has, and says whether its owner is to be told.
-    fn destroy(&mut self, key: StreamKey) -> bool {
-        self.deadlines.remove(&key);
-        self.by_id.retain(|_, stream| *stream != key);
-        let Stream::Open(Open { queue_pair, device, credits, owned, .. }) =
-            self.streams.remove(key)
-        else {
-            return true;
-        };
-        let device = &mut self.devices[device];
-        device.streams.remove(&queue_pair.number);
-        device.spare_receives += credits.borrowed();
-        let mut lent = queue_pair.buffers_lent();
-        queue_pair.destroy().for_each(|buffer| device.return_send_buffer(buffer, &mut lent));
-        owned
     }
 }
 
 impl AsFd for Fabric {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.wakers.as_fd()
     }
-}
-
-fn watch(epoll: &OwnedFd, source: impl AsFd) -> io::Result<()> {
-    Ok(epoll::add(epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
 }

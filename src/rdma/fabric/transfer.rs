@@ -24,16 +24,16 @@ impl Fabric {
             stage: Stage::Flowing,
             message_bytes: size @ 1..,
             queue_pair,
-            device,
+            pool,
             credits,
             ..
         }) = &mut self.streams[key]
         else {
             return 0;
         };
-        let device = &mut self.devices[*device];
+        let pool = &mut self.pools[*pool];
         let mut rest = bytes;
-        while queue_pair.has_room(&device.queues) {
+        while queue_pair.has_room(&pool.queues) {
             let length = if credits.may_send_data() {
                 rest.len().min(*size - size_of::<Header>())
             } else {
@@ -45,7 +45,7 @@ impl Fabric {
             let mut buffer = None;
             if size_of::<Header>() + length > queue_pair.inline_bytes {
                 // Without one it has others out, whose completion will make it writable.
-                buffer = device.borrow_send_buffer(queue_pair.buffers_lent());
+                buffer = pool.borrow_send_buffer(queue_pair.buffers_lent());
                 if buffer.is_none() {
                     break;
                 }
@@ -53,9 +53,9 @@ impl Fabric {
             let payload;
             (payload, rest) = rest.split_at(length);
             let header = credits.send(!rest.is_empty(), paused);
-            queue_pair.stage(&mut device.queues, [header.as_bytes(), payload], buffer);
+            queue_pair.stage(&mut pool.queues, [header.as_bytes(), payload], buffer);
         }
-        if let Err(error) = queue_pair.post(&mut device.queues, signal) {
+        if let Err(error) = queue_pair.post(&mut pool.queues, signal) {
             self.shut_down(key, &error.to_string());
         }
         bytes.len() - rest.len()
@@ -67,44 +67,54 @@ impl Fabric {
         completion: Completion,
         report: &mut impl FnMut(StreamKey, StreamEvent<'_>),
     ) {
-        let device = &mut self.devices[index];
-        // A queue pair that was destroyed early may have left completions behind.
-        let key = device.streams.get(&completion.queue_pair).copied();
-        let open = match key.map(|key| &mut self.streams[key]) {
-            Some(Stream::Open(open)) => Some(open),
-            _ => None,
+        let pool = &mut self.pools[index];
+        // A queue pair that has been destroyed may have left completions behind.
+        let Some(&key) = pool.streams.get(&completion.queue_pair) else {
+            if let Work::Received(Some(buffer), _) = completion.work {
+                pool.return_receive_buffer(buffer);
+            }
+            return;
         };
-        let outcome = match (completion.work, key.zip(open)) {
-            (Work::Received(buffer, length), stream) => {
-                let outcome = stream.map_or(Ok(()), |(key, open)| {
-                    let message = &device.queues.bytes(&buffer)[..length?];
+        let Stream::Open(open) = &mut self.streams[key] else {
+            unreachable!("it has a queue pair")
+        };
+        let outcome = match completion.work {
+            Work::Received(buffer, length) => {
+                let buffer = buffer.unwrap_or_else(|| open.queue_pair.take_received());
+                let outcome = length.and_then(|length| {
+                    let message = &pool.queues.bytes(&buffer)[..length];
                     let (header, payload) =
                         Header::read_from_prefix(message).map_err(|_| "a message is too short")?;
-                    let counted = open.credits.receive(header, &mut device.spare_receives);
+                    let counted = open.credits.receive(header, &mut pool.spare_receives);
                     counted.map_err(|_| "a message came without a credit")?;
                     if open.owned && !open.is_faulty && !payload.is_empty() {
-                        if matches!(open.stage, Stage::Flowing) {
+                        if open.stage == Stage::Flowing {
                             self.deadlines.remove(&key);
                         }
                         report(key, StreamEvent::Bytes(payload));
                     }
                     Ok(())
                 });
-                device.queues.receive_into(buffer);
-                outcome
+                pool.return_receive_buffer(buffer);
+                outcome.and_then(|()| match open.stage {
+                    Stage::Draining => Ok(()),
+                    _ => pool
+                        .top_up(&mut open.queue_pair, open.credits.window())
+                        .or(Err("cannot post a receive")),
+                })
             }
-            (Work::Sent(count, outcome), Some((_, open))) => {
+            Work::Sent(count, outcome) => {
                 let mut lent = open.queue_pair.buffers_lent();
                 open.queue_pair
-                    .complete(count, |buffer| device.return_send_buffer(buffer, &mut lent));
+                    .complete(count, |buffer| pool.return_send_buffer(buffer, &mut lent));
                 outcome
             }
-            (Work::Sent(..), None) => Ok(()),
         };
-        let Some(key) = key else { return };
-        let Stream::Open(open) = &mut self.streams[key] else { return };
         match outcome {
             Ok(()) if open.owned => report(key, StreamEvent::Writable),
+            Ok(()) if open.stage == Stage::Lingering && open.queue_pair.is_drained() => {
+                self.shut_down(key, "closed")
+            }
             Ok(()) => {}
             Err(cause) => {
                 // What follows a gap in the stream must not be read as if it came next.
@@ -112,6 +122,5 @@ impl Fabric {
                 self.shut_down(key, cause);
             }
         }
-        self.continue_ending(key, false);
     }
 }

@@ -1,6 +1,6 @@
 //! The connection manager: event channels and ids.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,11 +11,19 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
-use super::{checked, created, set_nonblocking};
+use super::{Subject, checked, created, set_nonblocking};
 
 /// The session's own probes give a connection up long before either of these does.
 const RESOLVE_TIMEOUT_MS: i32 = 10_000;
 const RETRIES_MAX: u8 = 7;
+/// A lost packet is sent again after 4.096 µs × 2^14, which is 67 ms. rdma_cm's own choice is over
+/// half a second. A connection that loses all of its retries is made anew.
+const ACK_TIMEOUT: u8 = 14;
+
+// For `rdma_set_option`. The binding lacks them.
+const OPTION_ID: c_int = 0;
+const OPTION_ID_TOS: c_int = 0;
+const OPTION_ID_ACK_TIMEOUT: c_int = 3;
 
 /// An open device. librdmacm closes one that has been removed, once no id and no list has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +31,12 @@ pub struct Context(pub(super) NonNull<ibv_context>);
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Context {}
+
+impl Context {
+    pub fn subject(self) -> Subject {
+        Subject(self.0.addr().get())
+    }
+}
 
 /// Every device of this host. They stay open for as long as this lives.
 pub struct Devices(Option<NonNull<*mut ibv_context>>, usize);
@@ -33,6 +47,17 @@ impl Devices {
         // SAFETY: it only writes the count.
         let list = NonNull::new(unsafe { rdma_get_devices(&mut count) });
         Self(list, count as usize)
+    }
+
+    /// librdmacm closes a device that has gone only once it has been asked for a list without it.
+    /// The removal of a software device waits for that.
+    pub fn close_removed() {
+        drop(Self::list());
+    }
+
+    /// There is no list while any one device cannot be opened, which says nothing of the others.
+    pub fn lacks(&self, context: Context) -> bool {
+        self.0.is_some() && self.contexts().all(|it| it != context)
     }
 
     pub fn contexts(&self) -> impl Iterator<Item = Context> {
@@ -69,6 +94,8 @@ pub enum Event {
     RouteResolved,
     Established(Vec<u8>),
     DeviceRemoved,
+    /// To another port, as when a bond fails over.
+    AddressMoved,
     /// The connection has ended or could not be made, for this reason.
     Ended(String),
     Other,
@@ -118,7 +145,8 @@ impl Channel {
                 RDMA_CM_EVENT_ROUTE_RESOLVED => Event::RouteResolved,
                 RDMA_CM_EVENT_ESTABLISHED => Event::Established(private_data()),
                 RDMA_CM_EVENT_DEVICE_REMOVAL => Event::DeviceRemoved,
-                RDMA_CM_EVENT_TIMEWAIT_EXIT | RDMA_CM_EVENT_ADDR_CHANGE => Event::Other,
+                RDMA_CM_EVENT_ADDR_CHANGE => Event::AddressMoved,
+                RDMA_CM_EVENT_TIMEWAIT_EXIT => Event::Other,
                 RDMA_CM_EVENT_DISCONNECTED => Event::Ended("connection closed".into()),
                 RDMA_CM_EVENT_REJECTED => Event::Ended("connection refused".into()),
                 RDMA_CM_EVENT_ADDR_ERROR => Event::Ended(
@@ -160,11 +188,26 @@ pub struct Id {
 unsafe impl Send for Id {}
 
 impl Id {
-    fn new(channel: &Arc<Channel>) -> io::Result<Self> {
+    /// A connection's type of service is its client's, but on iWARP each end has its own.
+    fn new(channel: &Arc<Channel>, type_of_service: Option<u8>) -> io::Result<Self> {
         let (mut raw, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
         // SAFETY: the id keeps its channel alive.
         checked(unsafe { rdma_create_id(channel.0.as_ptr(), &mut raw, ptr::null_mut(), space) })?;
-        Ok(Self { raw: created(raw)?, channel: channel.clone() })
+        let id = Self { raw: created(raw)?, channel: channel.clone() };
+        type_of_service.into_iter().try_for_each(|it| id.set_option(OPTION_ID_TOS, it))?;
+        Ok(id)
+    }
+
+    fn set_option(&self, option: c_int, mut value: u8) -> io::Result<()> {
+        // SAFETY: the value is only read, and only during the call.
+        checked(unsafe {
+            rdma_set_option(self.raw.as_ptr(), OPTION_ID, option, (&raw mut value).cast(), 1)
+        })
+    }
+
+    /// Each end has its own, and a request does not inherit its listener's. Linux before 5.1 has none.
+    fn set_ack_timeout(&self) {
+        let _ = self.set_option(OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
     }
 
     /// Returns the listener and its port.
@@ -172,8 +215,10 @@ impl Id {
         channel: &Arc<Channel>,
         address: SocketAddr,
         backlog: i32,
+        type_of_service: Option<u8>,
     ) -> io::Result<(Self, u16)> {
-        let (id, mut address) = (Self::new(channel)?, SocketAddrAny::from(address));
+        let (id, mut address) =
+            (Self::new(channel, type_of_service)?, SocketAddrAny::from(address));
         // SAFETY: the address is only read, and only during the call.
         unsafe {
             checked(rdma_bind_addr(id.raw.as_ptr(), address.as_mut_ptr().cast()))?;
@@ -190,8 +235,14 @@ impl Id {
     }
 
     /// The first step of connecting. `AddressResolved` follows.
-    pub fn resolve(channel: &Arc<Channel>, address: SocketAddr) -> io::Result<Self> {
-        let (id, mut address) = (Self::new(channel)?, SocketAddrAny::from(address));
+    pub fn resolve(
+        channel: &Arc<Channel>,
+        address: SocketAddr,
+        type_of_service: Option<u8>,
+    ) -> io::Result<Self> {
+        let (id, mut address) =
+            (Self::new(channel, type_of_service)?, SocketAddrAny::from(address));
+        id.set_ack_timeout();
         let (source, target) = (ptr::null_mut(), address.as_mut_ptr().cast());
         // SAFETY: the address is only read, and only during the call.
         checked(unsafe { rdma_resolve_addr(id.raw.as_ptr(), source, target, RESOLVE_TIMEOUT_MS) })?;
@@ -211,6 +262,7 @@ impl Id {
     }
 
     pub fn accept(&self, private_data: &[u8]) -> io::Result<()> {
+        self.set_ack_timeout();
         // SAFETY: as in `connect`.
         checked(unsafe { rdma_accept(self.raw.as_ptr(), &mut parameters(private_data)) })
     }
@@ -262,7 +314,8 @@ fn parameters(private_data: &[u8]) -> rdma_conn_param {
         flow_control: 0,
         retry_count: RETRIES_MAX,
         rnr_retry_count: RETRIES_MAX,
-        srq: 1,
+        // These two are taken from the id's queue pair.
+        srq: 0,
         qp_num: 0,
     }
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod cm;
+mod events;
 mod queue_pair;
 mod queues;
 
@@ -14,8 +15,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 pub use cm::{Channel, Context, Devices, Event, Id, IdKey};
-pub use queue_pair::QueuePair;
-pub use queues::{Buffer, Completion, Queues, Work};
+pub use events::{Addressee, Events, Inbox, Note, Subject, Subscription};
+pub use queue_pair::{Path, QueuePair};
+pub use queues::{Buffer, Completion, Limits, Queues, Work};
 
 /// For the calls that return null and set `errno`.
 fn created<T>(pointer: *mut T) -> io::Result<NonNull<T>> {

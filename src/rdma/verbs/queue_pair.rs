@@ -1,4 +1,4 @@
-//! A reliable connection's send queue: batched, inline where it fits, and seldom signalled.
+//! A reliable connection's queues. Sends are batched, inline where they fit, and seldom signalled.
 
 use std::collections::VecDeque;
 use std::mem::zeroed;
@@ -7,11 +7,11 @@ use std::{io, ptr};
 
 use rdma_sys::*;
 
-use super::queues::{Handles, SEND, explain_memlock};
-use super::{Buffer, Id, Queues, checked};
+use super::queues::{Handles, OWN_RECEIVE, SEND, explain_memlock};
+use super::{Buffer, Id, Queues, Subject, checked};
 
-/// No call tells how much a device sends inline, so these are tried in turn.
-const INLINE_BYTES: [u32; 4] = [256, 128, 48, 0];
+/// These are tried in turn. bnxt_re takes 96, and irdma 48 or 101.
+const INLINE_BYTES: [usize; 7] = [256, 128, 96, 64, 48, 32, 0];
 
 /// Messages for one post.
 #[derive(Default)]
@@ -33,46 +33,98 @@ pub struct QueuePair {
     completed: u32,
     /// Buffers that the device may be reading, each with its send's count.
     lent: VecDeque<(u32, Buffer)>,
+    /// Those on its own receive queue, in order.
+    receiving: VecDeque<Buffer>,
     _handles: Arc<Handles>,
 }
 
+/// What rdma_cm has made of a connection's options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub ack_timeout: u8,
+    pub traffic_class: u8,
+}
+
 impl QueuePair {
-    /// Gives an id its queue pair, with `depth` slots.
-    pub fn new(id: Id, queues: &Queues, depth: usize) -> io::Result<Self> {
-        let handles = queues.handles.clone();
-        let create = |inline_bytes| {
+    /// Gives an id its queue pair, with so many slots for sends and, unless they are shared, receives.
+    pub fn new(id: Id, queues: &mut Queues, sends: usize, receives: usize) -> io::Result<Self> {
+        let (handles, has_own) = (queues.handles.clone(), !queues.shares_receives());
+        let create = |inline_bytes: usize| {
             // SAFETY: zero is a valid start for this C struct.
             let mut wanted: ibv_qp_init_attr = unsafe { zeroed() };
             (wanted.send_cq, wanted.recv_cq) = (handles.completions, handles.completions);
             (wanted.srq, wanted.qp_type) = (handles.receives, ibv_qp_type::IBV_QPT_RC);
-            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (depth as u32, 1);
-            wanted.cap.max_inline_data = inline_bytes;
+            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (sends as u32, 1);
+            if has_own {
+                (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (receives as u32, 1);
+            }
+            wanted.cap.max_inline_data = inline_bytes as u32;
             // SAFETY: the queue pair will keep the id and the handles alive.
             checked(unsafe { rdma_create_qp(id.raw.as_ptr(), handles.domain, &mut wanted) })?;
-            Ok(wanted.cap)
+            Ok(inline_bytes)
         };
-        let [first, rest @ ..] = INLINE_BYTES;
-        let granted =
-            rest.into_iter().fold(create(first), |tried, next| tried.or_else(|_| create(next)));
-        let granted: ibv_qp_cap = granted.map_err(explain_memlock)?;
+        let sizes = INLINE_BYTES.into_iter().filter(|&it| it <= queues.limits.inline_bytes);
+        let untried = Err(io::ErrorKind::Other.into());
+        // A provider may say that it has granted more, but not all can then send that much.
+        let inline_bytes = sizes
+            .fold(untried, |tried, next| tried.or_else(|_| create(next)))
+            .map_err(explain_memlock)?;
+        queues.limits.inline_bytes = inline_bytes;
         Ok(Self {
             // SAFETY: it has just been made.
             number: unsafe { (*id.raw.as_ref().qp).qp_num },
             id,
-            inline_bytes: granted.max_inline_data as usize,
-            depth: granted.max_send_wr.min(depth as u32),
+            inline_bytes,
+            depth: sends as u32,
             posted: 0,
             signalled: 0,
             completed: 0,
             lent: VecDeque::new(),
+            receiving: VecDeque::new(),
             _handles: handles,
         })
     }
 
-    /// Whether one more message may be staged. The last slot is kept for `shut_down`.
+    pub fn subject(&self) -> Subject {
+        Subject(self.raw().addr())
+    }
+
+    pub fn path(&self) -> io::Result<Path> {
+        let mask = (ibv_qp_attr_mask::IBV_QP_TIMEOUT | ibv_qp_attr_mask::IBV_QP_AV).0 as i32;
+        // SAFETY: zero is a valid start for these C structs, and the queue pair is live.
+        unsafe {
+            let (mut found, mut made_with): (ibv_qp_attr, ibv_qp_init_attr) = (zeroed(), zeroed());
+            checked(ibv_query_qp(self.raw(), &mut found, mask, &mut made_with))?;
+            Ok(Path { ack_timeout: found.timeout, traffic_class: found.ah_attr.grh.traffic_class })
+        }
+    }
+
+    pub fn receives_posted(&self) -> usize {
+        self.receiving.len()
+    }
+
+    /// Posts a buffer on its own receive queue.
+    pub fn receive_into(&mut self, queues: &Queues, buffer: Buffer) -> io::Result<()> {
+        let mut place = queues.place(&buffer);
+        self.receiving.push_back(buffer);
+        let mut request = ibv_recv_wr {
+            wr_id: OWN_RECEIVE,
+            next: ptr::null_mut(),
+            sg_list: &mut place,
+            num_sge: 1,
+        };
+        // SAFETY: the request is copied during the call, and `receiving` keeps the buffer from everyone.
+        checked(unsafe { ibv_post_recv(self.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    /// The buffer of the receive that has just completed on its own queue.
+    pub fn take_received(&mut self) -> Buffer {
+        self.receiving.pop_front().expect("only what was posted completes")
+    }
+
+    /// Whether one more message may be staged.
     pub fn has_room(&self, queues: &Queues) -> bool {
-        self.posted.wrapping_sub(self.completed) + (queues.staged.places.len() as u32)
-            < self.depth - 1
+        self.posted.wrapping_sub(self.completed) + (queues.staged.places.len() as u32) < self.depth
     }
 
     /// Whether every signalled send has completed.
@@ -141,8 +193,7 @@ impl QueuePair {
         }
     }
 
-    /// Disconnects, which fails whatever is under way, and posts one more send behind that. Once
-    /// it [has completed](Self::is_drained), no other completion of this queue pair is to come.
+    /// Disconnects, and fails whatever is under way.
     pub fn shut_down(&mut self) -> io::Result<()> {
         // SAFETY: zero is a valid start for this C struct, and the id and its queue pair are live.
         unsafe {
@@ -150,15 +201,19 @@ impl QueuePair {
             rdma_disconnect(self.id.raw.as_ptr());
             let mut wanted: ibv_qp_attr = zeroed();
             wanted.qp_state = ibv_qp_state::IBV_QPS_ERR;
-            let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
-            checked(ibv_modify_qp(self.id.raw.as_ref().qp, &mut wanted, mask))?;
+            checked(ibv_modify_qp(self.raw(), &mut wanted, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32))
         }
-        self.post_chain(&mut [self.request(self.posted.wrapping_add(1), true)])
     }
 
-    /// Destroys it, after which the device reads none of its buffers.
-    pub fn destroy(mut self) -> impl Iterator<Item = Buffer> {
-        std::mem::take(&mut self.lent).into_iter().map(|(_, buffer)| buffer)
+    /// Destroys it, after which the device touches none of its buffers: for sending, and for receiving.
+    pub fn destroy(mut self) -> (Vec<Buffer>, VecDeque<Buffer>) {
+        let sends = std::mem::take(&mut self.lent).into_iter().map(|(_, buffer)| buffer).collect();
+        (sends, std::mem::take(&mut self.receiving))
+    }
+
+    fn raw(&self) -> *mut ibv_qp {
+        // SAFETY: the id is live.
+        unsafe { self.id.raw.as_ref().qp }
     }
 
     fn request(&self, count: u32, signal: bool) -> ibv_send_wr {
@@ -185,7 +240,7 @@ impl QueuePair {
         }
         // SAFETY: the chain and inline bytes are copied during the call, and `lent` keeps the
         // other buffers from everyone until they complete.
-        checked(unsafe { ibv_post_send(self.id.raw.as_ref().qp, first, &mut ptr::null_mut()) })
+        checked(unsafe { ibv_post_send(self.raw(), first, &mut ptr::null_mut()) })
     }
 }
 

@@ -1,5 +1,4 @@
-//! What one thread's queue pairs on one device share: a completion queue, a receive queue and
-//! registered buffers.
+//! What some queue pairs share: a completion queue, registered buffers, and perhaps a receive queue.
 
 use std::ffi::CStr;
 use std::io;
@@ -10,12 +9,13 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::{Context, Devices, checked, created, set_nonblocking};
+use super::{Context, Devices, Subject, checked, created, set_nonblocking};
 
 const POLL_BATCH: usize = 64;
-const COMPLETIONS_FIRST: usize = 1024;
 /// Set in the `wr_id` of a send, whose opcode an error completion does not give.
 pub(super) const SEND: u64 = 1 << 63;
+/// The `wr_id` of a receive on a queue pair's own queue. Those complete in order.
+pub(super) const OWN_RECEIVE: u64 = 1 << 62;
 
 /// The right to one registered buffer. The device has the buffer while nobody has this.
 #[derive(Debug)]
@@ -28,13 +28,13 @@ pub struct Completion {
 }
 
 pub enum Work {
-    /// A message of this length.
-    Received(Buffer, Result<usize, &'static str>),
+    /// A message of this length. Without a shared receive queue, the queue pair has its buffer.
+    Received(Option<Buffer>, Result<usize, &'static str>),
     /// The sends are over, up to the one with this count.
     Sent(u32, Result<(), &'static str>),
 }
 
-/// Null where creation has not got that far.
+/// Null where creation has not got that far, or there is no such thing.
 pub(super) struct Handles {
     pub domain: *mut ibv_pd,
     channel: *mut ibv_comp_channel,
@@ -78,11 +78,36 @@ impl Drop for Region {
 /// What the device allows.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub receives: usize,
+    /// None if it has no shared receive queues.
+    pub shared_receives: Option<usize>,
     pub completions: usize,
-    pub sends: usize,
+    /// Of a queue pair's own queues.
+    pub queue_depth: usize,
+    /// No call tells this, so it is lowered until a queue pair can be made.
+    pub inline_bytes: usize,
     /// The port's MTU. A message of one packet cannot be left half received.
     pub message_bytes: usize,
+}
+
+impl Limits {
+    pub fn of(Context(context): Context, port: u8) -> io::Result<Self> {
+        // SAFETY: zero is a valid start for these C structs, and the context is open.
+        let (device, port) = unsafe {
+            let (mut device, mut port_state): (ibv_device_attr, ibv_port_attr) =
+                (zeroed(), zeroed());
+            checked(ibv_query_device(context.as_ptr(), &mut device))?;
+            checked(ibv_query_port(context.as_ptr(), port, &mut port_state))?;
+            (device, port_state)
+        };
+        let has_shared = device.max_srq > 0 && device.max_srq_wr > 0;
+        Ok(Self {
+            shared_receives: has_shared.then_some(device.max_srq_wr as usize),
+            completions: device.max_cqe as usize,
+            queue_depth: device.max_qp_wr as usize,
+            inline_bytes: usize::MAX,
+            message_bytes: 128 << port.active_mtu.clamp(1, 5),
+        })
+    }
 }
 
 pub struct Queues {
@@ -101,69 +126,55 @@ pub struct Queues {
 unsafe impl Send for Queues {}
 
 impl Queues {
-    /// With room for up to `receives` posted buffers and `sends` sends, as far as the device goes.
+    /// With room for so many completions and, if there is to be one, in a shared receive queue.
     pub fn new(
         Context(context): Context,
-        port: u8,
-        receives: usize,
-        sends: usize,
+        limits: Limits,
+        completions: usize,
+        shared_receives: Option<usize>,
     ) -> io::Result<Self> {
-        let context = context.as_ptr();
-        // SAFETY: zero is a valid start for these C structs, and each handle is checked before use.
-        unsafe {
-            let (mut device, mut port_state): (ibv_device_attr, ibv_port_attr) =
-                (zeroed(), zeroed());
-            checked(ibv_query_device(context, &mut device))?;
-            checked(ibv_query_port(context, port, &mut port_state))?;
-            if device.max_srq == 0 {
-                return Err(io::Error::new(
-                    io::ErrorKind::Unsupported,
-                    "the RDMA device has no shared receive queues; use TCP",
-                ));
-            }
-            let (channel, completions, queue) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-            let domain = created(ibv_alloc_pd(context))?.as_ptr();
+        let (context, null) = (context.as_ptr(), ptr::null_mut());
+        // SAFETY: zero is a valid start for this C struct, and each handle is checked before use.
+        let handles = unsafe {
             let mut handles = Handles {
-                domain,
-                channel,
-                completions,
-                receives: queue,
+                domain: created(ibv_alloc_pd(context))?.as_ptr(),
+                channel: ptr::null_mut(),
+                completions: ptr::null_mut(),
+                receives: ptr::null_mut(),
                 _devices: Devices::list(),
             };
             handles.channel = created(ibv_create_comp_channel(context))?.as_ptr();
-            let create = |size: usize| {
-                let size = size.min(device.max_cqe as usize) as i32;
-                let queue = ibv_create_cq(context, size, ptr::null_mut(), handles.channel, 0);
-                created(queue).map(NonNull::as_ptr).map_err(explain_memlock)
-            };
-            handles.completions = create(COMPLETIONS_FIRST / 2)?;
-            let mut completions_max = device.max_cqe;
-            // Many devices cannot resize it, so there it starts at its full size.
-            if ibv_resize_cq(handles.completions, device.max_cqe.min(COMPLETIONS_FIRST as i32)) != 0
-            {
-                ibv_destroy_cq(std::mem::replace(
-                    &mut handles.completions,
-                    create(receives + sends)?,
-                ));
-                completions_max = (*handles.completions).cqe;
+            let queue = ibv_create_cq(context, completions as i32, null, handles.channel, 0);
+            handles.completions = created(queue).map_err(explain_memlock)?.as_ptr();
+            if let Some(size) = shared_receives {
+                let mut wanted: ibv_srq_init_attr = zeroed();
+                (wanted.attr.max_wr, wanted.attr.max_sge) = (size as u32, 1);
+                match created(ibv_create_srq(handles.domain, &mut wanted)) {
+                    // The provider may be older than the driver that has reported them.
+                    Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
+                    queue => handles.receives = queue.map_err(explain_memlock)?.as_ptr(),
+                }
             }
-            let mut wanted: ibv_srq_init_attr = zeroed();
-            wanted.attr.max_wr = receives.min(device.max_srq_wr as usize) as u32;
-            wanted.attr.max_sge = 1;
-            handles.receives =
-                created(ibv_create_srq(domain, &mut wanted)).map_err(explain_memlock)?.as_ptr();
-            let limits = Limits {
-                receives: wanted.attr.max_wr as usize,
-                completions: completions_max as usize,
-                sends: device.max_qp_wr as usize,
-                message_bytes: 128 << port_state.active_mtu.clamp(1, 5),
-            };
-            let (regions, places, receives, staged) = Default::default();
-            let queues =
-                Self { handles: Arc::new(handles), limits, regions, places, receives, staged };
-            set_nonblocking(queues.as_fd())?;
-            Ok(queues)
-        }
+            Arc::new(handles)
+        };
+        let (regions, places, receives, staged) = Default::default();
+        let queues = Self { handles, limits, regions, places, receives, staged };
+        set_nonblocking(queues.as_fd())?;
+        Ok(queues)
+    }
+
+    #[inline]
+    pub fn shares_receives(&self) -> bool {
+        !self.handles.receives.is_null()
+    }
+
+    pub fn subjects(&self) -> Vec<Subject> {
+        let shared = self.shares_receives().then_some(self.handles.receives.addr());
+        shared.into_iter().chain([self.handles.completions.addr()]).map(Subject).collect()
+    }
+
+    pub(super) fn place(&self, buffer: &Buffer) -> ibv_sge {
+        self.places[buffer.0]
     }
 
     /// Registers `count` more buffers.
@@ -188,19 +199,6 @@ impl Queues {
         Ok((first..first + count).map(Buffer))
     }
 
-    /// Makes sure of room for this many completions. One too many would kill the queue.
-    pub fn reserve_completions(&mut self, count: usize) -> io::Result<()> {
-        let queue = self.handles.completions;
-        // SAFETY: the queue is live.
-        unsafe {
-            if count <= (*queue).cqe as usize {
-                return Ok(());
-            }
-            let size = (2 * count).min(self.limits.completions).max(count);
-            checked(ibv_resize_cq(queue, size as i32)).map_err(explain_memlock)
-        }
-    }
-
     pub fn bytes<'a>(&'a self, buffer: &'a Buffer) -> &'a [u8] {
         let ibv_sge { addr, length, .. } = self.places[buffer.0];
         // SAFETY: it lies in one of our regions, and the device is done with it.
@@ -221,7 +219,7 @@ impl Queues {
         ibv_sge { length: (parts[0].len() + parts[1].len()) as u32, ..place }
     }
 
-    /// Lends a buffer to the receive queue, from the next [`post_receives`](Self::post_receives).
+    /// Lends a buffer to the shared receive queue, from the next [`post_receives`](Self::post_receives).
     pub fn receive_into(&mut self, Buffer(index): Buffer) {
         let (next, sg_list) = (ptr::null_mut(), ptr::null_mut());
         self.receives.push(ibv_recv_wr { wr_id: index as u64, next, sg_list, num_sge: 1 });
@@ -267,7 +265,7 @@ impl Queues {
                 };
                 let work = match id & SEND {
                     0 => Work::Received(
-                        Buffer(id as usize),
+                        (id != OWN_RECEIVE).then_some(Buffer(id as usize)),
                         outcome.map(|()| (*entry).byte_len as usize),
                     ),
                     _ => Work::Sent(id as u32, outcome),

@@ -7,7 +7,7 @@ use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 use super::members::Members;
 use super::{EtcdError, KeyNames, parts};
 use crate::model::limits::DRIFT_MARGIN_DIVISOR;
-use crate::model::{Address, Epoch, Time};
+use crate::model::{Address, Epoch, Life, Time};
 use crate::record::Record;
 use crate::record::page::Inventory;
 
@@ -80,6 +80,8 @@ pub struct EtcdWriter {
     serial: u64,
     /// The parts that etcd has, or none if that is in doubt.
     stored: Vec<Vec<u8>>,
+    /// What it has beside those.
+    stored_beside: (Duration, Option<Life>),
     pages: Inventory,
 }
 
@@ -98,6 +100,7 @@ impl EtcdWriter {
             predecessors_end,
             serial: 0,
             stored: Vec::new(),
+            stored_beside: Default::default(),
             pages,
         }
     }
@@ -109,18 +112,20 @@ impl EtcdWriter {
         self.serial += 1;
         let (serial, stored, parts) =
             (serial_text(self.serial), std::mem::take(&mut self.stored), parts::split(record));
-        let allowance = (*lease).max(self.predecessors_end - Time::now()).as_millis();
-        let mut puts = vec![
-            TxnOp::put(keys.serial.as_str(), serial.as_str(), None),
-            TxnOp::put(keys.allowance.as_str(), allowance.to_string(), None),
-        ];
+        let allowance = (*lease).max(self.predecessors_end - Time::now());
+        let mut puts = vec![TxnOp::put(keys.serial.as_str(), serial.as_str(), None)];
         if stored.is_empty() {
             puts.push(keys.put_active(record.epoch, &self.addresses, *lease_id));
         }
-        puts.push(match record.standby {
-            Some(life) => TxnOp::put(keys.standby.as_str(), life.to_string(), None),
-            None => TxnOp::delete(keys.standby.as_str(), None),
-        });
+        // etcd keeps each put until it is compacted, even one that changes nothing.
+        let beside = (allowance, record.standby);
+        if std::mem::replace(&mut self.stored_beside, beside) != beside || stored.is_empty() {
+            puts.push(TxnOp::put(keys.allowance.as_str(), allowance.as_millis().to_string(), None));
+            puts.push(match record.standby {
+                Some(life) => TxnOp::put(keys.standby.as_str(), life.to_string(), None),
+                None => TxnOp::delete(keys.standby.as_str(), None),
+            });
+        }
         let changed =
             parts.iter().enumerate().filter(|&(index, part)| stored.get(index) != Some(part));
         puts.extend(

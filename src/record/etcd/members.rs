@@ -1,125 +1,81 @@
 //! Calls to etcd, on one member at a time.
 
-use std::error::Error;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
+use tokio::sync::watch;
 
-use crate::record::{Damage, EtcdConfig};
+use super::EtcdError;
+use crate::record::EtcdConfig;
+use crate::record::etcd_config::Password;
 
-/// gRPC's codes for a request that would fail again: an invalid argument, permission denied, a
-/// failed precondition, and unauthenticated.
-const REFUSALS: [i32; 4] = [3, 7, 9, 16];
-const NOT_FOUND: i32 = 5;
 const TIMEOUT_MIN: Duration = Duration::from_millis(500);
 /// However long the lease: a start, a hand-over and a join each wait this long for a silent member.
 const TIMEOUT_MAX: Duration = Duration::from_secs(5);
 
-#[derive(Debug, thiserror::Error)]
-pub enum EtcdError {
-    #[error(
-        "etcd does not answer ({0}); check that it has a quorum, and --etcd and its TLS options"
-    )]
-    Unavailable(String),
-    #[error(
-        "etcd refuses ({0}); check --etcd, --etcd-user, its password, and its rights to the prefix"
-    )]
-    Refused(String),
-    #[error("cannot read {0:?}, which is for etcd: {1}")]
-    File(PathBuf, std::io::Error),
-    #[error(
-        "the record in etcd is damaged or unusable, and was left untouched: {0}. Restore it and run \
-         `heirlock record restored`; or remove it, and keep every server stopped for the longest lease"
-    )]
-    Damaged(#[from] Damage),
-    #[error("etcd no longer has this server's lease")]
-    NotFound,
-    #[error("etcd no longer has this server as the active one")]
-    Deposed,
-}
-
-impl From<etcd_client::Error> for EtcdError {
-    fn from(error: etcd_client::Error) -> Self {
-        use etcd_client::Error::{GRpcStatus, InvalidArgs, InvalidUri, TransportError};
-        let root = |error: &dyn Error| {
-            Some(std::iter::successors(error.source(), |&it| it.source()).last()?.to_string())
-        };
-        match error {
-            GRpcStatus(status) if status.code() as i32 == NOT_FOUND => Self::NotFound,
-            GRpcStatus(status) if REFUSALS.contains(&(status.code() as i32)) => {
-                Self::Refused(status.message().into())
-            }
-            GRpcStatus(status) => {
-                Self::Unavailable(root(&status).unwrap_or(status.message().into()))
-            }
-            TransportError(error) => Self::Unavailable(root(&error).unwrap_or(error.to_string())),
-            error @ (InvalidArgs(_) | InvalidUri(_)) => Self::Refused(error.to_string()),
-            error => Self::Unavailable(error.to_string()),
-        }
-    }
-}
-
 /// The client library would spread calls over all members, and so keep meeting a stalled one.
-/// This stays with a member until a call fails, and then logs in afresh at the next.
+/// This stays with a member until a call fails, and then logs in afresh at the next. Its clones
+/// move on together.
 #[derive(Clone)]
 pub struct Members {
-    urls: Vec<String>,
-    options: ConnectOptions,
-    timeout: Duration,
-    current: usize,
+    config: Arc<EtcdConfig>,
+    /// It counts as changed only when a member has been silent, so that others stop waiting for it.
+    current: watch::Sender<Current>,
+}
+
+#[derive(Clone, Default)]
+struct Current {
+    turn: usize,
     client: Option<Client>,
 }
 
 impl Members {
     pub fn new(config: &EtcdConfig) -> Result<Self, EtcdError> {
-        let read = |path: &PathBuf| {
-            std::fs::read(path).map_err(|error| EtcdError::File(path.clone(), error))
-        };
-        let mut options = ConnectOptions::new().with_require_leader(true);
-        if let Some((user, password)) = &config.user {
-            options = options.with_user(user, password).with_auto_token_refresh(true);
-        }
-        if config.uses_tls() {
-            let mut tls = match &config.authority {
-                Some(path) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(path)?)),
-                None => TlsOptions::new().with_native_roots(),
-            };
-            if let Some((certificate, key)) = &config.identity {
-                tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
-            }
-            options = options.with_tls(tls);
-        }
-        let timeout = (config.lease / 4).clamp(TIMEOUT_MIN, TIMEOUT_MAX);
-        Ok(Self { urls: config.urls.clone(), options, timeout, current: 0, client: None })
+        let members = Self { config: config.clone().into(), current: watch::Sender::default() };
+        members.options().and(members.login())?;
+        Ok(members)
     }
 
     pub fn len(&self) -> usize {
-        self.urls.len()
+        self.config.urls.len()
     }
 
     pub async fn call<T>(
         &mut self,
         call: impl AsyncFnOnce(&mut Client) -> Result<T, etcd_client::Error>,
     ) -> Result<T, EtcdError> {
-        let url = &self.urls[self.current];
+        let mut silence = self.current.subscribe();
+        let Current { turn, client } = silence.borrow_and_update().clone();
+        let url = &self.config.urls[turn % self.len()];
         let attempt = async {
-            let client = match &mut self.client {
+            let mut client = match client {
                 Some(client) => client,
-                none => none.insert(Client::connect([url], Some(self.options.clone())).await?),
+                None => {
+                    let client = self.connect(url).await?;
+                    self.replace(turn, Current { turn, client: Some(client.clone()) }, false);
+                    client
+                }
             };
-            Ok(call(client).await?)
+            call(&mut client)
+                .await
+                .map_err(|error| EtcdError::of(error, self.config.user.is_some()))
         };
-        let timed_out = |_| Err(EtcdError::Unavailable("timed out".into()));
-        let error = match tokio::time::timeout(self.timeout, attempt)
-            .await
-            .unwrap_or_else(timed_out)
-        {
+        let timeout = (self.config.lease / 4).clamp(TIMEOUT_MIN, TIMEOUT_MAX);
+        let answer = tokio::select! {
+            biased;
+            answer = tokio::time::timeout(timeout, attempt) => answer.ok(),
+            _ = silence.changed(), if self.len() > 1 => None,
+        };
+        let is_silent = answer.is_none();
+        let error = match answer.unwrap_or(Err(EtcdError::Unavailable("timed out".into()))) {
             Err(EtcdError::Unavailable(cause)) => EtcdError::Unavailable(format!("{url}: {cause}")),
             Err(error @ EtcdError::Refused(_)) => error,
             answered => return answered,
         };
-        (self.client, self.current) = (None, (self.current + 1) % self.urls.len());
+        self.replace(turn, Current { turn: turn + 1, client: None }, is_silent);
         Err(error)
     }
 
@@ -128,12 +84,78 @@ impl Members {
         &mut self,
         call: impl AsyncFn(&mut Client) -> Result<T, etcd_client::Error>,
     ) -> Result<T, EtcdError> {
-        for _ in 1..self.urls.len() {
+        for _ in 1..self.len() {
             match self.call(&call).await {
                 Err(EtcdError::Unavailable(_)) => {}
                 answered => return answered,
             }
         }
         self.call(&call).await
+    }
+
+    /// Unless another call has moved on from that turn already.
+    fn replace(&self, turn: usize, next: Current, tells_others: bool) {
+        self.current.send_if_modified(|current| {
+            let is_current = current.turn == turn;
+            if is_current {
+                *current = next;
+            }
+            is_current && tells_others
+        });
+    }
+
+    /// It reads the files each time, since certificates and passwords are replaced.
+    async fn connect(&self, url: &str) -> Result<Client, EtcdError> {
+        let options = self.options()?;
+        if let Some((user, password)) = self.login()? {
+            let options = options.clone().with_user(user, password).with_auto_token_refresh(true);
+            match Client::connect([url], Some(options)).await {
+                Err(error) if EtcdError::says_logins_are_off(&error) => {}
+                connected => return connected.map_err(|error| EtcdError::of(error, false)),
+            }
+        }
+        Client::connect([url], Some(options)).await.map_err(|error| EtcdError::of(error, false))
+    }
+
+    fn options(&self) -> Result<ConnectOptions, EtcdError> {
+        let options = ConnectOptions::new().with_require_leader(true);
+        if !self.config.uses_tls() {
+            return Ok(options);
+        }
+        let mut tls = match &self.config.authority {
+            Some(path) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(path)?)),
+            None => TlsOptions::new().with_native_roots(),
+        };
+        if let Some((certificate, key)) = &self.config.identity {
+            tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
+        }
+        Ok(options.with_tls(tls))
+    }
+
+    fn login(&self) -> Result<Option<(String, String)>, EtcdError> {
+        let Some((user, password)) = &self.config.user else { return Ok(None) };
+        let password = match password {
+            Password::Given(password) => password.clone(),
+            Password::InFile(path) => {
+                read(path)?.trim_start_matches('\u{feff}').lines().next().unwrap_or("").into()
+            }
+        };
+        Ok(Some((user.clone(), password)))
+    }
+}
+
+/// A pipe can be read only once in a process, and a secret's file may be removed after the start.
+fn read(path: &PathBuf) -> Result<String, EtcdError> {
+    static LAST_READ: Mutex<BTreeMap<PathBuf, String>> = Mutex::new(BTreeMap::new());
+    let mut last_read = LAST_READ.lock().expect("nothing panics under it");
+    match last_read.get(path) {
+        Some(text) if !path.is_file() => Ok(text.clone()),
+        last => {
+            let text = std::fs::read_to_string(path).or_else(|error| {
+                last.cloned().ok_or_else(|| EtcdError::File(path.clone(), error))
+            })?;
+            last_read.insert(path.clone(), text.clone());
+            Ok(text)
+        }
     }
 }

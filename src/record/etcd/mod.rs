@@ -1,6 +1,7 @@
 //! The record in etcd, and the key that says which server may write it (R5).
 //! `docs/failover.md` lists the keys.
 
+mod error;
 mod leadership;
 mod members;
 mod parts;
@@ -19,8 +20,8 @@ use super::page::Inventory;
 use super::{EtcdConfig, MarkPage, PageName, Record};
 use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
 use crate::model::{Address, ClusterId, Epoch, Life, Time};
+pub use error::EtcdError;
 pub use leadership::{EtcdWriter, Leadership, Won};
-pub use members::EtcdError;
 use members::Members;
 
 /// A standby asks again this often, in case its watch has silently died.
@@ -87,23 +88,35 @@ pub struct ActiveServer {
     revision: i64,
 }
 
+/// What one member says of itself.
+pub struct Usage {
+    pub bytes: u64,
+    pub quota: Option<u64>,
+    pub has_alarm: bool,
+}
+
 /// A server's, or a command's, connection to etcd.
 pub struct Etcd {
     members: Members,
     keys: KeyNames,
-    lease_wanted: Duration,
+    lease_seconds: u64,
     /// The etcd lease that the `active` key may be under.
     lease: Option<i64>,
 }
 
 impl Etcd {
-    /// It reads the files that `config` names, and does not connect yet.
+    /// It checks the files that `config` names, and does not connect yet.
     pub fn new(config: &EtcdConfig) -> Result<Self, EtcdError> {
         let prefix = config.prefix.trim_end_matches('/').to_string();
         let [active, serial, allowance, standby] =
             ["active", "serial", "allowance", "standby"].map(|it| format!("{prefix}/{it}"));
         let keys = KeyNames { active, serial, allowance, standby, prefix };
-        Ok(Self { members: Members::new(config)?, keys, lease_wanted: config.lease, lease: None })
+        Ok(Self {
+            members: Members::new(config)?,
+            keys,
+            lease_seconds: config.lease_seconds(),
+            lease: None,
+        })
     }
 
     /// How many members there are to try.
@@ -131,7 +144,31 @@ impl Etcd {
             while watch.message().await?.is_some_and(|it| it.events().is_empty()) {}
             Ok(())
         };
-        tokio::time::timeout(WATCH_TIME, change).await.unwrap_or(Ok(()))
+        let changed = tokio::time::timeout(WATCH_TIME, change).await.unwrap_or(Ok(()));
+        changed.map_err(|error| EtcdError::of(error, true))
+    }
+
+    /// Fails as a takeover would, and changes nothing. Returns the record's cluster, if there is one.
+    ///
+    /// etcd checks its alarms and the user's rights for both branches of a transaction.
+    pub async fn rehearse(&mut self) -> Result<Option<ClusterId>, EtcdError> {
+        let KeyNames { serial, .. } = &self.keys;
+        let never = Compare::create_revision(serial.as_str(), CompareOp::Less, 0);
+        let (write, read) = (TxnOp::put(serial.as_str(), "", None), self.keys.get_parts());
+        let rehearsal = Txn::new().when([never]).and_then([write]).or_else([read]);
+        let found = self.members.call(async |client| client.txn(rehearsal).await).await?;
+        let [TxnOpResponse::Get(found)] = &found.op_responses()[..] else { return Ok(None) };
+        Ok(join_parts(found.kvs())?.map(|it| it.record.cluster))
+    }
+
+    pub async fn usage(&mut self) -> Result<Usage, EtcdError> {
+        let status = self.members.call_any(async |client| client.status().await).await?;
+        let known = |bytes: i64| u64::try_from(bytes).ok().filter(|&it| it > 0);
+        Ok(Usage {
+            bytes: known(status.raft_used_db_size()).or(known(status.db_size())).unwrap_or(0),
+            quota: known(status.db_size_quota()),
+            has_alarm: status.errors().iter().any(|it| it.contains("alarm")),
+        })
     }
 
     pub async fn names_a_standby(&mut self) -> Result<bool, EtcdError> {
@@ -146,7 +183,7 @@ impl Etcd {
         addresses: &[Address],
         life: Option<Life>,
     ) -> Result<Option<Won>, EtcdError> {
-        let (since, seconds) = (Time::now(), self.lease_wanted.as_secs_f64().ceil() as i64);
+        let (since, seconds) = (Time::now(), self.lease_seconds as i64);
         let lease =
             self.members.call(async |client| client.lease_grant(seconds, None).await).await?;
         self.lease = Some(lease.id());
@@ -169,7 +206,9 @@ impl Etcd {
         let allowance = match allowance.kvs() {
             [] => Duration::ZERO,
             [found, ..] => Duration::from_millis(
-                found.value_str()?.parse().map_err(|_| super::Damage::Inconsistent)?,
+                String::from_utf8_lossy(found.value())
+                    .parse()
+                    .map_err(|_| super::Damage::Inconsistent)?,
             ),
         };
         let mut leadership = Leadership {

@@ -1,14 +1,22 @@
 //! The record in parts, each in the file's format. etcd keeps every version of a key until it is
 //! compacted, so a join should rewrite a few kilobytes and not all of it.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::model::{SessionId, TEMPORARY_NODES};
 use crate::record::format::Outline;
 use crate::record::{Damage, Record};
 
 /// With the keys that go with them, within etcd's 128 operations to a transaction.
 pub const COUNT: usize = 64;
 
-/// The first has the counters, and the others share the entries by session id. The second also
-/// names the pages of marks, the earlier epochs and the bans, since every join rewrites the first.
+/// Temporary sessions come and go far more often than other entries, and so have parts of their own.
+const LASTING: Range<usize> = 2..32;
+const PASSING: Range<usize> = 32..COUNT;
+
+/// The first has the counters. The second names the pages of marks, the earlier epochs and the bans,
+/// since every join rewrites the first. A reader takes an entry from any part.
 pub fn split(record: &Record) -> Vec<Vec<u8>> {
     let Record { cluster, epoch, token_limit, next_session, .. } = *record;
     let Record { writes, receipt_key, restored, owes_wait, longest_lease, .. } = *record;
@@ -28,12 +36,22 @@ pub fn split(record: &Record) -> Vec<Vec<u8>> {
     parts[1].line.clone_from(&record.line);
     parts[1].marks.clone_from(&record.marks);
     parts[1].banned.clone_from(&record.banned);
-    let place =
-        |session: crate::model::SessionId| 1 + (session.get() % (COUNT as u64 - 1)) as usize;
-    record.sessions.iter().for_each(|&it| parts[place(it.session)].sessions.push(it));
-    record.recoveries.iter().for_each(|&it| parts[place(it.session)].recoveries.push(it));
-    record.labels.iter().for_each(|(&id, &it)| _ = parts[place(id)].labels.insert(id, it));
-    record.namings.iter().for_each(|(&id, &it)| _ = parts[place(id)].namings.insert(id, it));
+    let mut places = BTreeMap::new();
+    let mut place = |session: SessionId, among: Range<usize>| {
+        *places
+            .entry(session)
+            .or_insert(among.start + (session.get() % among.len() as u64) as usize)
+    };
+    for &entry in &record.sessions {
+        let among = if entry.node >= TEMPORARY_NODES { PASSING } else { LASTING };
+        parts[place(entry.session, among)].sessions.push(entry);
+    }
+    record.recoveries.iter().for_each(|&it| parts[place(it.session, LASTING)].recoveries.push(it));
+    record.labels.iter().for_each(|(&id, &it)| _ = parts[place(id, LASTING)].labels.insert(id, it));
+    record
+        .namings
+        .iter()
+        .for_each(|(&id, &it)| _ = parts[place(id, LASTING)].namings.insert(id, it));
     parts.iter().map(Record::outline_bytes).collect()
 }
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, lchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,8 @@ use super::{Damage, PageName, Record, RecordStore};
 use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
 
 const RECORD: &str = "record";
+/// It is empty, and only there to be locked.
+const LOCK: &str = "lock";
 /// What a page's file name starts with.
 const PAGE: &str = "marks.";
 /// What a file's name ends with until it is whole.
@@ -47,6 +49,7 @@ pub enum OpenError {
 pub struct FileStore {
     path: PathBuf,
     directory: File,
+    _lock: File,
     pages: Inventory,
 }
 
@@ -60,6 +63,11 @@ impl FileStore {
         let record = read(path, RECORD)?;
         store.pages = Inventory::new(record.as_ref());
         Ok((store, record))
+    }
+
+    /// For a command that is to leave a mistyped directory alone: opening makes it, and a file in it.
+    pub fn is_absent(path: &Path) -> bool {
+        [RECORD, RETIRED].iter().all(|name| matches!(path.join(name).try_exists(), Ok(false)))
     }
 
     /// The record in a directory that a server may be using.
@@ -82,28 +90,40 @@ impl FileStore {
 
     /// If root has written the record, gives it to the directory's owner.
     pub fn give_record_to_owner(&self) -> io::Result<()> {
-        let (directory, path) = (self.directory.metadata()?, self.path.join(RECORD));
-        if path.symlink_metadata()?.uid() == 0 && directory.uid() != 0 {
-            lchown(&path, Some(directory.uid()), Some(directory.gid()))?;
-            File::open(&path)?.sync_all()?;
-        }
-        Ok(())
+        give_to_owner(
+            &self.directory,
+            &File::options()
+                .read(true)
+                .custom_flags(libc::O_NOFOLLOW)
+                .open(self.path.join(RECORD))?,
+        )
     }
 
+    /// The directory's lock cannot be deleted, and is the one that the first release heeds. But over
+    /// NFS only a regular file's reaches other hosts.
     fn lock(path: &Path) -> Result<Self, OpenError> {
         let failed = |error| OpenError::Io(path.into(), error);
-        create_durably(path).map_err(failed)?;
-        // The lock is on the directory itself, so there is no lock file for anyone to delete.
-        let directory = File::open(path).map_err(failed)?;
         let give_up_at = Instant::now() + LOCK_TIMEOUT;
-        while let Err(error) = directory.try_lock() {
-            match error {
-                TryLockError::Error(error) => return Err(failed(error)),
+        let take = |file: File| loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::Error(error)) => return Err(failed(error)),
                 _ if Instant::now() >= give_up_at => return Err(OpenError::InUse(path.into())),
                 _ => std::thread::sleep(Duration::from_millis(2)),
             }
-        }
-        Ok(Self { path: path.into(), directory, pages: Inventory::new(None) })
+        };
+        let directory =
+            take(create_durably(path).and_then(|()| File::open(path)).map_err(failed)?)?;
+        let lock = File::options()
+            .write(true)
+            .create(true)
+            .mode(0o600)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(path.join(LOCK));
+        let _lock = take(lock.map_err(failed)?)?;
+        // A root that may not give files away can still serve.
+        let _ = give_to_owner(&directory, &_lock);
+        Ok(Self { path: path.into(), directory, _lock, pages: Inventory::new(None) })
     }
 
     fn replace(&mut self, record: &Record) -> io::Result<()> {
@@ -161,6 +181,15 @@ impl RecordStore for FileStore {
         }
         Ok(())
     }
+}
+
+fn give_to_owner(directory: &File, file: &File) -> io::Result<()> {
+    let (directory, its) = (directory.metadata()?, file.metadata()?);
+    if its.uid() == 0 && its.nlink() == 1 && directory.uid() != 0 {
+        fchown(file, Some(directory.uid()), Some(directory.gid()))?;
+        file.sync_all()?;
+    }
+    Ok(())
 }
 
 fn page_file(name: PageName) -> String {

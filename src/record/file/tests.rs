@@ -16,6 +16,7 @@ fn files(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).unwrap();
     let mut names: Vec<_> =
         entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    names.retain(|it| it != LOCK);
     names.sort();
     names
 }

@@ -6,6 +6,7 @@ use crate::dispatch::{ControlStats, ShardStats};
 use crate::model::limits::SESSIONS_MAX;
 use crate::roster::Stats;
 use crate::shard::WAIT_BUCKETS;
+use crate::wire::Unready;
 use crate::wire::operator::ShardRow;
 
 /// A name, its help, and how to read its value. A name that ends in `_total` is a counter's.
@@ -63,7 +64,27 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     page.single(
         "etcd_unusable",
         "1 on a standby that cannot use etcd.",
-        u8::from(control.is_cut_off),
+        u8::from(control.trouble.is_some_and(Unready::concerns_etcd)),
+    );
+    page.single(
+        "standby_unready",
+        "1 on a standby that could not take over, for that or another reason.",
+        u8::from(control.trouble.is_some()),
+    );
+    page.single(
+        "rdma_listener_down",
+        "1 while no RDMA device has the listener's address.",
+        u8::from(control.is_rdma_down),
+    );
+    page.single(
+        "etcd_bytes",
+        "What etcd has in use, for all of its users, or 0 if that is unknown.",
+        control.etcd.and_then(|it| it.bytes).unwrap_or(0),
+    );
+    page.single(
+        "etcd_quota_bytes",
+        "What it may have, or 0 without etcd.",
+        control.etcd.map_or(0, |it| it.quota_bytes),
     );
     page.single(
         "replica_bytes",
@@ -94,16 +115,19 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
         control.handshakes.refused,
     );
 
-    if let Some(roster) = &control.roster {
-        ROSTER.iter().for_each(|(name, help, read)| page.single(name, help, read(roster)));
-        for (name, help, read) in SHARD {
-            page.family(name, help);
-            for ShardStats { row, .. } in shards {
-                page.sample(name, &format!("{{shard=\"{}\"}}", row.shard), read(row));
-            }
-        }
-        page.waits(shards);
+    // A standby has the counters too: `increase` cannot see the first step of one that starts at 1.
+    let has = |name: &str| control.roster.is_some() || name.ends_with("_total");
+    for (name, help, read) in ROSTER.iter().filter(|it| has(it.0)) {
+        page.single(name, help, control.roster.as_ref().map_or(0.0, read));
     }
+    for (name, help, read) in SHARD.iter().filter(|it| has(it.0)) {
+        page.by_shard(name, help, shards, |it| read(&it.row));
+    }
+    if control.roster.is_some() {
+        let help = "How long the oldest request has been waiting.";
+        page.by_shard("oldest_wait_seconds", help, shards, |it| it.oldest_wait.as_secs_f64());
+    }
+    page.waits(shards);
     page.0
 }
 
@@ -131,6 +155,19 @@ impl Page {
     pub fn single(&mut self, name: &str, help: &str, value: impl Display) {
         self.family(name, help);
         self.sample(name, "", value);
+    }
+
+    fn by_shard(
+        &mut self,
+        name: &str,
+        help: &str,
+        shards: &[ShardStats],
+        read: impl Fn(&ShardStats) -> f64,
+    ) {
+        self.family(name, help);
+        shards
+            .iter()
+            .for_each(|it| self.sample(name, &format!("{{shard=\"{}\"}}", it.row.shard), read(it)));
     }
 
     fn waits(&mut self, shards: &[ShardStats]) {

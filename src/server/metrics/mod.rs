@@ -62,8 +62,14 @@ impl Monitor {
 
 /// Whether the server can do the job that it has, so that the next one may be restarted.
 fn readiness(control: &ControlStats) -> Response {
+    if let Some(trouble) = control.trouble {
+        return Response::unavailable(&format!("a standby that {trouble}\n"));
+    }
     match control.roster.as_ref().map(|roster| &roster.status) {
-        None if control.is_cut_off => Response::unavailable("a standby that cannot use etcd\n"),
+        _ if control.is_rdma_down => Response::unavailable("no RDMA device has its address\n"),
+        None if control.is_untried => {
+            Response::unavailable("a standby that has yet to try its key\n")
+        }
         None => Response::ok("ready to take over\n"),
         Some(status) if status.record_error.is_some() => {
             Response::unavailable("the record cannot be written\n")

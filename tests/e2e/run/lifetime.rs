@@ -166,7 +166,7 @@ fn a_lost_session_gets_the_tree_killed() {
     let mut family = Family::start(LONG_LEASE);
     let node = &family.server.rows("nodes")[0]["node"];
     family.server.run(&format!("evict {node} --fenced")).succeeds();
-    family.run.wait().fails(137, "session is lost");
+    family.run.wait().fails(137, "an operator has evicted");
     family.assert_dead_at_next_grant(true);
 }
 

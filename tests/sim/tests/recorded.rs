@@ -99,7 +99,7 @@ fn repairing_locks_one_by_one_does_not_write_a_page_for_each() {
     }
     let allowed = (script.world.now - started).as_secs_f64() * f64::from(MARK_REWRITES_PER_SECOND);
     assert!(written <= allowed as usize + 4096, "{written}");
-    script.wait(LEASE);
+    script.wait(Duration::from_secs(2 * 10_000) / MARK_REWRITES_PER_SECOND);
     script.restart();
     assert_eq!(script.load().marks, 9800);
 }

@@ -129,7 +129,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let metrics = daemon::listen_for_metrics(args.metrics_listen.as_deref())?;
     let host = || rustix::system::uname().nodename().to_bytes().escape_ascii().to_string();
     let settings = Settings {
-        servers: shared.server.clone(),
+        config: keys.iter().cloned().fold(shared.config()?, heirlock::Config::keys),
         keys,
         node: args.node,
         lease: args.lease,
@@ -164,7 +164,9 @@ fn address(text: &str) -> Result<String, String> {
     let address = text.strip_prefix("tcp://").unwrap_or(text);
     match address.rsplit_once(':') {
         Some((host, port))
-            if !host.is_empty() && !host.contains(['/', '\n']) && port.parse::<u16>().is_ok() =>
+            if !host.is_empty()
+                && !host.contains(|it: char| it.is_whitespace() || "/,;".contains(it))
+                && port.parse::<u16>().is_ok() =>
         {
             Ok(address.into())
         }

@@ -4,7 +4,6 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
 use heirlock::server::{self, EtcdConfig};
 
 use super::options;
@@ -44,11 +43,16 @@ pub struct Flags {
     /// A file whose first line is that user's password
     #[arg(long, env = "HEIRLOCK_ETCD_PASSWORD_FILE", value_name = "FILE", requires = "etcd_user")]
     etcd_password_file: Option<PathBuf>,
+
+    /// etcd's --quota-backend-bytes, to warn against [default: what etcd says, or 2GiB]
+    #[arg(long, env = "HEIRLOCK_ETCD_QUOTA", value_name = "BYTES", requires = "etcd")]
+    #[arg(value_parser = options::size)]
+    etcd_quota: Option<u64>,
 }
 
 impl Flags {
-    pub fn into_config(self) -> anyhow::Result<Option<EtcdConfig>> {
-        let Some(mut config) = self.etcd.as_deref().map(EtcdConfig::new) else { return Ok(None) };
+    pub fn into_config(self) -> Option<EtcdConfig> {
+        let mut config = EtcdConfig::new(&self.etcd?);
         if let Some(prefix) = self.etcd_prefix {
             config = config.prefix(prefix);
         }
@@ -62,12 +66,12 @@ impl Flags {
             config = config.client_certificate(certificate, key);
         }
         if let Some((user, file)) = self.etcd_user.zip(self.etcd_password_file) {
-            let text =
-                std::fs::read_to_string(&file).with_context(|| format!("cannot read {file:?}"))?;
-            config =
-                config.user(user, text.trim_start_matches('\u{feff}').lines().next().unwrap_or(""));
+            config = config.user_with_password_file(user, file);
         }
-        Ok(Some(config))
+        if let Some(bytes) = self.etcd_quota {
+            config = config.quota(bytes);
+        }
+        Some(config)
     }
 }
 
@@ -83,7 +87,7 @@ pub struct MigrateArgs {
 }
 
 pub fn migrate(args: MigrateArgs) -> anyhow::Result<()> {
-    let config = args.etcd.into_config()?.expect("clap requires it");
+    let config = args.etcd.into_config().expect("clap requires it");
     server::move_to_etcd(&options::state_dir(args.state_dir)?, &config)?;
     Ok(writeln!(io::stderr(), "The record is in etcd. Start the servers with --etcd.")?)
 }

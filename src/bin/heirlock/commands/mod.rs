@@ -5,6 +5,7 @@ mod cache_node;
 mod completions;
 mod daemon;
 mod demo;
+mod doctor;
 mod etcd;
 mod evict;
 mod keygen;
@@ -53,6 +54,8 @@ enum Command {
     Run(run::Args),
     /// Show the server's totals
     Status,
+    /// Check the cluster and this host for what would hurt later
+    Doctor,
     /// Watch shards, nodes, contended locks and recoveries
     Top(top::Args),
     /// List the live sessions
@@ -102,6 +105,7 @@ pub fn run() -> ExitCode {
             Err(error) => Err(error),
         },
         Command::Status => status::run(&shared),
+        Command::Doctor => doctor::run(&shared),
         Command::Top(args) => top::run(shared, args),
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),

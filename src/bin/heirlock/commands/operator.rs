@@ -9,12 +9,12 @@ use anyhow::{Context, anyhow, bail};
 use heirlock::internals::auth::{Denial, KeyRing, Nonces, Scope, with_reload};
 use heirlock::internals::client::{ServerList, connect_unix};
 use heirlock::internals::model::limits::{OPERATORS_MAX, SERVERS_LEARNED_MAX};
-use heirlock::internals::model::{Address, Epoch};
+use heirlock::internals::model::{Address, ClusterId, Epoch};
 use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::wire::operator::{Answer, Query};
 use heirlock::internals::wire::{
-    Fault, Frame, Greeting, Heard, Hello, Message, Opcode, Redirect, Rejection, Role, Route,
-    Welcome, split_frame,
+    ControlRequest, Fault, Features, Frame, Greeting, Heard, Hello, Message, Opcode, Redirect,
+    Rejection, Role, Route, Welcome, split_frame,
 };
 use heirlock::{Keys, LockId};
 use serde::de::DeserializeOwned;
@@ -34,14 +34,14 @@ trait Stream: Read + Write {
 
 impl Stream for TcpStream {
     fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
-        self.set_read_timeout(Some(timeout))
+        self.set_read_timeout(Some(timeout)).and(self.set_write_timeout(Some(timeout)))
     }
 }
 
 impl Stream for UnixStream {
     fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
         self.set_nonblocking(false)?;
-        self.set_read_timeout(Some(timeout))
+        self.set_read_timeout(Some(timeout)).and(self.set_write_timeout(Some(timeout)))
     }
 }
 
@@ -61,6 +61,7 @@ pub struct Operator {
     /// How much of `input` has been parsed.
     taken: usize,
     shards: usize,
+    cluster: ClusterId,
     pub epoch: Epoch,
     /// Further connections to the same thread.
     helpers: Vec<Self>,
@@ -73,14 +74,59 @@ pub enum Found {
     Unreachable(anyhow::Error),
 }
 
+impl Found {
+    fn at(address: Address, keys: Option<Keys>, tie: Option<ClusterId>) -> Self {
+        let found =
+            Operator::greet(address, Route::Control, keys).unwrap_or_else(Self::Unreachable);
+        match found.cluster().zip(tie) {
+            Some((its, tie)) if its != tie => Self::Unreachable(Stranger { its, tie }.into()),
+            _ => found,
+        }
+    }
+
+    fn cluster(&self) -> Option<ClusterId> {
+        match self {
+            Self::Active(operator) => Some(operator.cluster),
+            Self::Standby(redirect) => Some(redirect.cluster).filter(|&it| it != 0),
+            Self::Unreachable(error) => error.downcast_ref::<Stranger>().map(|it| it.its),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is of cluster {its:032x}, not {tie:032x}")]
+pub struct Stranger {
+    its: ClusterId,
+    tie: ClusterId,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct OtherCluster(pub String);
+
+/// The cluster of all those that have named one.
+pub fn check_one_cluster(servers: &[(Address, Found)]) -> Result<Option<ClusterId>, OtherCluster> {
+    let mut known = servers.iter().filter_map(|(address, found)| Some((address, found.cluster()?)));
+    let Some((first_server, first)) = known.next() else { return Ok(None) };
+    match known.find(|it| it.1 != first) {
+        None => Ok(Some(first)),
+        Some((server, other)) => Err(OtherCluster(format!(
+            "{first_server} is of cluster {first:032x} and {server} of {other:032x}, so two clients can hold one lock"
+        ))),
+    }
+}
+
+pub fn visit(shared: &Shared, address: Address) -> anyhow::Result<Found> {
+    Ok(Found::at(address, shared.keys_for(Scope::Operator)?, shared.cluster))
+}
+
 /// Calls on each server that is named or that a standby points at, as the caller goes on asking.
 pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Address, Found)>> {
     let mut servers = ServerList::new(&shared.server)?.resolve()?;
-    let keys = shared.keys_for(Scope::Operator)?;
+    let (keys, tie) = (shared.keys_for(Scope::Operator)?, shared.cluster);
     Ok((0..servers.len() + SERVERS_LEARNED_MAX).map_while(move |index| {
         let address = *servers.get(index)?;
-        let found = Operator::greet(address, Route::Control, keys.clone())
-            .unwrap_or_else(Found::Unreachable);
+        let found = Found::at(address, keys.clone(), tie);
         if let Found::Standby(redirect) = &found {
             servers
                 .extend(address.counterpart(&redirect.active).filter(|it| !servers.contains(it)));
@@ -103,7 +149,10 @@ pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
         let kind = error.downcast_ref().map(io::Error::kind);
         let is_bad_path =
             matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::InvalidInput));
-        error.is::<Denial>() || error.is::<Fault>() || (is_bad_path && address.socket().is_none())
+        error.is::<Denial>()
+            || error.is::<Fault>()
+            || error.is::<Stranger>()
+            || (is_bad_path && address.socket().is_none())
     };
     match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {
         _ if servers.iter().any(has_own_remedy) => anyhow!("{reasons}"),
@@ -119,12 +168,26 @@ impl Operator {
     pub fn connect(shared: &Shared) -> anyhow::Result<Self> {
         let mut others = Vec::new();
         for server in visit_servers(shared)? {
-            match server {
-                (_, Found::Active(operator)) => return Ok(operator),
-                other => others.push(other),
+            others.push(server);
+            if shared.cluster.is_none() {
+                check_one_cluster(&others)?;
+            }
+            if let Some((_, Found::Active(operator))) =
+                others.pop_if(|it| matches!(it.1, Found::Active(_)))
+            {
+                return Ok(operator);
             }
         }
         Err(none_active(&others))
+    }
+
+    /// The active one among these. A deposed server may not know it yet.
+    pub fn newest(servers: &mut [(Address, Found)]) -> Option<&mut Self> {
+        let operators = servers.iter_mut().filter_map(|(_, found)| match found {
+            Found::Active(operator) => Some(operator),
+            _ => None,
+        });
+        operators.max_by_key(|operator| operator.epoch)
     }
 
     /// Connects to each shard of the same server in turn.
@@ -192,8 +255,23 @@ impl Operator {
     }
 
     pub fn with_short_timeout(mut self) -> anyhow::Result<Self> {
-        self.stream.set_timeout(CONNECT_TIMEOUT)?;
-        Ok(self)
+        self.set_short_timeout().map(|()| self)
+    }
+
+    pub fn set_short_timeout(&mut self) -> anyhow::Result<()> {
+        Ok(self.stream.set_timeout(CONNECT_TIMEOUT)?)
+    }
+
+    /// Fills whole packets each way, with frames that an operator's connection skips and says so.
+    pub fn send_burst(&mut self) -> anyhow::Result<()> {
+        const FRAMES: usize = (64 << 10) / Frame::BYTES;
+        let mut frame = Vec::new();
+        ControlRequest::Heartbeat(0).encode(&mut frame);
+        self.send(&frame.repeat(FRAMES))?;
+        (0..FRAMES).try_for_each(|_| match self.next_frame() {
+            Err(error) if error.downcast_ref() != Some(&Fault::UnknownOpcode) => Err(error),
+            _ => Ok(()),
+        })
     }
 
     fn open(&self, route: Route) -> anyhow::Result<Self> {
@@ -212,7 +290,10 @@ impl Operator {
             Address::Unix(path) => Box::new(connect_unix(path)?),
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
-        let (hello, mut output) = (Hello::new(route, Role::Operator), Vec::new());
+        let (hello, mut output) = (
+            Hello { features: Features::REASONS, ..Hello::new(route, Role::Operator) },
+            Vec::new(),
+        );
         let ring = keys.as_ref().map(KeyRing::of);
         let mut greeting = Greeting::open(hello, ring, &mut Nonces::Random, &mut output);
         let mut operator = Self {
@@ -223,6 +304,7 @@ impl Operator {
             input: Vec::new(),
             taken: 0,
             shards: 0,
+            cluster: 0,
             epoch: 0,
             helpers: Vec::new(),
         };
@@ -238,7 +320,8 @@ impl Operator {
                 break Welcome::decode(frame, body)?;
             }
         };
-        (operator.shards, operator.epoch) = (welcome.shards, welcome.epoch);
+        Welcome { shards: operator.shards, cluster: operator.cluster, epoch: operator.epoch, .. } =
+            welcome;
         operator.stream.set_timeout(ANSWER_TIMEOUT)?;
         Ok(Found::Active(operator))
     }

@@ -21,6 +21,10 @@ pub struct Shared {
     #[arg(long, global = true, env = "HEIRLOCK_KEY_FILE", value_name = "FILE")]
     pub key_file: Option<PathBuf>,
 
+    /// Use only servers of this cluster, by the id that `heirlock status` shows
+    #[arg(long, global = true, env = "HEIRLOCK_CLUSTER", value_name = "ID", value_parser = cluster)]
+    pub cluster: Option<u128>,
+
     /// Print one JSON object per line
     #[arg(long, global = true)]
     pub json: bool,
@@ -29,7 +33,8 @@ pub struct Shared {
 impl Shared {
     /// The terms that every session of a command starts from.
     pub fn config(&self) -> Result<Config, Error> {
-        Ok(self.keys()?.into_iter().fold(Config::new(&self.server), Config::keys))
+        let config = self.cluster.into_iter().fold(Config::new(&self.server), Config::cluster);
+        Ok(self.keys()?.into_iter().fold(config, Config::keys))
     }
 
     pub fn keys(&self) -> Result<Option<Keys>, Error> {
@@ -46,7 +51,16 @@ impl Shared {
 
 /// Reads `500ms`, `8s`, `2m` and the like.
 pub fn duration(text: &str) -> Result<Duration, String> {
+    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
+        return Err("M would be months; write minutes as 8m, and months as 8months".into());
+    }
     humantime::parse_duration(text).map_err(|error| format!("{error}; write it as 500ms, 8s or 2m"))
+}
+
+fn cluster(text: &str) -> Result<u128, String> {
+    let digits = Some(text.trim()).filter(|it| it.len() == 32 && !it.starts_with('+'));
+    let id = digits.and_then(|it| u128::from_str_radix(it, 16).ok()).filter(|&it| it != 0);
+    id.ok_or("write the 32 hexadecimal digits that `heirlock status` shows".into())
 }
 
 /// Reads `4096`, `64KiB`, `256M` and the like, in powers of 1,024.

@@ -22,7 +22,7 @@ pub enum Action {
 }
 
 pub fn run(Action::Restored { state_dir, etcd }: Action) -> anyhow::Result<()> {
-    let place = match etcd.into_config()? {
+    let place = match etcd.into_config() {
         Some(etcd) => server::declare_restored_in_etcd(&etcd).map(|()| "etcd".into())?,
         None => {
             let directory = options::state_dir(state_dir)?;

@@ -149,7 +149,7 @@ impl Args {
             .io(self.io)
             .recovery_scope(self.recovery_scope)
             .full_period(self.full_period);
-        config = match (self.etcd.into_config()?, self.state_dir) {
+        config = match (self.etcd.into_config(), self.state_dir) {
             (Some(etcd), Some(directory)) => config.etcd(etcd).state_dir(directory),
             (Some(etcd), None) => config.etcd(etcd),
             (None, directory) => config.state_dir(options::state_dir(directory)?),

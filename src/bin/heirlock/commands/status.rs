@@ -1,10 +1,11 @@
 use std::mem::take;
 
+use anyhow::anyhow;
 use heirlock::internals::model::Address;
-use heirlock::internals::wire::operator::{Query, StandbyRow, Status, Text, to_json};
+use heirlock::internals::wire::operator::{EtcdRow, Query, StandbyRow, Status, Text, to_json};
 use serde::{Deserialize, Serialize};
 
-use super::operator::{Found, Operator, none_active, visit_servers};
+use super::operator::{Found, Operator, check_one_cluster, none_active, visit_servers};
 use super::options::Shared;
 use super::printer::{Printer, milliseconds};
 
@@ -41,12 +42,9 @@ struct ServerRow {
 pub fn run(shared: &Shared) -> anyhow::Result<()> {
     let mut found: Vec<_> = visit_servers(shared)?.collect();
     let mut servers: Vec<_> = found.iter().map(row).collect();
-    let operators = found.iter_mut().filter_map(|(_, found)| match found {
-        Found::Active(operator) => Some(operator),
-        _ => None,
-    });
-    // A deposed server may not know it yet.
-    let Some(newest) = operators.max_by_key(|operator| operator.epoch) else {
+    check_one_cluster(&found)
+        .map_err(|it| anyhow!("{it}; list the servers of one cluster only"))?;
+    let Some(newest) = Operator::newest(&mut found) else {
         return Err(none_active(&found));
     };
     let deposed =
@@ -71,11 +69,9 @@ fn usage(control: &Operator) -> Vec<Usage> {
 fn row((address, found): &(Address, Found)) -> ServerRow {
     let (role, epoch, trouble) = match found {
         Found::Active(operator) => ("active", operator.epoch, None),
-        Found::Standby(standby) => (
-            "standby",
-            standby.epoch,
-            standby.is_cut_off.then(|| "it cannot use etcd; see its log".into()),
-        ),
+        Found::Standby(standby) => {
+            ("standby", standby.epoch, standby.trouble.map(|it| format!("it {it}; see its log")))
+        }
         Found::Unreachable(error) => ("unreachable", 0, Some(format!("{error:#}"))),
     };
     let epoch = (epoch > 0).then_some(Text(epoch));
@@ -94,6 +90,13 @@ fn describe(Report { active: status, servers, usage }: Report) -> String {
         format!("open recoveries  {}", status.open_recoveries),
         format!("knowledge lost   {}", status.knowledge_lost),
     ];
+    if let Some(EtcdRow { bytes: Some(bytes), quota_bytes, .. }) = status.etcd {
+        lines.push(format!(
+            "etcd             {} of {}",
+            size(bytes as usize),
+            size(quota_bytes as usize)
+        ));
+    }
     if !status.banned.is_empty() {
         let nodes = Vec::from_iter(status.banned.iter().map(ToString::to_string));
         lines.push(format!("banned nodes     {}", nodes.join(" ")));

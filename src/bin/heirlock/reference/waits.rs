@@ -17,12 +17,15 @@ pub type Cause = (&'static str, &'static str);
 
 pub struct Waits {
     causes: &'static [Cause],
-    /// By cause and then oldest first, with the stripe if it is about one.
-    open: RefCell<BTreeMap<(&'static str, u64), (Instant, Option<u64>)>>,
+    /// Since when, and the stripe if it is about one.
+    open: RefCell<BTreeMap<Key, (Instant, Option<u64>)>>,
     begun: Cell<u64>,
 }
 
-struct Wait<'a>(&'a Waits, (&'static str, u64));
+/// By cause, and then oldest first.
+type Key = (&'static str, u64);
+
+struct Wait<'a>(&'a Waits, Key);
 
 impl Drop for Wait<'_> {
     fn drop(&mut self) {

@@ -131,7 +131,7 @@ impl Session {
                 self.advance(self.now);
                 self.mark_review.note_renewal();
             }
-            ControlReply::NotRenewed => {}
+            ControlReply::NotRenewed { is_own_verdict } => self.note_eviction(!is_own_verdict),
             ControlReply::Recorded(receipt) => self.receipt = receipt,
             ControlReply::Standby(addresses) => self.handle_standby(&addresses),
             ControlReply::BackupSet(backup) => {
@@ -151,7 +151,10 @@ impl Session {
                 }
             }
             ControlReply::Closed => self.end(Error::Closed),
-            ControlReply::Failed => self.end(Error::Lost),
+            ControlReply::Failed => {
+                self.note_eviction(true);
+                self.end(Error::Lost);
+            }
             ControlReply::Members(news) => self.handle_member_news(news),
             ControlReply::NodeFailed(session, node, naming) => {
                 self.mark_review.note_remembered(session);
@@ -162,6 +165,11 @@ impl Session {
                 self.events.push_back(Event::KnowledgeLost { node, session });
             }
         }
+    }
+
+    /// The first word counts. In jeopardy the lease may just have run out.
+    fn note_eviction(&mut self, is_by_operator: bool) {
+        self.is_evicted_by_operator.get_or_insert(is_by_operator && !self.in_jeopardy);
     }
 
     fn answer_verdict(

@@ -8,7 +8,9 @@ use crate::client::core::link::Word;
 use crate::client::core::{Attempt, Lane, Link, Phase};
 use crate::client::{Config, Error};
 use crate::model::{Address, NodeId, Refusal, Time, Token};
-use crate::wire::{Fault, Features, Greeting, Hello, Receipt, Rejection, Role, Route, Welcome};
+use crate::wire::{
+    Fault, Features, Greeting, Hello, Receipt, Redirect, Rejection, Role, Route, Welcome,
+};
 
 /// However long the lease, a handshake gets no longer than this.
 pub const HANDSHAKE_PATIENCE_MAX: Duration = Duration::from_secs(2);
@@ -73,7 +75,8 @@ impl Session {
         loop {
             self.read_control();
             let is_over = self.standing.phase() == Phase::Ended;
-            match self.credentials.hear(&mut self.control, self.now).filter(|_| !is_over) {
+            let word = self.credentials.hear(&mut self.control, self.now).filter(|_| !is_over);
+            match word.map(|word| self.check_cluster(word)) {
                 Some(Word::Welcome(welcome)) => self.handle_welcome(welcome),
                 Some(word) => self.give_up_control(word),
                 None if is_over => return,
@@ -91,12 +94,31 @@ impl Session {
         self.heartbeat(false);
     }
 
+    /// The word of a server that is not of the session's own choice counts for nothing (R9).
+    fn check_cluster(&mut self, word: Word) -> Word {
+        let (Word::Welcome(Welcome { cluster, .. })
+        | Word::Redirect(Redirect { cluster, .. })
+        | Word::Rejection(Rejection { cluster, .. })) = word
+        else {
+            return word;
+        };
+        let Err(cause) = self.clusters.meet(self.servers.current(), cluster) else { return word };
+        let is_hopeless =
+            self.clusters.strangers() >= self.servers.len() && !self.names.are_awaited();
+        if self.welcome.is_none() && is_hopeless {
+            self.end(Error::Denied(cause.clone()));
+        }
+        Word::Failed(cause)
+    }
+
     pub(super) fn dial_control(&mut self) {
-        let features = Features::HISTORY | Features::LOOKOUT | Features::MEMBERS;
+        let features =
+            Features::HISTORY | Features::LOOKOUT | Features::MEMBERS | Features::REASONS;
         let hello = Hello {
             features,
             receipt: self.receipt,
             label: self.label,
+            tie: self.clusters.tie.filter(|_| self.welcome.is_none()).unwrap_or(0),
             ..self.hello(Route::Control, Token::new(0))
         };
         // Silent servers must leave time for the last one in the list.
@@ -120,7 +142,7 @@ impl Session {
                 word => {
                     let cause = self.explain(Route::Shard(shard), word);
                     self.complain_if_cut_off(shard, lane, &cause);
-                    self.joining.handle_failure(&cause, self.now);
+                    self.joining.handle_failure(Some(self.servers.current()), &cause, self.now);
                     lane.disconnect(self.now);
                 }
             }
@@ -130,7 +152,7 @@ impl Session {
             && lane.link.is_down()
             && lane.link.deadline() <= self.now
         {
-            let features = Features::AWAITED | Features::MEMBERS;
+            let features = Features::AWAITED | Features::MEMBERS | Features::REASONS;
             let hello = Hello { features, ..self.hello(Route::Shard(shard), lane.seen) };
             let give_up_at = self.now + self.handshake_patience();
             self.credentials.dial(&mut lane.link, server, hello, give_up_at);
@@ -170,7 +192,7 @@ impl Session {
     }
 
     fn handle_welcome(&mut self, welcome: Welcome) {
-        self.credentials.denials = 0;
+        (self.credentials.denials, self.is_unrecorded) = (0, false);
         match self.welcome {
             // A deposed server may still answer; there is no going back to it (R5).
             Some(known) if welcome.epoch < known.epoch => {
@@ -180,7 +202,8 @@ impl Session {
             _ => self.enter_epoch(welcome),
         }
         // A server that has a standby names it next.
-        self.lookout.standby = None;
+        (self.lookout.standby, self.standby_heard_at) = (None, None);
+        self.joining.forget_failures();
         self.servers.note_welcome();
         self.control.bring_up(self.now);
         self.restate_to_control(welcome.features);
@@ -198,7 +221,7 @@ impl Session {
     /// A new connection follows, unless the session is over.
     pub(super) fn give_up_control(&mut self, word: Word) {
         match word {
-            Word::Rejection(Rejection { fault: Fault::NodeInUse, patience })
+            Word::Rejection(Rejection { fault: Fault::NodeInUse, patience, .. })
                 if self.welcome.is_none() =>
             {
                 self.joining.handle_node_in_use(patience, self.now);
@@ -207,7 +230,7 @@ impl Session {
                 let active =
                     if let Word::Redirect(it) = &word { it.active.clone() } else { Vec::new() };
                 let cause = self.explain(Route::Control, word);
-                self.joining.handle_failure(&cause, self.now);
+                self.joining.handle_failure(Some(self.servers.current()), &cause, self.now);
                 self.names.doubt(self.now);
                 if self.control.is_up() {
                     tracing::info!(cause, "the connection to the server is lost");
@@ -225,7 +248,10 @@ impl Session {
         match word {
             Word::Failed(cause) => cause,
             Word::Welcome(_) => Fault::WrongEpoch.to_string(),
-            Word::Redirect(redirect) => format!("{server}: {redirect}"),
+            Word::Redirect(redirect) => {
+                self.standby_heard_at = Some(self.now);
+                format!("{server}: {redirect}")
+            }
             Word::NeedsKeys => unreachable!("the credentials see to that"),
             Word::Denied(cause) => {
                 let cause = format!("{server}: {cause}");
@@ -233,13 +259,14 @@ impl Session {
                 cause
             }
             Word::Rejection(rejection) => {
+                self.is_unrecorded |= rejection.fault == Fault::Unrecorded;
                 self.end_by(route, rejection).into_iter().for_each(|error| self.end(error));
                 rejection.fault.to_string()
             }
         }
     }
 
-    fn end_by(&self, route: Route, Rejection { fault, patience }: Rejection) -> Option<Error> {
+    fn end_by(&self, route: Route, Rejection { fault, patience, .. }: Rejection) -> Option<Error> {
         let (is_joining, lease) = (self.welcome.is_none(), self.lease);
         Some(match fault {
             // With everything released and confirmed, only the answer to `Close` went missing.
@@ -247,12 +274,17 @@ impl Session {
                 Phase::Closing => Error::Closed,
                 _ => Error::Lost,
             },
+            Fault::OtherCluster => Error::Lost,
             Fault::Limit if is_joining => Error::Refused(Refusal::Limit),
             Fault::Banned => Error::Banned(self.credentials.node.unwrap_or(0)),
             Fault::BadLease if is_joining && !patience.is_zero() => Error::Config(format!(
                 "a lease of {lease:?} is above the server's --max-lease; use {patience:?} or less"
             )),
-            Fault::UnknownSession | Fault::WrongEpoch | Fault::Limit | Fault::Version => {
+            Fault::UnknownSession
+            | Fault::WrongEpoch
+            | Fault::Limit
+            | Fault::Version
+            | Fault::Unrecorded => {
                 return None;
             }
             // The server has found fault with what was said, and saying it again would not help.

@@ -1,6 +1,7 @@
 //! The session as a whole: its lease, its servers, its backup and verdicts, and its end.
 
 mod closing;
+mod clusters;
 mod control;
 mod dialing;
 mod joining;
@@ -21,6 +22,7 @@ use crate::auth::Nonces;
 use crate::client::{Config, Error, Event};
 use crate::model::{Address, Backup, ClusterId, Epoch, Label, NodeId, SessionId, Time};
 use crate::wire::{Features, Receipt, Route, Welcome};
+use clusters::Clusters;
 use dialing::Credentials;
 use joining::Joining;
 use lookout::Lookout;
@@ -42,10 +44,17 @@ pub struct Session {
     /// A session that is closed before it is ready has no lease to speak of.
     was_ready: bool,
     joining: Joining,
+    /// The server has refused to renew a lease that had not run out.
+    pub is_evicted_by_operator: Option<bool>,
+    /// Since its last welcome, a server has turned it away for want of a record.
+    pub is_unrecorded: bool,
 
     credentials: Credentials,
     names: Names,
     servers: Servers,
+    clusters: Clusters,
+    /// When a standby last answered, unless an active server has since.
+    pub standby_heard_at: Option<Time>,
     /// The newest server's welcome.
     welcome: Option<Welcome>,
     /// What the last control connection has accepted.
@@ -87,6 +96,10 @@ impl Session {
             in_jeopardy: false,
             was_ready: false,
             joining: Joining::new(config.connect_timeout, now),
+            is_evicted_by_operator: None,
+            is_unrecorded: false,
+            clusters: Clusters::tied_to(config.cluster),
+            standby_heard_at: None,
             credentials: Credentials::new(config, key, nonces),
             names: Names::default(),
             servers: Servers::new(servers),
@@ -138,6 +151,21 @@ impl Session {
 
     pub fn cluster(&self) -> Option<ClusterId> {
         self.welcome.map(|welcome| welcome.cluster)
+    }
+
+    /// That it has met two clusters, in words.
+    pub fn mixture(&self) -> Option<&str> {
+        self.clusters.mixture.as_deref()
+    }
+
+    /// Why no server has answered since the last that did.
+    pub fn excuses(&self) -> String {
+        self.joining.excuses()
+    }
+
+    /// Says that the host will wait for the join until this time.
+    pub fn outlast(&mut self, hosts_timer: Time) {
+        self.joining.outlast(hosts_timer);
     }
 
     /// The newest epoch and count of the record's writes that it knows of.

@@ -164,7 +164,7 @@ impl Session {
     fn follow_names(&mut self) {
         self.servers.rename(self.names.addresses(), self.control.is_up());
         if self.servers.is_empty() {
-            self.joining.handle_failure(&self.names.excuse(), self.now);
+            self.joining.handle_failure(None, &self.names.excuse(), self.now);
             if !self.names.are_awaited() {
                 self.joining.give_up(self.now);
             }

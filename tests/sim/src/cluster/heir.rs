@@ -185,8 +185,9 @@ impl Cluster {
     fn release_early_claims(&mut self, index: NodeIndex, failed: SessionId) {
         let heir = &mut self.life(index).heir;
         let Some(&verdict) = heir.verdicts.get(&failed) else { return };
-        let granted = heir.early.extract_if(.., |key, token| key.0 == failed && token.is_some());
-        for ((_, lock), _) in Vec::from_iter(granted) {
+        let granted = heir.early.iter().filter(|(key, token)| key.0 == failed && token.is_some());
+        for lock in Vec::from_iter(granted.map(|(key, _)| key.1)) {
+            self.life(index).heir.early.remove(&(failed, lock));
             self.release_claim(index, failed, lock_id(lock), verdict == Verdict::Done);
         }
     }

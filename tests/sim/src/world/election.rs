@@ -101,7 +101,7 @@ impl<Alarm> World<Alarm> {
                 let redirect = other.map_or(Redirect::default(), |(active, epoch, _)| Redirect {
                     epoch,
                     active: vec![address_of(active)],
-                    is_cut_off: false,
+                    ..Redirect::default()
                 });
                 server.leave_term();
                 self.post(host, Mail::Control(ToControl::StandBy(redirect)));

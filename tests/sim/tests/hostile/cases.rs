@@ -116,7 +116,7 @@ fn a_stalled_shard_does_not_use_up_a_recall_timeout() {
     heartbeat_after(3, false);
     heartbeat_after(100, true);
     assert_eq!(heartbeat_after(3, false), [ControlReply::Renewed(1)]);
-    assert_eq!(heartbeat_after(20, false), [ControlReply::NotRenewed]);
+    assert_eq!(heartbeat_after(20, false), [ControlReply::NotRenewed { is_own_verdict: false }]);
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn a_session_is_not_evicted_while_the_shard_has_yet_to_read_what_it_sent() {
         for _ in 0..4 {
             assert_eq!(heartbeat_after(3000, true), [ControlReply::Renewed(1)]);
         }
-        assert_eq!(heartbeat_after(3, false), [ControlReply::NotRenewed]);
+        assert_eq!(heartbeat_after(3, false), [ControlReply::NotRenewed { is_own_verdict: false }]);
     }
 }
 

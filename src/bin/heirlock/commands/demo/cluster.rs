@@ -122,7 +122,8 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn has_waiter(&self) -> Result<bool> {
-        let shared = Shared { key_file: None, server: self.server.clone(), json: false };
+        let shared =
+            Shared { key_file: None, server: self.server.clone(), json: false, cluster: None };
         let rows: Vec<Status> = Operator::connect(&shared)?.rows(Query::Status)?;
         Ok(rows.iter().any(|status| status.waiters > 0))
     }

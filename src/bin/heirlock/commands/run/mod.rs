@@ -8,6 +8,7 @@
 mod acquire;
 mod channel;
 mod guardian;
+mod holders;
 mod launch;
 mod session;
 mod signals;
@@ -24,9 +25,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint;
-use heirlock::internals::client::connect_unix;
-use heirlock::internals::model::Address;
-use heirlock::{Error, Mode};
+use heirlock::{Backup, Error, Mode};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::Signal;
@@ -51,7 +50,12 @@ be run, 127 if it is not found, or 75 if the lock was not got.";
 #[command(after_help = HELP)]
 pub struct Args {
     /// A number, a pair A:B or a name
-    lock: String,
+    #[arg(required_unless_present = "named_lock")]
+    lock: Option<String>,
+
+    /// The same, for a name that may start with `-`
+    #[arg(long = "lock", value_name = "LOCK", conflicts_with = "lock", allow_hyphen_values = true)]
+    named_lock: Option<String>,
 
     /// The mode to hold it in: nl, cr, cw, pr, pw or ex
     #[arg(long, default_value = "ex")]
@@ -78,43 +82,61 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+impl Args {
+    fn lock(&self) -> &str {
+        self.lock.as_ref().or(self.named_lock.as_ref()).expect("clap requires one")
+    }
+
+    fn is_nowait(&self) -> bool {
+        self.nowait || self.timeout == Some(Duration::ZERO)
+    }
+
+    /// While the command runs. Only a writer's failure can leave anything half done.
+    fn backup(&self) -> Backup {
+        if self.mode.is_dirty() { Backup::None } else { Backup::WriteThrough }
+    }
+}
+
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
     if args.settle && !args.mode.is_dirty() {
         let refusal = format!("--settle needs --mode pw or ex, not {}", args.mode);
         return Err(Error::Config(refusal).into());
     }
+    warn_of_slips(args.lock());
     let config = shared.config()?.lease(args.lease).program(program(&args));
     let signals = Signals::intercept()?;
     // Before connecting, so that it shares no socket and no RDMA memory with the session.
     let guardian = Guardian::start(&args.command, signals.inherited_mask())
         .context("cannot start the process that guards the command")?;
 
-    let (mut session, acquired) = match acquire::acquire(&config, &args, &signals) {
-        Ok(held) => held,
-        Err(Failure::Client(error @ Error::Config(_))) => return Err(error.into()),
-        Err(Failure::Interrupted(signal)) => {
-            drop(guardian);
-            signals::take_effect(signal)?;
-            return Ok(status_for(signal as i32).into());
-        }
-        Err(failure) => {
-            if matches!(failure, Failure::Silence) {
-                explain_sockets(&shared.server);
+    let (mut session, acquired) =
+        match acquire::acquire(&config, shared.cluster.is_some(), &args, &signals) {
+            Ok(held) => held,
+            Err(Failure::Client(error @ Error::Config(_))) => return Err(error.into()),
+            Err(Failure::Interrupted(signal)) => {
+                drop(guardian);
+                signals::take_effect(signal)?;
+                return Ok(status_for(signal as i32).into());
             }
-            say(format_args!("did not get lock {:?}: {failure}", args.lock));
-            return Ok(NOT_GOT.into());
-        }
-    };
+            Err(failure) => {
+                say(format_args!("did not get lock {:?}: {failure}", args.lock()));
+                return Ok(NOT_GOT.into());
+            }
+        };
     warn_of_marks(&args, &acquired);
 
     match supervise::supervise(&mut session, guardian, &signals, &acquired)? {
         Ending::Finished { status, by_ctrl_c } => {
             let settled = (args.settle && status == 0).then_some(acquired.grant.lock);
-            if let Err(error) = session.release(settled) {
+            if let Err(error) = session.release(settled, args.mode.is_dirty()) {
+                let outcome = if args.mode.is_dirty() {
+                    "check `heirlock marks list`"
+                } else {
+                    "it goes when the lease ends"
+                };
                 say(format_args!(
-                    "the command has ended, but the release of lock {:?} is unconfirmed: {error}; \
-                     check `heirlock marks list`",
-                    args.lock
+                    "the command has ended, but the release of lock {:?} is unconfirmed: {error}; {outcome}",
+                    args.lock()
                 ));
             }
             if by_ctrl_c {
@@ -124,26 +146,29 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
             Ok(status.into())
         }
         Ending::Killed(cause) => {
+            let cause = match session.mixture() {
+                _ if session.is_evicted() => Failure::Evicted.to_string(),
+                Some(mixture) => mixture.into(),
+                None => cause.to_string(),
+            };
             session.abandon();
-            say(format_args!("killed the command under lock {:?}: {cause}", args.lock));
+            say(format_args!("killed the command under lock {:?}: {cause}", args.lock()));
             Ok(status_for(Signal::SIGKILL as i32).into())
         }
     }
 }
 
-/// A short --timeout ends before the client gives up and says why. This resolves no name, and so
-/// never waits.
-fn explain_sockets(servers: &str) {
-    for url in servers.split(',').map(str::trim) {
-        if let Ok(address @ Address::Unix(path)) = url.parse()
-            && let Err(error) = connect_unix(path)
-        {
-            say(format_args!("{address}: {error}"));
-        }
+/// Scripts that rely on such a name keep working.
+fn warn_of_slips(lock: &str) {
+    if lock.is_empty() {
+        say("warning: the lock's name is empty; is a variable unset?");
+    } else if lock.trim() != lock {
+        say(format_args!("warning: the lock {lock:?} is another than {:?}", lock.trim()));
     }
 }
 
-fn warn_of_marks(Args { lock, settle, .. }: &Args, Acquired { grant, suspect }: &Acquired) {
+fn warn_of_marks(args: &Args, Acquired { grant, suspect }: &Acquired) {
+    let (lock, settle) = (args.lock(), args.settle);
     if grant.unrecovered {
         let remedy = match settle {
             true => "the mark is cleared if the command succeeds",

@@ -16,23 +16,45 @@ const KILL_MARGIN_DIVISOR: u32 = 6;
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long to wait for the server where the lease's end would do as well, or the user insists.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A release that would leave a mark waits up to this long for an election, while a standby answers.
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(60);
+/// A `run` that has not got its lock leaves within a twelfth of its lease, and these.
+pub const PARTING_MIN: Duration = Duration::from_millis(250);
+const PARTING_MAX: Duration = Duration::from_secs(1);
 
 pub struct Session<'a> {
     pub connection: Connection,
-    kill_margin: Duration,
+    lease: Duration,
+    /// By the user, which makes a mixed list of servers safe.
+    is_tied: bool,
+    parting_ends: Option<Time>,
     signals: &'a Signals,
 }
 
 impl<'a> Session<'a> {
-    pub fn start(config: Config, lease: Duration, signals: &'a Signals) -> Result<Self, Error> {
+    pub fn start(
+        config: Config,
+        lease: Duration,
+        is_tied: bool,
+        signals: &'a Signals,
+    ) -> Result<Self, Error> {
         let connection = Connection::start(config)?;
-        Ok(Self { connection, kill_margin: lease / KILL_MARGIN_DIVISOR, signals })
+        Ok(Self { connection, lease, is_tied, parting_ends: None, signals })
+    }
+
+    /// The two clusters that it has met, if it cannot tell which is meant (R9).
+    pub fn mixture(&self) -> Option<&str> {
+        self.connection.core().mixture().filter(|_| !self.is_tied)
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        self.connection.core().is_evicted_by_operator == Some(true)
     }
 
     /// When the killing must begin, unless the lease is renewed.
     pub fn kill_at(&self) -> Time {
         // The clock is read first, so that a pause between the two errs towards early.
-        Time::now() + self.connection.lease_left().saturating_sub(self.kill_margin)
+        Time::now() + self.connection.lease_left().saturating_sub(self.lease / KILL_MARGIN_DIVISOR)
     }
 
     /// Waits for the server, a signal, `other` or the time `until`, and renews the lease.
@@ -45,33 +67,42 @@ impl<'a> Session<'a> {
     }
 
     /// Ends a session whose command has run, and clears the marks of the `settled` lock.
-    pub fn release(mut self, settled: Option<LockId>) -> anyhow::Result<()> {
+    pub fn release(mut self, settled: Option<LockId>, is_writer: bool) -> anyhow::Result<()> {
         if let Some(lock) = settled {
             self.connection.release(lock, Release::new().settled())?;
         }
-        self.close(self.connection.lease_left().max(RELEASE_TIMEOUT))
+        let for_election = if is_writer { ELECTION_TIMEOUT } else { Duration::ZERO };
+        self.close(self.connection.lease_left().max(RELEASE_TIMEOUT), for_election)
     }
 
-    /// Ends a session whose command never ran.
-    pub fn withdraw(mut self) {
-        let _ = self.close(self.connection.lease_left().min(RELEASE_TIMEOUT));
+    /// By when it is to be gone, now that it will not get the lock.
+    pub fn start_parting(&mut self) -> Time {
+        *self
+            .parting_ends
+            .get_or_insert(Time::now() + (self.lease / 12).clamp(PARTING_MIN, PARTING_MAX))
+    }
+
+    /// Ends a session whose command never ran. Unless it `has_time`, the user's timeout has run out.
+    pub fn withdraw(mut self, has_time: bool) {
+        let patience = if has_time { RELEASE_TIMEOUT } else { self.start_parting() - Time::now() };
+        let _ = self.close(self.connection.lease_left().min(patience), Duration::ZERO);
     }
 
     /// Fails the session, which marks a PW or EX lock. Unheard, it fails when its lease ends.
     pub fn abandon(mut self) {
         if self.connection.is_valid() {
             self.connection.abandon();
-            let _ = self.await_end(SHORT_TIMEOUT);
+            let _ = self.await_end(SHORT_TIMEOUT, Duration::ZERO);
         }
     }
 
-    fn close(&mut self, patience: Duration) -> anyhow::Result<()> {
+    fn close(&mut self, patience: Duration, for_election: Duration) -> anyhow::Result<()> {
         self.connection.close().map_err(|_| Error::Lost)?;
-        self.await_end(patience)
+        self.await_end(patience, for_election)
     }
 
-    fn await_end(&mut self, patience: Duration) -> anyhow::Result<()> {
-        let mut give_up_at = Time::now() + patience;
+    fn await_end(&mut self, patience: Duration, for_election: Duration) -> anyhow::Result<()> {
+        let (mut give_up_at, mut latest) = (Time::now() + patience, Time::now() + for_election);
         loop {
             self.wait(None, give_up_at)?;
             while let Some(event) = self.connection.next_event() {
@@ -81,8 +112,11 @@ impl<'a> Session<'a> {
                     _ => {}
                 }
             }
+            if let Some(heard_at) = self.connection.core().standby_heard_at {
+                give_up_at = give_up_at.max(latest.min(heard_at + RELEASE_TIMEOUT));
+            }
             if self.signals.next_interruption()?.is_some() {
-                give_up_at = give_up_at.min(Time::now() + SHORT_TIMEOUT);
+                (give_up_at, latest) = (give_up_at.min(Time::now() + SHORT_TIMEOUT), Time(0));
             }
             ensure!(Time::now() < give_up_at, "the server does not answer");
         }

@@ -112,7 +112,8 @@ impl<'a> Session<'a> {
         if self.phase == Phase::Abandoning {
             bail!("the session was abandoned");
         }
-        Err(error.into())
+        let mixture = self.connection.core().mixture();
+        Err(mixture.map_or_else(|| error.clone().into(), |it| anyhow!("{error}: {it}")))
     }
 
     /// Says whether there was a line that could run.
@@ -283,7 +284,12 @@ impl<'a> Session<'a> {
 
     fn handle_event(&mut self, event: Event) {
         let report = match event {
-            Event::Ready { node, session, .. } => Report::Ready { node, session },
+            Event::Ready { node, session, .. } => {
+                if let Some(mixture) = self.connection.core().mixture() {
+                    eprintln!("heirlock: {mixture}");
+                }
+                Report::Ready { node, session }
+            }
             Event::NodeFailed { node, session, naming, .. } => {
                 Report::NodeFailed { node, session, naming }
             }

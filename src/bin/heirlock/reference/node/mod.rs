@@ -55,7 +55,8 @@ pub enum FlushTo {
 }
 
 pub struct Settings {
-    pub servers: String,
+    /// Where the lock server is, and its keys.
+    pub config: Config,
     /// This node's, and the volume's.
     pub keys: Option<Keys>,
     pub node: NodeId,
@@ -192,11 +193,10 @@ impl Node {
 
     /// Once it has had a session it may have copies, and so nothing makes it stop trying.
     async fn join(self: &Rc<Self>) -> Result<Rc<Session>, Error> {
-        let Settings { ref servers, ref keys, node, lease, .. } = self.settings;
+        let Settings { ref config, node, lease, .. } = self.settings;
         // It names its backup only once that has agreed.
-        let config = Config::new(servers).node(node).lease(lease).backup(Backup::WriteThrough);
+        let config = config.clone().node(node).lease(lease).backup(Backup::WriteThrough);
         let config = config.program("heirlock cache-node").publish(self.offer.to_bytes());
-        let config = keys.iter().cloned().fold(config, Config::keys);
         let mut last_logged = String::new();
         loop {
             let error = match Session::begin(self.clone(), config.clone()).await {
