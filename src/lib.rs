@@ -50,13 +50,13 @@ mod transport;
 
 pub use auth::{KeyError, Keys};
 pub use client::{
-    Acquire, Claimed, Client, ClientBuilder, Config, Connection, Error, Event, Flush,
-    FlushCompletion, Guard, Held, Inherited, Invalidation, LockError, Notice, Pending, Release,
-    Request, Upgrade,
+    Acquire, AcquireAll, Claimed, Client, ClientBuilder, Config, Connection, Error, Event, Flush,
+    FlushCompletion, Guard, Held, Inherited, Invalidation, LockAllError, LockError, Notice,
+    Pending, Release, Request, Upgrade, Wanted,
 };
 pub use model::{
-    Backup, Grant, LockId, LockState, Member, Mode, NodeId, ParseModeError, Party, Refusal,
-    SessionId, Token, Value,
+    Backup, ByteRange, Extent, Grant, LockId, LockState, Member, Mode, NodeId, ParseModeError,
+    ParseRangeError, Party, Refusal, SessionId, Token, Value,
 };
 
 /// For this repository's own command, C library, tests and benchmarks. It may change in any release.

@@ -29,6 +29,9 @@
 #define HEIRLOCK_MUST_USE
 #endif
 
+// As the end of a range: to the end of the lock.
+#define HEIRLOCK_TO_END UINT64_MAX
+
 // Another session waits for a mode that this blocks, or this session is closing or has ended.
 #define HEIRLOCK_HOLD_RECALLED 1
 
@@ -51,6 +54,9 @@
 // are still recalled, so a lock that they merely cache comes free for a retry.
 #define HEIRLOCK_NOWAIT 0
 
+// As a flag: ask the server for no more than the range.
+#define HEIRLOCK_LOCK_EXACT 1
+
 // The bytes in a value block.
 #define HEIRLOCK_VALUE_SIZE 32
 
@@ -68,7 +74,8 @@
 // The session lives, with all of its locks.
 #define HEIRLOCK_NOTICE_RESUMED 4
 
-// Someone waits for `lock`, which was inherited from `session`: flush it next.
+// Someone waits for `lock`, which was inherited from `session`: flush it next. See
+// `heirlock_notice_range`.
 #define HEIRLOCK_NOTICE_INHERITED_RECALLED 5
 
 // After `heirlock_watch_members`: `session` of `node` is there.
@@ -102,7 +109,7 @@ typedef struct heirlock_client heirlock_client;
 // A deferred flush that has begun. Give it to `heirlock_flush_finish` exactly once.
 typedef struct heirlock_flush heirlock_flush;
 
-// A lock, held until this is freed or released.
+// A lock or some of its bytes, held until this is freed or released.
 typedef struct heirlock_guard heirlock_guard;
 
 // A failed session's hold, taken over by its backup. Flush that session's data under it, write
@@ -127,6 +134,15 @@ typedef struct heirlock_lock_id {
 // One of `HEIRLOCK_MODE_*`. Zero and the kernel lock manager's numbers are refused.
 typedef uint32_t heirlock_mode;
 
+// Some bytes of a lock. `{0, HEIRLOCK_TO_END}` is the whole lock. A call that is given an empty
+// range gets `HEIRLOCK_INVALID_ARGUMENT`.
+typedef struct heirlock_range {
+  // The first byte.
+  uint64_t start;
+  // The first byte beyond it.
+  uint64_t end;
+} heirlock_range;
+
 // Who has a session's unflushed writes if it fails: a node's number, which may be its own, or
 // one of `HEIRLOCK_BACKUP_*`.
 typedef uint64_t heirlock_backup;
@@ -141,7 +157,8 @@ typedef struct heirlock_hold {
 } heirlock_hold;
 
 // Writes a lock's cached data to storage with `hold->token`, and returns 0 or an errno value of
-// either sign. `hold` lasts for the call, and has no flags.
+// either sign. `hold` lasts for the call, and has no flags. A program that locks ranges must
+// write only those of `heirlock_hook_range`.
 //
 // It is called before a lock that has had a PW or EX guard is released or downgraded at the
 // server, once that guard is gone. After a failure the lock is kept, and the call is repeated
@@ -159,6 +176,7 @@ typedef void (*heirlock_deferred_flush_hook)(void *user,
 
 // Drops what was cached under a PR, PW or EX guard, such as pages or a mapping, and returns 0 or
 // an errno value of either sign. `hold` lasts for the call, and has no token and no flags.
+// `heirlock_hook_range` says which bytes.
 //
 // It is called before such a lock is released, or lowered to a mode that allows no caching. It
 // follows the flush, on the same thread and by the rules of `heirlock_flush_hook`. It is not called
@@ -228,6 +246,13 @@ typedef struct heirlock_completion {
   heirlock_result result;
 } heirlock_completion;
 
+// One of the locks of `heirlock_lock_all`.
+typedef struct heirlock_wanted {
+  struct heirlock_lock_id lock;
+  struct heirlock_range range;
+  heirlock_mode mode;
+} heirlock_wanted;
+
 // News for a session. The fields that its kind does not name are zero.
 typedef struct heirlock_notice {
   // One of `HEIRLOCK_NOTICE_*`. Ignore a notice whose kind you do not know.
@@ -265,6 +290,7 @@ typedef struct heirlock_party {
   uint64_t inherited_from;
   uint32_t node;
   heirlock_mode mode;
+  struct heirlock_range range;
 } heirlock_party;
 
 // Who holds and awaits a lock. The lists stop at 100 entries; the counts do not.
@@ -308,7 +334,7 @@ typedef void (*heirlock_log_hook)(void *user, int level, const char *line);
 // The operation was cancelled or, for `heirlock_done`, a claim that it waited for.
 #define HEIRLOCK_CANCELLED 13
 
-// The server's or the session's limit on locks or waiting requests is reached.
+// The server's or the session's limit on locks, ranges or waiting requests is reached.
 #define HEIRLOCK_LIMIT 14
 
 // This node is not the backup that the session named.
@@ -354,7 +380,7 @@ typedef void (*heirlock_log_hook)(void *user, int level, const char *line);
 // A required pointer is NULL.
 #define HEIRLOCK_NULL_ARGUMENT 50
 
-// An argument or an option cannot be used: a mode, a URL or a key file, say.
+// An argument or an option cannot be used: a mode, a range, a URL or a key file, say.
 #define HEIRLOCK_INVALID_ARGUMENT 51
 
 // The options set a field or a flag that only a newer library knows, or the call needs a newer server.
@@ -450,6 +476,12 @@ heirlock_result heirlock_lock_id_named(const void *name,
 //
 // Threads: only within a flush or invalidation hook; elsewhere it gets `HEIRLOCK_INVALID_ARGUMENT`.
 heirlock_result heirlock_hook_keep(heirlock_mode *keep);
+
+// Gives the bytes that the hook that calls this is to write or drop. Guards may stand on the
+// lock's other bytes meanwhile, so leave those alone.
+//
+// Threads: as `heirlock_hook_keep`.
+heirlock_result heirlock_hook_range(struct heirlock_range *range);
 
 // Ends a deferred flush with 0 or an errno value of either sign, and frees `flush`. This is due
 // even if the client has been freed meanwhile.
@@ -620,6 +652,33 @@ heirlock_result heirlock_lock_async(const struct heirlock_client *client,
                                     const struct heirlock_queue *queue,
                                     void *user);
 
+// As `heirlock_lock`, for some bytes of a lock. The session takes as much around them as is free,
+// and so need not ask again for the next. `flags` is 0 or `HEIRLOCK_LOCK_EXACT`; one that this
+// library does not know gets `HEIRLOCK_UNSUPPORTED`.
+//
+// Threads: any.
+HEIRLOCK_MUST_USE
+heirlock_result heirlock_lock_range(const struct heirlock_client *client,
+                                    struct heirlock_lock_id lock,
+                                    struct heirlock_range range,
+                                    heirlock_mode mode,
+                                    uint32_t flags,
+                                    int64_t timeout_ms,
+                                    struct heirlock_guard **guard);
+
+// The non-blocking form of `heirlock_lock_range`.
+//
+// Threads: any.
+heirlock_result heirlock_lock_range_async(const struct heirlock_client *client,
+                                          struct heirlock_lock_id lock,
+                                          struct heirlock_range range,
+                                          heirlock_mode mode,
+                                          uint32_t flags,
+                                          int64_t timeout_ms,
+                                          struct heirlock_guard **guard,
+                                          const struct heirlock_queue *queue,
+                                          void *user);
+
 // The fencing token, to send with each read and write, or 0 for NULL. Data cached under a PR, PW
 // or EX guard is still current if a later such guard has the same token.
 //
@@ -636,6 +695,30 @@ bool heirlock_guard_is_valid(const struct heirlock_guard *guard);
 // Threads: any.
 heirlock_result heirlock_guard_describe(const struct heirlock_guard *guard,
                                         struct heirlock_hold *hold);
+
+// Gives the guard's bytes. The session may hold more.
+//
+// Threads: any.
+heirlock_result heirlock_guard_range(const struct heirlock_guard *guard,
+                                     struct heirlock_range *range);
+
+// Lists the guard's bytes that are marked (see `HEIRLOCK_HOLD_UNRECOVERED`), in order. It sets
+// `*count` to the number of ranges, and writes as many as `capacity` allows.
+//
+// Threads: any.
+heirlock_result heirlock_guard_unrecovered_ranges(const struct heirlock_guard *guard,
+                                                  struct heirlock_range *ranges,
+                                                  size_t capacity,
+                                                  size_t *count);
+
+// Cuts a guard in two, so that each part can be freed, downgraded or upgraded alone. It keeps the
+// bytes below `at`, and `*rest` has the others. Unless both parts would have some, the result is
+// `HEIRLOCK_INVALID_ARGUMENT` and the guard is unchanged.
+//
+// Threads: any.
+heirlock_result heirlock_guard_split(const struct heirlock_guard *guard,
+                                     uint64_t at,
+                                     struct heirlock_guard **rest);
 
 // Waits until the guard is recalled (see `HEIRLOCK_HOLD_RECALLED`), or the lock has no guard left
 // in this session. The guard may be upgraded or freed while the non-blocking form waits.
@@ -656,13 +739,14 @@ heirlock_result heirlock_guard_await_recall_async(const struct heirlock_guard *g
 // Threads: any.
 heirlock_result heirlock_guard_value(const struct heirlock_guard *guard, uint8_t *value);
 
-// Sets the value block from the `HEIRLOCK_VALUE_SIZE` bytes at `value`. It takes a PW or EX guard.
-// Local users see it at once, and the server when the hold is next released or downgraded.
+// Sets the value block from the `HEIRLOCK_VALUE_SIZE` bytes at `value`. It takes a PW or EX guard
+// on the whole lock: one on a range gets `HEIRLOCK_INVALID_ARGUMENT`. Local users see it at once,
+// and the server when the hold is next released or downgraded.
 //
 // Threads: any.
 heirlock_result heirlock_guard_set_value(const struct heirlock_guard *guard, const uint8_t *value);
 
-// Vouches that the data under this lock is whole again, which clears its mark for everyone. It
+// Vouches that the data under this guard is whole again, which clears its marks for everyone. It
 // takes a PW or EX guard, which stays held. The server is told at once and without a flush, so
 // make the repair durable first.
 //
@@ -752,11 +836,48 @@ heirlock_result heirlock_guard_release_async(struct heirlock_guard *guard,
 // Threads: any, once no other call uses this handle.
 void heirlock_guard_free(struct heirlock_guard *guard);
 
+// Takes `count` locks or ranges, all or none. No two such calls can deadlock, and one that meets
+// nobody takes one round trip. `flags` and `timeout_ms` are as for `heirlock_lock_range`, and the
+// timeout is for all together.
+//
+// `guards[i]` is the guard for `wanted[i]`, after `HEIRLOCK_OK` AND AFTER `HEIRLOCK_UNRECOVERED`;
+// `heirlock_guard_describe` says which need repair. Entries for one lock are joined, from the
+// first byte to the last and in the weakest mode that covers them. The first of them gets the
+// guard, and the others NULL.
+//
+// Threads: any.
+HEIRLOCK_MUST_USE
+heirlock_result heirlock_lock_all(const struct heirlock_client *client,
+                                  const struct heirlock_wanted *wanted,
+                                  size_t count,
+                                  uint32_t flags,
+                                  int64_t timeout_ms,
+                                  struct heirlock_guard **guards);
+
+// The non-blocking form of `heirlock_lock_all`. It moves on from one lock to the next within
+// `heirlock_queue_next`.
+//
+// Threads: any.
+heirlock_result heirlock_lock_all_async(const struct heirlock_client *client,
+                                        const struct heirlock_wanted *wanted,
+                                        size_t count,
+                                        uint32_t flags,
+                                        int64_t timeout_ms,
+                                        struct heirlock_guard **guards,
+                                        const struct heirlock_queue *queue,
+                                        void *user);
+
 // For `HEIRLOCK_NOTICE_NODE_FAILED`, the number under which the session had named this node (see
 // `heirlock_name_backup`). It is 0 if there was none, and for NULL.
 //
 // Threads: any.
 uint64_t heirlock_notice_naming(const struct heirlock_notice *notice);
+
+// For `HEIRLOCK_NOTICE_INHERITED_RECALLED`, the bytes that are wanted. It is `{0, 0}` for other
+// kinds, and for NULL.
+//
+// Threads: any.
+struct heirlock_range heirlock_notice_range(const struct heirlock_notice *notice);
 
 // Waits for the next notice. Once the session has ended and all are read, the result says how it
 // ended: `HEIRLOCK_CLOSED` after a clean close. Failures are never dropped; of several unread
@@ -818,6 +939,32 @@ heirlock_result heirlock_claim_all_async(const struct heirlock_client *client,
                                          const struct heirlock_queue *queue,
                                          void *user);
 
+// As `heirlock_claim_all`, for `ranges[i]` of `locks[i]`. Each inherits exactly what `session` had
+// of it: see `heirlock_inherited_ranges` and `heirlock_inherited_too_late`. Equal claims share a
+// hold. One that otherwise overlaps a claim or a hold from that session gets `HEIRLOCK_LIMIT`.
+//
+// Threads: any.
+heirlock_result heirlock_claim_ranges(const struct heirlock_client *client,
+                                      uint64_t session,
+                                      const struct heirlock_lock_id *locks,
+                                      const struct heirlock_range *ranges,
+                                      size_t count,
+                                      struct heirlock_inherited **inherited,
+                                      heirlock_result *results);
+
+// The non-blocking form of `heirlock_claim_ranges`.
+//
+// Threads: any.
+heirlock_result heirlock_claim_ranges_async(const struct heirlock_client *client,
+                                            uint64_t session,
+                                            const struct heirlock_lock_id *locks,
+                                            const struct heirlock_range *ranges,
+                                            size_t count,
+                                            struct heirlock_inherited **inherited,
+                                            heirlock_result *results,
+                                            const struct heirlock_queue *queue,
+                                            void *user);
+
 // Vouches that this node's mirror of `session` is unbroken since it was named, and that it has
 // claimed every lock that it has data for. That ends the recovery period, and clears the marks on
 // the unclaimed locks.
@@ -865,6 +1012,25 @@ bool heirlock_inherited_is_valid(const struct heirlock_inherited *inherited);
 // Threads: any.
 heirlock_result heirlock_inherited_describe(const struct heirlock_inherited *inherited,
                                             struct heirlock_hold *hold);
+
+// Lists the bytes that were inherited, in order: what the failed session had of those claimed.
+// Flush only these. It sets `*count` to the number of ranges, which is 0 once the session has
+// ended, and writes as many as `capacity` allows.
+//
+// Threads: any.
+heirlock_result heirlock_inherited_ranges(const struct heirlock_inherited *inherited,
+                                          struct heirlock_range *ranges,
+                                          size_t capacity,
+                                          size_t *count);
+
+// Likewise lists the bytes of a claimed range that had been handed on already. Write nothing
+// there, and report the loss.
+//
+// Threads: any.
+heirlock_result heirlock_inherited_too_late(const struct heirlock_inherited *inherited,
+                                            struct heirlock_range *ranges,
+                                            size_t capacity,
+                                            size_t *count);
 
 // Vouches that storage has all of the failed session's data for this lock, releases it, and waits
 // for the server to confirm. It frees the handle, WHATEVER THE RESULT.

@@ -94,7 +94,9 @@ impl From<Error> for Failure {
             Error::Closed => HEIRLOCK_CLOSED,
             Error::FlushFailed { .. } => HEIRLOCK_FLUSH_FAILED,
             Error::Protocol(_) => HEIRLOCK_PROTOCOL,
-            Error::Config(_) => HEIRLOCK_INVALID_ARGUMENT,
+            Error::Config(_) | Error::EmptyRange(_) | Error::NotWhole(_) => {
+                HEIRLOCK_INVALID_ARGUMENT
+            }
             Error::NotAWriter(_) | Error::NotAnUpgrade { .. } | Error::NotADowngrade { .. } => {
                 HEIRLOCK_WRONG_MODE
             }

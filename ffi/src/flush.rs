@@ -6,12 +6,15 @@ use std::io;
 use std::mem::MaybeUninit;
 
 use heirlock::internals::forks::Process;
-use heirlock::{ClientBuilder, Error, Flush, FlushCompletion, Invalidation, Mode, Token};
+use heirlock::{
+    ByteRange, ClientBuilder, Error, Flush, FlushCompletion, Invalidation, Mode, Token,
+};
 
 use crate::argument::{User, invalid, required};
 use crate::failure::{Outcome, boundary};
 use crate::handle::{Handle, owned};
 use crate::hold::{heirlock_hold, heirlock_mode, mode_number};
+use crate::range::heirlock_range;
 use crate::result::heirlock_result;
 
 /// A deferred flush that has begun. Give it to `heirlock_flush_finish` exactly once.
@@ -24,7 +27,8 @@ impl Handle for heirlock_flush {
 }
 
 /// Writes a lock's cached data to storage with `hold->token`, and returns 0 or an errno value of
-/// either sign. `hold` lasts for the call, and has no flags.
+/// either sign. `hold` lasts for the call, and has no flags. A program that locks ranges must
+/// write only those of `heirlock_hook_range`.
 ///
 /// It is called before a lock that has had a PW or EX guard is released or downgraded at the
 /// server, once that guard is gone. After a failure the lock is kept, and the call is repeated
@@ -43,6 +47,7 @@ pub type heirlock_deferred_flush_hook = Option<
 
 /// Drops what was cached under a PR, PW or EX guard, such as pages or a mapping, and returns 0 or
 /// an errno value of either sign. `hold` lasts for the call, and has no token and no flags.
+/// `heirlock_hook_range` says which bytes.
 ///
 /// It is called before such a lock is released, or lowered to a mode that allows no caching. It
 /// follows the flush, on the same thread and by the rules of `heirlock_flush_hook`. It is not called
@@ -55,7 +60,13 @@ pub const HEIRLOCK_KEEP_NOTHING: heirlock_mode = 0;
 
 thread_local! {
     /// Set while a hook runs. A released `heirlock_hold` has no room for it.
-    static KEEP: Cell<Option<heirlock_mode>> = const { Cell::new(None) };
+    static LOWERING: Cell<Option<Lowering>> = const { Cell::new(None) };
+}
+
+#[derive(Clone, Copy)]
+struct Lowering {
+    range: ByteRange,
+    keep: Option<Mode>,
 }
 
 /// Gives the mode that is to remain once the hook that calls this has succeeded, or
@@ -67,16 +78,34 @@ pub extern "C" fn heirlock_hook_keep(
     keep: Option<&mut MaybeUninit<heirlock_mode>>,
 ) -> heirlock_result {
     boundary(|| {
-        let outside = || invalid("this thread is in no hook; ask within the hook, and pass it on");
-        required(keep, "keep")?.write(KEEP.get().ok_or_else(outside)?);
+        required(keep, "keep")?.write(under_way()?.keep.map_or(HEIRLOCK_KEEP_NOTHING, mode_number));
         Ok(())
     })
 }
 
-fn keeping<T>(keep: Option<Mode>, hook: impl FnOnce() -> T) -> T {
-    KEEP.set(Some(keep.map_or(HEIRLOCK_KEEP_NOTHING, mode_number)));
+/// Gives the bytes that the hook that calls this is to write or drop. Guards may stand on the
+/// lock's other bytes meanwhile, so leave those alone.
+///
+/// Threads: as `heirlock_hook_keep`.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_hook_range(
+    range: Option<&mut MaybeUninit<heirlock_range>>,
+) -> heirlock_result {
+    boundary(|| {
+        required(range, "range")?.write(under_way()?.range.into());
+        Ok(())
+    })
+}
+
+fn under_way() -> Outcome<Lowering> {
+    let outside = || invalid("this thread is in no hook; ask within the hook, and pass it on");
+    LOWERING.get().ok_or_else(outside)
+}
+
+fn lowering<T>(range: ByteRange, keep: Option<Mode>, hook: impl FnOnce() -> T) -> T {
+    LOWERING.set(Some(Lowering { range, keep }));
     let result = hook();
-    KEEP.set(None);
+    LOWERING.set(None);
     result
 }
 
@@ -117,12 +146,14 @@ pub(crate) unsafe fn with_flush_hook(
         (None, None) => Ok(builder),
         (Some(hook), None) => Ok(builder.on_flush_deferred(move |flush, completion| {
             // SAFETY: the caller vouches for the hook, and the hold outlives the call.
-            finish(completion, keeping(flush.keep, || unsafe { hook(user.get(), &hold(flush)) }));
+            let call = || unsafe { hook(user.get(), &hold(flush)) };
+            finish(completion, lowering(flush.range, flush.keep, call));
         })),
         (None, Some(hook)) => Ok(builder.on_flush_deferred(move |flush, completion| {
             let started = Box::into_raw(Box::new(heirlock_flush(completion, process)));
             // SAFETY: the caller vouches for the hook, and the hold outlives the call.
-            keeping(flush.keep, || unsafe { hook(user.get(), &hold(flush), started) });
+            let call = || unsafe { hook(user.get(), &hold(flush), started) };
+            lowering(flush.range, flush.keep, call);
         })),
         (Some(_), Some(_)) => Err(invalid("set `on_flush` or `on_flush_deferred`, not both")),
     }
@@ -137,9 +168,9 @@ pub(crate) unsafe fn with_invalidate_hook(
 ) -> ClientBuilder {
     let Some(hook) = hook else { return builder };
     let user = User::new(user);
-    builder.on_invalidate(move |&Invalidation { lock, mode, keep, .. }| {
+    builder.on_invalidate(move |&Invalidation { lock, range, mode, keep, .. }| {
         let hold = heirlock_hold::new(lock, Token::new(0), mode, &[]);
         // SAFETY: the caller vouches for the hook, and the hold outlives the call.
-        Ok(outcome(keeping(keep, || unsafe { hook(user.get(), &hold) }))?)
+        Ok(outcome(lowering(range, keep, || unsafe { hook(user.get(), &hold) }))?)
     })
 }

@@ -16,7 +16,8 @@ use crate::hold::*;
 use crate::lendable::Lendable;
 use crate::lock_id::heirlock_lock_id;
 use crate::queue::heirlock_queue;
-use crate::result::{HEIRLOCK_NO_VALUE, heirlock_result};
+use crate::range::{checked_range, heirlock_range, list_ranges};
+use crate::result::{HEIRLOCK_NO_VALUE, HEIRLOCK_UNSUPPORTED, heirlock_result};
 use crate::session::Session;
 
 /// As a timeout: wait for as long as it takes.
@@ -25,13 +26,22 @@ pub const HEIRLOCK_FOREVER: i64 = -1;
 /// are still recalled, so a lock that they merely cache comes free for a retry.
 pub const HEIRLOCK_NOWAIT: i64 = 0;
 
+/// As a flag: ask the server for no more than the range.
+pub const HEIRLOCK_LOCK_EXACT: u32 = 1;
+
 /// The bytes in a value block.
 pub const HEIRLOCK_VALUE_SIZE: usize = 32;
 
-/// A lock, held until this is freed or released.
+/// A lock or some of its bytes, held until this is freed or released.
 pub struct heirlock_guard {
     guard: Arc<Lendable>,
     session: Arc<Session>,
+}
+
+impl heirlock_guard {
+    pub(crate) fn new(guard: Guard, session: Arc<Session>) -> Box<Self> {
+        Box::new(Self { guard: Arc::new(Lendable::new(guard)), session })
+    }
 }
 
 impl Handle for heirlock_guard {
@@ -41,12 +51,20 @@ impl Handle for heirlock_guard {
 }
 
 /// None is for ever, and zero is no-wait.
-fn checked_timeout(timeout_ms: i64) -> Outcome<Option<Duration>> {
+pub(crate) fn checked_timeout(timeout_ms: i64) -> Outcome<Option<Duration>> {
     match timeout_ms {
         HEIRLOCK_FOREVER => Ok(None),
         HEIRLOCK_NOWAIT.. => Ok(Some(Duration::from_millis(timeout_ms.unsigned_abs()))),
         _ => Err(invalid(format!("{timeout_ms} is no timeout; for none use HEIRLOCK_FOREVER"))),
     }
+}
+
+pub(crate) fn is_exact(flags: u32) -> Outcome<bool> {
+    if flags & !HEIRLOCK_LOCK_EXACT != 0 {
+        let cause = format_args!("this library knows only HEIRLOCK_LOCK_EXACT, not {flags:#x}");
+        return Err(Failure::new(HEIRLOCK_UNSUPPORTED, cause));
+    }
+    Ok(flags == HEIRLOCK_LOCK_EXACT)
 }
 
 /// Takes a lock. `timeout_ms` is positive, `HEIRLOCK_FOREVER` or `HEIRLOCK_NOWAIT`.
@@ -65,7 +83,7 @@ pub extern "C" fn heirlock_lock(
     timeout_ms: i64,
     guard: Option<&'static mut MaybeUninit<Option<Box<heirlock_guard>>>>,
 ) -> heirlock_result {
-    boundary(|| acquire(client, lock, mode, timeout_ms, guard, Form::Blocking)?.wait())
+    boundary(|| acquire(client, lock, None, mode, timeout_ms, guard, Form::Blocking)?.wait())
 }
 
 /// The non-blocking form of `heirlock_lock`.
@@ -81,12 +99,57 @@ pub extern "C" fn heirlock_lock_async(
     queue: Option<&heirlock_queue>,
     user: *mut c_void,
 ) -> heirlock_result {
-    boundary(|| acquire(client, lock, mode, timeout_ms, guard, Form::Queued)?.submit(queue, user))
+    boundary(|| {
+        acquire(client, lock, None, mode, timeout_ms, guard, Form::Queued)?.submit(queue, user)
+    })
 }
 
+/// As `heirlock_lock`, for some bytes of a lock. The session takes as much around them as is free,
+/// and so need not ask again for the next. `flags` is 0 or `HEIRLOCK_LOCK_EXACT`; one that this
+/// library does not know gets `HEIRLOCK_UNSUPPORTED`.
+///
+/// Threads: any.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_lock_range(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    range: heirlock_range,
+    mode: heirlock_mode,
+    flags: u32,
+    timeout_ms: i64,
+    guard: Option<&'static mut MaybeUninit<Option<Box<heirlock_guard>>>>,
+) -> heirlock_result {
+    let part = Some((range, flags));
+    boundary(|| acquire(client, lock, part, mode, timeout_ms, guard, Form::Blocking)?.wait())
+}
+
+/// The non-blocking form of `heirlock_lock_range`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_lock_range_async(
+    client: Option<&heirlock_client>,
+    lock: heirlock_lock_id,
+    range: heirlock_range,
+    mode: heirlock_mode,
+    flags: u32,
+    timeout_ms: i64,
+    guard: Option<&'static mut MaybeUninit<Option<Box<heirlock_guard>>>>,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    let part = Some((range, flags));
+    boundary(|| {
+        acquire(client, lock, part, mode, timeout_ms, guard, Form::Queued)?.submit(queue, user)
+    })
+}
+
+/// `part` is a range and its flags, or none for the whole lock.
 fn acquire(
     client: Option<&heirlock_client>,
     lock: heirlock_lock_id,
+    part: Option<(heirlock_range, u32)>,
     mode: heirlock_mode,
     timeout_ms: i64,
     output: Option<Output<Option<Box<heirlock_guard>>>>,
@@ -95,6 +158,11 @@ fn acquire(
     let output = cleared(output, "guard")?;
     let session = &borrowed(client, "client")?.session;
     let request = session.client.lock(lock, checked_mode(mode)?);
+    let request = match part {
+        None => request,
+        Some((range, flags)) if is_exact(flags)? => request.range(checked_range(range)?).exact(),
+        Some((range, _)) => request.range(checked_range(range)?),
+    };
     let request = match checked_timeout(timeout_ms)? {
         None => request,
         Some(Duration::ZERO) => request.nowait(),
@@ -105,8 +173,7 @@ fn acquire(
         let answer = form.finish(request, Acquire::wait).await;
         move || {
             let is_recovered = answer.is_ok();
-            let guard = Arc::new(Lendable::new(answer.or_else(LockError::into_guard)?));
-            *output = Some(Box::new(heirlock_guard { guard, session: owner }));
+            *output = Some(heirlock_guard::new(answer.or_else(LockError::into_guard)?, owner));
             if is_recovered { Ok(()) } else { Err(Error::Unrecovered(lock.into()).into()) }
         }
     }))
@@ -148,6 +215,56 @@ pub extern "C" fn heirlock_guard_describe(
             hold.write(heirlock_hold::new(guard.lock_id(), guard.token(), guard.mode(), &flags));
             Ok(())
         })
+    })
+}
+
+/// Gives the guard's bytes. The session may hold more.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_range(
+    guard: Option<&heirlock_guard>,
+    range: Option<&mut MaybeUninit<heirlock_range>>,
+) -> heirlock_result {
+    boundary(|| {
+        required(range, "range")?.write(with_guard(guard, |guard| Ok(guard.range()))?.into());
+        Ok(())
+    })
+}
+
+/// Lists the guard's bytes that are marked (see `HEIRLOCK_HOLD_UNRECOVERED`), in order. It sets
+/// `*count` to the number of ranges, and writes as many as `capacity` allows.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_guard_unrecovered_ranges(
+    guard: Option<&heirlock_guard>,
+    ranges: *mut heirlock_range,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> heirlock_result {
+    let find = || with_guard(guard, |guard| Ok(guard.unrecovered_ranges()));
+    // SAFETY: the header asks for such an array.
+    unsafe { list_ranges(ranges, capacity, count, find) }
+}
+
+/// Cuts a guard in two, so that each part can be freed, downgraded or upgraded alone. It keeps the
+/// bytes below `at`, and `*rest` has the others. Unless both parts would have some, the result is
+/// `HEIRLOCK_INVALID_ARGUMENT` and the guard is unchanged.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_guard_split(
+    guard: Option<&heirlock_guard>,
+    at: u64,
+    rest: Option<&mut MaybeUninit<Option<Box<heirlock_guard>>>>,
+) -> heirlock_result {
+    boundary(|| {
+        let rest = cleared(rest, "rest")?;
+        let heirlock_guard { guard, session } = borrowed(guard, "guard")?;
+        let upper = guard.with(|guard| Ok(guard.split_off(at)?))?;
+        *rest = Some(heirlock_guard::new(upper, session.clone()));
+        Ok(())
     })
 }
 
@@ -200,8 +317,9 @@ pub unsafe extern "C" fn heirlock_guard_value(
     })
 }
 
-/// Sets the value block from the `HEIRLOCK_VALUE_SIZE` bytes at `value`. It takes a PW or EX guard.
-/// Local users see it at once, and the server when the hold is next released or downgraded.
+/// Sets the value block from the `HEIRLOCK_VALUE_SIZE` bytes at `value`. It takes a PW or EX guard
+/// on the whole lock: one on a range gets `HEIRLOCK_INVALID_ARGUMENT`. Local users see it at once,
+/// and the server when the hold is next released or downgraded.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -217,7 +335,7 @@ pub unsafe extern "C" fn heirlock_guard_set_value(
     })
 }
 
-/// Vouches that the data under this lock is whole again, which clears its mark for everyone. It
+/// Vouches that the data under this guard is whole again, which clears its marks for everyone. It
 /// takes a PW or EX guard, which stays held. The server is told at once and without a flush, so
 /// make the repair durable first.
 ///

@@ -14,6 +14,8 @@ pub mod result;
 
 pub mod lock_id;
 
+pub mod range;
+
 pub mod hold;
 
 pub mod flush;
@@ -25,6 +27,8 @@ pub mod queue;
 pub mod client;
 
 pub mod guard;
+
+pub mod several;
 
 pub mod notice;
 

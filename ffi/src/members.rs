@@ -14,6 +14,7 @@ use crate::hold::heirlock_mode;
 use crate::lock_id::heirlock_lock_id;
 use crate::options::{HEIRLOCK_BACKUP_NONE, HEIRLOCK_BACKUP_WRITE_THROUGH, heirlock_backup};
 use crate::queue::heirlock_queue;
+use crate::range::heirlock_range;
 use crate::result::heirlock_result;
 
 /// A live session.
@@ -68,6 +69,7 @@ pub struct heirlock_party {
     pub inherited_from: u64,
     pub node: u32,
     pub mode: heirlock_mode,
+    pub range: heirlock_range,
 }
 
 /// Who holds and awaits a lock. The lists stop at 100 entries; the counts do not.
@@ -87,6 +89,7 @@ fn listed<const N: usize>(parties: &[Party]) -> [heirlock_party; N] {
         inherited_from: party.inherited_from.map_or(0, |it| it.get()),
         node: party.node,
         mode: crate::hold::mode_number(party.mode),
+        range: party.range.into(),
     };
     std::array::from_fn(|at| parties.get(at).map(converted).unwrap_or_default())
 }

@@ -12,6 +12,7 @@ use crate::failure::{Outcome, boundary};
 use crate::handle::borrowed;
 use crate::lock_id::heirlock_lock_id;
 use crate::queue::heirlock_queue;
+use crate::range::heirlock_range;
 use crate::result::heirlock_result;
 
 /// `session` of `node`, which named this node as its backup, has failed: claim its locks. It is
@@ -24,7 +25,8 @@ pub const HEIRLOCK_NOTICE_KNOWLEDGE_LOST: u32 = 2;
 pub const HEIRLOCK_NOTICE_JEOPARDY: u32 = 3;
 /// The session lives, with all of its locks.
 pub const HEIRLOCK_NOTICE_RESUMED: u32 = 4;
-/// Someone waits for `lock`, which was inherited from `session`: flush it next.
+/// Someone waits for `lock`, which was inherited from `session`: flush it next. See
+/// `heirlock_notice_range`.
 pub const HEIRLOCK_NOTICE_INHERITED_RECALLED: u32 = 5;
 /// After `heirlock_watch_members`: `session` of `node` is there.
 pub const HEIRLOCK_NOTICE_MEMBER_JOINED: u32 = 6;
@@ -60,6 +62,17 @@ pub extern "C" fn heirlock_notice_naming(notice: Option<&heirlock_notice>) -> u6
     notice.filter(|it| it.kind == HEIRLOCK_NOTICE_NODE_FAILED).map_or(0, |it| it.reserved[0])
 }
 
+/// For `HEIRLOCK_NOTICE_INHERITED_RECALLED`, the bytes that are wanted. It is `{0, 0}` for other
+/// kinds, and for NULL.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub extern "C" fn heirlock_notice_range(notice: Option<&heirlock_notice>) -> heirlock_range {
+    let recall = notice.filter(|it| it.kind == HEIRLOCK_NOTICE_INHERITED_RECALLED);
+    let [start, end, ..] = recall.map_or([0; 4], |it| it.reserved);
+    heirlock_range { start, end }
+}
+
 impl From<Notice> for heirlock_notice {
     fn from(notice: Notice) -> Self {
         let bare = |kind| Self { kind, ..Self::default() };
@@ -90,9 +103,10 @@ impl From<Notice> for heirlock_notice {
             }
             Notice::Jeopardy => bare(HEIRLOCK_NOTICE_JEOPARDY),
             Notice::Resumed => bare(HEIRLOCK_NOTICE_RESUMED),
-            Notice::InheritedRecalled { session, lock, .. } => Self {
+            Notice::InheritedRecalled { session, lock, range, .. } => Self {
                 session: session.get(),
                 lock: lock.into(),
+                reserved: [range.start(), range.end(), 0, 0],
                 ..bare(HEIRLOCK_NOTICE_INHERITED_RECALLED)
             },
             _ => Self::default(),

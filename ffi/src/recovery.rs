@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use heirlock::{Inherited, Pending, SessionId};
+use heirlock::{ByteRange, Inherited, Pending, SessionId};
 
 use crate::argument::{Output, array, cleared, output_array, required};
 use crate::call::{Call, Form, Work, only};
@@ -14,6 +14,7 @@ use crate::handle::{Handle, borrowed, free, owned};
 use crate::hold::{HEIRLOCK_HOLD_RECALLED, HEIRLOCK_HOLD_UNVERIFIED, heirlock_hold};
 use crate::lock_id::heirlock_lock_id;
 use crate::queue::heirlock_queue;
+use crate::range::{checked_range, heirlock_range, list_ranges};
 use crate::result::{HEIRLOCK_OK, heirlock_result};
 use crate::session::Session;
 
@@ -92,8 +93,10 @@ pub unsafe extern "C" fn heirlock_claim_all(
     inherited: *mut Option<Box<heirlock_inherited>>,
     results: *mut heirlock_result,
 ) -> heirlock_result {
-    // SAFETY: the header asks for such arrays.
-    boundary(|| unsafe { claim_all(client, session, locks, count, inherited, results) }?.wait())
+    boundary(|| {
+        // SAFETY: the header asks for such arrays.
+        unsafe { claim_all(client, session, locks, None, count, inherited, results) }?.wait()
+    })
 }
 
 /// The non-blocking form of `heirlock_claim_all`.
@@ -112,16 +115,64 @@ pub unsafe extern "C" fn heirlock_claim_all_async(
 ) -> heirlock_result {
     boundary(|| {
         // SAFETY: the header asks for such arrays.
-        unsafe { claim_all(client, session, locks, count, inherited, results) }?.submit(queue, user)
+        unsafe { claim_all(client, session, locks, None, count, inherited, results) }?
+            .submit(queue, user)
     })
 }
 
+/// As `heirlock_claim_all`, for `ranges[i]` of `locks[i]`. Each inherits exactly what `session` had
+/// of it: see `heirlock_inherited_ranges` and `heirlock_inherited_too_late`. Equal claims share a
+/// hold. One that otherwise overlaps a claim or a hold from that session gets `HEIRLOCK_LIMIT`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_claim_ranges(
+    client: Option<&heirlock_client>,
+    session: u64,
+    locks: *const heirlock_lock_id,
+    ranges: *const heirlock_range,
+    count: usize,
+    inherited: *mut Option<Box<heirlock_inherited>>,
+    results: *mut heirlock_result,
+) -> heirlock_result {
+    boundary(|| {
+        // SAFETY: the header asks for such arrays.
+        unsafe { claim_all(client, session, locks, Some(ranges), count, inherited, results) }?
+            .wait()
+    })
+}
+
+/// The non-blocking form of `heirlock_claim_ranges`.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_claim_ranges_async(
+    client: Option<&heirlock_client>,
+    session: u64,
+    locks: *const heirlock_lock_id,
+    ranges: *const heirlock_range,
+    count: usize,
+    inherited: *mut Option<Box<heirlock_inherited>>,
+    results: *mut heirlock_result,
+    queue: Option<&heirlock_queue>,
+    user: *mut c_void,
+) -> heirlock_result {
+    boundary(|| {
+        // SAFETY: the header asks for such arrays.
+        unsafe { claim_all(client, session, locks, Some(ranges), count, inherited, results) }?
+            .submit(queue, user)
+    })
+}
+
+/// Without `ranges` it claims whole locks.
+///
 /// # Safety
 /// Each array is null or has `count` elements. The outputs are left alone until the call is over.
 unsafe fn claim_all(
     client: Option<&heirlock_client>,
     failed: u64,
     locks: *const heirlock_lock_id,
+    ranges: Option<*const heirlock_range>,
     count: usize,
     inherited: *mut Option<Box<heirlock_inherited>>,
     results: *mut heirlock_result,
@@ -133,10 +184,19 @@ unsafe fn claim_all(
     let (locks, results) = unsafe {
         (array(locks, count, "locks")?.to_vec(), output_array(results, count, "results")?)
     };
+    let ranges = match ranges {
+        None => vec![ByteRange::WHOLE; count],
+        Some(ranges) => {
+            // SAFETY: the caller vouches for it.
+            let ranges = unsafe { array(ranges, count, "ranges") }?;
+            ranges.iter().copied().map(checked_range).collect::<Outcome<_>>()?
+        }
+    };
     let session = &borrowed(client, "client")?.session;
     let owner = session.clone();
     Ok(Call::new(session, async move {
-        let answers = owner.client.claim_all(SessionId::new(failed), locks).await;
+        let answers =
+            owner.client.claim_ranges(SessionId::new(failed), locks.into_iter().zip(ranges)).await;
         move || {
             for ((_, answer), (handle, result)) in
                 answers?.into_iter().zip(inherited.iter_mut().zip(results))
@@ -234,6 +294,39 @@ pub extern "C" fn heirlock_inherited_describe(
         output.write(heirlock_hold::new(hold.lock_id(), hold.token(), hold.mode(), &flags));
         Ok(())
     })
+}
+
+/// Lists the bytes that were inherited, in order: what the failed session had of those claimed.
+/// Flush only these. It sets `*count` to the number of ranges, which is 0 once the session has
+/// ended, and writes as many as `capacity` allows.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_inherited_ranges(
+    inherited: Option<&heirlock_inherited>,
+    ranges: *mut heirlock_range,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> heirlock_result {
+    let find = || Ok(borrowed(inherited, "inherited")?.hold.ranges());
+    // SAFETY: the header asks for such an array.
+    unsafe { list_ranges(ranges, capacity, count, find) }
+}
+
+/// Likewise lists the bytes of a claimed range that had been handed on already. Write nothing
+/// there, and report the loss.
+///
+/// Threads: any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heirlock_inherited_too_late(
+    inherited: Option<&heirlock_inherited>,
+    ranges: *mut heirlock_range,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> heirlock_result {
+    let find = || Ok(borrowed(inherited, "inherited")?.hold.too_late());
+    // SAFETY: the header asks for such an array.
+    unsafe { list_ranges(ranges, capacity, count, find) }
 }
 
 /// Vouches that storage has all of the failed session's data for this lock, releases it, and waits

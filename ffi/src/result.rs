@@ -24,7 +24,7 @@ pub const HEIRLOCK_TIMEOUT: heirlock_result = 11;
 pub const HEIRLOCK_DEADLOCK: heirlock_result = 12;
 /// The operation was cancelled or, for `heirlock_done`, a claim that it waited for.
 pub const HEIRLOCK_CANCELLED: heirlock_result = 13;
-/// The server's or the session's limit on locks or waiting requests is reached.
+/// The server's or the session's limit on locks, ranges or waiting requests is reached.
 pub const HEIRLOCK_LIMIT: heirlock_result = 14;
 /// This node is not the backup that the session named.
 pub const HEIRLOCK_NOT_BACKUP: heirlock_result = 15;
@@ -57,7 +57,7 @@ pub const HEIRLOCK_BANNED: heirlock_result = 37;
 
 /// A required pointer is NULL.
 pub const HEIRLOCK_NULL_ARGUMENT: heirlock_result = 50;
-/// An argument or an option cannot be used: a mode, a URL or a key file, say.
+/// An argument or an option cannot be used: a mode, a range, a URL or a key file, say.
 pub const HEIRLOCK_INVALID_ARGUMENT: heirlock_result = 51;
 /// The options set a field or a flag that only a newer library knows, or the call needs a newer server.
 pub const HEIRLOCK_UNSUPPORTED: heirlock_result = 52;

@@ -100,6 +100,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A request on shard {{ $labels.shard }} has waited for over five minutes."
+      - alert: HeirlockWaitCycle
+        expr: heirlock_wait_cycles > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Sessions are waiting for each other, which may be a deadlock."
       - alert: HeirlockAtLimit
         expr: increase(heirlock_limit_refusals_total[5m]) > 0 or increase(heirlock_connections_refused_total[5m]) > 0
         labels: { severity: critical }

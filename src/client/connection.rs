@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::core::{Machine, Phase};
 use super::net::{Network, random};
 use super::{Config, Error, Event, Held, Release, Request};
-use crate::model::{Backup, LockId, Mode, NodeId, SessionId, Time};
+use crate::model::{Backup, ByteRange, LockId, Mode, NodeId, SessionId, Time};
 use crate::wire::Verdict;
 
 /// One session, for a host with an event loop of its own. It takes no mutex, caches nothing,
@@ -109,7 +109,7 @@ impl Connection {
         &self.machine.session
     }
 
-    /// The ordinary hold on a lock.
+    /// The ordinary hold on a lock, if all of its bytes have the same.
     pub fn held(&self, lock: LockId) -> Option<Held> {
         self.machine.held(lock, None)
     }
@@ -119,7 +119,17 @@ impl Connection {
         self.machine.held(lock, Some(session))
     }
 
-    /// Asks for a lock, or upgrades the hold on it. One request per lock may be unanswered.
+    /// What is held of a lock, in order. With `inherited_from`, what was inherited from that session.
+    pub fn held_ranges(
+        &self,
+        lock: LockId,
+        inherited_from: Option<SessionId>,
+    ) -> Vec<(ByteRange, Held)> {
+        self.machine.held_ranges(lock, inherited_from)
+    }
+
+    /// Asks for a lock or a [range](Request::range), or upgrades the hold on it. Several requests on
+    /// one lock may be unanswered, if they do not overlap.
     ///
     /// A mode that the hold already covers is answered with that hold's grant. Between PR and CW
     /// the hold first drops to CR, where it stays if the request is refused.
@@ -139,10 +149,21 @@ impl Connection {
         self.machine.lower(lock, Some(mode), how)
     }
 
-    /// Withdraws the request on a lock, and says whether there was one. If so, it will be
+    /// Withdraws the requests on a lock, and says whether there was one. If so, it will be
     /// refused: a grant that wins the race is given back.
     pub fn cancel(&mut self, lock: LockId) -> bool {
         self.machine.cancel(lock, None)
+    }
+
+    /// The same for only the requests that overlap `range`. With `inherited_from`, for the claims on
+    /// that session.
+    pub fn cancel_range(
+        &mut self,
+        lock: LockId,
+        inherited_from: Option<SessionId>,
+        range: impl Into<ByteRange>,
+    ) -> bool {
+        self.machine.cancel_range(lock, inherited_from, range.into())
     }
 
     /// As the backup of `session`, takes over its hold on a lock, ahead of every waiter. If the

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::auth::KeyError;
-use crate::model::{LockId, Mode, NodeId, Refusal};
+use crate::model::{ByteRange, LockId, Mode, NodeId, Refusal};
 
 /// Why a call failed, or why a session ended.
 #[derive(Clone, thiserror::Error)]
@@ -47,7 +47,7 @@ pub enum Error {
     /// There is no hold to release or downgrade.
     #[error("lock {0} is not held")]
     NoHold(LockId),
-    /// An earlier request on this lock has not been answered.
+    /// An earlier request on these bytes of the lock has not been answered.
     #[error("a request on lock {0} is still unanswered; wait for it, or cancel it")]
     RequestPending(LockId),
     /// An earlier change of backup has not been confirmed.
@@ -75,6 +75,12 @@ pub enum Error {
     /// The [`Client`](crate::Client) was made by this process's parent, before a `fork`.
     #[error("the session belongs to the parent process; connect again in this one")]
     Forked,
+    /// A range has no bytes.
+    #[error("the range {0} is empty; its end must be above its start")]
+    EmptyRange(ByteRange),
+    /// Only a guard on the whole lock can write its value block.
+    #[error("this needs a guard on the whole lock, not on {0}")]
+    NotWhole(ByteRange),
 }
 
 /// The same text, since this is what `?` in `main` prints, and a remedy for a bare refusal.
@@ -108,5 +114,12 @@ impl From<KeyError> for Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Io(Arc::new(error))
+    }
+}
+
+impl ByteRange {
+    #[inline]
+    pub(super) fn check(self) -> Result<(), Error> {
+        if self.is_empty() { Err(Error::EmptyRange(self)) } else { Ok(()) }
     }
 }

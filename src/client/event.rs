@@ -1,13 +1,16 @@
 //! What a [`Connection`](super::Connection) tells its host.
 
 use super::Error;
-use crate::model::{Backup, Grant, LockId, LockState, Member, Mode, NodeId, Refusal, SessionId};
+use crate::model::{
+    Backup, ByteRange, Extent, Grant, LockId, LockState, Member, Mode, NodeId, Refusal, SessionId,
+};
 
 /// An answer or a notice. Every request and claim gets exactly one `Granted` or `Refused`, unless
 /// the session ends first; `Closed` or `Lost` is the last event.
 ///
 /// `context` repeats the number given with the request or release. `inherited_from` is set where
-/// a claim or an inherited hold is meant.
+/// a claim or an inherited hold is meant. `range` is the one that was named, and in a recall the
+/// bytes that are wanted.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -16,23 +19,32 @@ pub enum Event {
     #[non_exhaustive]
     Ready { node: NodeId, session: SessionId },
     /// The hold stands. Look at [`Grant::unrecovered`] and [`Grant::suspect`] before reading.
+    ///
+    /// `extents` is empty if all bytes of [`Grant::range`] are alike. Otherwise it says in order
+    /// which are unrecovered, and for a claim which were inherited.
     #[non_exhaustive]
-    Granted { grant: Grant, context: u64 },
+    Granted { grant: Grant, context: u64, range: ByteRange, extents: Box<[Extent]> },
     /// The request is over. A refused upgrade leaves the hold as it was.
     #[non_exhaustive]
-    Refused { lock: LockId, inherited_from: Option<SessionId>, reason: Refusal, context: u64 },
+    Refused {
+        lock: LockId,
+        inherited_from: Option<SessionId>,
+        reason: Refusal,
+        context: u64,
+        range: ByteRange,
+    },
     /// The request waits. Sent only if it [asked](super::Request::tell_queued), and perhaps twice.
     #[non_exhaustive]
-    Queued { lock: LockId, inherited_from: Option<SessionId> },
+    Queued { lock: LockId, inherited_from: Option<SessionId>, range: ByteRange },
     /// Someone wants this mode: flush, then release or downgrade to a mode that fits it.
     #[non_exhaustive]
-    Recall { lock: LockId, inherited_from: Option<SessionId>, wanted: Mode },
+    Recall { lock: LockId, inherited_from: Option<SessionId>, wanted: Mode, range: ByteRange },
     /// The server has a release that asked to be [confirmed](super::Release::confirm).
     #[non_exhaustive]
-    Released { lock: LockId, inherited_from: Option<SessionId>, context: u64 },
+    Released { lock: LockId, inherited_from: Option<SessionId>, context: u64, range: ByteRange },
     /// The server has a downgrade that asked to be [confirmed](super::Release::confirm).
     #[non_exhaustive]
-    Downgraded { lock: LockId, inherited_from: Option<SessionId>, context: u64 },
+    Downgraded { lock: LockId, inherited_from: Option<SessionId>, context: u64, range: ByteRange },
     /// A session that named this node as its backup has failed. Repeated after each reconnect
     /// while its recovery is open or has marks. `naming` is as in
     /// [`Notice::NodeFailed`](super::Notice::NodeFailed).

@@ -21,6 +21,6 @@ pub use event::Event;
 pub use net::{resolve::ServerList, unix::connect_unix};
 pub use request::{Held, Release, Request};
 pub use shared::{
-    Acquire, Claimed, Client, ClientBuilder, FlushCompletion, Guard, Inherited, LockError, Pending,
-    Upgrade,
+    Acquire, AcquireAll, Claimed, Client, ClientBuilder, FlushCompletion, Guard, Inherited,
+    LockAllError, LockError, Pending, Upgrade, Wanted,
 };

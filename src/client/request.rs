@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::{Mode, SessionId, Token, Value};
+use crate::model::{ByteRange, Mode, SessionId, Token, Value};
 use crate::wire::Ask;
 
 /// How to ask for a lock. A bare [`Mode`] converts to a request that waits.
@@ -10,6 +10,8 @@ use crate::wire::Ask;
 #[must_use]
 pub struct Request {
     pub(super) ask: Ask,
+    pub(super) range: ByteRange,
+    pub(super) desired: Option<ByteRange>,
     pub(super) timeout: Option<Duration>,
     pub(super) context: u64,
 }
@@ -17,7 +19,19 @@ pub struct Request {
 impl Request {
     /// Asks for `mode` and waits as long as it takes.
     pub const fn new(mode: Mode) -> Self {
-        Self { ask: Ask::new(mode), timeout: None, context: 0 }
+        let (ask, range) = (Ask::new(mode), ByteRange::WHOLE);
+        Self { ask, range, desired: None, timeout: None, context: 0 }
+    }
+
+    /// Requires only these bytes of the lock. A claim inherits what the failed session had of them.
+    pub fn range(self, range: impl Into<ByteRange>) -> Self {
+        Self { range: range.into(), ..self }
+    }
+
+    /// Takes as much of this around the required [`range`](Self::range) as is free, which recalls
+    /// nobody. No effect on a claim.
+    pub fn desired(self, desired: impl Into<ByteRange>) -> Self {
+        Self { desired: Some(desired.into()), ..self }
     }
 
     /// Is refused with `WouldBlock` rather than queued. The blockers are still recalled, so that
@@ -57,19 +71,32 @@ impl From<Mode> for Request {
 }
 
 /// How to release or downgrade a hold.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Release {
+    pub(super) range: ByteRange,
     pub(super) inherited_from: Option<SessionId>,
     pub(super) settled: bool,
     pub(super) value: Option<Value>,
     pub(super) confirm: Option<u64>,
 }
 
+impl Default for Release {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Release {
     /// Of the ordinary hold, with no answer.
     pub const fn new() -> Self {
-        Self { inherited_from: None, settled: false, value: None, confirm: None }
+        let range = ByteRange::WHOLE;
+        Self { range, inherited_from: None, settled: false, value: None, confirm: None }
+    }
+
+    /// Of only what is held within these bytes.
+    pub fn range(self, range: impl Into<ByteRange>) -> Self {
+        Self { range: range.into(), ..self }
     }
 
     /// Of the hold inherited from this session instead.
@@ -83,7 +110,7 @@ impl Release {
         Self { settled: true, ..self }
     }
 
-    /// Writes the value block. Only a PW or EX holder can.
+    /// Writes the value block. Only a PW or EX holder of the whole lock can.
     pub const fn value(self, value: Value) -> Self {
         Self { value: Some(value), ..self }
     }

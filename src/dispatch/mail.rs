@@ -40,7 +40,8 @@ pub enum ToShard {
     News(News),
     /// Acknowledge nothing more to the active server.
     StopFollowing(Life),
-    Examine(mpsc::Sender<ShardStats>),
+    /// And whether to look into the queues, which only a scrape of the metrics needs.
+    Examine(mpsc::Sender<ShardStats>, bool),
 }
 
 pub enum ToWriter {

@@ -14,11 +14,12 @@ use crate::roster::mail::Term;
 use crate::shard::{Shard, ShardConfig};
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::Hello;
-use crate::wire::operator::ShardRow;
+use crate::wire::operator::{ShardRow, WaitRow};
 
 pub struct ShardStats {
     pub row: ShardRow,
     pub oldest_wait: Duration,
+    pub waits: Vec<WaitRow>,
     pub handshakes: HandshakeStats,
     /// What this thread has of another server's table.
     pub replica_bytes: usize,
@@ -96,14 +97,16 @@ impl ShardCore {
             ToShard::StopFollowing(life) => {
                 self.answers.push_back(ToControl::Replicas(life, self.replicas.stop(out)));
             }
-            ToShard::Examine(reply) => {
+            ToShard::Examine(reply, is_scrape) => {
                 let (row, handshakes) = (self.shard.row(), self.handshakes.stats());
                 let (replica_bytes, table_bytes_max) =
                     (self.replicas.bytes(), self.replicas.table_bytes_max);
-                let oldest_wait = self.shard.oldest_wait();
+                let queues = is_scrape.then(|| (self.shard.oldest_wait(), self.shard.waits().rows));
+                let (oldest_wait, waits) = queues.unwrap_or_default();
                 let _ = reply.send(ShardStats {
                     row,
                     oldest_wait,
+                    waits,
                     handshakes,
                     replica_bytes,
                     table_bytes_max,

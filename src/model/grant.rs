@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{LockId, Mode, SessionId, Token};
+use super::{ByteRange, LockId, Mode, SessionId, Token};
 
 /// A lock's value block.
 pub type Value = [u8; 32];
@@ -13,7 +13,11 @@ pub type Value = [u8; 32];
 pub struct Grant {
     /// The lock.
     pub lock: LockId,
-    /// The mode now held. For a claim it is the failed session's mode.
+    /// The bytes granted: those asked for, and as many of the desired ones as were free. For a
+    /// claim, from the first byte inherited to the last.
+    pub range: ByteRange,
+    /// The mode now held. For a claim it is the failed session's mode. Where the bytes differ, it
+    /// is the weakest.
     pub mode: Mode,
     /// The hold's fencing token.
     pub token: Token,
@@ -27,6 +31,26 @@ pub struct Grant {
     pub suspect: bool,
     /// The value block, if it was asked for and is valid.
     pub value: Option<Value>,
+}
+
+/// Some bytes of a grant whose bytes are not all alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extent {
+    /// The bytes.
+    pub range: ByteRange,
+    /// The mode now held there. None where a claim came too late: write nothing there, and report
+    /// the loss.
+    pub mode: Option<Mode>,
+    /// Storage may lack a failed writer's data for these bytes.
+    pub unrecovered: bool,
+}
+
+impl Grant {
+    /// All of it, as one extent.
+    pub fn extent(&self) -> Extent {
+        Extent { range: self.range, mode: Some(self.mode), unrecovered: self.unrecovered }
+    }
 }
 
 /// Why a request, a claim or a backup's verdict was not granted.

@@ -11,6 +11,8 @@ pub const DRIFT_MARGIN_DIVISOR: u32 = 64;
 pub const SHARDS_MAX: usize = 256;
 /// Locks that one session holds or asks for.
 pub const LOCKS_PER_SESSION_MAX: usize = 1 << 25;
+/// Requests and claims that wait on one lock with ranges, at its shard or among a `Client`'s users.
+pub const RANGE_WAITERS_MAX: usize = 8192;
 /// Releases and downgrades that a client has sent to one shard and not had confirmed.
 pub const UNCONFIRMED_MAX: usize = 1 << 25;
 /// The body of a frame sent to a server.
@@ -105,6 +107,22 @@ mod server {
     pub const LOCKS_DEFAULT: usize = 50_000_000;
     /// The most locks that a server can be told to allow.
     pub const LOCKS_MAX: usize = 1 << 30;
+    /// Holds and marks on the ranges of one lock, at which it refuses requests.
+    pub const RANGES_PER_LOCK_MAX: usize = 1 << 21;
+    /// So many times that, at which a session's cuts of a range are counted.
+    pub const RANGES_OVERSHOOT_MAX: usize = 8;
+    /// Those cuts, after which each further one ends its connection.
+    pub const EXCESS_CUTS_MAX: u16 = 1024;
+    /// Pieces of a lock that a listing goes through.
+    pub const LISTED_PIECES_MAX: usize = 4096;
+    /// Other ranges that a grant grows over, in each direction.
+    pub const GROWTH_RANGES_MAX: usize = 1024;
+    /// A younger wait counts for no cycle, since the shards are not asked at the same instant.
+    pub const CYCLE_AGE_MIN: Duration = Duration::from_millis(200);
+    /// Waits that one shard reports for finding cycles: in all, on one lock, and of one request.
+    pub const WAITS_REPORTED_MAX: usize = 1 << 14;
+    pub const WAITS_PER_LOCK_MAX: usize = 1024;
+    pub const BLOCKERS_REPORTED_MAX: usize = 256;
     /// The least memory that a server can be told to allow for locks.
     pub const MEMORY_BYTES_MIN: usize = 1 << 20;
     /// By default locks leave this fraction of the memory for connections' buffers and the rest.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::limits::LABEL_BYTES_MAX;
-use super::{Backup, LockId, Mode, NodeId, SessionId};
+use super::{Backup, ByteRange, LockId, Mode, NodeId, SessionId};
 
 /// A live session, as any other may see it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +47,7 @@ pub struct Party {
     pub node: NodeId,
     pub session: SessionId,
     pub mode: Mode,
+    pub range: ByteRange,
     /// For an inherited hold or a claim, the failed session.
     pub inherited_from: Option<SessionId>,
 }

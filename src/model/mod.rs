@@ -2,6 +2,8 @@
 
 #[allow(missing_docs)]
 mod address;
+#[cfg(feature = "server")]
+mod cycles;
 mod grant;
 mod ids;
 #[allow(missing_docs)]
@@ -11,11 +13,14 @@ mod lock_id;
 mod lock_names;
 mod member;
 mod mode;
+mod range;
 #[allow(missing_docs)]
 mod time;
 
 pub use address::{Address, Origin, SocketPath};
-pub use grant::{Grant, Refusal, Value};
+#[cfg(feature = "server")]
+pub use cycles::cycles;
+pub use grant::{Extent, Grant, Refusal, Value};
 pub use ids::{
     Backup, ClusterId, Epoch, Life, NodeId, RESTORE_NODE, SessionId, TEMPORARY_NODES, Token,
 };
@@ -23,4 +28,5 @@ pub use lock_id::LockId;
 pub use lock_names::LockNames;
 pub use member::{Label, LockState, Member, Party};
 pub use mode::{Mode, ModeSet, ParseModeError};
+pub use range::{ByteRange, ParseRangeError};
 pub use time::{CoarseTime, Time};

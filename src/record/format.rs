@@ -359,11 +359,15 @@ impl StoredRecovery {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::model::LockId;
+    use crate::model::{ByteRange, LockId};
     use crate::record::Mark;
 
     pub fn page(count: u64, marks: u64) -> Arc<MarkPage> {
-        let mark = |it| Mark { from: SessionId::new(16), lock: LockId::pair(count, it) };
+        let mark = |it| Mark {
+            from: SessionId::new(16),
+            lock: LockId::pair(count, it),
+            range: ByteRange::WHOLE,
+        };
         let (provisional, marks) = (marks as usize / 2, (0..marks).map(mark).collect());
         Arc::new(MarkPage { version: (5, count), marks, provisional })
     }

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Backup, ClusterId, Epoch, Label, Life, LockId, NodeId, SessionId};
+use crate::model::{Backup, ByteRange, ClusterId, Epoch, Label, Life, LockId, NodeId, SessionId};
 
 /// The durable state of a cluster. Each write replaces all of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -97,12 +97,13 @@ pub enum MarkKind {
     Firm,
 }
 
-/// One failure's mark on a lock. A page may still have marks of a failure that the record has
+/// One failure's mark on a lock's bytes. A page may still have marks of a failure that the record has
 /// forgotten; those mean nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mark {
     pub from: SessionId,
     pub lock: LockId,
+    pub range: ByteRange,
 }
 
 /// A live session.

@@ -8,11 +8,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::envelope::{self, FORMAT};
 use super::{Damage, Mark, MarkKind, MarkPage, Record};
-use crate::model::{ClusterId, Epoch, LockId, SessionId};
+use crate::model::{ByteRange, ClusterId, Epoch, LockId, SessionId};
 
 const MAGIC: [u8; 8] = *b"HEIRLMRK";
 const FIRM: u32 = 1;
 const PROVISIONAL: u32 = 2;
+const FIRM_RANGES: u32 = 3;
+const PROVISIONAL_RANGES: u32 = 4;
 
 /// A page's version. As text it is fixed in width, so that etcd's keys sort as these do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +41,39 @@ struct StoredMark {
     lock: U128,
 }
 
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct StoredRange {
+    mark: StoredMark,
+    start: U64,
+    end: U64,
+}
+
+/// The entries for marks on whole locks, and those for marks on ranges.
+fn write_marks(marks: &[Mark]) -> [Vec<u8>; 2] {
+    let (mut whole, mut ranges) = (Vec::new(), Vec::new());
+    for &Mark { from, lock, range } in marks {
+        let mark = StoredMark { from: from.get().into(), lock: lock.get().into() };
+        if range.is_whole() {
+            whole.extend(mark.as_bytes());
+        } else {
+            let (start, end) = (range.start.into(), range.end.into());
+            ranges.extend(StoredRange { mark, start, end }.as_bytes());
+        }
+    }
+    [whole, ranges]
+}
+
+fn read_marks(whole: &[StoredMark], ranges: &[StoredRange]) -> Result<Vec<Mark>, Damage> {
+    let whole = whole.iter().map(|mark| (mark, ByteRange::WHOLE));
+    let ranges = ranges.iter().map(|it| (&it.mark, ByteRange::new(it.start.get(), it.end.get())));
+    let mark = |(it, range): (&StoredMark, ByteRange)| {
+        let (from, lock) = (SessionId::new(it.from.get()), LockId::new(it.lock.get()));
+        if range.is_empty() { Err(Damage::Inconsistent) } else { Ok(Mark { from, lock, range }) }
+    };
+    whole.chain(ranges).map(mark).collect()
+}
+
 impl MarkPage {
     pub fn iter(&self) -> impl Iterator<Item = (Mark, MarkKind)> {
         let (firm, provisional) = self.marks.split_at(self.marks.len() - self.provisional);
@@ -51,12 +86,16 @@ impl MarkPage {
     }
 
     pub(super) fn to_bytes(&self, cluster: ClusterId) -> Vec<u8> {
-        let stored =
-            |it: &Mark| StoredMark { from: it.from.get().into(), lock: it.lock.get().into() };
-        let marks: Vec<_> = self.marks.iter().map(stored).collect();
         let version = [self.version.0, self.version.1].map(U64::new);
-        let (firm, provisional) = marks.split_at(marks.len() - self.provisional);
-        let sections = [(FIRM, firm.as_bytes()), (PROVISIONAL, provisional.as_bytes())];
+        let (firm, provisional) = self.marks.split_at(self.marks.len() - self.provisional);
+        let ([firm, firm_ranges], [provisional, provisional_ranges]) =
+            (write_marks(firm), write_marks(provisional));
+        let sections = [
+            (FIRM, &firm[..]),
+            (PROVISIONAL, &provisional),
+            (FIRM_RANGES, &firm_ranges),
+            (PROVISIONAL_RANGES, &provisional_ranges),
+        ];
         envelope::seal(MAGIC, cluster, version.as_bytes(), &sections)
     }
 
@@ -86,13 +125,12 @@ impl MarkPage {
         else {
             return Err(Damage::Inconsistent);
         };
-        let [firm, provisional] = envelope::sections(rest, [FIRM, PROVISIONAL])?;
-        let (firm, provisional) = (envelope::entries(firm)?, envelope::entries(provisional)?);
-        let mark = |it: &StoredMark| Mark {
-            from: SessionId::new(it.from.get()),
-            lock: LockId::new(it.lock.get()),
-        };
-        let marks = firm.iter().chain(provisional).map(mark).collect();
+        let [firm, provisional, firm_ranges, provisional_ranges] =
+            envelope::sections(rest, [FIRM, PROVISIONAL, FIRM_RANGES, PROVISIONAL_RANGES])?;
+        let read =
+            |whole, ranges| read_marks(envelope::entries(whole)?, envelope::entries(ranges)?);
+        let provisional = read(provisional, provisional_ranges)?;
+        let marks = [&read(firm, firm_ranges)?[..], &provisional].concat();
         let version = (epoch.get(), count.get());
         Ok((head.cluster.get(), Self { version, marks, provisional: provisional.len() }))
     }

@@ -2,6 +2,7 @@
 //! (R6, R7). A replica only keeps what it is told. The rules apply when a shard loads it.
 
 mod holds;
+mod ranges;
 pub mod saved;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -10,8 +11,9 @@ use std::fmt;
 use crate::model::{ClusterId, Epoch, LockId, SessionId, Value};
 use crate::wire::change::{Caveats, Change, Holding, MemberNumber, Remains, Waiting};
 use crate::wire::standby::Changes;
-use crate::wire::{Fault, Message, split_frame};
+use crate::wire::{Fault, Message, Ranged, split_frame};
 use holds::Holds;
+use ranges::Ranges;
 
 /// One shard's locks.
 pub struct Replica {
@@ -21,14 +23,15 @@ pub struct Replica {
     pub remnants: BTreeMap<(LockId, MemberNumber), Remains>,
     pub queues: BTreeMap<LockId, VecDeque<Waiting>>,
     pub values: BTreeMap<LockId, Value>,
+    pub ranges: Ranges,
     is_whole: bool,
 }
 
 impl Replica {
     /// `seed` keys its table.
     pub fn new(seed: u64) -> Self {
-        let (members, remnants, queues, values) = Default::default();
-        Self { members, holds: Holds::new(seed), remnants, queues, values, is_whole: false }
+        let (members, remnants, queues, values, ranges) = Default::default();
+        Self { members, holds: Holds::new(seed), remnants, queues, values, ranges, is_whole: false }
     }
 
     /// After an error it is of no use.
@@ -38,7 +41,10 @@ impl Replica {
             let mut run = self.holds.prefetch(frames);
             while run > 0 {
                 let (frame, body) = split_frame(&mut frames).ok_or(Fault::Malformed)?;
-                self.change(Change::decode(frame, body)?);
+                match frame.is_ranged() {
+                    true => self.ranges.change(Ranged::decode(frame, body)?)?,
+                    false => self.change(Change::decode(frame, body)?),
+                }
                 run = if frames.is_empty() { 0 } else { run - 1 };
             }
         }
@@ -94,7 +100,8 @@ impl Replica {
 
     /// Roughly.
     pub fn bytes(&self) -> usize {
-        self.holds.bytes() + 100 * (self.remnants.len() + self.queues.len() + self.values.len())
+        let entries = self.remnants.len() + self.queues.len() + self.values.len();
+        self.holds.bytes() + self.ranges.bytes() + 100 * entries
     }
 }
 

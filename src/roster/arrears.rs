@@ -13,7 +13,7 @@ impl Owed {
         self.answered += other.answered;
         self.oldest = match (self.oldest, other.oldest) {
             (Some(ours), Some(theirs)) => Some(match ours.0.cmp(&theirs.0) {
-                Ordering::Equal => (ours.0, ours.1 + theirs.1),
+                Ordering::Equal => (ours.0, ours.1.wrapping_add(theirs.1)),
                 _ => ours.min(theirs),
             }),
             (ours, theirs) => ours.or(theirs),

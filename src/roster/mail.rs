@@ -193,7 +193,8 @@ pub struct Owed {
     pub count: u64,
     /// How often it has made way for a waiting request so far.
     pub answered: u64,
-    /// With a recall timeout: the survey that first found the oldest ones, and how many they are.
+    /// With a recall timeout: the survey that first found the oldest ones, and a number that changes
+    /// when they do.
     pub oldest: Option<(Time, u64)>,
 }
 

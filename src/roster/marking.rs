@@ -8,7 +8,7 @@ use super::marks::{RecordedMarks, Turn};
 use super::recovery::Recovery;
 use crate::model::limits::TEMPORARY_FAILURES_KEPT;
 use crate::model::{Origin, TEMPORARY_NODES, Time};
-use crate::record::MarkKind;
+use crate::record::{Mark, MarkKind};
 
 /// How far the record is behind with one failure's marks.
 #[derive(Default)]
@@ -16,8 +16,8 @@ pub struct Arrears {
     /// When it will have each of them, and when each firm one as such.
     any: Option<Turn>,
     firm: Option<Turn>,
-    /// How many it has no room for, by kind.
-    missing: [usize; 2],
+    /// How many marked bytes it has no room for, by kind.
+    missing: [u128; 2],
     has_overflowed: bool,
 }
 
@@ -36,19 +36,34 @@ impl Arrears {
     }
 
     fn apply(&mut self, MarkChange { mark, old, new }: MarkChange, marks: &mut RecordedMarks) {
-        let Some(new) = new else {
-            let old = old.expect("it has changed");
-            self.missing[old as usize] -= usize::from(!marks.remove(mark));
-            return;
-        };
-        let mut turn = old.and_then(|_| marks.make_firm(mark));
-        if turn.is_none() {
-            old.inspect(|&old| self.missing[old as usize] -= 1);
-            turn = marks.add(mark, new);
-            self.missing[new as usize] += usize::from(turn.is_none());
-            self.any = self.any.max(turn);
+        let mut page = None;
+        if let Some(old) = old {
+            let mut unrecorded = mark.range.len();
+            while let Some((stored, kind, number)) = marks.take_overlapping(mark) {
+                unrecorded -= stored.range.intersection(mark.range).len();
+                for part in stored.range.without(mark.range).map(|range| Mark { range, ..mark }) {
+                    if !marks.put_back(part, kind, number) {
+                        self.add(part, kind, marks);
+                    }
+                }
+                page = Some(number).filter(|_| stored.range.contains(mark.range));
+            }
+            self.missing[old as usize] -= u128::from(unrecorded);
         }
-        self.firm = self.firm.max(turn.filter(|_| new == MarkKind::Firm));
+        match new {
+            Some(new) if page.is_some_and(|number| marks.put_back(mark, new, number)) => {
+                self.firm = self.firm.max(marks.make_firm(mark));
+            }
+            Some(new) => self.add(mark, new, marks),
+            None => {}
+        }
+    }
+
+    fn add(&mut self, mark: Mark, kind: MarkKind, marks: &mut RecordedMarks) {
+        let turn = marks.add(mark, kind);
+        self.missing[kind as usize] += turn.map_or(mark.range.len().into(), |_| 0);
+        self.any = self.any.max(turn);
+        self.firm = self.firm.max(turn.filter(|_| kind == MarkKind::Firm));
         if turn.is_none() && !std::mem::replace(&mut self.has_overflowed, true) {
             let session = mark.from;
             tracing::error!(%session, "the record has no room for its marks; a restart would lose them");

@@ -6,12 +6,26 @@ use super::Shard;
 use super::lock::{FailedHold, Hold, Lock, Waiter};
 use super::locks::Entry;
 use super::members::Slot;
+use crate::model::LockId;
 use crate::replica::saved::Piece;
 use crate::wire::Message;
 use crate::wire::change::{Caveats, Change, Holding, Remains, Waiting};
 
 /// Entries in one piece of a saved table.
 const PIECE_ENTRIES: usize = 8192;
+
+/// What a walk down the table has yet to describe.
+#[derive(Clone, Copy)]
+pub struct Undescribed {
+    /// The entries below this position.
+    end: usize,
+    /// A lock with ranges, from this byte on.
+    within: Option<(LockId, u64)>,
+}
+
+impl Undescribed {
+    pub const ALL: Self = Self { end: usize::MAX, within: None };
+}
 
 impl Shard {
     /// Whether it has a table to pass on. Until then it knows too little of the epoch before.
@@ -24,12 +38,12 @@ impl Shard {
         if !self.is_certain() {
             return;
         }
-        let (mut frames, mut rest) = (Vec::new(), usize::MAX);
+        let (mut frames, mut rest) = (Vec::new(), Some(Undescribed::ALL));
         self.describe_members(&mut frames);
-        while rest > 0 {
-            rest = self.describe_locks(rest, PIECE_ENTRIES, &mut frames);
+        while let Some(undescribed) = rest {
+            rest = self.describe_locks(undescribed, PIECE_ENTRIES, &mut frames);
             let frames = std::mem::take(&mut frames);
-            keep(Piece { shard: self.config.index, frames, is_last: rest == 0 });
+            keep(Piece { shard: self.config.index, frames, is_last: rest.is_none() });
         }
     }
 
@@ -51,11 +65,21 @@ impl Shard {
         Change::Member(slot.into(), member.session, caveats)
     }
 
-    /// Goes down the table from `end`, which meets every lock that stays meanwhile. It stops after
-    /// `count` entries, or about as many changes, and returns where.
-    pub(super) fn describe_locks(&self, end: usize, count: usize, output: &mut Vec<u8>) -> usize {
+    /// Goes down the table, which meets every lock that stays meanwhile. It stops after `count`
+    /// entries, or about as many changes, and returns what is left.
+    pub(super) fn describe_locks(
+        &self,
+        Undescribed { end, within }: Undescribed,
+        count: usize,
+        output: &mut Vec<u8>,
+    ) -> Option<Undescribed> {
         let mut position = end.min(self.locks.table.len());
         let (last, enough) = (position.saturating_sub(count), output.len() + 64 * count);
+        let describe_ranges = |(id, start), output: &mut Vec<u8>| {
+            let (_, index) = self.locks.find_ranges(id)?;
+            Some((id, self.locks.ranges[index].describe(start, enough, output)?))
+        };
+        let mut within = within.and_then(|rest| describe_ranges(rest, output));
         while position > last && output.len() < enough {
             position -= 1;
             match self.locks.table[position] {
@@ -63,10 +87,13 @@ impl Shard {
                 Entry::Sole(hold, None) => {
                     Change::Hold(self.locks.table.id_at(position), hold.into()).encode(output);
                 }
+                Entry::Ranges(_) => {
+                    within = describe_ranges((self.locks.table.id_at(position), 0), output);
+                }
                 _ => self.locks.read(position, |lock| self.describe_lock(lock, output)),
             }
         }
-        position
+        (position > 0 || within.is_some()).then_some(Undescribed { end: position, within })
     }
 
     fn describe_lock(&self, lock: &Lock, output: &mut Vec<u8>) {

@@ -38,9 +38,9 @@ impl Visit<'_> {
             self.turn_away(waiter, Refusal::WouldBlock);
         } else if self.would_deadlock(behind, mode) {
             self.refuse(owner, None, Refusal::Deadlock);
-        } else if !self.has_room_to_wait(owner.slot) {
+        } else if !self.shard.has_room_to_wait(owner.slot) {
             self.refuse(owner, None, Refusal::Limit);
-        } else if !self.has_memory_to_wait() {
+        } else if !self.shard.has_memory_to_wait() {
             self.refuse_for_memory(waiter);
         } else {
             self.add_waiter(waiter, behind);

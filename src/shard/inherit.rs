@@ -8,7 +8,7 @@ use crate::model::{Grant, Mode, Refusal, SessionId};
 use crate::wire::{Fault, ShardReply};
 
 /// What becomes of a claim. The index is that of a failed hold.
-enum Judgement {
+pub enum Judgement {
     Wait,
     Repeat(usize),
     Inherit(usize, Mode),
@@ -127,7 +127,7 @@ impl Visit<'_> {
             }
             claim.since = self.remove_claim(index).since;
         }
-        if self.is_far_beyond_the_table() {
+        if self.is_new() && self.shard.is_far_beyond_the_table() {
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
         }
@@ -144,7 +144,7 @@ impl Visit<'_> {
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
         }
-        if !self.has_memory_for_a_waiting_claim() {
+        if !self.shard.has_memory_for_a_waiting_claim() {
             self.shard.activity.note_shortage(self.shard.clock.now());
             self.refuse(owner, Some(from), Refusal::Limit);
             return Ok(());
@@ -177,19 +177,7 @@ impl Visit<'_> {
 
     /// Answers a claim and says so, unless it has to wait.
     fn answer(&mut self, claim: Claim) -> bool {
-        let from = self.shard.members.find(claim.from);
-        let judgement = match from {
-            // `not-held` would have the backup discard what may be the only copy (R8).
-            _ if self.shard.restore > Some(claim.from) => Judgement::Refuse(Refusal::NotBackup),
-            Some(from) => self.judge(claim, from),
-            None if self.shard.session_ids.contains(&claim.from.get()) => {
-                Judgement::Refuse(Refusal::NotHeld)
-            }
-            None => {
-                Judgement::Refuse(self.shard.members[claim.owner.slot].features.unknown_session())
-            }
-        };
-        match judgement {
+        match self.judge_claim(claim) {
             Judgement::Wait => return false,
             Judgement::Refuse(refusal) => self.refuse(claim.owner, Some(claim.from), refusal),
             Judgement::Repeat(index) => self.send_inheritance(index, claim.owner),
@@ -200,16 +188,35 @@ impl Visit<'_> {
                     self.shard.tokens.take(),
                     self.shard.clock.tenths(),
                 );
-                self.edit_failed_hold(index, |failed| {
-                    (failed.marked, failed.in_doubt) = (true, false);
-                    failed.orphan = Some(Orphan { mode, claimed: true });
-                    failed.heir = Some(heir);
-                });
+                self.bequeath(index, heir);
                 self.shard.activity.claims += 1;
                 self.send_inheritance(index, claim.owner);
             }
         }
         true
+    }
+
+    pub fn bequeath(&mut self, index: usize, heir: Hold) {
+        self.edit_failed_hold(index, |failed| {
+            (failed.marked, failed.in_doubt) = (true, false);
+            failed.orphan = Some(Orphan { mode: heir.mode, claimed: true });
+            failed.heir = Some(heir);
+        });
+    }
+
+    pub fn judge_claim(&mut self, claim: Claim) -> Judgement {
+        let from = self.shard.members.find(claim.from);
+        match from {
+            // `not-held` would have the backup discard what may be the only copy (R8).
+            _ if self.shard.restore > Some(claim.from) => Judgement::Refuse(Refusal::NotBackup),
+            Some(from) => self.judge(claim, from),
+            None if self.shard.session_ids.contains(&claim.from.get()) => {
+                Judgement::Refuse(Refusal::NotHeld)
+            }
+            None => {
+                Judgement::Refuse(self.shard.members[claim.owner.slot].features.unknown_session())
+            }
+        }
     }
 
     /// The table of B3.
@@ -233,7 +240,8 @@ impl Visit<'_> {
         }
         if failed.standing != Standing::Failed
             || self.shard.barriers.is_grace()
-            || self.shard.tokens.is_exhausted()
+            // The pieces of one claim share a token, which has been seen to.
+            || self.shard.tokens.is_exhausted() && !self.is_piece
         {
             return Judgement::Wait;
         }

@@ -4,18 +4,16 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::Shard;
-use super::lock::Hold;
 use super::locks::Entry;
-use super::members::{Owner, Slot};
+use super::members::Owner;
+use super::ranges::Piece;
 use super::visit::Visit;
 use crate::model::limits::CLEARINGS_MAX;
-use crate::model::{LockId, Origin, Party, SessionId, Time};
+use crate::model::{ByteRange, LockId, Origin, Party, SessionId};
 use crate::roster::mail::Cleared;
 use crate::transport::{Outbox, PeerId};
-use crate::wire::operator::{
-    Answer, ContentionRow, HolderRow, LockRow, MarkRow, Query, Text, WaiterRow, to_json,
-};
-use crate::wire::{Fault, Features, Frame, Inspection, LockRemark, Message};
+use crate::wire::operator::{Answer, ContentionRow, HolderRow, Query, Text, WaiterRow, to_json};
+use crate::wire::{Fault, Features, Frame, Inspection, LockRemark, Message, Ranged};
 
 /// A page ends after this many locks described, or this many entries looked at.
 const PAGE_LOCKS: usize = 64;
@@ -60,19 +58,25 @@ impl Shard {
             }
             LockRemark::Inspect(lock) => {
                 self.admit(lock)?;
-                let row = self.visit(lock, out, |visit| visit.describe());
-                let party = |node, Text(session), Text(mode), from: Option<Text<_>>| Party {
-                    node,
-                    session,
-                    mode,
-                    inherited_from: from.map(|it| it.0),
+                let row = self.lock_row(lock, out);
+                let party = |node,
+                             Text(session),
+                             Text(mode),
+                             range: Option<Text<_>>,
+                             from: Option<Text<_>>| {
+                    let range = range.map_or(ByteRange::WHOLE, |it| it.0);
+                    Party { node, session, mode, range, inherited_from: from.map(|it| it.0) }
                 };
-                for HolderRow { node, session, mode, inherited_from, .. } in row.holders {
-                    Inspection::Holder(party(node, session, mode, inherited_from))
-                        .encode(out.to(peer));
+                let takes_ranges = self.members[owner.slot].features.contains(Features::RANGES);
+                let mut send = |party: Party, part: fn(Party) -> Inspection| {
+                    let range = if takes_ranges { party.range } else { ByteRange::WHOLE };
+                    Ranged::new(range, part(party)).encode(out.to(peer));
+                };
+                for HolderRow { node, session, mode, range, inherited_from, .. } in row.holders {
+                    send(party(node, session, mode, range, inherited_from), Inspection::Holder);
                 }
-                for WaiterRow { node, session, mode, claims, .. } in row.waiters {
-                    Inspection::Waiter(party(node, session, mode, claims)).encode(out.to(peer));
+                for WaiterRow { node, session, mode, range, claims, .. } in row.waiters {
+                    send(party(node, session, mode, range, claims), Inspection::Waiter);
                 }
                 let (holders, waiters) = (row.holder_count as u32, row.waiter_count as u32);
                 Inspection::End { holders, waiters }.encode(out.to(peer));
@@ -138,6 +142,11 @@ impl Shard {
             }
             Query::Shard => Answer::Row(&to_json(&self.row())).encode(out.to(peer)),
             Query::Contended => self.send_contended(peer, out),
+            Query::Waits => {
+                let waits = self.waits();
+                waits.rows.iter().for_each(|it| Answer::Row(&to_json(it)).encode(out.to(peer)));
+                next_page = waits.is_partial.then_some(1);
+            }
             _ => return Err(Fault::Misrouted),
         }
         Answer::End(next_page).encode(out.to(peer));
@@ -152,22 +161,29 @@ impl Shard {
         answer: &mut Vec<u8>,
         out: &mut Outbox,
     ) {
-        self.visit(lock, out, |visit| {
-            let row = visit.describe();
-            let is_meant = |from: Slot, visit: &Visit| {
-                of.is_none_or(|it| it == visit.shard.members[from].session)
-            };
-            let mut was_marked = false;
+        let (row, mut was_marked) = (self.lock_row(lock, out), false);
+        let mut clear = |visit: &mut Visit| {
             for index in 0..visit.lock().failed_holds.len() {
-                if is_meant(visit.lock().failed_holds[index].from, visit) {
+                let from = visit.lock().failed_holds[index].from;
+                if of.is_none_or(|it| it == visit.shard.members[from].session) {
                     was_marked |=
                         visit.edit_failed_hold(index, |it| std::mem::take(&mut it.marked));
                 }
             }
-            if was_marked {
-                Answer::Row(&to_json(&row)).encode(answer);
-            }
-        });
+        };
+        if self.is_whole(lock, ByteRange::WHOLE) {
+            self.visit(lock, out, clear);
+        } else {
+            self.visit_ranges(lock, ByteRange::WHOLE, out, |visit| {
+                let is_marked = |_: &_, piece: Option<&Piece>| piece.is_some_and(Piece::is_marked);
+                visit.edit(ByteRange::WHOLE, is_marked, |visit, _, it| {
+                    visit.as_lock(it, &mut clear)
+                });
+            });
+        }
+        if was_marked {
+            Answer::Row(&to_json(&row)).encode(answer);
+        }
     }
 
     fn answer_once_durable(&mut self, peer: PeerId, answer: Vec<u8>, cleared: Cleared) {
@@ -181,25 +197,18 @@ impl Shard {
         let mut scores: BTreeMap<_, _> =
             recent.iter().map(|(&id, &waits)| (id, (false, waits))).collect();
         self.oldest_wait();
-        let oldest = self.search.oldest.and_then(|id| self.locks.find_full(id));
-        let sampled = self
-            .locks
-            .in_full_form()
-            .iter()
-            .take(QUEUES_SAMPLED)
-            .filter(|it| Some(it.id) != self.search.oldest);
-        for lock in sampled.chain(oldest).filter(|it| !it.waiters.is_empty()) {
-            let (is_stuck, score) = scores.entry(lock.id).or_default();
-            let mut waiters =
-                lock.waiters.iter_from(&self.locks.pools.waiters, lock.waiters.first());
-            let waited = waiters.next().map(|first| self.clock.now() - first.since);
-            *is_stuck = waited.unwrap_or_default().as_millis() >= ContentionRow::STUCK_MS.into();
-            *score += lock.waiters.len() as u32;
+        let sampled = self.queues(0).take(QUEUES_SAMPLED);
+        let sampled = sampled.flatten().filter(|it| Some(it.lock) != self.search.oldest);
+        for queue in sampled.chain(self.search.oldest.and_then(|id| self.queue_of(id))) {
+            let (is_stuck, score) = scores.entry(queue.lock).or_default();
+            let waited = self.clock.now() - queue.since;
+            *is_stuck = waited.as_millis() >= ContentionRow::STUCK_MS.into();
+            *score += queue.length as u32;
         }
         let mut ranked = Vec::from_iter(scores);
         ranked.sort_by_key(|&(_, score)| Reverse(score));
         for (id, _) in ranked.into_iter().take(CONTENDED_LOCKS) {
-            let mut lock = self.visit(id, out, |visit| visit.describe());
+            let mut lock = self.lock_row(id, out);
             lock.holders.truncate(1);
             lock.waiters.truncate(1);
             let row = ContentionRow { lock, recent_waits: recent.get(&id).copied().unwrap_or(0) };
@@ -234,64 +243,11 @@ impl Shard {
     }
 
     fn send_row(&mut self, peer: PeerId, lock: LockId, marked_only: bool, out: &mut Outbox) {
-        let row = self.visit(lock, out, |visit| visit.describe());
+        let row = self.lock_row(lock, out);
         let in_use = row.holder_count + row.waiter_count > 0 || row.blocked_by.is_some();
         let wanted = !row.marks.is_empty() || in_use && !marked_only;
         if wanted {
             Answer::Row(&to_json(&row)).encode(out.to(peer));
-        }
-    }
-}
-
-impl Visit<'_> {
-    fn describe(&self) -> LockRow {
-        let (lock, members, now) = (self.lock(), &self.shard.members, self.shard.clock.tenths());
-        let session = |slot: Slot| Text(members[slot].session);
-        let holder = |hold: &Hold, from: Option<Slot>| HolderRow {
-            node: members[hold.owner.slot].node,
-            session: session(hold.owner.slot),
-            mode: Text(hold.mode),
-            token: Text(hold.token),
-            held_ms: now.milliseconds_since(hold.since),
-            recalled: hold.recalls.recalled().iter().next().map(Text),
-            inherited_from: from.map(session),
-            place: None,
-        };
-        let waiter = |owner: Owner, mode, since: Time, claims: Option<SessionId>| WaiterRow {
-            node: members[owner.slot].node,
-            session: session(owner.slot),
-            mode: Text(mode),
-            waited_ms: (self.shard.clock.now() - since).as_millis() as u64,
-            claims: claims.map(Text),
-            place: None,
-        };
-        let heirs = lock
-            .failed_holds
-            .iter()
-            .filter_map(|it| Some(holder(it.heir.as_ref()?, Some(it.from))));
-        let holders = heirs
-            .chain(lock.holds.iter(&self.shard.locks.pools.holds).map(|hold| holder(&hold, None)));
-        let claims =
-            lock.claims.iter().map(|it| waiter(it.owner, it.mode, it.since, Some(it.from)));
-        let waiters = self.waiters().map(|it| waiter(it.owner, it.mode, it.since, None));
-        let marks = lock.failed_holds.iter().filter(|failed| failed.marked).map(|failed| MarkRow {
-            node: members[failed.from].node,
-            session: session(failed.from),
-            claimable: failed.orphan.is_some(),
-        });
-        let protecting = lock.failed_holds.iter().find(|it| members.protects(it)).map(|it| it.from);
-        let barring = self.shard.barriers.any_recovery().filter(|_| !lock.waiters.is_empty());
-        LockRow {
-            lock: Text(lock.id),
-            name: self.shard.names.get(lock.id).map(Into::into),
-            shard: self.shard.config.index,
-            holders: holders.take(LockRow::LIST_MAX).collect(),
-            waiters: waiters.chain(claims).take(LockRow::LIST_MAX).collect(),
-            marks: marks.take(LockRow::LIST_MAX).collect(),
-            holder_count: lock.holds.len() + lock.inherited().count(),
-            waiter_count: lock.waiters.len() + lock.claims.len(),
-            blocked_by: protecting.or(barring).map(session),
-            grace: self.shard.barriers.is_grace(),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! How locks are kept: in the table's entry while they are simple, beside it otherwise.
 
 use super::blocks::{Block, Blocks, Census};
-use super::lock::{FailedHold, Hold, Holders, Holds, Lock, Pools, Sharers};
+use super::lock::{FailedHold, Hold, Holders, Holds, Lock, Pools, Sharers, Waiter};
 use super::members::Slot;
+use super::ranges::RangeLocks;
 use super::remnants::{RemnantId, Remnants};
 use crate::model::LockId;
 use crate::table::{MappedVec, Table};
@@ -23,6 +24,8 @@ pub enum Entry {
     Failed(RemnantId),
     /// Anything else, by its index among the locks in their full form.
     Full(u32),
+    /// A lock with ranges, by its index among those.
+    Ranges(u32),
     /// No lock, by its index among the vacant positions.
     Vacant(u32),
 }
@@ -68,7 +71,9 @@ impl Entry {
             }
             Self::Shared(sharers) => lock.holds = Holds::of(sharers.mode, Holders::Many(sharers)),
             Self::Failed(id) => lock.failed_holds = vec![remnants[id].failed_hold(None)],
-            Self::Full(_) | Self::Vacant(_) => unreachable!("that is never packed"),
+            Self::Full(_) | Self::Ranges(_) | Self::Vacant(_) => {
+                unreachable!("that is never packed")
+            }
         }
     }
 }
@@ -77,6 +82,7 @@ pub struct Locks {
     pub table: Table<Entry>,
     pub pools: Pools,
     pub remnants: Remnants,
+    pub ranges: RangeLocks,
     full: MappedVec<Lock>,
     /// Positions for the next new locks.
     vacant: Vec<u32>,
@@ -102,11 +108,12 @@ pub struct Move {
 
 impl Locks {
     pub fn new(seed: u64) -> Self {
-        let (pools, remnants, full, contended) = Default::default();
+        let (pools, remnants, ranges, full, contended) = Default::default();
         Self {
             table: Table::new(seed),
             pools,
             remnants,
+            ranges,
             full,
             vacant: Vec::with_capacity(VACANT_MAX),
             contended,
@@ -120,7 +127,9 @@ impl Locks {
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.len() * Table::<Entry>::ENTRY_BYTES + self.bytes_beside_the_table()
+        self.len() * Table::<Entry>::ENTRY_BYTES
+            + self.bytes_beside_the_table()
+            + self.ranges.bytes()
     }
 
     /// That, and what shared locks would add if their holders downgraded to different modes.
@@ -140,10 +149,22 @@ impl Locks {
     }
 
     pub fn is_contended(&self, position: usize) -> bool {
-        matches!(self.table[position], Entry::Full(index) if self.full[index as usize].is_contended())
+        match self.table[position] {
+            Entry::Full(index) => self.full[index as usize].is_contended(),
+            Entry::Ranges(index) => self.ranges[index].is_contended(),
+            _ => false,
+        }
     }
 
-    /// Each lock that has a waiter is among these.
+    /// The position of a lock with ranges, and its index among those.
+    #[inline]
+    pub fn find_ranges(&self, id: LockId) -> Option<(usize, u32)> {
+        let position = (!self.ranges.is_empty()).then(|| self.table.find(id))??;
+        let Entry::Ranges(index) = self.table[position] else { return None };
+        Some((position, index))
+    }
+
+    /// Each whole lock that has a waiter is among these.
     pub fn in_full_form(&self) -> &[Lock] {
         &self.full
     }
@@ -211,11 +232,7 @@ impl Locks {
 
     pub fn put_back(&mut self, lock: Lock, place: Place) -> Option<Move> {
         let (Place { position, is_new, index, was_contended }, id) = (place, lock.id);
-        match (was_contended, lock.is_contended()) {
-            (false, true) => self.contended.add(Block::of(position)),
-            (true, false) => self.contended.remove(Block::of(position)),
-            _ => {}
-        }
+        self.note_contention(position, was_contended, lock.is_contended());
         let entry = match (Entry::pack(&lock, &mut self.remnants), index) {
             (Ok(entry), index) => {
                 index.into_iter().for_each(|index| self.remove_full(index));
@@ -239,6 +256,37 @@ impl Locks {
         }
         self.fill_holes();
         moved
+    }
+
+    #[inline]
+    pub fn note_contention(&mut self, position: usize, before: bool, after: bool) {
+        match (before, after) {
+            (false, true) => self.contended.add(Block::of(position)),
+            (true, false) => self.contended.remove(Block::of(position)),
+            _ => {}
+        }
+    }
+
+    /// Takes a lock out for good, and gives its id this entry. It must be [emptied](Self::empty_out).
+    pub fn replace(&mut self, lock: &mut Lock, entry: Entry) -> usize {
+        let Place { position, is_new, index, .. } = self.take(lock);
+        if is_new {
+            return self.insert(lock.id, entry);
+        }
+        index.into_iter().for_each(|index| self.remove_full(index));
+        self.table[position] = entry;
+        position
+    }
+
+    /// Takes its ordinary holds and its queue out of the pools.
+    pub fn empty_out(&mut self, lock: &mut Lock) -> (Vec<Hold>, Vec<Waiter>) {
+        let holds = Vec::from_iter(lock.holds.iter(&self.pools.holds));
+        holds.iter().for_each(|&hold| lock.holds.remove(&mut self.pools.holds, hold));
+        let pool = &mut self.pools.waiters;
+        let next = || Some(lock.waiters.remove(pool, lock.waiters.first()?)?.0);
+        let waiters = std::iter::from_fn(next).collect();
+        self.fill_holes();
+        (holds, waiters)
     }
 
     /// Returns its position.

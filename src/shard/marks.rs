@@ -17,7 +17,17 @@ impl Shard {
                 let (from, in_doubt) = (self.slot(mark.from), kind == MarkKind::Provisional);
                 let loaded =
                     FailedHold { recorded: Some(kind), in_doubt, ..FailedHold::mark(from) };
-                self.visit(mark.lock, &mut nobody, |visit| visit.add_failed_hold(loaded));
+                if self.is_whole(mark.lock, mark.range) {
+                    self.visit(mark.lock, &mut nobody, |visit| visit.add_failed_hold(loaded));
+                } else {
+                    self.edit_ranges(mark.lock, |visit| {
+                        visit.edit(
+                            mark.range,
+                            |_, _| true,
+                            |_, _, it| it.failed_holds.push(loaded),
+                        );
+                    });
+                }
                 self.reports.forget_mark_changes();
                 self.doubted.extend(in_doubt.then_some(from));
             }
@@ -31,16 +41,27 @@ impl Shard {
         for &(mark, kind) in marks {
             if self.owns(mark.lock) {
                 let from = self.slot(mark.from);
-                let stands = self.edit(mark.lock, |visit| {
-                    let index = visit.lock().failed_hold_of(from);
-                    index.map(|it| visit.edit_failed_hold(it, |it| it.recorded = Some(kind)))
-                });
+                let mut note = |visit: &mut Visit, range| match visit.lock().failed_hold_of(from) {
+                    Some(index) => visit.edit_failed_hold(index, |it| it.recorded = Some(kind)),
+                    None => {
+                        let mark = Mark { range, ..mark };
+                        gone.push(MarkChange { mark, old: Some(kind), new: None });
+                    }
+                };
+                if self.is_whole(mark.lock, mark.range) {
+                    self.edit(mark.lock, |visit| note(visit, mark.range));
+                } else {
+                    self.edit_ranges(mark.lock, |visit| {
+                        visit.edit_as_is(
+                            mark.range,
+                            |_, _| true,
+                            |visit, range, piece| {
+                                visit.as_lock(piece, |lock| note(lock, range));
+                            },
+                        );
+                    });
+                }
                 self.reports.forget_mark_changes();
-                gone.extend(stands.is_none().then_some(MarkChange {
-                    mark,
-                    old: Some(kind),
-                    new: None,
-                }));
             }
         }
         gone.into_iter().for_each(|change| self.reports.note_mark(change));

@@ -11,7 +11,7 @@ use super::contact::Contact;
 use super::debts::{Debt, Debts};
 use super::lock::{FailedHold, Hold, Lock, Pools};
 use super::sweep::Pass;
-use crate::model::{ModeSet, NodeId, SessionId, Token};
+use crate::model::{ByteRange, ModeSet, NodeId, SessionId, Token};
 use crate::record::MarkKind;
 use crate::roster::mail::{Joined, MarkSummary};
 use crate::transport::PeerId;
@@ -89,7 +89,7 @@ pub struct Recovery {
 /// A member's part of the table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Holds, requests and claims.
+    /// Holds, requests and claims. A hold on a lock with ranges counts once for each piece.
     pub entries: usize,
     /// Those of them that date from an earlier connection.
     pub stale: usize,
@@ -121,6 +121,8 @@ pub struct Member {
     pub peer: Option<PeerId>,
     /// Those of its latest connection.
     pub features: Features,
+    /// How often it has cut a piece of a lock while the shard was far beyond its limits.
+    pub excess_cuts: u16,
     /// Counts its connections, wrapping.
     pub connection: u16,
     /// No entry is from a connection before this one.
@@ -155,6 +157,7 @@ impl Member {
             known: false,
             peer: None,
             features: Features::empty(),
+            excess_cuts: 0,
             connection: 0,
             oldest_connection: 0,
             restated: false,
@@ -223,12 +226,15 @@ pub enum Change {
 
 impl Change {
     #[inline]
-    fn apply(self, count: &mut usize, condition: bool) {
+    pub fn apply(self, count: &mut usize, condition: bool) {
+        self.apply_many(count, condition.into());
+    }
+
+    #[inline]
+    pub fn apply_many(self, count: &mut usize, amount: usize) {
         match self {
-            Self::Add(_) => *count += usize::from(condition),
-            Self::Remove => {
-                *count = count.checked_sub(condition.into()).expect("it was counted in")
-            }
+            Self::Add(_) => *count += amount,
+            Self::Remove => *count = count.checked_sub(amount).expect("it was counted in"),
         }
     }
 }
@@ -388,6 +394,18 @@ impl Members {
     /// A hold has come, gone or changed. A lock on the plain path has no debts.
     #[inline]
     pub fn count_debt(&mut self, debt: Debt, old: Option<Hold>, new: Option<Hold>) {
+        self.count_debt_on(debt, None, old, new);
+    }
+
+    /// The same, for some bytes if the lock has ranges.
+    #[inline]
+    pub fn count_debt_on(
+        &mut self,
+        debt: Debt,
+        range: Option<ByteRange>,
+        old: Option<Hold>,
+        new: Option<Hold>,
+    ) {
         let awaited = |hold: Option<Hold>| hold.map_or(ModeSet::EMPTY, |it| it.recalls.awaited());
         let (before, after) = (awaited(old), awaited(new));
         if let Some(old) = old.filter(|_| !before.is_empty()) {
@@ -397,11 +415,11 @@ impl Members {
                 member.contact.note_proof();
             }
             if after.is_empty() {
-                member.debts.remove(debt);
+                member.debts.remove(debt, range);
             }
         } else if let Some(new) = new.filter(|_| !after.is_empty()) {
             let member = &mut self[new.owner.slot];
-            member.debts.insert(debt);
+            member.debts.insert(debt, range);
             if member.contact.start_trial() {
                 self.on_trial.push(new.owner.slot);
             }

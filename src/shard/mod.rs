@@ -7,7 +7,8 @@
 //!
 //! ```text
 //! bytes ─► peers ─┬─► plain    a lock with only holds in one mode: straight to the table
-//!                 ├─► inspect  an operator's questions, and a session's
+//!                 ├─► inspect  an operator's questions, and a session's: listing, waits
+//!                 ├─► ranges   a lock whose bytes differ, with a map of its own
 //!                 └─► visit ─► catch up ─► the rule ─► serve the queue ─► invariants
 //!                      ▲                   ├ grant    request, cancel, release (G)
 //!                      │                   ├ recall   what holders hear of the queue (G4)
@@ -32,6 +33,7 @@ mod grant;
 mod inherit;
 mod inspect;
 mod invariants;
+mod listing;
 mod lock;
 mod locks;
 mod marks;
@@ -41,6 +43,7 @@ mod oldest;
 mod peers;
 mod plain;
 mod quota;
+mod ranges;
 mod recall;
 mod remnants;
 mod reports;
@@ -51,6 +54,7 @@ mod survey;
 mod sweep;
 mod tokens;
 mod visit;
+mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 

@@ -3,13 +3,13 @@
 use super::Shard;
 use super::members::{Owner, Slot, Standing};
 use crate::model::limits::OPERATORS_MAX;
-use crate::model::{LockId, SessionId, Token};
+use crate::model::{ByteRange, LockId, SessionId, Token};
 use crate::transport::{Endpoint, Outbox, PeerId};
 use crate::wire::operator::Query;
 use crate::wire::standby::StandbyWord;
 use crate::wire::{
-    Deframer, Fault, Features, Frame, Hello, Message, Rejection, Role, Route, ShardReply,
-    ShardRequest, Welcome,
+    Batch, Deframer, Fault, Features, Frame, Hello, Lowering, Message, Ranged, Rejection, Role,
+    Route, ShardReply, ShardRequest, Welcome,
 };
 
 pub struct Peer {
@@ -34,9 +34,16 @@ impl Endpoint for Shard {
             .take()
             .unwrap_or(Peer { deframer: Deframer::default(), speaker: Speaker::Stranger });
         let (mut queries, requests) = (0, self.activity.requests);
-        let outcome = deframer.feed(bytes, |mut batch| {
+        let outcome = deframer.feed_with(bytes, |bytes| {
             if let Speaker::Session(owner) = speaker {
                 self.reports.note_word();
+                if Frame::starts_ranged(bytes) && self.serve_plain_ranges(owner, bytes, out.to(id))
+                {
+                    return Ok(());
+                }
+            }
+            let mut batch = Batch::take(bytes);
+            if let Speaker::Session(owner) = speaker {
                 self.locks.prefetch(owner.slot, batch.frames);
             }
             loop {
@@ -94,11 +101,20 @@ impl Shard {
         body: &[u8],
         out: &mut Outbox,
     ) -> Result<(), Fault> {
+        if frame.is_ranged() {
+            if !self.members[owner.slot].features.contains(Features::RANGES) {
+                return Err(Fault::UnknownOpcode);
+            }
+            return self.handle_ranged(peer, owner, Ranged::decode(frame, body)?, out);
+        }
         let request = match ShardRequest::decode(frame, body) {
             Ok(request) => request,
             Err(Fault::UnknownOpcode) => return self.handle_remark(peer, owner, frame, body, out),
             Err(fault) => return Err(fault),
         };
+        if request.lock().is_some_and(|lock| self.locks.find_ranges(lock).is_some()) {
+            return self.handle_ranged(peer, owner, Ranged::new(ByteRange::WHOLE, request), out);
+        }
         match request {
             ShardRequest::Acquire(lock, ask) => {
                 self.admit(lock)?;
@@ -134,6 +150,27 @@ impl Shard {
             ShardRequest::Ping => ShardReply::Pong.encode(out.to(peer)),
         }
         Ok(())
+    }
+
+    fn handle_ranged(
+        &mut self,
+        peer: PeerId,
+        owner: Owner,
+        request: Ranged<ShardRequest>,
+        out: &mut Outbox,
+    ) -> Result<(), Fault> {
+        let lock = request.message.lock().ok_or(Fault::Malformed)?;
+        self.admit(lock)?;
+        self.handle_range_request(lock, owner, request, out)?;
+        if let ShardRequest::Lower(Lowering { token, confirm: true, .. }) = request.message {
+            ShardReply::Confirmed(lock, token).encode(out.to(peer));
+        }
+        Ok(())
+    }
+
+    /// Whether these bytes are all of a lock that has no ranges.
+    pub(super) fn is_whole(&self, lock: LockId, range: ByteRange) -> bool {
+        range.is_whole() && self.locks.find_ranges(lock).is_none()
     }
 
     /// Two shards that both served a lock would both grant it.
@@ -191,8 +228,11 @@ impl Shard {
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
                 (welcome.session, welcome.node) = (session, node);
-                welcome.features =
-                    offered & (Features::AWAITED | Features::MEMBERS | Features::REASONS);
+                welcome.features = offered
+                    & (Features::AWAITED
+                        | Features::MEMBERS
+                        | Features::REASONS
+                        | Features::RANGES);
                 let owner = self.attach(slot, peer, seen, out)?;
                 self.members[slot].features = welcome.features;
                 Speaker::Session(owner)

@@ -9,7 +9,7 @@ use super::blocks::Block;
 use super::lock::{Hold, Sharers};
 use super::locks::Entry;
 use super::members::{Change, Owner};
-use crate::model::{Grant, LockId, Mode, Token};
+use crate::model::{ByteRange, Grant, LockId, Mode, Token};
 use crate::wire::change::Change as Told;
 use crate::wire::{Frame, Message, PlainRequest, ShardReply};
 
@@ -114,6 +114,7 @@ impl Shard {
     pub(super) fn plain_grant(&self, lock: LockId, mode: Mode, token: Token) -> Grant {
         Grant {
             lock,
+            range: ByteRange::WHOLE,
             mode,
             token,
             inherited_from: None,

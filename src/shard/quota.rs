@@ -4,8 +4,8 @@ use super::Shard;
 use super::members::{Owner, Slot};
 use super::visit::Visit;
 use crate::model::limits::{
-    LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, SESSIONS_MAX, WAITING_DEFAULT, WAITING_DIVISOR,
-    WAITING_PER_SESSION_MAX,
+    LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, RANGES_PER_LOCK_MAX, SESSIONS_MAX, WAITING_DEFAULT,
+    WAITING_DIVISOR, WAITING_PER_SESSION_MAX,
 };
 
 /// About what a request or claim takes that is the only one to wait on its lock.
@@ -18,6 +18,8 @@ pub struct Quota {
     pub locks: usize,
     /// Holds and requests of one session.
     pub locks_per_session: usize,
+    /// Holds and marks on the ranges of one lock.
+    pub ranges_per_lock: usize,
     pub waiting: usize,
     pub waiting_per_session: usize,
     /// The memory of locks, holds and requests.
@@ -29,6 +31,7 @@ impl Default for Quota {
         Self {
             locks: LOCKS_DEFAULT,
             locks_per_session: LOCKS_PER_SESSION_MAX,
+            ranges_per_lock: RANGES_PER_LOCK_MAX,
             waiting: WAITING_DEFAULT,
             waiting_per_session: WAITING_PER_SESSION_MAX,
             bytes: usize::MAX,
@@ -42,6 +45,7 @@ impl Quota {
         Self {
             locks: self.locks.div_ceil(shards),
             locks_per_session: self.locks_per_session.div_ceil(shards),
+            ranges_per_lock: self.ranges_per_lock,
             waiting: self.waiting.div_ceil(shards),
             waiting_per_session: self.waiting_per_session.div_ceil(shards),
             bytes: self.bytes / shards,
@@ -51,7 +55,7 @@ impl Quota {
 
 impl Shard {
     #[inline]
-    fn has_memory(&self) -> bool {
+    pub(super) fn has_memory(&self) -> bool {
         self.locks.bytes_promised() < self.config.quota.bytes
     }
 
@@ -59,6 +63,32 @@ impl Shard {
     #[inline]
     fn sharing_max(&self) -> usize {
         self.config.quota.locks + SESSIONS_MAX
+    }
+
+    /// In the grace, the memory is for the holds that are yet to be restated.
+    pub(super) fn has_memory_to_wait(&self) -> bool {
+        let Shard { members, config, barriers, .. } = self;
+        let waiting_bytes = members.waiting * WAITER_BYTES;
+        self.has_memory()
+            && (!barriers.is_grace() || waiting_bytes < config.quota.bytes / WAITING_DIVISOR)
+    }
+
+    /// A claim takes several times the memory of its lock while it waits, and none once granted.
+    pub(super) fn has_memory_for_a_waiting_claim(&self) -> bool {
+        let Shard { members, locks, config, barriers, .. } = self;
+        let claim_bytes = members.claiming * WAITER_BYTES;
+        claim_bytes < config.quota.bytes / WAITING_DIVISOR
+            || !barriers.is_grace() && locks.bytes_promised() + claim_bytes < config.quota.bytes
+    }
+
+    /// Blind claims may overfill the table, but no honest backup has this many.
+    pub(super) fn is_far_beyond_the_table(&self) -> bool {
+        self.locks.len() >= 2 * self.config.quota.locks + SESSIONS_MAX
+    }
+
+    pub(super) fn has_room_to_wait(&self, slot: Slot) -> bool {
+        let (members, quota) = (&self.members, &self.config.quota);
+        members.waiting < quota.waiting && members[slot].counts.waiting < quota.waiting_per_session
     }
 
     /// Whether `count` more holds are surely within every limit. If not, each visit decides.
@@ -85,39 +115,13 @@ impl Visit<'_> {
         self.shard.has_memory() || !self.is_new() && !self.lock().is_in_use()
     }
 
-    /// In the grace, the memory is for the holds that are yet to be restated.
-    pub fn has_memory_to_wait(&self) -> bool {
-        let Shard { members, config, barriers, .. } = &*self.shard;
-        let waiting_bytes = members.waiting * WAITER_BYTES;
-        self.shard.has_memory()
-            && (!barriers.is_grace() || waiting_bytes < config.quota.bytes / WAITING_DIVISOR)
-    }
-
-    /// A claim takes several times the memory of its lock while it waits, and none once granted.
-    pub fn has_memory_for_a_waiting_claim(&self) -> bool {
-        let Shard { members, locks, config, barriers, .. } = &*self.shard;
-        let claim_bytes = members.claiming * WAITER_BYTES;
-        claim_bytes < config.quota.bytes / WAITING_DIVISOR
-            || !barriers.is_grace() && locks.bytes_promised() + claim_bytes < config.quota.bytes
-    }
-
     pub fn fits_the_table(&self) -> bool {
         !self.is_new() || self.shard.locks.len() < self.shard.config.quota.locks
     }
 
-    /// Blind claims may overfill the table, but no honest backup has this many.
-    pub fn is_far_beyond_the_table(&self) -> bool {
-        self.is_new() && self.shard.locks.len() >= 2 * self.shard.config.quota.locks + SESSIONS_MAX
-    }
-
-    fn is_new(&self) -> bool {
+    pub fn is_new(&self) -> bool {
         let lock = self.lock();
         lock.holds.is_empty() && !lock.is_contended() && lock.failed_holds.is_empty()
-    }
-
-    pub fn has_room_to_wait(&self, slot: Slot) -> bool {
-        let (members, quota) = (&self.shard.members, &self.shard.config.quota);
-        members.waiting < quota.waiting && members[slot].counts.waiting < quota.waiting_per_session
     }
 
     /// A lock's first value takes memory, and a downgrade cannot be refused (G7).

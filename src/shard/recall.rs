@@ -114,12 +114,22 @@ impl Member {
         new: Recalls,
         out: &mut Outbox,
     ) -> u64 {
-        let old = hold.recalls;
-        if new == old {
+        if new == hold.recalls {
             return 0;
         }
         let peer = self.peer.filter(|_| self.connection == hold.owner.connection);
-        let mut send = |reply: ShardReply| _ = peer.map(|peer| reply.encode(out.to(peer)));
+        let send = |reply: ShardReply| _ = peer.map(|peer| reply.encode(out.to(peer)));
+        self.tell_recalls((lock, from), hold.recalls, new, send)
+    }
+
+    #[inline]
+    pub fn tell_recalls(
+        &self,
+        (lock, from): (LockId, Option<SessionId>),
+        old: Recalls,
+        new: Recalls,
+        mut send: impl FnMut(ShardReply),
+    ) -> u64 {
         let fresh = new.recalled() - old.recalled();
         if !self.features.contains(Features::AWAITED) {
             // Weakest first, since such a client drops a recall that an earlier one covers.
@@ -141,7 +151,9 @@ impl Shard {
     /// Sends what was put off.
     pub(super) fn tell_crowds(&mut self, out: &mut Outbox) {
         for lock in self.crowds.clone() {
-            self.visit(lock, out, |visit| visit.announce(false));
+            if self.locks.find_ranges(lock).is_none() {
+                self.visit(lock, out, |visit| visit.announce(false));
+            }
         }
         self.crowds.clear();
     }

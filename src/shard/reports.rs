@@ -57,7 +57,18 @@ impl Reports {
     }
 
     pub fn note_mark(&mut self, change: MarkChange) {
-        self.mark_changes.push(change);
+        let MarkChange { mark, old, new } = change;
+        match self.mark_changes.last_mut() {
+            // Neighbouring bytes take one place in the record.
+            Some(last)
+                if last.mark.range.end == mark.range.start
+                    && (last.mark.from, last.mark.lock) == (mark.from, mark.lock)
+                    && (last.old, last.new) == (old, new) =>
+            {
+                last.mark.range.end = mark.range.end;
+            }
+            _ => self.mark_changes.push(change),
+        }
     }
 
     /// For marks that came from the record.

@@ -30,7 +30,10 @@ impl Visit<'_> {
             return Err(Fault::OutOfOrder);
         }
         if let Some(from) = said.inherited_from {
-            return self.restate_inherited(owner, from, said);
+            let index = self.square_inherited(owner, from, said)?;
+            let heir = self.renew_heir(index, owner);
+            self.repeat_recalls(heir, Some(from));
+            return Ok(());
         }
         if let Some(hold) = self.hold_of(owner.slot) {
             let is_granted = |ask: &Ask| ask.mode == hold.mode && { hold.token } > said.token;
@@ -53,7 +56,7 @@ impl Visit<'_> {
 
     /// Lowers a hold to what its holder says of it. A downgrade may have been lost, or the grant
     /// of an upgrade that has been cancelled since.
-    fn square(&mut self, hold: Hold, said: Restatement) -> Result<Hold, Fault> {
+    pub fn square(&mut self, hold: Hold, said: Restatement) -> Result<Hold, Fault> {
         if !hold.mode.covers(said.mode) || { hold.token } < said.token {
             return Err(Fault::BadRestatement);
         }
@@ -63,12 +66,13 @@ impl Visit<'_> {
         Ok(hold.lowered_to(said.mode))
     }
 
-    fn restate_inherited(
+    /// The same for an inherited hold. Returns the index of its failed hold.
+    pub fn square_inherited(
         &mut self,
         owner: Owner,
         from: SessionId,
         said: Restatement,
-    ) -> Result<(), Fault> {
+    ) -> Result<usize, Fault> {
         let slot = self.shard.members.find(from);
         let index = match slot.and_then(|slot| self.lock().failed_hold_of(slot)) {
             Some(index) if self.lock().failed_holds[index].heir.is_some() => index,
@@ -89,9 +93,7 @@ impl Visit<'_> {
             self.lock().failed_holds[index].heir.filter(|heir| heir.owner.slot == owner.slot);
         let mode = self.square(heir.ok_or(Fault::BadRestatement)?, said)?.mode;
         self.lower_inherited(index, Some(mode), false);
-        let heir = self.renew_heir(index, owner);
-        self.repeat_recalls(heir, Some(from));
-        Ok(())
+        Ok(index)
     }
 
     /// Every restated inherited hold marks its lock, unless it was settled (R3).
@@ -121,7 +123,7 @@ impl Visit<'_> {
     }
 
     /// A hold that this shard has no trace of can only be from an earlier server.
-    fn believe(&self, owner: Owner, said: Restatement) -> Result<Hold, Fault> {
+    pub fn believe(&self, owner: Owner, said: Restatement) -> Result<Hold, Fault> {
         let member = &self.shard.members[owner.slot];
         let plausible = !member.known
             && member.counts.entries < crate::model::limits::LOCKS_PER_SESSION_MAX

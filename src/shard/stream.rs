@@ -9,14 +9,15 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Shard;
+use super::describe::Undescribed;
 use super::members::Slot;
 use crate::model::limits::{STREAM_BYTES_MAX, STREAM_BYTES_PAUSE, STREAM_RELEASE_DELAY};
-use crate::model::{Life, LockId, Time};
+use crate::model::{ByteRange, Life, LockId, Time};
 use crate::roster::mail::Report;
 use crate::transport::{Outbox, PeerId};
 use crate::wire::change::Change;
 use crate::wire::standby::Changes;
-use crate::wire::{Fault, Frame, Message};
+use crate::wire::{Fault, Frame, Message, Ranged};
 
 /// Entries described in one turn, at most. A small table takes a few turns too, so that changes
 /// come between its slices in every test.
@@ -36,8 +37,8 @@ pub struct Stream {
     life: Life,
     patience: Duration,
     link: Link,
-    /// The entries below this position have yet to be described. None from when they all have been.
-    undescribed: Option<usize>,
+    /// None from when all locks have been described.
+    undescribed: Option<Undescribed>,
     /// For the next batch.
     changes: Vec<u8>,
     /// How many of those bytes are plain releases, and when they go though nothing else does.
@@ -58,7 +59,7 @@ impl Stream {
             life,
             patience,
             link: Link::Awaited,
-            undescribed: Some(usize::MAX),
+            undescribed: Some(Undescribed::ALL),
             changes: Vec::new(),
             release_bytes: 0,
             releases_due: Time::NEVER,
@@ -150,6 +151,32 @@ impl Shard {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn stream_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(stream) = &mut self.stream {
+            write(&mut stream.changes);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn stream_range_change(&mut self, range: ByteRange, change: Change) {
+        self.stream_with(|changes| Ranged::new(range, change).encode_in_full(changes));
+    }
+
+    #[inline(always)]
+    pub(super) fn stream_plain_range_release(
+        &mut self,
+        lock: LockId,
+        range: ByteRange,
+        slot: Slot,
+    ) {
+        if let Some(Stream { changes, release_bytes, .. }) = self.stream.as_deref_mut() {
+            let before = changes.len();
+            Ranged::new(range, Change::NoHold(lock, slot.into())).encode_in_full(changes);
+            *release_bytes += changes.len() - before;
+        }
+    }
+
     /// Takes the connection of the standby that the roster has chosen, once.
     pub(super) fn link_standby(&mut self, life: Life, peer: PeerId) -> Result<(), Fault> {
         let is_awaited = |it: &mut Box<Stream>| it.life == life && it.link == Link::Awaited;
@@ -202,10 +229,9 @@ impl Shard {
 
     fn catch_up_standby(&mut self, stream: &mut Stream, out: &mut Outbox) -> bool {
         let is_ready = stream.peer().is_some() && !stream.is_congested() && self.is_certain();
-        let Some(end) = stream.undescribed.filter(|_| is_ready) else { return false };
+        let Some(rest) = stream.undescribed.filter(|_| is_ready) else { return false };
         let count = SLICE_ENTRIES_MAX.min(1 + self.locks.table.len() / SLICES_MIN);
-        let rest = self.describe_locks(end, count, &mut stream.changes);
-        stream.undescribed = Some(rest).filter(|&rest| rest > 0);
+        stream.undescribed = self.describe_locks(rest, count, &mut stream.changes);
         if stream.is_withholding() {
             self.members.iter().filter_map(|(_, it)| it.peer).for_each(|peer| out.withhold(peer));
             self.reports.push(Report::StandbyCaughtUp(stream.life));

@@ -11,10 +11,11 @@ use super::blocks::Block;
 use super::lock::{FailedHold, Hold, Orphan, Waiter};
 use super::locks::Entry;
 use super::members::{self, Member, Owner, Slot, Standing};
+use super::ranges::RangeWaiter;
 use crate::model::{LockId, SessionId};
 use crate::replica::{PassedTable, Replica};
-use crate::wire::Ask;
 use crate::wire::change::{Holding, MemberNumber, Remains};
+use crate::wire::{Ask, Ranged};
 
 /// Locks whose cache misses overlap.
 const PREFETCHED: usize = 16;
@@ -54,6 +55,9 @@ impl Shard {
             self.load_holds(source);
             self.load_remnants(source);
             self.load_queues(source);
+            self.load_range_holds(source);
+            self.load_range_remnants(source);
+            self.load_range_queues(source);
             self.load_values(source);
         }
     }
@@ -95,31 +99,39 @@ impl Shard {
             if !self.owns(lock) {
                 continue;
             }
-            let Remains { marked, orphan, mut reprieved, .. } = remains;
-            let heir = remains.heir.and_then(|holding| {
-                let slot = self.if_live(source.slot(holding.member));
-                if slot.is_none() {
-                    source.leave_out(lock, holding);
-                    reprieved = true;
-                }
-                Some(self.hold_from(slot?, holding))
-            });
-            let failed = match source.member(remains.from) {
-                Some((_, Some(from))) if !self.members[from].recovery.forgotten => {
-                    let orphan = orphan.map(|(mode, claimed)| Orphan { mode, claimed });
-                    FailedHold { marked, orphan, heir, reprieved, ..FailedHold::mark(from) }
-                }
-                // Its marks were all cleared, so the record has forgotten it. The hold still stands.
-                Some((session, _)) if heir.is_some() => {
-                    let known = self.members.find(session);
-                    let from =
-                        known.unwrap_or_else(|| self.members.insert(Member::forgotten(session)));
-                    FailedHold { marked: false, heir, ..FailedHold::mark(from) }
-                }
-                _ => continue,
-            };
+            let Some(failed) = self.failed_hold_from(source, lock, remains) else { continue };
             self.edit(lock, |visit| visit.add_failed_hold(failed));
         }
+    }
+
+    fn failed_hold_from(
+        &mut self,
+        source: &mut Source,
+        lock: LockId,
+        remains: Remains,
+    ) -> Option<FailedHold> {
+        let Remains { marked, orphan, mut reprieved, .. } = remains;
+        let heir = remains.heir.and_then(|holding| {
+            let slot = self.if_live(source.slot(holding.member));
+            if slot.is_none() {
+                source.leave_out(lock, holding);
+                reprieved = true;
+            }
+            Some(self.hold_from(slot?, holding))
+        });
+        Some(match source.member(remains.from) {
+            Some((_, Some(from))) if !self.members[from].recovery.forgotten => {
+                let orphan = orphan.map(|(mode, claimed)| Orphan { mode, claimed });
+                FailedHold { marked, orphan, heir, reprieved, ..FailedHold::mark(from) }
+            }
+            // Its marks were all cleared, so the record has forgotten it. The hold still stands.
+            Some((session, _)) if heir.is_some() => {
+                let known = self.members.find(session);
+                let from = known.unwrap_or_else(|| self.members.insert(Member::forgotten(session)));
+                FailedHold { marked: false, heir, ..FailedHold::mark(from) }
+            }
+            _ => return None,
+        })
     }
 
     fn load_queues(&mut self, source: &Source) {
@@ -136,9 +148,60 @@ impl Shard {
         }
     }
 
+    fn load_range_holds(&mut self, source: &mut Source) {
+        for (&(lock, member), runs) in &source.replica.ranges.holds {
+            let Some(slot) = source.slot(member).filter(|_| self.owns(lock)) else {
+                runs.iter().for_each(|(_, &holding)| source.leave_out(lock, holding));
+                continue;
+            };
+            self.edit_ranges(lock, |visit| {
+                for (range, &holding) in runs.iter() {
+                    let hold = Some(visit.shard.hold_from(slot, holding));
+                    visit.edit_as_is(range, |_, _| true, |_, _, piece| piece.set_hold(slot, hold));
+                }
+            });
+        }
+    }
+
+    fn load_range_remnants(&mut self, source: &mut Source) {
+        for (&(lock, _), runs) in &source.replica.ranges.remnants {
+            if !self.owns(lock) {
+                continue;
+            }
+            self.edit_ranges(lock, |visit| {
+                for (range, &remains) in runs.iter() {
+                    let failed = visit.shard.failed_hold_from(source, lock, remains);
+                    visit.edit_as_is(range, |_, _| true, |_, _, it| it.failed_holds.extend(failed));
+                }
+            });
+        }
+    }
+
+    fn load_range_queues(&mut self, source: &Source) {
+        for (&lock, queue) in &source.replica.ranges.queues {
+            for &Ranged { range, extent, message: waiting } in queue {
+                let slot = self.if_live(source.slot(waiting.member));
+                let Some(slot) = slot.filter(|_| self.owns(lock)) else { continue };
+                let ask = Ask { want_value: waiting.want_value, ..Ask::new(waiting.mode) };
+                let waiter =
+                    Waiter::new(Owner { slot, connection: 0 }, ask, None, self.clock.now());
+                self.edit_ranges(lock, |visit| {
+                    let is_upgrade = visit.held_by(slot, range).is_above_null();
+                    let waiter = RangeWaiter::new(Waiter { is_upgrade, ..waiter }, range, extent);
+                    visit.add_waiter(visit.lock().waiters.len(), waiter);
+                });
+            }
+        }
+    }
+
     fn load_values(&mut self, source: &Source) {
         for (&lock, &value) in &source.replica.values {
-            if self.owns(lock) && !source.distrusted.contains(&lock) {
+            if !self.owns(lock) || source.distrusted.contains(&lock) {
+                continue;
+            }
+            if self.locks.find_ranges(lock).is_some() {
+                self.edit_ranges(lock, |it| it.set_value(it.lock().is_in_use().then_some(value)));
+            } else {
                 self.edit(lock, |visit| visit.set_value(visit.lock().is_in_use().then_some(value)));
             }
         }

@@ -4,6 +4,7 @@ use super::Shard;
 use super::blocks::{Block, Blocks, Walk};
 use super::locks::Entry;
 use super::remnants::Remnant;
+use crate::model::LockId;
 use crate::transport::Outbox;
 
 /// The work of one slice, in units of looking at one entry: some tens of microseconds.
@@ -24,6 +25,8 @@ pub struct Sweep {
     /// The pass that is under way, and the one that follows.
     present: Option<Walk>,
     next: Walk,
+    /// A lock with ranges that the present pass is in the middle of, and the next byte there.
+    within: Option<(LockId, u64)>,
     /// Runs ahead of the passes to the locks on which something waits.
     urgent: Walk,
 }
@@ -69,16 +72,35 @@ impl Shard {
         while cost < SLICE_COST
             && let Some(position) = self.sweep.urgent.next(self.locks.table.len())
         {
-            cost +=
-                if self.locks.is_contended(position) { self.sweep_lock(position, out) } else { 1 };
+            cost += match self.locks.table[position] {
+                _ if !self.locks.is_contended(position) => 1,
+                Entry::Ranges(_) => {
+                    VISIT_COST
+                        + STEP_COST * self.hurry_ranges(self.locks.table.id_at(position), out)
+                }
+                _ => self.sweep_lock(position, out),
+            };
         }
         cost = 0;
-        while cost < SLICE_COST
-            && let Some(position) = self.sweep.present().next(self.locks.table.len())
-        {
-            cost += self.sweep_lock(position, out);
+        while cost < SLICE_COST {
+            if let Some((id, start)) = self.sweep.within {
+                let (next, steps) = self.sweep_ranges(id, start, out);
+                self.sweep.within = next.map(|next| (id, next));
+                // In a checked build, requests are to come between a lock's slices.
+                cost += if cfg!(debug_assertions) {
+                    SLICE_COST / 2
+                } else {
+                    VISIT_COST + STEP_COST * steps
+                };
+            } else if let Some(position) = self.sweep.present().next(self.locks.table.len()) {
+                cost += self.sweep_lock(position, out);
+            } else {
+                break;
+            }
         }
-        if self.sweep.present.take_if(|walk| walk.is_over()).is_some() {
+        if self.sweep.within.is_none()
+            && self.sweep.present.take_if(|walk| walk.is_over()).is_some()
+        {
             self.sweep.finished.0 += 1;
         }
         self.members.prune_outdated();
@@ -101,6 +123,10 @@ impl Shard {
                 return 1;
             }
             Entry::Vacant(_) => return 1,
+            Entry::Ranges(_) => {
+                self.sweep.within = Some((self.locks.table.id_at(position), 0));
+                return 1;
+            }
             Entry::Shared(_) => {
                 let (outdated, steps) = self
                     .locks

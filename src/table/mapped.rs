@@ -69,18 +69,11 @@ impl<T> MappedVec<T> {
     #[inline]
     pub fn prefetch(&self, index: usize) {
         let address = self.start.as_ptr().wrapping_add(index);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is a hint and never faults.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(address.cast());
-            if !size_of::<T>().is_power_of_two() {
-                // It may lie across two cache lines.
-                _mm_prefetch::<_MM_HINT_T0>(address.wrapping_add(1).wrapping_byte_sub(1).cast());
-            }
+        prefetch(address.cast());
+        if !size_of::<T>().is_power_of_two() {
+            // It may lie across two cache lines.
+            prefetch(address.wrapping_add(1).wrapping_byte_sub(1).cast());
         }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = address;
     }
 
     #[cold]
@@ -171,6 +164,25 @@ impl<T> Drop for MappedVec<T> {
             }
         }
     }
+}
+
+/// Starts loading all of `items` into the cache.
+#[inline]
+pub fn prefetch_all<T>(items: &[T]) {
+    let start = items.as_ptr().cast::<u8>();
+    (0..size_of_val(items)).step_by(64).for_each(|line| prefetch(start.wrapping_add(line)));
+}
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint and never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 #[cfg(test)]

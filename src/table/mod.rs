@@ -5,11 +5,13 @@
 //! Entries lie in one dense array, so memory follows their number however they came and went.
 
 mod mapped;
+mod ranges;
 
 use std::ops::{Index, IndexMut};
 
 use crate::model::LockId;
 pub use mapped::MappedVec;
+pub use ranges::RangeMap;
 
 const NONE: u32 = u32::MAX;
 const BUCKETS_MIN: usize = 1024;

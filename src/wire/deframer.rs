@@ -16,13 +16,23 @@ impl Deframer {
     #[inline]
     pub fn feed(
         &mut self,
-        mut bytes: &[u8],
+        bytes: &[u8],
         mut handle: impl FnMut(Batch<'_>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        self.feed_with(bytes, |bytes| handle(Batch::take(bytes)))
+    }
+
+    /// Passes `take` bytes that start with a whole frame, from which it takes one or more.
+    #[inline]
+    pub fn feed_with(
+        &mut self,
+        mut bytes: &[u8],
+        mut take: impl FnMut(&mut &[u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         while !self.partial.is_empty() {
             let missing = first_frame_bytes(&self.partial)? - self.partial.len();
             if missing == 0 {
-                handle(Batch::first(&self.partial).0)?;
+                take(&mut &self.partial[..])?;
                 self.partial.clear();
             } else if bytes.is_empty() {
                 return Ok(());
@@ -32,16 +42,11 @@ impl Deframer {
                 bytes = rest;
             }
         }
-        loop {
-            let (batch, rest) = Batch::first(bytes);
-            if batch.frames.is_empty() {
-                first_frame_bytes(bytes)?;
-                self.partial.extend_from_slice(bytes);
-                return Ok(());
-            }
-            handle(batch)?;
-            bytes = rest;
+        while first_frame_bytes(bytes)? <= bytes.len() {
+            take(&mut bytes)?;
         }
+        self.partial.extend_from_slice(bytes);
+        Ok(())
     }
 }
 
@@ -66,18 +71,16 @@ impl<'a> Batch<'a> {
     /// Enough for their cache misses to overlap.
     pub const FRAMES_MAX: usize = 64;
 
-    /// The batch that `bytes` start with, and what follows it.
+    /// Takes the batch that `bytes` start with.
     #[inline]
-    fn first(bytes: &'a [u8]) -> (Self, &'a [u8]) {
+    pub fn take(bytes: &mut &'a [u8]) -> Self {
         let (frames, _) = <[Frame]>::ref_from_prefix(bytes).expect("any bytes are some frames");
         let frames = &frames[..frames.len().min(Self::FRAMES_MAX)];
         let bare = frames.iter().take_while(|frame| frame.body_bytes() == 0).count();
-        let rest = &bytes[bare * Frame::BYTES..];
-        match frames.get(bare).and_then(|_| rest.split_at_checked(first_frame_bytes(rest).ok()?)) {
-            Some((last, rest)) => {
-                (Self { frames: &frames[..=bare], last_body: &last[Frame::BYTES..] }, rest)
-            }
-            None => (Self { frames: &frames[..bare], last_body: &[] }, rest),
+        *bytes = &bytes[bare * Frame::BYTES..];
+        match frames.get(bare).and_then(|_| bytes.split_off(..first_frame_bytes(bytes).ok()?)) {
+            Some(last) => Self { frames: &frames[..=bare], last_body: &last[Frame::BYTES..] },
+            None => Self { frames: &frames[..bare], last_body: &[] },
         }
     }
 }

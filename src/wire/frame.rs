@@ -64,6 +64,7 @@ pub enum Opcode {
     Awaited = 0x47,
     Party = 0x48,
     Inspected = 0x49,
+    Extent = 0x4a,
 
     Query = 0x50,
     Row = 0x51,
@@ -101,6 +102,7 @@ bitflags::bitflags! {
         const SUSPECT = 1 << 8;
         const ASKING = 1 << 9;
         const UNAWAITED = 1 << 10;
+        const EXTENT = 1 << 11;
     }
 }
 
@@ -143,13 +145,21 @@ impl Frame {
         self.body_bytes.get().into()
     }
 
-    /// Whether it has this opcode, no body and no flag but those allowed, in one comparison.
+    /// Whether it has this opcode and length, and no flag but those allowed, in one comparison.
     #[inline]
-    pub(super) fn is_bare(&self, opcode: Opcode, allowed: Flags) -> bool {
+    pub(super) fn has_shape(&self, opcode: u8, body_bytes: usize, allowed: Flags) -> bool {
         let head =
             |frame: &Self| U64::read_from_prefix(frame.as_bytes()).map_or(0, |it| it.0.get());
         let ignored = Self { mode: !0, ..Self::new_zeroed() }.with_detail(!0).with_flags(allowed);
-        head(self) & !head(&ignored) == head(&Self::new(opcode))
+        let mut expected = Self::new_zeroed();
+        expected.restamp(opcode, Flags::empty(), body_bytes);
+        head(self) & !head(&ignored) == head(&expected)
+    }
+
+    #[inline]
+    pub(super) fn restamp(&mut self, opcode: u8, flags: Flags, body_bytes: usize) {
+        let body_bytes = u16::try_from(body_bytes).expect("senders bound their bodies").into();
+        (self.opcode, self.flags, self.body_bytes) = (opcode, flags.bits().into(), body_bytes);
     }
 
     #[inline]

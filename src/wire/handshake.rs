@@ -28,6 +28,8 @@ bitflags::bitflags! {
         /// On any: a server names its cluster and its trouble when it turns a client away, heeds the
         /// cluster that a join names (R9), and says `unknown-session` (B3).
         const REASONS = 1 << 4;
+        /// On a shard connection: frames about ranges, and `Extent` (X1).
+        const RANGES = 1 << 5;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::frame::{Flags, mode_numbered};
 use super::{Fault, Frame, Inspection, Message, Opcode};
-use crate::model::{Grant, LockId, Mode, ModeSet, Refusal, SessionId, Token, Value};
+use crate::model::{ByteRange, Grant, LockId, Mode, ModeSet, Refusal, SessionId, Token, Value};
 
 /// The terms of an ordinary request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +95,20 @@ pub enum ShardRequest<'a> {
     Ping,
 }
 
+impl ShardRequest<'_> {
+    #[inline]
+    pub fn lock(&self) -> Option<LockId> {
+        match *self {
+            Self::Acquire(lock, _)
+            | Self::Lower(Lowering { lock, .. })
+            | Self::Cancel(lock, _)
+            | Self::Claim { lock, .. }
+            | Self::Restate(Restatement { lock, .. }) => Some(lock),
+            Self::Unsettled(_) | Self::Restated | Self::Ping => None,
+        }
+    }
+}
+
 /// The two requests that make up nearly all traffic, in the short form that a plain lock needs.
 /// Each is also a [`ShardRequest`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,10 +120,17 @@ pub enum PlainRequest {
 impl PlainRequest {
     #[inline(always)]
     pub fn decode(frame: &Frame) -> Option<Self> {
-        if frame.is_bare(Opcode::Acquire, Ask::FLAGS) {
+        Self::decode_as(frame, 0, 0)
+    }
+
+    /// For a frame with these bits added to its opcode, and a body of this length.
+    #[inline(always)]
+    pub(super) fn decode_as(frame: &Frame, bits: u8, body_bytes: usize) -> Option<Self> {
+        let is = |opcode, flags| frame.has_shape(opcode as u8 | bits, body_bytes, flags);
+        if is(Opcode::Acquire, Ask::FLAGS) {
             return frame.mode().ok().map(Self::Acquire);
         }
-        frame.is_bare(Opcode::Release, Lowering::FLAGS).then(|| Self::Release {
+        is(Opcode::Release, Lowering::FLAGS).then(|| Self::Release {
             token: Token::new(frame.word.get()),
             confirm: frame.flags().contains(Flags::CONFIRM),
         })
@@ -120,7 +141,10 @@ impl PlainRequest {
 /// is meant, and whose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ShardReply {
+    /// Its range is that of the [`Ranged`](super::Ranged) around it.
     Granted(Grant),
+    /// Of the grant that follows: the mode on some bytes, and whether they are unrecovered.
+    Extent(LockId, Option<Mode>, bool),
     Refused(LockId, Option<SessionId>, Refusal),
     Queued(LockId, Option<SessionId>),
     /// A hold blocks a request for this mode (G4).
@@ -286,6 +310,11 @@ impl Message<'_> for ShardReply {
                     .with_word(grant.token.get());
                 write_hold(frame, grant.inherited_from, grant.value.as_ref(), output);
             }
+            Self::Extent(lock, mode, unrecovered) => Frame::on(Opcode::Extent, lock)
+                .with_mode(mode.unwrap_or(Mode::Null))
+                .with_detail(if mode.is_some() { 0 } else { Refusal::TooLate as u16 })
+                .with_flags(Flags::UNRECOVERED.when(unrecovered))
+                .write(output),
             Self::Refused(lock, from, refusal) => {
                 about(Opcode::Refused, lock, from).with_detail(refusal as u16).write(output);
             }
@@ -321,6 +350,7 @@ impl Message<'_> for ShardReply {
                 };
                 Self::Granted(Grant {
                     lock,
+                    range: ByteRange::WHOLE,
                     mode: frame.mode()?,
                     token,
                     inherited_from,
@@ -329,6 +359,10 @@ impl Message<'_> for ShardReply {
                     suspect: flags.contains(Flags::SUSPECT),
                     value,
                 })
+            }
+            Opcode::Extent => {
+                let mode = Some(frame.mode()?).filter(|_| frame.detail == 0);
+                Self::Extent(lock, mode, flags.contains(Flags::UNRECOVERED))
             }
             Opcode::Refused => {
                 Self::Refused(lock, session_in_word(frame), refusal_numbered(frame.detail.get())?)

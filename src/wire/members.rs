@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use super::frame::Flags;
 use super::{Fault, Frame, Message, Opcode};
 use crate::model::limits::{LOCK_NAME_BYTES_MAX, PUBLISHED_BYTES_MAX};
-use crate::model::{Backup, Label, LockId, Member, NodeId, Party, SessionId};
+use crate::model::{Backup, ByteRange, Label, LockId, Member, NodeId, Party, SessionId};
 
 /// From a session to control.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -178,6 +178,7 @@ impl Message<'_> for Inspection {
                     node: id.node.get(),
                     session: SessionId::new(frame.word.get()),
                     mode: frame.mode()?,
+                    range: ByteRange::WHOLE,
                     inherited_from: (id.inherited_from != 0)
                         .then(|| SessionId::new(id.inherited_from.get())),
                 };

@@ -13,6 +13,7 @@ mod locking;
 mod members;
 #[cfg(feature = "server")]
 pub mod operator;
+mod ranged;
 mod redirect;
 #[cfg(feature = "server")]
 pub mod standby;
@@ -28,4 +29,5 @@ pub use greeting::{Greeting, Heard};
 pub use handshake::{Credential, Features, Hello, Role, Route, Welcome};
 pub use locking::{Ask, Lowering, PlainRequest, Restatement, ShardReply, ShardRequest};
 pub use members::{Inspection, LockRemark, MemberNews, MemberRequest};
+pub use ranged::{RangeFrame, Ranged};
 pub use redirect::{Redirect, Unready};

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Fault, Frame, Message, Opcode};
-use crate::model::{Address, LockId, Mode, NodeId, SessionId, Token};
+use crate::model::{Address, ByteRange, LockId, Mode, NodeId, SessionId, Token};
 
 /// A value that JSON carries as the text that it prints as: 64 bits do not fit a JSON number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,13 @@ impl<T: std::fmt::Display> Serialize for Text<T> {
 impl<'de, T: std::str::FromStr<Err: std::fmt::Display>> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+impl Text<ByteRange> {
+    /// A row says nothing of the range of a whole lock.
+    pub fn unless_whole(range: ByteRange) -> Option<Self> {
+        (!range.is_whole()).then_some(Self(range))
     }
 }
 
@@ -46,6 +53,9 @@ pub enum Query {
     Shard,
     /// To a shard: a few [`ContentionRow`]s, the worst first.
     Contended,
+    /// To a shard: a [`WaitRow`] for each session that a request has waited for a while. The end has
+    /// a cursor if a limit has left some out.
+    Waits,
     /// To a shard: a page of [`LockRow`]s, from the start or from an earlier end's cursor.
     Locks { cursor: Option<u32>, marked_only: bool },
     /// To a shard: the [`LockRow`] of one lock, if it exists.
@@ -298,6 +308,9 @@ pub struct LockRow {
     pub marks: Vec<MarkRow>,
     pub holder_count: usize,
     pub waiter_count: usize,
+    /// Zero from the first release.
+    #[serde(default)]
+    pub mark_count: usize,
     /// The failed session whose recovery holds ordinary requests back.
     pub blocked_by: Option<Text<SessionId>>,
     /// Whether its shard grants nothing until the recorded sessions are back.
@@ -314,6 +327,9 @@ pub struct HolderRow {
     pub node: NodeId,
     pub session: Text<SessionId>,
     pub mode: Text<Mode>,
+    /// None for the whole lock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub range: Option<Text<ByteRange>>,
     pub token: Text<Token>,
     /// Time since it was granted or first restated, to a tenth of a second.
     pub held_ms: u64,
@@ -330,6 +346,9 @@ pub struct WaiterRow {
     pub node: NodeId,
     pub session: Text<SessionId>,
     pub mode: Text<Mode>,
+    /// None for the whole lock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub range: Option<Text<ByteRange>>,
     pub waited_ms: u64,
     /// For a claim, the session that it names.
     pub claims: Option<Text<SessionId>>,
@@ -341,6 +360,33 @@ pub struct WaiterRow {
 pub struct MarkRow {
     pub node: NodeId,
     pub session: Text<SessionId>,
+    /// None for the whole lock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub range: Option<Text<ByteRange>>,
     /// Whether its backup holds the lock or can still claim it.
     pub claimable: bool,
+}
+
+/// One session's request, and another session that it waits for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WaitRow {
+    pub node: NodeId,
+    pub session: Text<SessionId>,
+    pub lock: Text<LockId>,
+    pub name: Option<String>,
+    pub mode: Text<Mode>,
+    /// None for the whole lock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub range: Option<Text<ByteRange>>,
+    pub waited_ms: u64,
+    pub blocker_node: NodeId,
+    pub blocker_session: Text<SessionId>,
+    /// The mode that the other holds. None if it is only ahead in the queue.
+    pub blocker_holds: Option<Text<Mode>>,
+}
+
+impl WaitRow {
+    pub fn cycles(waits: Vec<Self>) -> Vec<Vec<Self>> {
+        crate::model::cycles(waits, |wait| (wait.session.0, wait.blocker_session.0))
+    }
 }

@@ -12,7 +12,7 @@ use super::standby::{ActiveWord, Changes, StandbyWord};
 use super::*;
 use crate::model::limits::REQUEST_BODY_BYTES_MAX;
 use crate::model::{
-    Backup, Grant, Label, LockId, Member, Mode, Party, Refusal, SessionId, Token, Value,
+    Backup, ByteRange, Grant, Label, LockId, Member, Mode, Party, Refusal, SessionId, Token, Value,
 };
 
 const PAGE: &str = include_str!("../../docs/protocol.md");
@@ -23,6 +23,17 @@ const SESSION: SessionId = SessionId::new(500);
 const FAILED: SessionId = SessionId::new(400);
 const RECEIPT: Receipt = Receipt { writes: 9, seal: 0x5ea1 };
 const VALUE: Value = [0xab; 32];
+const GRANT: Grant = Grant {
+    lock: LOCK,
+    range: ByteRange::WHOLE,
+    mode: Mode::Exclusive,
+    token: TOKEN,
+    inherited_from: None,
+    unrecovered: false,
+    unverified: false,
+    suspect: false,
+    value: None,
+};
 
 /// The lines of the page's code block in this language.
 fn block(language: &str) -> impl Iterator<Item = &'static str> {
@@ -156,16 +167,7 @@ impl<'a> Unchecked<'a> {
 
     fn check_shard_replies(&mut self) {
         use ShardReply::*;
-        let plain = Grant {
-            lock: LOCK,
-            mode: Mode::Exclusive,
-            token: TOKEN,
-            inherited_from: None,
-            unrecovered: false,
-            unverified: false,
-            suspect: false,
-            value: None,
-        };
+        let plain = GRANT;
         let mode = Mode::ProtectedRead;
         let valued = Grant { mode, unrecovered: true, suspect: true, value: Some(VALUE), ..plain };
         let claimed = Grant { inherited_from: Some(FAILED), unverified: true, ..plain };
@@ -208,11 +210,31 @@ impl<'a> Unchecked<'a> {
         self.check("listed", MemberNews::Listed);
         self.check("backup-session", MemberNews::BackupSession(2, None));
 
-        let party = Party { node, session, mode: Mode::Exclusive, inherited_from: Some(FAILED) };
+        let party = Party {
+            node,
+            session,
+            mode: Mode::Exclusive,
+            range: ByteRange::WHOLE,
+            inherited_from: Some(FAILED),
+        };
         self.check("name", LockRemark::Name("disk"));
         self.check("inspect", LockRemark::Inspect(LOCK));
         self.check("party", Inspection::Waiter(party));
         self.check("inspected", Inspection::End { holders: 2, waiters: 3 });
+    }
+
+    fn check_ranges(&mut self) {
+        let (page, rest) = (ByteRange::new(4096, 8192), ByteRange::from(4096..));
+        let message = ShardRequest::Acquire(LOCK, Ask::new(Mode::Exclusive));
+        self.check("acquire-range", Ranged { range: page, extent: ByteRange::WHOLE, message });
+        let (keep, settled, confirm, value) = Default::default();
+        let release = Lowering { lock: LOCK, token: TOKEN, keep, settled, confirm, value };
+        self.check("release-range", Ranged::new(rest, ShardRequest::Lower(release)));
+        let extent = |mode| Ranged::new(page, ShardReply::Extent(LOCK, mode, true));
+        self.check("extent", extent(Some(Mode::ProtectedWrite)));
+        self.check("extent-too-late", extent(None));
+        let message = ShardReply::Granted(Grant { inherited_from: Some(FAILED), ..GRANT });
+        self.check("granted-range", Ranged { range: rest, extent: page, message });
     }
 
     fn check_standby(&mut self) {
@@ -263,6 +285,7 @@ fn every_vector_encodes_and_decodes() {
     unchecked.check_control();
     unchecked.check_shard_requests();
     unchecked.check_shard_replies();
+    unchecked.check_ranges();
     unchecked.check_operator();
     unchecked.check_members();
     unchecked.check_standby();
@@ -273,7 +296,7 @@ fn every_vector_encodes_and_decodes() {
 #[test]
 fn the_page_has_every_opcode_fault_and_refusal() {
     let assert_row = |row: String| assert!(PAGE.contains(&row), "no row starts with {row}");
-    let with_vector: BTreeSet<_> = vectors().values().map(|bytes| bytes[0]).collect();
+    let with_vector: BTreeSet<_> = vectors().values().map(|bytes| bytes[0] & 0x7f).collect();
     for number in 0..=u8::MAX {
         if let Ok(opcode) = Opcode::try_read_from_bytes(&[number]) {
             assert_row(format!("| `{number:#04x}` | `{opcode:?}` |"));

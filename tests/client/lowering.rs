@@ -114,7 +114,10 @@ fn a_confirmed_downgrade_stops_at_the_other_guards_and_waits_for_no_waiter() {
     first.downgrade_confirmed(NL).finish().unwrap();
     Peer::new(&server).queue(LOCK, PW);
 
+    let mut peer = Peer::new(&server);
+    assert!(peer.is_granted_at_once(OTHER, EX));
     let (first, second) = (here.lock(OTHER, EX).waiting(), here.lock(OTHER, EX).waiting());
+    peer.release(OTHER);
     let mut first = first.finish().unwrap();
     first.downgrade_confirmed(PR).finish().unwrap();
     let token = first.token();

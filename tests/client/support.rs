@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use heirlock::server::{Server, ServerConfig};
 use heirlock::{
-    Client, ClientBuilder, Config, Connection, Event, Flush, FlushCompletion, Guard, LockError,
-    LockId, Mode, Refusal, Request,
+    ByteRange, Client, ClientBuilder, Config, Connection, Event, Flush, FlushCompletion, Grant,
+    Guard, LockError, LockId, LockState, Mode, Refusal, Release, Request, SessionId,
 };
 
 pub use heirlock::Mode::{
@@ -119,8 +119,39 @@ impl Peer {
     }
 
     pub fn release(&mut self, lock: LockId) {
-        self.0.release(lock, heirlock::Release::new().confirm(0)).unwrap();
+        self.release_range(lock, ..);
+    }
+
+    pub fn release_range(&mut self, lock: LockId, range: impl Into<ByteRange>) {
+        self.0.release(lock, Release::new().range(range).confirm(0)).unwrap();
         assert!(matches!(self.event(), Event::Released { .. }));
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, lock: LockId, request: Request) -> Result<Grant, Refusal> {
+        self.0.acquire(lock, request).unwrap();
+        self.answer()
+    }
+
+    #[track_caller]
+    pub fn answer(&mut self) -> Result<Grant, Refusal> {
+        match self.event() {
+            Event::Granted { grant, .. } => Ok(grant),
+            Event::Refused { reason, .. } => Err(reason),
+            event => panic!("{event:?}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn queue_range(&mut self, lock: LockId, mode: Mode, range: impl Into<ByteRange>) {
+        self.0.acquire(lock, Request::new(mode).range(range).tell_queued()).unwrap();
+        let event = self.event();
+        assert!(matches!(event, Event::Queued { .. }), "{event:?}");
+    }
+
+    /// What this side believes it holds, as [`describe`] puts it.
+    pub fn held(&self, lock: LockId) -> String {
+        describe(self.0.held_ranges(lock, None).into_iter().map(|(range, it)| (range, it.mode)))
     }
 }
 
@@ -180,6 +211,50 @@ impl<F: Future + Unpin> Drive for F {}
 #[track_caller]
 pub fn take(client: &Client, lock: impl Into<LockId>, mode: Mode) -> Guard {
     client.lock(lock, mode).finish().unwrap()
+}
+
+/// The session takes as much of `LOCK` around it as it likes.
+#[track_caller]
+pub fn take_range(client: &Client, mode: Mode, range: impl Into<ByteRange>) -> Guard {
+    client.lock(LOCK, mode).range(range).finish().unwrap()
+}
+
+#[track_caller]
+pub fn take_exact(client: &Client, mode: Mode, range: impl Into<ByteRange>) -> Guard {
+    client.lock(LOCK, mode).range(range).exact().finish().unwrap()
+}
+
+/// Such as `0..10 ex, 20.. pr`: in order, with neighbours of one mode joined.
+pub fn describe(holds: impl IntoIterator<Item = (ByteRange, Mode)>) -> String {
+    let mut holds = Vec::from_iter(holds);
+    holds.sort_by_key(|it| it.0);
+    let runs = holds.chunk_by(|one, next| one.0.end() == next.0.start() && one.1 == next.1);
+    let runs = runs.map(|run| format!("{} {}", run[0].0.hull(run[run.len() - 1].0), run[0].1));
+    Vec::from_iter(runs).join(", ")
+}
+
+pub fn describe_holds(state: &LockState, session: SessionId) -> String {
+    assert_eq!(state.holders.len(), state.holder_count, "the list is cut short");
+    describe(state.holders.iter().filter(|it| it.session == session).map(|it| (it.range, it.mode)))
+}
+
+/// What the server has `client` hold, once it has all that `client` has said about `lock`.
+pub fn held(client: &Client, lock: LockId) -> String {
+    describe_holds(&client.inspect(lock).finish().unwrap(), client.session())
+}
+
+/// A server that shows its [`counter`]s.
+pub fn counting_server() -> Server {
+    Server::start(server_config().metrics_listen("127.0.0.1:0")).unwrap()
+}
+
+/// Added up over the shards.
+pub fn counter(server: &Server, name: &str) -> u64 {
+    let url = server.metrics_url().unwrap();
+    let (_, page) = heirlock_harness::get(url.trim_end_matches("/metrics"), "/metrics");
+    let lines = page.lines().filter(|line| line.starts_with(&format!("heirlock_{name}{{")));
+    let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
+    values.reduce(|sum, value| sum + value).expect("there is such a counter")
 }
 
 #[track_caller]

@@ -60,6 +60,39 @@ fn every_kind_of_load_is_checked_and_leaves_nothing() {
 }
 
 #[test]
+fn range_pairs_fall_between_the_held_ranges_of_one_lock() {
+    let server = Server::start("");
+    let flags = "--workload ranges --held 50 --shared 50 --lease 60s --duration 1h";
+    let mut bench = Process::spawn(&mut server.command(&format!("bench --json {flags}")));
+    // No session asks for more before it has completed a pair.
+    wait_until("a pair", || {
+        let top = server.rows("top --count 1 --interval 100ms");
+        top[0]["shards"][0]["grants"].as_u64() > Some(50 + 4 * 64)
+    });
+    let locks = server.rows("locks");
+    assert_eq!(locks.as_array().unwrap().len(), 1, "{locks}");
+    let holders = locks[0]["holders"].as_array().unwrap();
+    assert!(holders.iter().any(|holder| holder["range"] == "0..4096"), "{locks}");
+    let report = bench.end_with(Signal::INT).succeeds().rows();
+    assert_fits(&report, json!([{"workload": "ranges", "errors": 0, "held": 50}]));
+    server.await_status(json!({"sessions": 0, "locks": 0, "marks": 0}));
+}
+
+#[test]
+fn transactions_that_all_want_one_warehouse_are_checked_and_leave_nothing() {
+    let server = Server::start("--shards 2");
+    let duration = scaled(Duration::from_millis(300)).as_millis();
+    let flags = format!("--warehouses 1 --connections 8 --threads 2 --duration {duration}ms");
+    let report = &server.rows(&format!("bench --workload tpcc --lease 60s {flags}"))[0];
+    assert_fits(report, json!({"workload": "tpcc", "warehouses": 1, "depth": 1, "errors": 0}));
+    assert!(report["pairs"].as_u64() >= Some(1), "{report}");
+    server.await_status(json!({"sessions": 0, "locks": 0, "marks": 0}));
+
+    let report = server.rows("bench --workload tpcc --lease 60s --duration 1ns");
+    assert_fits(&report, json!([{"warehouses": 1200, "connections": 64, "errors": 0}]));
+}
+
+#[test]
 fn the_shortest_run_still_completes_a_pair() {
     let server = Server::start("");
     for flags in ["--threads 2", "--rate 1", "--handoff", "--failover 1"] {
@@ -104,6 +137,10 @@ fn loads_that_cannot_be_made_are_bad_usage() {
         ("--zipf 1", "--keys"),
         ("--shared 101", "0 to 100"),
         ("--rate nan", "a number"),
+        ("--warehouses 5", "--workload tpcc"),
+        ("--workload tpcc --depth 2", "--depth is only for"),
+        ("--workload ranges --keys 100", "--keys is only for"),
+        ("--workload ranges --held 3000000", "lower --held"),
     ] {
         server.run(&format!("bench {flags}")).fails(2, remedy);
     }

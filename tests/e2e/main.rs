@@ -6,6 +6,7 @@
 
 mod backup_first;
 mod bench;
+mod deadlocks;
 mod demo;
 mod handover;
 mod keys;
@@ -15,6 +16,7 @@ mod marks;
 mod members;
 mod names;
 mod operator;
+mod ranges;
 mod restart;
 mod restart_under_load;
 mod restore;

@@ -1,6 +1,7 @@
 //! `heirlock run`: getting the lock, and what passes between `run` and its command.
 
 mod lifetime;
+mod several;
 mod terminal;
 
 use std::ffi::OsStr;

@@ -20,7 +20,11 @@ use crate::record::{candidate, elect, largest_record};
 pub const FULL: u64 = (RECORDED_MARKS_MAX / MARK_PAGES_MAX) as u64;
 
 pub fn page(count: u64, marks: u64) -> Arc<MarkPage> {
-    let mark = |it| Mark { from: SessionId::new(1), lock: LockId::pair(count, it) };
+    let mark = |it| Mark {
+        from: SessionId::new(1),
+        lock: LockId::pair(count, it),
+        range: heirlock::ByteRange::WHOLE,
+    };
     let (provisional, marks) = (marks as usize / 2, (0..marks).map(mark).collect());
     Arc::new(MarkPage { version: (2, count), marks, provisional })
 }

@@ -64,6 +64,18 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, shard: "0" }
             exp_annotations: { summary: A request on shard 0 has waited for over five minutes. }
+  - name: a cycle of waits alarms only if it stays
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_wait_cycles{instance="a"}', values: 0 1 1 0 2 1 1 1 0 }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: HeirlockWaitCycle, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: HeirlockWaitCycle
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "Sessions are waiting for each other, which may be a deadlock." }
+      - { eval_time: 8m, alertname: HeirlockWaitCycle, exp_alerts: [] }
   - name: etcd's filling is one alert to a cluster, and none without etcd
     interval: 1m
     input_series:

@@ -50,7 +50,11 @@ fn assert_has_all_of_v1(server: &Server) {
 fn all_of_v2() -> Record {
     let mut record = Record::from_bytes(include_bytes!("v1/record")).unwrap();
     let base = 1 << 62;
-    let mark = |count, lock| Mark { from: SessionId::new(base + count), lock };
+    let mark = |count, lock| Mark {
+        from: SessionId::new(base + count),
+        lock,
+        range: heirlock::ByteRange::WHOLE,
+    };
     let page = |version, marks| Arc::new(MarkPage { version, marks, provisional: 0 });
     record.sessions[1].evicted = true;
     record.recoveries[0].complete = true;

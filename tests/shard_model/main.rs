@@ -3,6 +3,7 @@
 //! `HEIRLOCK_SEED=17` replays one history, and `HEIRLOCK_SEEDS=100000` runs that many.
 #![cfg(feature = "server")]
 
+mod bytes;
 mod driver;
 mod failures;
 mod lock;

@@ -181,7 +181,9 @@ impl Model {
     pub fn marks_to_record(&self) -> BTreeMap<Mark, MarkKind> {
         let marks = self.locks.iter().flat_map(|(&lock, state)| {
             let failed_holds = state.failed_holds.iter();
-            failed_holds.filter_map(move |(&from, it)| Some((Mark { from, lock }, it.recorded?)))
+            failed_holds.filter_map(move |(&from, it)| {
+                Some((Mark { from, lock, range: heirlock::ByteRange::WHOLE }, it.recorded?))
+            })
         });
         marks.collect()
     }

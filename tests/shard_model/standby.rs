@@ -117,6 +117,15 @@ fn contents<'a>(
             let queue = queue.iter().map(|it| (session(it.member), it.mode, it.want_value));
             lines.insert(format!("{lock} awaited {:?}", Vec::from_iter(queue)));
         }
+        for ((lock, _), runs) in &replica.ranges.holds {
+            lines.extend(
+                runs.iter().map(|(range, &it)| format!("{lock} {range} held {:?}", hold(it))),
+            );
+        }
+        for ((lock, _), runs) in &replica.ranges.remnants {
+            lines.extend(runs.iter().map(|(range, it)| format!("{lock} {range} left {it:?}")));
+        }
+        lines.extend(replica.ranges.queues.iter().map(|it| format!("{it:?}")));
         lines.extend(replica.values.iter().map(|(lock, it)| format!("{lock} value {}", it[0])));
     }
     lines

@@ -7,11 +7,15 @@ mod dialect;
 mod drive;
 mod etcd;
 mod floor;
+#[path = "../../../src/bin/heirlock/load/gaps.rs"]
+mod gaps;
 mod pipe;
 mod rounds;
 mod sections;
 mod server;
 mod session;
+mod tpcc;
+mod writers;
 
 use std::env;
 use std::path::PathBuf;
@@ -92,6 +96,10 @@ enum Section {
     Shared,
     /// Memory for shared locks
     Memory,
+    /// Throughput and memory on byte ranges, and writers of one file
+    Ranges,
+    /// Transactions on TPC-C's lock pattern
+    Tpcc,
     /// A hand-off's cost, by the length of the queue
     Queue,
     /// Hand-offs and recoveries
@@ -139,6 +147,8 @@ fn main() -> Result<()> {
         Section::Size => sections::size::run(&args),
         Section::Shared => sections::shared::run(&args),
         Section::Memory => sections::memory::run(),
+        Section::Ranges => sections::ranges::run(&args),
+        Section::Tpcc => sections::tpcc::run(&args),
         Section::Queue => sections::queue::run(&args),
         Section::Recovery => sections::recovery::run(&args),
         Section::Failure => sections::failure::run(&args),

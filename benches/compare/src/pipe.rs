@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -27,6 +28,12 @@ pub struct Pipe {
     input: Box<[u8]>,
     unread: Range<usize>,
     pub output: Vec<u8>,
+}
+
+impl AsFd for Pipe {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 }
 
 impl Pipe {

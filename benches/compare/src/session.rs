@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use heirlock::internals::wire::{
-    Ask, ControlReply, ControlRequest, Frame, Hello, Lowering, Message, Role, Route, ShardReply,
-    ShardRequest, Welcome, split_frame,
+    Ask, ControlReply, ControlRequest, Features, Frame, Hello, Lowering, Message, Role, Route,
+    ShardReply, ShardRequest, Welcome, split_frame,
 };
 use heirlock::{Backup, LockId, Mode, Token};
 use socket2::{SockAddr, Socket};
@@ -38,6 +38,11 @@ pub struct Control {
 impl Control {
     /// Joins a server with one shard, and gives the connection to that shard too.
     pub fn join(address: &SockAddr) -> Result<(Self, Socket)> {
+        Self::join_with(address, Features::empty())
+    }
+
+    /// The same, and offers the shard these features.
+    pub fn join_with(address: &SockAddr, features: Features) -> Result<(Self, Socket)> {
         // A server takes more numbered nodes than temporary ones.
         static NODE: AtomicU32 = AtomicU32::new(1);
         let (mut control, mut shard, key) =
@@ -52,7 +57,7 @@ impl Control {
         let Welcome { session, node, cluster, epoch, .. } =
             call(&mut control, Hello::new(Route::Control, role))?;
         let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
-        call::<Welcome>(&mut shard, Hello::new(Route::Shard(0), role))?;
+        call::<Welcome>(&mut shard, Hello { features, ..Hello::new(Route::Shard(0), role) })?;
         ensure!(call::<ShardReply>(&mut shard, ShardRequest::Restated)? == ShardReply::Ready);
         Ok((Self { socket: control, heartbeat_at: 0 }, shard))
     }
@@ -109,18 +114,19 @@ impl Session {
     /// Among what the pipe has read.
     #[inline]
     pub fn next_reply(&mut self) -> Result<Option<ShardReply>> {
-        self.pipe.take(|input| {
-            Ok(split_frame(input)
-                .map(|(frame, body)| ShardReply::decode(frame, body))
-                .transpose()?)
-        })
+        self.pipe.take(decode)
     }
 
     /// Sends what is unsent, and spins.
     pub fn await_reply(&mut self) -> Result<ShardReply> {
+        self.await_message()
+    }
+
+    /// The same, for a reply that may have a range.
+    pub fn await_message<R: for<'a> Message<'a>>(&mut self) -> Result<R> {
         let mut since = None;
         loop {
-            if let Some(reply) = self.next_reply()? {
+            if let Some(reply) = self.pipe.take(decode)? {
                 return Ok(reply);
             }
             self.pipe.write()?;
@@ -145,6 +151,11 @@ impl Session {
         ensure!(reply == expected, "{reply:?} instead of {expected:?}");
         Ok(())
     }
+}
+
+#[inline]
+fn decode<R: for<'a> Message<'a>>(input: &mut &[u8]) -> Result<Option<R>> {
+    Ok(split_frame(input).map(|(frame, body)| R::decode(frame, body)).transpose()?)
 }
 
 fn send<'a>(socket: &mut Socket, message: impl Message<'a>) -> Result<()> {

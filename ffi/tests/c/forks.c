@@ -71,6 +71,17 @@ static void try_every_call(void) {
     FORKED(heirlock_guard_set_value(held, value));
     FORKED(heirlock_guard_settle(held));
     FORKED(heirlock_inherited_describe(heir, &hold));
+    heirlock_wanted wanted = {HELD, {0, 1}, PR};
+    heirlock_guard *part;
+    size_t ranges;
+    BOTH_FORKED(heirlock_lock_range, ours, HELD, wanted.range, PR, 0, HEIRLOCK_FOREVER, &part);
+    BOTH_FORKED(heirlock_lock_all, ours, &wanted, 1, 0, HEIRLOCK_FOREVER, &part);
+    BOTH_FORKED(heirlock_claim_ranges, ours, 1, &INHERITED, &wanted.range, 1, &claimed, &result);
+    FORKED(heirlock_guard_range(held, &wanted.range));
+    FORKED(heirlock_guard_split(held, 1, &part));
+    FORKED(heirlock_guard_unrecovered_ranges(held, NULL, 0, &ranges));
+    FORKED(heirlock_inherited_ranges(heir, NULL, 0, &ranges));
+    FORKED(heirlock_inherited_too_late(heir, NULL, 0, &ranges));
     FORKED(heirlock_queue_cancel(queue, NULL));
     FORKED(heirlock_queue_next(queue, &completion));
     CHECK(last_error_has("make another") && heirlock_queue_fd(queue) == -1);

@@ -254,22 +254,31 @@ impl Link {
         self.is_up() && split_frame(&mut self.input.unread()).is_some()
     }
 
-    /// The next message. Anything else is the link's end, unless it is only unknown: a later
-    /// server may send notices that this client does not know.
-    #[inline(always)]
+    #[inline]
+    pub(super) fn is_at_ranged_frame(&self) -> bool {
+        Frame::starts_ranged(self.input.unread())
+    }
+
+    /// The next message.
     pub(super) fn read<M: for<'a> Message<'a>>(&mut self) -> Option<M> {
-        while self.is_up() {
-            let (frame, body) = self.input.take_frame()?;
-            match M::decode(frame, body) {
-                Ok(message) => return Some(message),
-                Err(fault) => {
-                    if let Some(trouble) = Word::unexpected(frame, body, fault) {
-                        (self.trouble, self.input) = (Some(trouble), Buffer::default());
-                    }
+        std::iter::from_fn(|| self.has_frame().then(|| self.read_frame())).flatten().next()
+    }
+
+    /// What the next frame says. One that is no message is the link's end, unless it is only
+    /// unknown: a later server may send notices that this client does not know.
+    #[inline(always)]
+    pub(super) fn read_frame<M: for<'a> Message<'a>>(&mut self) -> Option<M> {
+        self.is_up().then_some(())?;
+        let (frame, body) = self.input.take_frame()?;
+        match M::decode(frame, body) {
+            Ok(message) => Some(message),
+            Err(fault) => {
+                if let Some(trouble) = Word::unexpected(frame, body, fault) {
+                    (self.trouble, self.input) = (Some(trouble), Buffer::default());
                 }
+                None
             }
         }
-        None
     }
 
     fn hear_greeting(&mut self) -> Option<Word> {

@@ -3,7 +3,7 @@
 use super::lane::{Answer, leaves_claim_undecided};
 use super::{Lane, Lanes, Line, Link, Part, Phase, Session, reshard};
 use crate::client::{Error, Event, Held, Release, Request};
-use crate::model::{Backup, LockId, Mode, SessionId, Time};
+use crate::model::{Backup, ByteRange, LockId, Mode, SessionId, Time};
 use crate::wire::{Route, Verdict};
 
 impl<P: Part> Lanes for Vec<P> {
@@ -158,8 +158,12 @@ impl Machine {
 
     /// The ordinary hold on a lock, or the one inherited from a session.
     pub fn held(&self, lock: LockId, from: Option<SessionId>) -> Option<Held> {
-        let hold = self.lanes[lock.shard(self.lanes.len())].entry(lock, from).hold?;
-        Some(Held { mode: hold.mode, token: hold.token })
+        let mut runs = self.lanes[lock.shard(self.lanes.len())].held(lock, from, ByteRange::WHOLE);
+        runs.next().filter(|(range, _)| range.is_whole()).map(|(_, held)| held)
+    }
+
+    pub fn held_ranges(&self, lock: LockId, from: Option<SessionId>) -> Vec<(ByteRange, Held)> {
+        self.lanes[lock.shard(self.lanes.len())].held(lock, from, ByteRange::WHOLE).collect()
     }
 
     /// Asks for a lock, or with `from` claims that session's hold on it.
@@ -186,8 +190,18 @@ impl Machine {
 
     /// Withdraws a request or a claim. Says whether there was one; if so it is refused.
     pub fn cancel(&mut self, lock: LockId, from: Option<SessionId>) -> bool {
+        self.cancel_range(lock, from, ByteRange::WHOLE)
+    }
+
+    /// The same for each that overlaps `range`.
+    pub fn cancel_range(
+        &mut self,
+        lock: LockId,
+        from: Option<SessionId>,
+        range: ByteRange,
+    ) -> bool {
         let lane = self.lane_of(lock);
-        let had_one = lane.cancel(lock, from);
+        let had_one = lane.cancel_within(lock, from, range);
         if !lane.link.is_up() {
             self.turn();
         }

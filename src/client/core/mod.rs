@@ -22,8 +22,8 @@ mod standing;
 mod ticket;
 
 pub use cache::{
-    Admission, Cache, CacheTerms, Caches, Chore, Entered, Flush, InheritedHold, Invalidation,
-    LocalRequest, Place, Seat, next_chore,
+    Admission, Cache, CacheTerms, Caches, Chore, ClaimKey, Entered, Flush, InheritedHold,
+    Invalidation, LocalRequest, Place, Seat, Share, next_chore,
 };
 pub use common::{BatchId, Common, Notice};
 pub use lane::Lane;

@@ -9,7 +9,7 @@ use super::session::{Handle, Session};
 use super::{Guard, lead};
 use crate::client::Error;
 use crate::client::core::{Admission, Entered, LocalRequest, Place, Seat};
-use crate::model::{LockId, Mode, Refusal, Time, Token};
+use crate::model::{ByteRange, LockId, Mode, Refusal, Time, Token};
 
 /// Why [`Client::lock`](super::Client::lock) gave no ordinary guard.
 #[derive(thiserror::Error)]
@@ -71,7 +71,20 @@ pub struct Acquire {
 impl Acquire {
     #[inline(always)]
     pub(super) fn new(handle: Handle, lock: LockId, mode: Mode) -> Self {
-        Self { handle: Some(handle), attempt: Attempt::new(lock, mode, None) }
+        Self { handle: Some(handle), attempt: Attempt::new(LocalRequest::new(lock, mode)) }
+    }
+
+    /// Locks only these bytes. The session takes as much around them as is free, and so need not ask
+    /// again for the next. On a lock where it keeps being recalled it takes less.
+    pub fn range(mut self, range: impl Into<ByteRange>) -> Self {
+        self.attempt.request.range = range.into();
+        self
+    }
+
+    /// Asks the server for no more than the [`range`](Self::range).
+    pub fn exact(mut self) -> Self {
+        self.attempt.request.is_exact = true;
+        self
     }
 
     /// Is refused with `WouldBlock` rather than wait for anything but the server's answer: for a
@@ -94,22 +107,22 @@ impl Acquire {
         // Taken apart, it stays in registers.
         let handle = self.handle.take().expect("it was ready before");
         let (place, Attempt { request, timeout, .. }) = (self.attempt.place.take(), &self.attempt);
-        let (LocalRequest { lock, mode, nowait, .. }, timeout) = (*request, *timeout);
+        let (request @ LocalRequest { lock, range, mode, .. }, timeout) = (*request, *timeout);
         std::mem::forget(self);
-        let cell = if place.is_none() { handle.enter_cell(lock, mode) } else { None };
+        let may_be_cached = place.is_none() && range.is_whole();
+        let cell = if may_be_cached { handle.enter_cell(lock, mode) } else { None };
         let (seat, token) = match cell {
             Some((seat, token)) => (Some(seat), token),
-            None => match wait_in_queue(&handle, lock, mode, nowait, timeout, place) {
+            None => match wait_in_queue(&handle, Attempt { request, timeout, place }) {
                 Ok(Admission { token, needs_repair: false }) => (None, token),
                 Ok(Admission { token, .. }) => {
-                    return Err(LockError::Unrecovered(Guard::new(
-                        handle, None, lock, mode, token,
-                    )));
+                    let guard = Guard::new(handle, None, request.share(), token);
+                    return Err(LockError::Unrecovered(guard));
                 }
                 Err(error) => return Err(error.into()),
             },
         };
-        Ok(Guard::new(handle, seat, lock, mode, token))
+        Ok(Guard::new(handle, seat, request.share(), token))
     }
 
     fn poll_queue(&mut self, waker: &Waker) -> Poll<Result<Guard, LockError>> {
@@ -119,8 +132,8 @@ impl Acquire {
 
     #[inline(always)]
     fn guard(&mut self, seat: Option<Seat>, token: Token) -> Guard {
-        let LocalRequest { lock, mode, .. } = self.attempt.request;
-        Guard::new(self.handle.take().expect("it is granted once"), seat, lock, mode, token)
+        let handle = self.handle.take().expect("it is granted once");
+        Guard::new(handle, seat, self.attempt.request.share(), token)
     }
 
     fn finish(&mut self, answer: Result<Admission, Error>) -> Result<Guard, LockError> {
@@ -131,16 +144,8 @@ impl Acquire {
 }
 
 #[inline(never)]
-fn wait_in_queue(
-    session: &Session,
-    lock: LockId,
-    mode: Mode,
-    nowait: bool,
-    timeout: Option<Duration>,
-    place: Option<Place>,
-) -> Result<Admission, Error> {
-    let request = LocalRequest { lock, mode, held: None, nowait, deadline: Time::NEVER };
-    Attempt { request, timeout, place }.wait(session)
+fn wait_in_queue(session: &Session, mut attempt: Attempt) -> Result<Admission, Error> {
+    attempt.wait(session)
 }
 
 impl Future for Acquire {
@@ -148,8 +153,8 @@ impl Future for Acquire {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let LocalRequest { lock, mode, .. } = self.attempt.request;
-        if let (Some(handle), None) = (&self.handle, &self.attempt.place)
+        let LocalRequest { lock, range, mode, .. } = self.attempt.request;
+        if let (Some(handle), None, true) = (&self.handle, &self.attempt.place, range.is_whole())
             && let Some((seat, token)) = handle.enter_cell(lock, mode)
         {
             return Poll::Ready(Ok(self.guard(Some(seat), token)));
@@ -178,7 +183,9 @@ pub struct Upgrade<'a> {
 
 impl<'a> Upgrade<'a> {
     pub(super) fn new(guard: &'a mut Guard, mode: Mode) -> Self {
-        Self { attempt: Attempt::new(guard.lock, mode, Some(guard.mode)), guard }
+        let (range, held) = (guard.range, Some(guard.mode));
+        let request = LocalRequest { range, held, ..LocalRequest::new(guard.lock, mode) };
+        Self { attempt: Attempt::new(request), guard }
     }
 
     /// As [`Acquire::nowait`].
@@ -213,9 +220,9 @@ impl<'a> Upgrade<'a> {
     }
 
     fn finish(&mut self, Admission { token, needs_repair }: Admission) -> Result<(), Error> {
-        let Guard { lock, mode: held, .. } = *self.guard;
+        let (lock, held) = (self.guard.lock, self.guard.share());
         let (id, mode) = (*self.guard.id.get_mut(), self.attempt.request.mode);
-        self.guard.session().with_cache(lock, |it| it.finish_upgrade(lock, id, held, mode))?;
+        self.guard.session().with_cache(lock, |it| it.finish_upgrade(held, id, mode))?;
         (self.guard.mode, self.guard.token) = (mode, token);
         if needs_repair { Err(Error::Unrecovered(lock)) } else { Ok(()) }
     }
@@ -251,8 +258,7 @@ struct Attempt {
 
 impl Attempt {
     #[inline(always)]
-    fn new(lock: LockId, mode: Mode, held: Option<Mode>) -> Self {
-        let request = LocalRequest { lock, mode, held, nowait: false, deadline: Time::NEVER };
+    fn new(request: LocalRequest) -> Self {
         Self { request, timeout: None, place: None }
     }
 
@@ -298,7 +304,7 @@ impl Attempt {
     }
 }
 
-fn withdraw(session: &Session, request: LocalRequest, place: Place) {
+pub(super) fn withdraw(session: &Session, request: LocalRequest, place: Place) {
     if session.check_process().is_ok() {
         place.forget_waker();
         let _ = session.with_cache(request.lock, |cache| cache.withdraw(&request, &place));

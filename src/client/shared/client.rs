@@ -7,10 +7,10 @@ use super::counted::Owner;
 use super::inherited::ClaimBatch;
 use super::pending::Answer;
 use super::session::{Handle, Interest};
-use super::{Acquire, Claimed, ClientBuilder, Inherited, Pending};
+use super::{Acquire, AcquireAll, Claimed, ClientBuilder, Inherited, Pending, Wanted};
 use crate::client::core::{Common, Part, Session, Ticket};
 use crate::client::{Config, Error, Notice};
-use crate::model::{Backup, LockId, LockState, Member, Mode, NodeId, SessionId};
+use crate::model::{Backup, ByteRange, LockId, LockState, Member, Mode, NodeId, SessionId};
 use crate::wire::Verdict;
 
 /// One session, shared by any number of threads and tasks. Clones are cheap.
@@ -78,7 +78,7 @@ impl Client {
         self.handle.is_valid()
     }
 
-    /// Takes a lock. One that the session has cached costs no system call and no allocation,
+    /// Takes a lock, or [some bytes](Acquire::range) of it. One that the session has cached costs no system call and no allocation,
     /// unless it is held only in NL or CR, beside which a writer may have come and failed.
     ///
     /// Local users obey the mode table among themselves, first come first served. Locks are not
@@ -86,6 +86,25 @@ impl Client {
     #[inline(always)]
     pub fn lock(&self, lock: impl Into<LockId>, mode: Mode) -> Acquire {
         Acquire::new(self.handle.clone(), lock.into(), mode)
+    }
+
+    /// Takes several locks or ranges, all or none. No two such calls can deadlock, in this session or
+    /// between sessions, and one that meets nobody takes one round trip.
+    ///
+    /// It gives one guard for each lock, in order of their ids. Ranges of one lock are joined: from
+    /// the first byte to the last, in the weakest mode that covers them all.
+    ///
+    /// ```
+    /// # use heirlock::{Client, Mode};
+    /// # let server = heirlock::server::Server::start_temporary()?;
+    /// # let client = Client::connect(server.url())?;
+    /// let copy = [("from", Mode::ProtectedRead, 0..4096), ("to", Mode::Exclusive, 4096..8192)];
+    /// let guards = client.lock_all(copy).wait()?;
+    /// assert_eq!(guards.len(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn lock_all(&self, locks: impl IntoIterator<Item: Into<Wanted>>) -> AcquireAll {
+        AcquireAll::new(self.handle.clone(), locks.into_iter().map(Into::into).collect())
     }
 
     /// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark
@@ -124,7 +143,8 @@ impl Client {
         session: SessionId,
         lock: impl Into<LockId>,
     ) -> Pending<Result<Inherited, Error>> {
-        let claims = ClaimBatch::start(self.handle.clone(), session, vec![lock.into()]);
+        let claims =
+            ClaimBatch::start(self.handle.clone(), session, vec![(lock.into(), ByteRange::WHOLE)]);
         Pending::new(Some(self.handle.clone()), async {
             let (_, answer) = claims.finish().await?.pop().expect("one answer for one lock");
             answer.map_err(Error::Refused)
@@ -138,7 +158,18 @@ impl Client {
         session: SessionId,
         locks: impl IntoIterator<Item: Into<LockId>>,
     ) -> Pending<Result<Vec<Claimed>, Error>> {
-        let locks = locks.into_iter().map(Into::into).collect();
+        self.claim_ranges(session, locks.into_iter().map(|lock| (lock, ByteRange::WHOLE)))
+    }
+
+    /// The same for ranges. Each inherits exactly [what `session` had](Inherited::ranges) of it, and
+    /// can be released apart from the others. Equal claims share a hold. One that otherwise
+    /// overlaps a claim or a guard from the same session is refused with `Limit`.
+    pub fn claim_ranges(
+        &self,
+        session: SessionId,
+        ranges: impl IntoIterator<Item = (impl Into<LockId>, impl Into<ByteRange>)>,
+    ) -> Pending<Result<Vec<Claimed>, Error>> {
+        let locks = ranges.into_iter().map(|(lock, range)| (lock.into(), range.into())).collect();
         let claims = ClaimBatch::start(self.handle.clone(), session, locks);
         Pending::new(Some(self.handle.clone()), claims.finish())
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::session::{Handle, Session};
 use super::{Pending, Upgrade};
 use crate::client::Error;
-use crate::client::core::{Cache, Seat, Ticket};
-use crate::model::{LockId, Mode, Token, Value};
+use crate::client::core::{Cache, Seat, Share, Ticket};
+use crate::model::{ByteRange, LockId, Mode, Token, Value};
 
 /// A lock, held until this is dropped. The session then keeps it cached until it is recalled or
 /// evicted.
@@ -23,6 +23,7 @@ pub struct Guard {
     /// Zero until it first waits for its recall.
     pub(super) id: AtomicU64,
     pub(super) lock: LockId,
+    pub(super) range: ByteRange,
     pub(super) mode: Mode,
     pub(super) token: Token,
 }
@@ -32,16 +33,35 @@ impl Guard {
     pub(super) fn new(
         handle: Handle,
         seat: Option<Seat>,
-        lock: LockId,
-        mode: Mode,
+        Share { lock, range, mode }: Share,
         token: Token,
     ) -> Self {
-        Self { handle: Some(handle), seat, id: AtomicU64::new(0), lock, mode, token }
+        Self { handle: Some(handle), seat, id: AtomicU64::new(0), lock, range, mode, token }
     }
 
     /// The lock.
     pub fn lock_id(&self) -> LockId {
         self.lock
+    }
+
+    /// This guard's bytes. The session may hold more.
+    pub fn range(&self) -> ByteRange {
+        self.range
+    }
+
+    /// Cuts the guard in two, so that each part can be dropped, downgraded or upgraded alone. It
+    /// keeps the bytes below `at`, and the new one has the rest. Both parts must have some.
+    pub fn split_off(&mut self, at: u64) -> Result<Self, Error> {
+        let (kept, rest) = (ByteRange::new(self.range.start, at), self.range.starting_at(at));
+        kept.check().and(rest.check())?;
+        self.with(|cache| cache.split_lock(self.lock))??;
+        (self.range, self.seat) = (kept, None);
+        Ok(Self::new(
+            self.session().clone(),
+            None,
+            Share { range: rest, ..self.share() },
+            self.token,
+        ))
     }
 
     /// This guard's mode. The session's hold may be stronger.
@@ -67,7 +87,7 @@ impl Guard {
     /// Whether this guard should go: another session has asked for a mode that it blocks, or
     /// this session is closing or has ended. Waiters within this session do not count.
     pub fn is_recalled(&self) -> bool {
-        self.with(|cache| cache.is_recalled(self.lock, self.mode)).unwrap_or(true)
+        self.with(|cache| cache.is_recalled(self.share())).unwrap_or(true)
     }
 
     /// Finishes once [`is_recalled`](Self::is_recalled) is true, in whatever mode the guard then
@@ -77,29 +97,34 @@ impl Guard {
             if self.id.load(Ordering::Relaxed) == 0 {
                 self.id.store(self.session().caches.new_guard_id(), Ordering::Relaxed);
             }
-            cache.watch(self.lock, self.id.load(Ordering::Relaxed), self.mode)
+            cache.watch(self.share(), self.id.load(Ordering::Relaxed))
         });
         Pending::of(self.session().clone(), None, ticket, drop)
     }
 
     /// Whether the lock is marked: a writer failed, and storage may lack its data.
     pub fn is_unrecovered(&self) -> bool {
-        self.with(|cache| cache.is_unrecovered(self.lock)).unwrap_or(false)
+        !self.unrecovered_ranges().is_empty()
+    }
+
+    /// Which of this guard's bytes are so marked, in order.
+    pub fn unrecovered_ranges(&self) -> Vec<ByteRange> {
+        self.with(|cache| cache.unrecovered(self.share())).unwrap_or_default()
     }
 
     /// Whether the server has lost track of which locks are marked, so that this may be one.
     pub fn is_suspect(&self) -> bool {
-        self.with(|cache| cache.is_suspect(self.lock)).unwrap_or(true)
+        self.with(|cache| cache.is_suspect(self.share())).unwrap_or(true)
     }
 
-    /// Vouches that the data under this lock is whole again, which clears its mark for everyone.
+    /// Vouches that the data under this guard is whole again, which clears its marks for everyone.
     /// It takes a PW or EX guard. The server is told at once, without a flush, so make the repair
     /// durable first.
     ///
     /// Suspicion ends only for this hold; later grants are suspect until an operator acknowledges.
     pub fn settle(&self) -> Result<(), Error> {
         self.check_writer()?;
-        self.with(|cache| cache.settle(self.lock))?
+        self.with(|cache| cache.settle(self.share()))?
     }
 
     /// The value block as of the server's grant, or as set here since. `None` if it is invalid.
@@ -107,10 +132,13 @@ impl Guard {
         self.with(|cache| cache.value(self.lock)).ok()?
     }
 
-    /// Sets the value block, which takes a PW or EX guard. Local users see it at once, and the
-    /// server when the hold is next released or downgraded.
+    /// Sets the value block, which takes a PW or EX guard on the whole lock. Local users see it at
+    /// once, and the server when the hold is next released or downgraded.
     pub fn set_value(&self, value: Value) -> Result<(), Error> {
         self.check_writer()?;
+        if !self.range.is_whole() {
+            return Err(Error::NotWhole(self.range));
+        }
         self.with(|cache| cache.set_value(self.lock, value))?
     }
 
@@ -134,7 +162,7 @@ impl Guard {
         }
         let id = *self.id.get_mut();
         self.session().with_shard(self.lock, |shard| {
-            shard.cache.downgrade(self.lock, id, self.mode, mode);
+            shard.cache.downgrade(self.share(), id, mode);
             // It gives no future to wait on, so the frame is to leave before it returns.
             shard.send();
         })?;
@@ -148,7 +176,7 @@ impl Guard {
     ///
     /// It reports [`Error::FlushFailed`] as [`release`](Self::release) does.
     pub fn downgrade_confirmed(&mut self, mode: Mode) -> Pending<Result<(), Error>> {
-        let lower = |this: &Self| this.with(|cache| cache.lower_hold(this.lock, mode))?;
+        let lower = |this: &Self| this.with(|cache| cache.lower_hold(this.share()))?;
         let ticket: Result<Ticket, _> = self.downgrade(mode).and_then(|()| lower(self));
         Pending::of(self.session().clone(), Some(self.lock), ticket, std::convert::identity)
     }
@@ -161,13 +189,18 @@ impl Guard {
     /// retries go on.
     pub fn release(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is released once");
-        let ticket = handle.with_cache(self.lock, |cache| cache.release(self.lock, self.mode));
+        let ticket = handle.with_cache(self.lock, |cache| cache.release(self.share()));
         Pending::of(handle, Some(self.lock), ticket, std::convert::identity)
     }
 
     #[inline]
     pub(super) fn session(&self) -> &Handle {
         self.handle.as_ref().expect("`release` consumes the guard")
+    }
+
+    #[inline(always)]
+    pub(super) fn share(&self) -> Share {
+        Share { lock: self.lock, range: self.range, mode: self.mode }
     }
 
     fn with<R>(&self, act: impl FnOnce(&mut Cache) -> R) -> Result<R, Error> {
@@ -185,21 +218,21 @@ impl Drop for Guard {
         if let Some(handle) = &self.handle
             && !self.seat.is_some_and(|seat| handle.caches.leave(seat))
         {
-            leave_cache(handle, self.lock, self.mode);
+            leave_cache(handle, self.share());
         }
     }
 }
 
 #[inline(never)]
-fn leave_cache(session: &Session, lock: LockId, mode: Mode) {
+fn leave_cache(session: &Session, share: Share) {
     // In a forked child there is nothing to leave.
-    let _ = session.with_cache(lock, |cache| cache.leave(lock, mode));
+    let _ = session.with_cache(share.lock, |cache| cache.leave(share));
 }
 
 impl fmt::Debug for Guard {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Guard");
         fields.field("lock", &self.lock).field("mode", &self.mode).field("token", &self.token);
-        fields.finish_non_exhaustive()
+        fields.field("range", &self.range).finish_non_exhaustive()
     }
 }

@@ -6,8 +6,8 @@ use super::Pending;
 use super::pending::Answer;
 use super::session::Handle;
 use crate::client::Error;
-use crate::client::core::{BatchId, InheritedHold};
-use crate::model::{LockId, Mode, Refusal, SessionId, Token};
+use crate::client::core::{BatchId, ClaimKey, InheritedHold, Part};
+use crate::model::{ByteRange, LockId, Mode, Refusal, SessionId, Token};
 
 /// One lock's outcome in [`Client::claim_all`](super::Client::claim_all).
 pub type Claimed = (LockId, Result<Inherited, Refusal>);
@@ -22,20 +22,35 @@ pub type Claimed = (LockId, Result<Inherited, Refusal>);
 pub struct Inherited {
     /// Gone only during `release_settled`.
     handle: Option<Handle>,
-    from: SessionId,
-    lock: LockId,
+    key: ClaimKey,
     hold: InheritedHold,
 }
 
 impl Inherited {
     /// The lock.
     pub fn lock_id(&self) -> LockId {
-        self.lock
+        self.key.lock
+    }
+
+    /// The bytes that were inherited, in order: what the failed session had of those claimed.
+    /// Flush only these. It is empty once the session has ended.
+    pub fn ranges(&self) -> Vec<ByteRange> {
+        self.session()
+            .with_cache(self.key.lock, |it| it.inherited_ranges(self.key))
+            .unwrap_or_default()
+    }
+
+    /// The bytes of a [claimed range](super::Client::claim_ranges) that had been handed on already.
+    /// Write nothing there, and report the loss.
+    pub fn too_late(&self) -> Vec<ByteRange> {
+        self.session()
+            .with_cache(self.key.lock, |it| it.lapsed_ranges(self.key))
+            .unwrap_or_default()
     }
 
     /// The failed session.
     pub fn inherited_from(&self) -> SessionId {
-        self.from
+        self.key.from
     }
 
     /// The failed session's mode, or PW if the claim is [unverified](Self::is_unverified).
@@ -61,8 +76,9 @@ impl Inherited {
     /// Whether someone waits for this lock, or this session is closing or has ended. Flush such
     /// locks first.
     pub fn is_recalled(&self) -> bool {
-        let Self { from, lock, .. } = *self;
-        self.session().with_cache(lock, |cache| cache.is_claim_recalled(from, lock)).unwrap_or(true)
+        self.session()
+            .with_cache(self.key.lock, |it| it.is_claim_recalled(self.key))
+            .unwrap_or(true)
     }
 
     /// Vouches that storage has all of the failed session's data for this lock, and releases it.
@@ -70,8 +86,8 @@ impl Inherited {
     /// Dropping the future does not stop it.
     pub fn release_settled(mut self) -> Pending<Result<(), Error>> {
         let handle = self.handle.take().expect("a guard is settled once");
-        let ticket = handle.with_cache(self.lock, |cache| cache.settle_claim(self.from, self.lock));
-        Pending::of(handle, Some(self.lock), ticket.flatten(), std::convert::identity)
+        let ticket = handle.with_cache(self.key.lock, |cache| cache.settle_claim(self.key));
+        Pending::of(handle, Some(self.key.lock), ticket.flatten(), std::convert::identity)
     }
 
     fn session(&self) -> &Handle {
@@ -82,7 +98,7 @@ impl Inherited {
 impl Drop for Inherited {
     fn drop(&mut self) {
         if let Some(handle) = &self.handle {
-            let _ = handle.with_cache(self.lock, |cache| cache.leave_claim(self.from, self.lock));
+            let _ = handle.with_cache(self.key.lock, |cache| cache.leave_claim(self.key));
         }
     }
 }
@@ -90,32 +106,38 @@ impl Drop for Inherited {
 impl fmt::Debug for Inherited {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Inherited");
-        fields.field("lock", &self.lock).field("from", &self.from).field("token", &self.token());
+        fields
+            .field("lock", &self.key.lock)
+            .field("from", &self.key.from)
+            .field("token", &self.token());
         fields.finish_non_exhaustive()
     }
 }
 
 /// Claims that are under way. Dropping them gives back whatever they have won.
 pub struct ClaimBatch {
-    from: SessionId,
     id: Option<BatchId>,
     answer: Answer,
 }
 
 impl ClaimBatch {
-    pub fn start(handle: Handle, from: SessionId, locks: Vec<LockId>) -> Self {
-        let started = handle.with_common(|common| common.claim(from, locks)).flatten();
+    pub fn start(handle: Handle, from: SessionId, locks: Vec<(LockId, ByteRange)>) -> Self {
+        let taken =
+            locks.iter().find(|(_, range)| !range.is_whole()).map_or(Ok(()), |&(lock, _)| {
+                handle.with_cache(lock, |cache| cache.lane().check_ranges_are_taken())?
+            });
+        let started =
+            taken.and_then(|()| handle.with_common(|common| common.claim(from, locks))?);
         let id = started.as_ref().ok().map(|&(id, _)| id);
-        Self { from, id, answer: Answer::new(handle, started.map(|(_, ticket)| ticket)) }
+        Self { id, answer: Answer::new(handle, started.map(|(_, ticket)| ticket)) }
     }
 
     pub async fn finish(mut self) -> Result<Vec<Claimed>, Error> {
         (&mut self.answer).await?;
         let (handle, id) = (&self.answer.handle, self.id.expect("it has been answered"));
         let answers = handle.with_common(|common| common.collect_claims(id))??;
-        let guard =
-            |lock, hold| Inherited { handle: Some(handle.clone()), from: self.from, lock, hold };
-        Ok(answers.map(|(lock, answer)| (lock, answer.map(|it| guard(lock, it)))).collect())
+        let guard = |key, hold| Inherited { handle: Some(handle.clone()), key, hold };
+        Ok(answers.map(|(key, answer)| (key.lock, answer.map(|it| guard(key, it)))).collect())
     }
 }
 

@@ -22,6 +22,7 @@ mod lead;
 mod models;
 mod pending;
 mod session;
+mod several;
 mod shards;
 
 pub use acquire::{Acquire, LockError, Upgrade};
@@ -31,3 +32,4 @@ pub use guard::Guard;
 pub use hooks::FlushCompletion;
 pub use inherited::{Claimed, Inherited};
 pub use pending::Pending;
+pub use several::{AcquireAll, LockAllError, Wanted};

@@ -31,7 +31,7 @@ fn shards() -> Arc<Shards> {
 /// For a lock that moves whenever the shards go from one to two or back.
 fn request() -> LocalRequest {
     let lock = (0..).map(LockId::new).find(|lock| lock.shard(2) == 1).unwrap();
-    LocalRequest { lock, mode: Mode::Exclusive, held: None, nowait: false, deadline: Time::NEVER }
+    LocalRequest::new(lock, Mode::Exclusive)
 }
 
 fn enqueue(shards: &Shards) -> Place {

@@ -7,7 +7,7 @@ use crate::model::limits::SESSIONS_MAX;
 use crate::roster::Stats;
 use crate::shard::WAIT_BUCKETS;
 use crate::wire::Unready;
-use crate::wire::operator::ShardRow;
+use crate::wire::operator::{ShardRow, WaitRow};
 
 /// A name, its help, and how to read its value. A name that ends in `_total` is a counter's.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
@@ -126,6 +126,8 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     if control.roster.is_some() {
         let help = "How long the oldest request has been waiting.";
         page.by_shard("oldest_wait_seconds", help, shards, |it| it.oldest_wait.as_secs_f64());
+        let cycles = WaitRow::cycles(shards.iter().flat_map(|it| it.waits.clone()).collect());
+        page.single("wait_cycles", "Cycles of sessions that wait for each other.", cycles.len());
     }
     page.waits(shards);
     page.0

@@ -40,18 +40,18 @@ impl Monitor {
             },
             _ => return Response::not_found(format!("there are {PATHS}\n")),
         };
-        match self.ask_everyone() {
+        match self.ask_everyone(path == "/metrics") {
             Some((control, shards)) => judge(&control, &shards),
             None => Response::unavailable("a thread of the server does not answer\n"),
         }
     }
 
-    fn ask_everyone(&self) -> Option<(ControlStats, Vec<ShardStats>)> {
+    fn ask_everyone(&self, is_scrape: bool) -> Option<(ControlStats, Vec<ShardStats>)> {
         let give_up_at = Instant::now() + PATIENCE;
         let left = || give_up_at.saturating_duration_since(Instant::now());
         let ((to_control, control), (to_shards, shards)) = (mpsc::channel(), mpsc::channel());
         self.control.send([ToControl::Examine(to_control)]);
-        let examine = || Delivery::Mail(ToShard::Examine(to_shards.clone()));
+        let examine = || Delivery::Mail(ToShard::Examine(to_shards.clone(), is_scrape));
         self.shards.iter().for_each(|shard| shard.send([examine()]));
         let shards = self.shards.iter().map(|_| shards.recv_timeout(left()).ok());
         let mut shards: Vec<_> = shards.collect::<Option<_>>()?;

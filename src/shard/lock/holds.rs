@@ -157,6 +157,13 @@ impl Holds {
         holds
     }
 
+    /// One of these in each mode, which is all that a question about modes needs.
+    pub fn standing_for(all: &[Hold]) -> Self {
+        let mut holds = Self::default();
+        all.iter().for_each(|&hold| *holds.place_of(hold.mode) = Holders::One(hold));
+        holds
+    }
+
     /// All of them, if they are in one mode.
     #[inline]
     pub fn in_one_mode(&self) -> Option<Holders> {

@@ -50,6 +50,10 @@ impl Recalls {
         ModeSet::from_bits(SETS[usize::from(self.0)][1])
     }
 
+    pub fn or(self, other: Self) -> Self {
+        Self::new(self.recalled() | other.recalled(), self.awaited() | other.awaited())
+    }
+
     pub fn blocked_by(self, held: Mode) -> Self {
         Self::new(self.recalled().blocked_by(held), self.awaited().blocked_by(held))
     }

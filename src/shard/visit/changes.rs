@@ -3,7 +3,7 @@
 
 use super::Visit;
 use crate::model::limits::CROWD_HOLDERS;
-use crate::model::{LockId, Mode, ModeSet, Value};
+use crate::model::{ByteRange, LockId, Mode, ModeSet, Value};
 use crate::record::Mark;
 use crate::roster::mail::MarkChange;
 use crate::shard::Shard;
@@ -172,6 +172,9 @@ impl Visit<'_> {
         new: Option<FailedHold>,
         change: impl FnOnce(&mut Vec<FailedHold>),
     ) {
+        if self.is_piece {
+            return change(&mut self.lock.failed_holds);
+        }
         let gone = old.map(|old| Told::NoRemnant(self.lock.id, old.from.into()));
         let told = new.map(|new| Told::Remnant(self.lock.id, new.into())).or(gone);
         self.shard.stream_change(told.expect("something has changed"));
@@ -192,7 +195,7 @@ impl Visit<'_> {
         if let Some(failed) = failed.filter(|_| old != new) {
             let failed = &mut members[failed.from];
             failed.recovery.reported = None;
-            let mark = Mark { from: failed.session, lock: self.lock.id };
+            let mark = Mark { from: failed.session, lock: self.lock.id, range: ByteRange::WHOLE };
             self.shard.reports.note_mark(MarkChange { mark, old, new });
         }
     }

@@ -21,6 +21,8 @@ pub struct Visit<'a> {
     out: &'a mut Outbox,
     /// Roughly how many holds and requests it has dealt with.
     pub steps: usize,
+    /// The lock stands for a piece of one with ranges, whose own visit does the counting.
+    pub is_piece: bool,
 }
 
 impl Shard {
@@ -58,7 +60,8 @@ impl Shard {
         let mut lock = Lock::new(id);
         let place = self.locks.take(&mut lock);
         let block = Block::of(place.position);
-        let mut visit = Visit { shard: self, lock: &mut lock, block, out, steps: 0 };
+        let mut visit =
+            Visit { shard: self, lock: &mut lock, block, out, steps: 0, is_piece: false };
         let result = act(&mut visit);
         visit.check();
         self.upgraders.clear();
@@ -77,6 +80,7 @@ impl Shard {
         }
         match self.locks.table[position] {
             Entry::Sole(hold, None) => self.members[hold.owner.slot].blocks.insert(to),
+            Entry::Ranges(index) => self.locks.ranges[index].note_members(to, &mut self.members),
             _ => self.note_members(position),
         }
     }
@@ -92,7 +96,17 @@ impl Shard {
     }
 }
 
-impl Visit<'_> {
+impl<'a> Visit<'a> {
+    /// Only its failed holds and its value block may be changed.
+    pub fn of_piece(
+        shard: &'a mut Shard,
+        lock: &'a mut Lock,
+        block: Block,
+        out: &'a mut Outbox,
+    ) -> Self {
+        Self { shard, lock, block, out, steps: 0, is_piece: true }
+    }
+
     #[inline]
     pub fn lock(&self) -> &Lock {
         self.lock

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use heirlock::Backup;
 use heirlock::internals::shard::RecoveryScope;
+use heirlock::internals::wire::change::Change;
 use heirlock::internals::wire::operator::{Answer, Query};
 use heirlock::internals::wire::{
-    ControlReply, ControlRequest, Credential, Deframer, Fault, Frame, Hello, Message, Redirect,
-    Rejection, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
+    ControlReply, ControlRequest, Credential, Deframer, Fault, Features, Frame, Hello, Message,
+    Ranged, Redirect, Rejection, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
 };
 use heirlock_sim::rig::{Line, Rig, Setup};
 
@@ -60,6 +61,7 @@ fn decode_every_way(frame: &Frame, body: &[u8]) {
     }
     each!(Hello, Credential, Welcome, Redirect, Rejection);
     each!(ControlRequest, ControlReply, ShardRequest, ShardReply, Query, Answer);
+    each!(Ranged<ShardRequest>, Ranged<ShardReply>, Ranged<Change>);
 }
 
 fn round_trip<'a, M>(decoded: Result<M, Fault>, buffer: &'a mut Vec<u8>)
@@ -89,7 +91,10 @@ fn serve(steps: &[(u8, &[u8])]) {
                 let (route, party) = (Route::numbered(index % 2), index / 2);
                 let open = lines[index].filter(|&line| !rig.is_closed(line));
                 let line = open.unwrap_or_else(|| match party {
-                    0 | 1 => rig.attach(route, sessions[party], party as u64 + 1),
+                    0 => rig.attach(route, sessions[0], 1),
+                    1 => {
+                        rig.attach_with(Features::RANGES | Features::AWAITED, route, sessions[1], 2)
+                    }
                     2 => rig.open(route, Role::Operator),
                     _ => rig.dial(),
                 });

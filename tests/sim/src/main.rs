@@ -26,9 +26,18 @@ struct Args {
     /// The first seed [default: a random one]
     #[arg(long)]
     from: Option<u64>,
+    /// Have the nodes write overlapping ranges
+    #[arg(long)]
+    ranges: bool,
     /// How many seeds to run at once [default: one per core]
     #[arg(long)]
     threads: Option<std::num::NonZeroUsize>,
+}
+
+impl Args {
+    fn scenario(&self, seed: u64) -> Scenario {
+        if self.ranges { Scenario::draw(seed).with_ranges() } else { Scenario::draw(seed) }
+    }
 }
 
 struct Progress {
@@ -41,14 +50,17 @@ fn main() -> ExitCode {
     let args = Args::parse();
     let failure = match args.seed {
         Some(seed) => {
-            let outcome = simulate(Scenario::draw(seed), true);
+            let outcome = simulate(args.scenario(seed), true);
             print!("{}", outcome.trace);
             outcome.result.err().map(|violation| (seed, violation))
         }
         None => search(&args),
     };
     let Some((seed, violation)) = failure else { return ExitCode::SUCCESS };
-    println!("seed {seed} breaks {violation}\nreplay it with: scripts/simulate --seed {seed}");
+    let ranges = if args.ranges { " --ranges" } else { "" };
+    println!(
+        "seed {seed} breaks {violation}\nreplay it with: scripts/simulate{ranges} --seed {seed}"
+    );
     ExitCode::FAILURE
 }
 
@@ -67,7 +79,7 @@ fn search(args: &Args) -> Option<(u64, Violation)> {
             && started.elapsed() < time
         {
             let seed = first.wrapping_add(index);
-            let outcome = simulate(Scenario::draw(seed), false);
+            let outcome = simulate(args.scenario(seed), false);
             let progress = &mut *progress.lock().expect("a run's panic is caught");
             progress.tally.add(&outcome.tally);
             progress.failure =

@@ -79,7 +79,7 @@ impl Cluster {
         let members = || recorded.iter().map(|it| (it.node, it.session));
         recorded.len() == self.nodes.len()
             && both.count() == self.nodes.len()
-            && self.lives().all(|life| life.members.is(members()))
+            && self.lives().all(|life| life.writer.is_some() || life.members.is(members()))
     }
 
     fn run_until(&mut self, goal: &str, mut is_reached: impl FnMut(&mut Self) -> bool) -> Checked {
@@ -126,6 +126,7 @@ impl Cluster {
                 Happened::Alarm(Alarm::Store(index, client, request)) => {
                     self.serve_store(index, client, request)
                 }
+                Happened::Alarm(Alarm::Write(write)) => _ = self.store_byte(write),
                 Happened::Alarm(Alarm::Fault) => {
                     self.cause_fault();
                     self.observe_server()?;

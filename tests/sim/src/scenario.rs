@@ -13,6 +13,9 @@ use crate::world::Setup;
 
 /// Few, so that they are fought over.
 pub const LOCKS_MAX: usize = 4;
+/// Of each lock, where nodes write ranges. The bytes beyond are locked, and have no data.
+pub const BYTES: usize = 8;
+pub const PLACES_MAX: usize = LOCKS_MAX * BYTES;
 /// The example of `docs/protocol.md`.
 const CLUSTER_KEY: &str = "heirlock1:cluster:d70a8c46002ea728:\
                            000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
@@ -69,6 +72,8 @@ pub struct Scenario {
     pub(crate) faults: Vec<Fault>,
     /// One node fails at most and its backup is timely, so nothing at all may be lost.
     pub(crate) gentle: bool,
+    /// The nodes write overlapping ranges, in place of whole stripes.
+    pub(crate) has_ranges: bool,
     /// Backups go on accepting a session's copies after they have begun to claim, which breaks
     /// their duty. No seed draws it.
     pub careless_backups: bool,
@@ -148,6 +153,7 @@ impl Scenario {
             fault_time: lease * random.u32(4..=12),
             faults,
             gentle,
+            has_ranges: false,
             careless_backups: false,
         };
         // No node has a cache, some do, or all.
@@ -156,6 +162,11 @@ impl Scenario {
             node.cache = (random.u8(..2) < share).then(|| draw_cache(random, node.protection));
         }
         scenario
+    }
+
+    /// The same machines and faults, with nodes that write ranges of one or two locks.
+    pub fn with_ranges(self) -> Self {
+        Self { has_ranges: true, locks: self.locks.div_ceil(2), ..self }
     }
 
     /// Its nodes are only cut off or paused, so they fail while they still call their backups.

@@ -36,12 +36,32 @@ table! {
     AnswerDropped: "a future was dropped after it had been woken",
     BatchWithdrawn: "a batch of claims was withdrawn",
     Resharded: "a cache was resharded under a guard",
+    Grown: "a grant grew beyond the required range",
+    PartlyUnrecovered: "a grant was unrecovered in part",
+    PartlyInherited: "a claim inherited part of its range",
+    PartlyTooLate: "a claim came too late for part of its range",
+    RangeRestated: "part of a lock was kept across a server restart",
+    RangeMark: "a mark on a range was",
+    PartFlushed: "a hook ran for some bytes while a guard had others",
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+impl Path {
+    /// Whether only nodes that write ranges come to it.
+    pub fn needs_ranges(self) -> bool {
+        self as usize >= Self::Grown as usize
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tally {
     pub runs: u64,
     reached: [u64; Path::ALL.len()],
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self { runs: 0, reached: [0; Path::ALL.len()] }
+    }
 }
 
 impl Tally {
@@ -66,7 +86,7 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Path::ALL.iter().try_for_each(|&(path, name)| {
+        Path::ALL.iter().filter(|it| self.count(it.0) > 0).try_for_each(|&(path, name)| {
             let share = 100.0 * self.count(path) as f64 / self.runs.max(1) as f64;
             writeln!(formatter, "{:>9} {share:>5.1} %  {name}", self.count(path))
         })

@@ -14,13 +14,35 @@ fn a_seed_replays_exactly_with_or_without_its_trace() {
 #[test]
 fn the_first_seeds_are_clean_and_reach_every_path() {
     let mut tally = Tally::default();
-    let has_all = |tally: &Tally| Path::ALL.iter().all(|&(path, _)| tally.count(path) > 0);
+    let has_all = |tally: &Tally| {
+        Path::ALL.iter().all(|&(path, _)| tally.count(path) > 0 || path.needs_ranges())
+    };
     // The rarest path comes about once in several hundred seeds.
     for seed in 0..5000 {
         if seed >= 1000 && has_all(&tally) {
             break;
         }
         let outcome = simulate(Scenario::draw(seed), false);
+        assert_eq!(outcome.result, Ok(()), "seed {seed}");
+        tally.add(&outcome.tally);
+    }
+    assert!(has_all(&tally), "{tally}");
+}
+
+#[test]
+fn the_first_seeds_with_ranges_are_clean_and_reach_their_paths() {
+    use Path::*;
+    let shared =
+        [Inherited, BlindClaim, LateClaim, TooLate, Fenced, SavedTable, StandbyTable, Restored];
+    let is_due = |path: &Path| path.needs_ranges() || shared.contains(path);
+    let mut tally = Tally::default();
+    let has_all =
+        |tally: &Tally| Path::ALL.iter().all(|it| !is_due(&it.0) || tally.count(it.0) > 0);
+    for seed in 0..3000 {
+        if seed >= 100 && has_all(&tally) {
+            break;
+        }
+        let outcome = simulate(Scenario::draw(seed).with_ranges(), false);
         assert_eq!(outcome.result, Ok(()), "seed {seed}");
         tally.add(&outcome.tally);
     }

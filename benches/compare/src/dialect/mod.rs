@@ -2,11 +2,13 @@
 
 mod frames;
 mod postgres;
+mod ranges;
 mod redis;
 
 use anyhow::Result;
 pub use frames::{Echo, Heirlock};
 pub use postgres::Postgres;
+pub use ranges::Ranges;
 pub use redis::Redis;
 use socket2::{SockAddr, Socket};
 

@@ -9,12 +9,14 @@ pub mod load;
 pub mod memory;
 pub mod metrics;
 pub mod queue;
+pub mod ranges;
 pub mod recovery;
 pub mod restart;
 pub mod shapes;
 pub mod shared;
 pub mod size;
 pub mod succession;
+pub mod tpcc;
 pub mod turns;
 pub mod unix;
 

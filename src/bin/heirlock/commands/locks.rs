@@ -7,6 +7,7 @@ use super::operator::Operator;
 use super::options::Shared;
 use super::places::{self, Places};
 use super::printer::{Printer, escape_controls, milliseconds};
+use super::ranges::on_bytes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,6 +96,7 @@ fn describe(row: LockRow, recoveries: &[RecoveryRow]) -> String {
     lines.extend(row.waiters.iter().map(waiter));
     lines.extend(left_out(row.waiter_count - row.waiters.len(), "waiters"));
     lines.extend(row.marks.iter().map(mark));
+    lines.extend(left_out(row.mark_count.saturating_sub(row.marks.len()), "marks"));
     lines.extend(row.blocked_by.map(|session| blocked_by(session, recoveries)));
     lines.extend(row.grace.then(|| {
         "blocked  by the grace after a restart; `heirlock status` and `heirlock nodes` show why"
@@ -116,8 +118,8 @@ fn blocked_by(session: Text<SessionId>, recoveries: &[RecoveryRow]) -> String {
 
 fn holder(row: &HolderRow) -> String {
     let HolderRow { node, mode: Text(mode), token: Text(token), .. } = row;
-    let mut line =
-        format!("held     {mode} by node {node} for {}, token {token}", milliseconds(row.held_ms));
+    let (bytes, time) = (on_bytes(row.range), milliseconds(row.held_ms));
+    let mut line = format!("held     {mode}{bytes} by node {node} for {time}, token {token}");
     line.extend(row.inherited_from.map(|Text(from)| format!(", inherited from session {from}")));
     line.extend(row.recalled.map(|Text(wanted)| format!(", recalled for {wanted}")));
     with_place(line, row.place.as_ref())
@@ -125,7 +127,8 @@ fn holder(row: &HolderRow) -> String {
 
 fn waiter(row: &WaiterRow) -> String {
     let WaiterRow { node, mode: Text(mode), .. } = row;
-    let mut line = format!("wanted   {mode} by node {node} for {}", milliseconds(row.waited_ms));
+    let (bytes, time) = (on_bytes(row.range), milliseconds(row.waited_ms));
+    let mut line = format!("wanted   {mode}{bytes} by node {node} for {time}");
     line.extend(row.claims.map(|Text(from)| format!(", as a claim on session {from}")));
     with_place(line, row.place.as_ref())
 }
@@ -137,9 +140,10 @@ fn with_place(line: String, place: Option<&Place>) -> String {
     }
 }
 
-fn mark(&MarkRow { node, session: Text(session), claimable }: &MarkRow) -> String {
+fn mark(&MarkRow { node, session: Text(session), range, claimable }: &MarkRow) -> String {
     let outlook = if claimable { "its backup may yet flush" } else { "its writes may be lost" };
-    format!("marked   by the failure of node {node} (session {session}); {outlook}")
+    let bytes = on_bytes(range);
+    format!("marked  {bytes} by the failure of node {node} (session {session}); {outlook}")
 }
 
 fn left_out(count: usize, what: &str) -> Option<String> {

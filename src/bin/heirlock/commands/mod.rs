@@ -4,6 +4,7 @@ mod bench;
 mod cache_node;
 mod completions;
 mod daemon;
+mod deadlocks;
 mod demo;
 mod doctor;
 mod etcd;
@@ -18,6 +19,7 @@ mod operator;
 mod options;
 mod places;
 mod printer;
+mod ranges;
 mod record;
 mod recovery;
 mod run;
@@ -50,7 +52,7 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Drive one session a line at a time, by hand or from a pipe
     Shell(shell::Args),
-    /// Run a command while holding a lock, like flock(1) for a cluster
+    /// Run a command while holding locks, like flock(1) for a cluster
     Run(run::Args),
     /// Show the server's totals
     Status,
@@ -62,6 +64,8 @@ enum Command {
     Nodes,
     /// Show who holds and who waits for one lock, or all
     Locks(locks::Args),
+    /// Show each cycle of sessions that wait for each other, with its locks
+    Deadlocks,
     /// Make a node's session fail
     Evict(evict::Args),
     /// Let a banned node join again
@@ -109,6 +113,7 @@ pub fn run() -> ExitCode {
         Command::Top(args) => top::run(shared, args),
         Command::Nodes => nodes::run(&shared),
         Command::Locks(args) => locks::run(&shared, args),
+        Command::Deadlocks => deadlocks::run(&shared),
         Command::Evict(args) => evict::run(&shared, args),
         Command::Admit(args) => evict::admit(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),

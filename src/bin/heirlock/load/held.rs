@@ -1,10 +1,11 @@
-//! Locks that are held only so that the server's table is large during a run.
+//! Locks, or ranges of one, that are held only so that the server's table is large during a run.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use heirlock::{Config, Connection, Error, Event, LockId, Mode, Release};
+use heirlock::{ByteRange, Config, Connection, Error, Event, LockId, Mode, Release, Request};
 
+use super::gaps::Gaps;
 use super::sessions::{Sessions, check_event};
 
 /// The longest there is, so that its heartbeats hardly disturb the run.
@@ -17,12 +18,19 @@ pub struct HeldLocks {
     sessions: Sessions,
     /// The ids are `prefix:0`, `prefix:1` and so on, and need no memory.
     prefix: u64,
+    /// With these, it holds the ranges around them instead.
+    gaps: Option<Gaps>,
     held: u64,
 }
 
 impl HeldLocks {
     /// Takes `count` locks, or fewer unless it `goes_on`, which is told how many so far.
-    pub fn take(config: &Config, count: u64, mut goes_on: impl FnMut(u64) -> bool) -> Result<Self> {
+    pub fn take(
+        config: &Config,
+        count: u64,
+        gaps: Option<Gaps>,
+        mut goes_on: impl FnMut(u64) -> bool,
+    ) -> Result<Self> {
         let join = |config| Sessions::join(config, usize::from(count > 0));
         let quiet = config.clone().lease(LEASE);
         let mut sessions = match join(&quiet) {
@@ -33,16 +41,16 @@ impl HeldLocks {
         let prefix = fastrand::u64(..);
         let mut held = 0;
         for connection in sessions.iter_mut() {
-            let locks = ids(prefix, count)
-                .take_while(|lock| {
-                    let (_, index) = lock.halves();
-                    index % WINDOW != 0 || goes_on(index)
-                })
-                .fuse();
-            held = pipeline(connection, locks, |it, lock| it.acquire(lock, Mode::Exclusive))
-                .with_context(|| format!("cannot hold {count} locks"))?;
+            let indices = (0..count).take_while(|&it| it % WINDOW != 0 || goes_on(it)).fuse();
+            let acquire = |it: &mut Connection, index| {
+                let (lock, range) = place(prefix, gaps, index);
+                it.acquire(lock, Request::new(Mode::Exclusive).range(range))
+            };
+            let things = if gaps.is_some() { "ranges" } else { "locks" };
+            held = pipeline(connection, indices, acquire)
+                .with_context(|| format!("cannot hold {count} {things}"))?;
         }
-        Ok(Self { sessions, prefix, held })
+        Ok(Self { sessions, prefix, gaps, held })
     }
 
     pub fn renew(&mut self) -> Result<()> {
@@ -54,29 +62,31 @@ impl HeldLocks {
     /// A bare `close` would buffer every release at once.
     pub fn release(mut self) -> Result<()> {
         for connection in self.sessions.iter_mut() {
-            let locks = ids(self.prefix, self.held);
-            pipeline(connection, locks, |it, lock| it.release(lock, Release::new().confirm(0)))?;
+            pipeline(connection, 0..self.held, |it, index| {
+                let (lock, range) = place(self.prefix, self.gaps, index);
+                it.release(lock, Release::new().range(range).confirm(0))
+            })?;
         }
         self.sessions.close()
     }
 }
 
-fn ids(prefix: u64, count: u64) -> impl Iterator<Item = LockId> {
-    (0..count).map(move |index| LockId::pair(prefix, index))
+fn place(prefix: u64, gaps: Option<Gaps>, index: u64) -> (LockId, ByteRange) {
+    gaps.map_or((LockId::pair(prefix, index), ByteRange::WHOLE), |it| (it.lock, it.held(index)))
 }
 
-/// Sends a request for each lock, waits for the answers, and says how many there were.
+/// Sends a request for each index, waits for the answers, and says how many there were.
 fn pipeline(
     connection: &mut Connection,
-    mut locks: impl Iterator<Item = LockId>,
-    send: impl Fn(&mut Connection, LockId) -> Result<(), Error>,
+    mut indices: impl Iterator<Item = u64>,
+    send: impl Fn(&mut Connection, u64) -> Result<(), Error>,
 ) -> Result<u64> {
     let (mut sent, mut answered) = (0, 0);
     loop {
         while sent - answered < WINDOW
-            && let Some(lock) = locks.next()
+            && let Some(index) = indices.next()
         {
-            send(connection, lock)?;
+            send(connection, index)?;
             sent += 1;
         }
         if answered == sent {

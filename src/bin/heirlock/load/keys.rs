@@ -7,6 +7,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, RngExt};
 use rand_distr::Zipf;
 
+use super::gaps::Gaps;
+
 /// Tokens are checked on this many keys, which are the hottest. More would measure the
 /// generator's own cache misses.
 const CHECKED_KEYS: u64 = 1 << 16;
@@ -19,6 +21,14 @@ pub enum Spread {
     Uniform(u64),
     /// Over this many keys, with this exponent.
     Zipf(u64, f64),
+    /// A new random range of one lock each time.
+    Ranges(Gaps),
+}
+
+impl Spread {
+    pub fn gaps(self) -> Option<Gaps> {
+        if let Self::Ranges(gaps) = self { Some(gaps) } else { None }
+    }
 }
 
 /// The highest tokens that any worker has seen on one key.
@@ -31,6 +41,8 @@ struct Seen {
 /// The keys are `prefix:0`, `prefix:1` and so on, hottest first.
 pub struct KeySpace {
     prefix: u64,
+    /// With these, a fresh id stands for a range.
+    pub gaps: Option<Gaps>,
     /// Zero for fresh ids.
     count: u64,
     zipf: Option<Zipf<f64>>,
@@ -41,14 +53,14 @@ pub struct KeySpace {
 impl KeySpace {
     pub fn new(spread: Spread, shared: f64) -> Self {
         let (count, zipf) = match spread {
-            Spread::Fresh => (0, None),
+            Spread::Fresh | Spread::Ranges(_) => (0, None),
             Spread::Uniform(count) => (count, None),
             Spread::Zipf(count, exponent) => {
                 (count, Some(Zipf::new(count as f64, exponent).expect("the flags were checked")))
             }
         };
         let seen = (0..count.min(CHECKED_KEYS)).map(|_| Seen::default()).collect();
-        Self { prefix: fastrand::u64(..), count, zipf, shared, seen }
+        Self { prefix: fastrand::u64(..), gaps: spread.gaps(), count, zipf, shared, seen }
     }
 
     #[inline]
@@ -60,6 +72,11 @@ impl KeySpace {
         };
         let is_shared = self.shared > 0.0 && random.random_bool(self.shared);
         (lock, if is_shared { Mode::ProtectedRead } else { Mode::Exclusive })
+    }
+
+    #[inline]
+    pub fn numbered(&self, number: u64) -> LockId {
+        LockId::pair(self.prefix, number)
     }
 
     /// For a session that is already asking for `lock`.

@@ -1,6 +1,7 @@
 //! The load generator. It uses the public client only, so it measures what a user would get.
 
 mod failover;
+mod gaps;
 mod handoff;
 mod held;
 mod keys;
@@ -8,6 +9,7 @@ mod meter;
 mod pairs;
 mod sessions;
 mod totals;
+mod tpcc;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
@@ -18,6 +20,7 @@ use anyhow::{Result, ensure};
 use heirlock::{Backup, Config};
 
 pub use failover::Failover;
+pub use gaps::Gaps;
 use held::HeldLocks;
 use keys::KeySpace;
 pub use keys::Spread;
@@ -26,6 +29,7 @@ use meter::Meter;
 use pairs::Pairs;
 use sessions::Sessions;
 pub use totals::{Failovers, Totals};
+pub use tpcc::pattern::{CLIENTS, LOCKS_PER_WAREHOUSE, WAREHOUSES};
 
 /// How often the workers' intervals are gathered. Any oftener would disturb them.
 const GATHER_EVERY: Duration = Duration::from_millis(100);
@@ -44,7 +48,7 @@ pub struct Plan {
     /// The share of requests that are for PR and not EX.
     pub shared: f64,
     pub duration: Duration,
-    /// Other locks, which are held throughout.
+    /// Other locks, or ranges around the gaps, which are held throughout.
     pub held: u64,
 }
 
@@ -55,6 +59,8 @@ pub enum Scenario {
     Handoff,
     /// Pairs, while a node fails again and again.
     Failover(Failover),
+    /// Transactions over this many warehouses.
+    Tpcc(u64),
 }
 
 /// Is told how a run is going.
@@ -68,7 +74,7 @@ pub trait Observer {
 pub fn run(plan: &Plan, stop: &AtomicBool, observer: &mut impl Observer) -> Result<Totals> {
     // A generator that is killed must leave no marks.
     let config = plan.config.clone().backup(Backup::WriteThrough);
-    let mut held_locks = HeldLocks::take(&config, plan.held, |held| {
+    let mut held_locks = HeldLocks::take(&config, plan.held, plan.spread.gaps(), |held| {
         observer.holding(held);
         !stop.load(Ordering::Relaxed)
     })?;
@@ -118,6 +124,8 @@ fn work(
     let rate = plan.rate.map(|rate| rate * sessions.len() as f64 / plan.connections as f64);
     if plan.scenario == Scenario::Handoff {
         handoff::run(&mut sessions, &mut meter)?;
+    } else if let Scenario::Tpcc(warehouses) = plan.scenario {
+        tpcc::run(&mut sessions, keys, warehouses, &mut meter)?;
     } else {
         let mut pairs = Pairs::new(&mut sessions, keys, plan.depth, rate);
         if let (Scenario::Failover(failover), 0) = (plan.scenario, index) {

@@ -5,6 +5,7 @@ use heirlock::{Connection, Error, Event, Mode, Release, Request};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
+use super::gaps::Gaps;
 use super::keys::KeySpace;
 use super::meter::Meter;
 use super::sessions::{Sessions, check_event, poll_now};
@@ -54,15 +55,27 @@ impl<'a> Pairs<'a> {
 
     /// Gives each session a turn.
     pub fn turn(&mut self, meter: &mut Meter<'_>) -> Result<()> {
+        match self.source.keys.gaps {
+            None => self.turn_on::<false>(meter),
+            Some(_) => self.turn_on::<true>(meter),
+        }
+    }
+
+    /// Compiled twice, so that a whole lock pays nothing for ranges.
+    fn turn_on<const RANGES: bool>(&mut self, meter: &mut Meter<'_>) -> Result<()> {
+        let gaps = self.source.keys.gaps.filter(|_| RANGES);
         for (connection, room) in self.sessions.iter_mut().zip(&mut self.room) {
             poll_now(connection)?;
             // One reading serves the batch, so a latency includes the time to fill the next one.
             let now = meter.read_clock();
-            *room += self.source.take_answers(connection, now, meter)?;
+            *room += self.source.take_answers::<RANGES>(connection, now, meter)?;
             while *room > 0
                 && let Some(due) = self.schedule.as_mut().map_or(Some(now), |it| it.take_due(now))
             {
-                self.source.acquire(connection, due)?;
+                match gaps {
+                    None => self.source.acquire(connection, due)?,
+                    Some(gaps) => self.source.acquire_range(connection, gaps, due)?,
+                }
                 *room -= 1;
             }
             connection.flush();
@@ -90,7 +103,7 @@ impl Schedule {
 impl Source<'_> {
     /// Says how many pairs have ended.
     #[inline]
-    fn take_answers(
+    fn take_answers<const RANGES: bool>(
         &self,
         connection: &mut Connection,
         now: u64,
@@ -99,14 +112,16 @@ impl Source<'_> {
         let mut ended = 0;
         while let Some(event) = connection.next_event() {
             match event {
-                Event::Granted { grant, context, .. } => {
+                Event::Granted { grant, context, range, .. } => {
                     meter.answered(context >> 1);
                     let asked =
                         if context & 1 == 1 { Mode::ProtectedRead } else { Mode::Exclusive };
-                    if !self.keys.is_right(&grant, asked) {
+                    if !self.keys.is_right(&grant, asked) || RANGES && grant.range != range {
                         meter.error(format_args!("a wrong grant, {grant:?}"));
                     }
-                    connection.release(grant.lock, Release::new().confirm(now))?;
+                    let release = Release::new().confirm(now);
+                    connection
+                        .release(grant.lock, if RANGES { release.range(range) } else { release })?;
                 }
                 Event::Released { context, .. } => {
                     if self.times_releases {
@@ -128,8 +143,7 @@ impl Source<'_> {
     #[inline]
     fn acquire(&mut self, connection: &mut Connection, since: u64) -> Result<(), Error> {
         let (mut lock, mode) = self.keys.draw(&mut self.random);
-        let request =
-            Request::new(mode).context(since << 1 | u64::from(mode == Mode::ProtectedRead));
+        let request = request(mode, since);
         loop {
             match connection.acquire(lock, request) {
                 // A session has one request per lock. The depth is no more than there are keys.
@@ -138,4 +152,26 @@ impl Source<'_> {
             }
         }
     }
+
+    #[inline]
+    fn acquire_range(
+        &mut self,
+        connection: &mut Connection,
+        gaps: Gaps,
+        since: u64,
+    ) -> Result<(), Error> {
+        loop {
+            let (id, mode) = self.keys.draw(&mut self.random);
+            match connection.acquire(gaps.lock, request(mode, since).range(gaps.free(id.get()))) {
+                // It overlaps one that is in flight.
+                Err(Error::RequestPending(_)) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+#[inline]
+fn request(mode: Mode, since: u64) -> Request {
+    Request::new(mode).context(since << 1 | u64::from(mode == Mode::ProtectedRead))
 }

@@ -6,11 +6,14 @@ use super::{Cache, Slot};
 use crate::client::core::Phase;
 use crate::client::core::lane::{self, Hold, PendingRequest};
 use crate::client::{Error, Release, Request};
-use crate::model::{Grant, LockId, Mode, Refusal, Time};
+use crate::model::{Extent, Grant, LockId, Mode, Refusal, Time};
 
 impl Cache {
-    pub(super) fn handle_granted(&mut self, grant: &Grant) {
+    pub(super) fn handle_granted(&mut self, grant: &Grant, extents: &[Extent]) {
         let slot = self.open(grant.lock).expect("a request keeps its entry");
+        if self.has_ranges(slot) {
+            return self.handle_range_granted(slot, grant, extents);
+        }
         let entry = &mut self.entries[slot];
         let notes = &mut entry.notes;
         (notes.unrecovered, notes.suspect) = (grant.unrecovered, grant.suspect);
@@ -30,6 +33,9 @@ impl Cache {
     /// If the waiter for whom it asked has gone, the next one asks anew.
     pub(super) fn handle_refused(&mut self, lock: LockId, reason: Refusal, context: u64) {
         let Some(slot) = self.open(lock) else { return };
+        if self.has_ranges(slot) {
+            return self.handle_range_refused(slot, reason, context);
+        }
         let asker = self.entries[slot].queue.front().filter(|it| it.context == context);
         match (asker.map(|it| it.want), reason) {
             (None, _) | (_, Refusal::Cancelled) => {}
@@ -46,6 +52,9 @@ impl Cache {
         debug_assert!(self.entries[slot].loan.is_none(), "the cell may have guards");
         if self.phase > Phase::Open {
             self.turn_away(slot);
+        }
+        if self.entries[slot].ranges.is_some() {
+            return self.advance_ranges(slot);
         }
         let lock = self.entries[slot].lock;
         let lane::Entry { hold, pending, .. } = loop {
@@ -69,12 +78,17 @@ impl Cache {
                 self.keep_quietly(slot, &hold);
             }
             None if pending.is_none() && entry.is_idle() && entry.chore == ChoreStage::None => {
-                self.unlist_idle(slot);
-                self.entries.remove(slot);
-                self.call_if_drained();
+                self.remove_entry(slot);
             }
             _ => self.unlist_idle(slot),
         }
+    }
+
+    #[inline]
+    pub(super) fn remove_entry(&mut self, slot: Slot) {
+        self.unlist_idle(slot);
+        self.entries.remove(slot);
+        self.call_if_drained();
     }
 
     #[cold]
@@ -92,6 +106,9 @@ impl Cache {
         for ticket in self.entries[slot].confirmers.drain(..) {
             ticket.answer(Err(error.clone()), &mut self.lane.woken);
         }
+        if let Some(ranges) = &mut self.entries[slot].ranges {
+            ranges.fail_confirmers(error, &mut self.lane.woken);
+        }
     }
 
     fn admit_next(&mut self, slot: Slot, hold: Option<&Hold>) -> bool {
@@ -100,7 +117,8 @@ impl Cache {
         if !entry.chore.is_running() {
             entry.notes.departure.take_if(|departure| *departure == Departure::Evicted);
         }
-        let admits = self.is_trusted && entry.next_step(Some(hold), first.want) == NextStep::Admit;
+        let admits =
+            self.is_trusted && entry.view().next_step(Some(hold), first.want) == NextStep::Admit;
         if admits {
             let Waiter { ticket, want, .. } = self.dequeue(slot, 0);
             ticket.answer(Ok(self.admit(slot, hold, want)), &mut self.lane.woken);
@@ -124,9 +142,10 @@ impl Cache {
                 self.lane.lower(entry.lock, Some(hold.mode), Release::new().settled(), None);
             settled.expect("it is held");
         }
-        let step = entry.step_down_due(hold);
-        if entry.chore.is_running() || entry.chore_due(hold, step).is_some() {
-            self.schedule_chore(slot, hold);
+        let step = entry.view().step_down_due(hold);
+        if entry.chore.is_running() || entry.view().chore_due(hold, step).is_some() {
+            let is_awaited = !hold.recalled.is_empty() || !entry.queue.is_empty();
+            self.schedule_chore(slot, is_awaited);
             return false;
         }
         self.unschedule_chore(slot);
@@ -154,7 +173,7 @@ impl Cache {
         let Some(first) = entry.queue.front().filter(|first| first.nowait) else { return false };
         let blocked = !self.is_trusted
             || entry.chore != ChoreStage::None
-            || entry.next_step(hold, first.want) == NextStep::Wait;
+            || entry.view().next_step(hold, first.want) == NextStep::Wait;
         if blocked {
             self.refuse(slot, 0, Error::Refused(Refusal::WouldBlock));
         }
@@ -170,9 +189,10 @@ impl Cache {
         pending: Option<&PendingRequest>,
     ) -> bool {
         let entry = &mut self.entries[slot];
-        let (lock, stays) = (entry.lock, hold.is_none_or(|it| entry.step_down_due(it).is_none()));
+        let (lock, stays) =
+            (entry.lock, hold.is_none_or(|it| entry.view().step_down_due(it).is_none()));
         let must_ask =
-            |it: &&Waiter| stays && entry.next_step(hold, it.want) == NextStep::AskServer;
+            |it: &&Waiter| stays && entry.view().next_step(hold, it.want) == NextStep::AskServer;
         match (pending, entry.queue.front().filter(must_ask)) {
             (None, None) => return false,
             (Some(pending), Some(asker)) if asker.is_served_by(pending) => return false,

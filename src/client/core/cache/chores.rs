@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::entry::StepDown;
 use super::{Cache, Slot, Timer};
 use crate::client::Error;
 use crate::client::core::Lanes;
@@ -11,7 +12,7 @@ use crate::client::core::lane::Hold;
 use crate::model::limits::{
     FLUSH_BACKOFF_MAX, FLUSH_BACKOFF_MIN, FLUSH_FAILURES_REPORTED, FLUSHES_IN_FLIGHT_MAX,
 };
-use crate::model::{LockId, Mode, Time, Token};
+use crate::model::{ByteRange, LockId, Mode, Time, Token};
 
 /// What a [flush hook](crate::ClientBuilder::on_flush) is to write to storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +20,8 @@ use crate::model::{LockId, Mode, Time, Token};
 pub struct Flush {
     /// The lock.
     pub lock: LockId,
+    /// The bytes to write. Guards may stand on others meanwhile, so leave those alone.
+    pub range: ByteRange,
     /// The fencing token to write with.
     pub token: Token,
     /// The mode that is held until the flush succeeds: PW or EX.
@@ -34,6 +37,8 @@ pub struct Flush {
 pub struct Invalidation {
     /// The lock.
     pub lock: LockId,
+    /// The bytes to drop.
+    pub range: ByteRange,
     /// The mode that is held until the hook succeeds: PR, PW or EX.
     pub mode: Mode,
     /// The mode that is to remain, under which nothing may be cached, or `None` for a release.
@@ -48,6 +53,21 @@ pub enum Chore {
 }
 
 impl Chore {
+    pub(super) fn new(
+        kind: ChoreKind,
+        lock: LockId,
+        range: ByteRange,
+        hold: Hold,
+        step: Option<StepDown>,
+    ) -> Self {
+        let Hold { token, mode, .. } = hold;
+        let keep = step.map_or(Some(mode), |step| step.keep);
+        match kind {
+            ChoreKind::Flush => Self::Flush(Flush { lock, range, token, mode, keep }),
+            ChoreKind::Invalidate => Self::Invalidate(Invalidation { lock, range, mode, keep }),
+        }
+    }
+
     pub fn lock(&self) -> LockId {
         let (Self::Flush(Flush { lock, .. }) | Self::Invalidate(Invalidation { lock, .. })) = *self;
         lock
@@ -60,8 +80,9 @@ pub enum ChoreKind {
     Invalidate,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum ChoreStage {
+    #[default]
     None,
     Queued(Rank),
     Running(ChoreKind),
@@ -110,22 +131,26 @@ impl Cache {
         loop {
             let next = self.chores.queue.first_entry().filter(|_| may_start);
             let slot = next.filter(|it| !awaited_only || !it.key().unawaited)?.remove();
-            let hold = self.hold(slot).expect("a chore is for a hold");
-            let entry = &mut self.entries[slot];
-            let (lock, step) = (entry.lock, entry.step_down_due(&hold));
-            let Some(kind) = entry.chore_due(&hold, step) else {
+            let next = match self.entries[slot].ranges {
+                Some(_) => self.start_range_chore(slot),
+                None => self.whole_chore(slot),
+            };
+            let Some((kind, chore)) = next else {
                 self.retry_chore(slot);
                 continue;
             };
-            entry.chore = ChoreStage::Running(kind);
+            self.entries[slot].chore = ChoreStage::Running(kind);
             self.caches.counts.running_chores.fetch_add(1, Ordering::AcqRel);
-            let Hold { token, mode, .. } = hold;
-            let keep = step.map_or(Some(mode), |step| step.keep);
-            return Some(match kind {
-                ChoreKind::Flush => Chore::Flush(Flush { lock, token, mode, keep }),
-                ChoreKind::Invalidate => Chore::Invalidate(Invalidation { lock, mode, keep }),
-            });
+            return Some(chore);
         }
+    }
+
+    fn whole_chore(&mut self, slot: Slot) -> Option<(ChoreKind, Chore)> {
+        let hold = self.hold(slot).expect("a chore is for a hold");
+        let entry = &self.entries[slot];
+        let step = entry.view().step_down_due(&hold);
+        let kind = entry.view().chore_due(&hold, step)?;
+        Some((kind, Chore::new(kind, entry.lock, ByteRange::WHOLE, hold, step)))
     }
 
     pub fn finish_chore(&mut self, lock: LockId, outcome: Result<(), Arc<str>>, now: Time) {
@@ -137,6 +162,7 @@ impl Cache {
         let entry = &mut self.entries[slot];
         let stage = std::mem::replace(&mut entry.chore, ChoreStage::None);
         let failures = std::mem::take(&mut entry.notes.chore_failures);
+        entry.ranges.iter_mut().for_each(|ranges| ranges.finish_chore(outcome.is_ok()));
         match (outcome, stage) {
             (Err(cause), _) => self.back_off(slot, failures, cause, now),
             (Ok(()), ChoreStage::Running(ChoreKind::Flush)) => entry.notes.written_under = None,
@@ -163,10 +189,9 @@ impl Cache {
         self.advance(slot);
     }
 
-    pub(super) fn schedule_chore(&mut self, slot: Slot, hold: &Hold) {
-        let entry = &self.entries[slot];
-        let unawaited = hold.recalled.is_empty() && entry.queue.is_empty();
-        match entry.chore {
+    pub(super) fn schedule_chore(&mut self, slot: Slot, is_awaited: bool) {
+        let unawaited = !is_awaited;
+        match self.entries[slot].chore {
             ChoreStage::None => {}
             ChoreStage::Queued(rank) if rank.unawaited && !unawaited => self.unschedule_chore(slot),
             _ => return,

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 
+use super::CacheTerms;
 use super::cells::Loan;
 use super::chores::{ChoreKind, ChoreStage};
+use super::ranges::Ranges;
 use super::users::Admission;
 use crate::client::core::Ticket;
 use crate::client::core::lane::Hold;
-use crate::model::{LockId, Mode, ModeSet, Time, Token, Value};
+use crate::model::{ByteRange, LockId, Mode, ModeSet, Time, Token, Value};
 
 /// It exists while the lock has a hold, a guard, a waiter or an unanswered request.
 pub struct Entry {
@@ -22,10 +24,22 @@ pub struct Entry {
     pub confirmers: Vec<Ticket>,
     pub chore: ChoreStage,
     pub notes: Notes,
+    /// Once it is used by ranges, each byte has its own users and notes, but for the value block.
+    pub ranges: Option<Box<Ranges>>,
+}
+
+/// What decides the next step of bytes that are all alike: a whole lock, or a stretch of one.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub range: ByteRange,
+    pub users: &'a Users,
+    pub notes: &'a Notes,
+    pub chore: ChoreStage,
+    pub queue: &'a VecDeque<Waiter>,
 }
 
 /// What only this side knows about a hold. It goes with the hold.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Notes {
     /// With a flush hook: the token of the first PW or EX guard since the last flush.
     pub written_under: Option<Token>,
@@ -70,6 +84,8 @@ pub struct Waiter {
     /// Tells the answer to its request from that to an earlier waiter's.
     pub context: u64,
     pub want: Want,
+    pub range: ByteRange,
+    pub is_exact: bool,
     pub nowait: bool,
     pub deadline: Time,
 }
@@ -77,6 +93,7 @@ pub struct Waiter {
 /// A guard that awaits its recall.
 pub struct Watcher {
     pub guard: u64,
+    pub range: ByteRange,
     pub mode: Mode,
     pub ticket: Ticket,
 }
@@ -90,7 +107,7 @@ pub enum NextStep {
 }
 
 /// A release, or a downgrade to `keep`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct StepDown {
     pub keep: Option<Mode>,
 }
@@ -106,6 +123,7 @@ impl Entry {
             confirmers,
             chore: ChoreStage::None,
             notes: Notes::default(),
+            ranges: None,
         }
     }
 
@@ -122,6 +140,26 @@ impl Entry {
         stays && self.queue.is_empty() && hold.recalled.is_empty() && self.chore == ChoreStage::None
     }
 
+    /// Where an upgrade queues, or `None` if it and another would wait for each other (G3).
+    pub fn place_for_upgrade(&self, range: ByteRange, held: Mode, wanted: Mode) -> Option<usize> {
+        let blocks = |it: &Waiter| it.range.overlaps(range) && !held.fits(it.want.mode);
+        let stays_ahead = |it: &&Waiter| it.want.held.is_some() && !blocks(it);
+        let position = self.queue.iter().take_while(stays_ahead).count();
+        let mut behind =
+            self.queue.range(position..).map_while(|it| Some((it.range, it.want.held?)));
+        behind.all(|(its, mode)| !its.overlaps(range) || mode.fits(wanted)).then_some(position)
+    }
+
+    /// For a lock without ranges.
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        let Self { users, notes, chore, queue, .. } = self;
+        View { range: ByteRange::WHOLE, users, notes, chore: *chore, queue }
+    }
+}
+
+impl View<'_> {
+    #[inline]
     pub fn next_step(&self, hold: Option<&Hold>, want: Want) -> NextStep {
         if !self.users.fit(want.mode, want.held) || self.chore.is_running() {
             return NextStep::Wait;
@@ -158,6 +196,7 @@ impl Entry {
     }
 
     /// How far the hold should come down now, if at all.
+    #[inline]
     pub fn step_down_due(&self, hold: &Hold) -> Option<StepDown> {
         if self.notes.departure.is_some() {
             return Some(StepDown { keep: None });
@@ -165,7 +204,8 @@ impl Entry {
         if hold.recalled.is_empty() && self.notes.ceiling.is_none() {
             return None;
         }
-        let next = self.queue.iter().map(|waiter| waiter.want).find(|want| want.held.is_none());
+        let waiters = self.queue.iter().filter(|waiter| waiter.range.overlaps(self.range));
+        let next = waiters.map(|waiter| waiter.want).find(|want| want.held.is_none());
         let is_owed = next.is_some_and(|want| want.is_owed(hold));
         let recalls = if is_owed { ModeSet::EMPTY } else { self.recalls_to_heed(hold) };
         let in_use = self.users.modes();
@@ -183,6 +223,7 @@ impl Entry {
     }
 
     /// What a hook must do first.
+    #[inline]
     pub fn chore_due(&self, hold: &Hold, step: Option<StepDown>) -> Option<ChoreKind> {
         // A writer that stays means EX to PW, under which writes may remain cached.
         let is_unflushed = self.notes.written_under.is_some() && !self.users.have_writer();
@@ -192,14 +233,6 @@ impl Entry {
         } else {
             (self.notes.is_read && step.is_some_and(ends_caching)).then_some(ChoreKind::Invalidate)
         }
-    }
-
-    /// Where an upgrade queues, or `None` if it and another would wait for each other (G3).
-    pub fn place_for_upgrade(&self, held: Mode, wanted: Mode) -> Option<usize> {
-        let stays_ahead = |it: &&Waiter| it.want.held.is_some() && held.fits(it.want.mode);
-        let position = self.queue.iter().take_while(stays_ahead).count();
-        let mut held_behind = self.queue.range(position..).map_while(|waiter| waiter.want.held);
-        held_behind.all(|mode| mode.fits(wanted)).then_some(position)
     }
 }
 
@@ -233,6 +266,15 @@ impl Notes {
         !self.needs_repair() && !self.unwanted
     }
 
+    /// A user in this mode may write or read under the hold from now on.
+    #[inline]
+    pub fn note_use(&mut self, mode: Mode, token: Token, terms: CacheTerms) {
+        if mode.is_dirty() && terms.has_flush_hook {
+            self.written_under.get_or_insert(token);
+        }
+        self.is_read |= caches_reads(mode) && terms.has_invalidate_hook;
+    }
+
     pub fn lower_ceiling(&mut self, mode: Mode) {
         let is_under_both = |&it: &Mode| mode.covers(it) && self.ceiling.unwrap_or(mode).covers(it);
         self.ceiling = Mode::ALL.into_iter().rfind(is_under_both);
@@ -240,7 +282,7 @@ impl Notes {
 }
 
 /// How many guards stand in each mode.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Users {
     by_mode: [u32; 6],
     modes: ModeSet,
@@ -279,6 +321,10 @@ impl Users {
     pub fn fit(&self, mode: Mode, own: Option<Mode>) -> bool {
         let is_own = |it: Mode| own == Some(it) && self.by_mode[it as usize] == 1;
         self.modes.blocked_by(mode).iter().all(is_own)
+    }
+
+    pub fn count(&self) -> u32 {
+        self.by_mode.iter().sum()
     }
 
     pub fn modes(&self) -> ModeSet {

@@ -23,7 +23,14 @@ impl Cache {
         }
         if !entry.users.is_empty() {
             self.unlist_idle(slot);
-        } else if self.idle.insert(slot) {
+        } else {
+            self.list_idle(slot);
+        }
+    }
+
+    /// Its entry may be gone afterwards.
+    pub(super) fn list_idle(&mut self, slot: Slot) {
+        if self.idle.insert(slot) {
             let total = self.caches.counts.idle_locks.fetch_add(1, Ordering::Relaxed) + 1;
             // If this cache is within its share, the session finds one that is not.
             self.lane.calls |= total > self.caches.terms.capacity && !self.must_evict();

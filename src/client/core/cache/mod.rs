@@ -13,6 +13,7 @@ mod entry;
 mod idle;
 #[cfg(heirlock_loom)]
 mod models;
+mod ranges;
 mod users;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -22,16 +23,16 @@ use super::lane::{Answer, Hold};
 use super::{Lane, Part, Phase};
 use crate::client::{Error, Event};
 use crate::model::limits::DRIVER_SLICE;
-use crate::model::{LockId, Refusal, Time};
+use crate::model::{ByteRange, LockId, Mode, Refusal, Time};
 pub use caches::{CacheTerms, Caches};
 pub use cells::Seat;
 use chores::Chores;
 pub use chores::{Chore, Flush, Invalidation, next_chore};
 use claims::Claims;
-pub use claims::{InheritedHold, Outcome};
+pub use claims::{ClaimKey, InheritedHold, Outcome};
 use entries::{Entries, Slot};
 use idle::IdleRing;
-pub use users::{Admission, Entered, LocalRequest, Place};
+pub use users::{Admission, Entered, LocalRequest, Place, Share};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
@@ -108,7 +109,7 @@ impl Cache {
             }
             match self.lane.next_answer() {
                 Some(Answer::Event(event)) => self.handle_event(event),
-                Some(Answer::Awaited(lock)) => self.advance_lock(lock),
+                Some(Answer::Awaited(lock, range)) => self.advance_lock(lock, range, None),
                 Some(Answer::Restated) => self.review = Some(0),
                 Some(Answer::Nothing) | None => {}
             }
@@ -123,13 +124,15 @@ impl Cache {
 
     fn handle_event(&mut self, event: Event) {
         match event {
-            Event::Granted { ref grant, .. } if grant.inherited_from.is_none() => {
-                self.handle_granted(grant);
+            Event::Granted { ref grant, ref extents, .. } if grant.inherited_from.is_none() => {
+                self.handle_granted(grant, extents);
             }
-            Event::Refused { lock, inherited_from: None, reason, context } => {
+            Event::Refused { lock, inherited_from: None, reason, context, .. } => {
                 self.handle_refused(lock, reason, context);
             }
-            Event::Recall { lock, inherited_from: None, .. } => self.advance_lock(lock),
+            Event::Recall { lock, inherited_from: None, wanted, range } => {
+                self.advance_lock(lock, range, Some(wanted));
+            }
             event => self.handle_claim_event(event),
         }
     }
@@ -145,8 +148,10 @@ impl Cache {
         self.entries.find(lock).inspect(|&slot| self.take_cell_back(slot))
     }
 
-    fn advance_lock(&mut self, lock: LockId) {
+    /// The recalls on some of its bytes have changed, perhaps by a new one.
+    fn advance_lock(&mut self, lock: LockId, range: ByteRange, wanted: Option<Mode>) {
         if let Some(slot) = self.open(lock) {
+            self.note_range_recall(slot, range, wanted);
             self.advance(slot);
         }
     }

@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::Common;
 use crate::client::Error;
 use crate::client::core::cache::Outcome;
-use crate::client::core::{Cache, Lanes, Ticket};
+use crate::client::core::{Cache, ClaimKey, Lanes, Ticket};
 use crate::model::limits::DRIVER_SLICE;
-use crate::model::{LockId, Refusal, SessionId};
+use crate::model::{ByteRange, LockId, Refusal, SessionId};
 
 pub type BatchId = u64;
 
 struct Batch {
     from: SessionId,
-    locks: Vec<LockId>,
+    locks: Vec<(LockId, ByteRange)>,
     /// It uses the claims on this many of `locks`, except where it has noted a refusal.
     asked: usize,
     outcomes: Vec<Outcome>,
@@ -63,9 +63,10 @@ impl Common {
     pub fn claim(
         &mut self,
         from: SessionId,
-        locks: Vec<LockId>,
+        locks: Vec<(LockId, ByteRange)>,
     ) -> Result<(BatchId, Ticket), Error> {
         self.session.standing().check_open()?;
+        locks.iter().try_for_each(|(_, range)| range.check())?;
         let (id, ticket) = (self.batches.last_id + 1, Ticket::new());
         let (outcomes, stage) = (Vec::new(), Stage::Unanswered(ticket.clone()));
         let batch = Batch { from, locks, asked: 0, outcomes, met_limit: false, stage };
@@ -80,16 +81,17 @@ impl Common {
     pub fn collect_claims(
         &mut self,
         id: BatchId,
-    ) -> Result<impl Iterator<Item = (LockId, Outcome)> + use<>, Error> {
+    ) -> Result<impl Iterator<Item = (ClaimKey, Outcome)> + use<>, Error> {
         self.session.standing().check_alive()?;
         let batch = self.batches.by_id.remove(&id).expect("a batch is collected once");
-        Ok(batch.locks.into_iter().zip(batch.outcomes))
+        let key = move |(lock, range)| ClaimKey { from: batch.from, lock, range };
+        Ok(batch.locks.into_iter().map(key).zip(batch.outcomes))
     }
 
     /// Undoes a batch, unless it has been collected.
     pub fn withdraw_claims(&mut self, id: BatchId) {
         let Some(batch) = self.batches.by_id.get_mut(&id) else { return };
-        if let Some(&lock) = batch.locks.get(batch.outcomes.len()) {
+        if let Some(&(lock, _)) = batch.locks.get(batch.outcomes.len()) {
             self.batches.parked.remove(&(batch.from, lock, id));
         }
         self.batches.runnable.push_back(id);
@@ -138,22 +140,22 @@ impl Common {
         caches: &mut impl Lanes<Part = Cache>,
     ) -> bool {
         let from = batch.from;
+        let key_of = |(lock, range)| ClaimKey { from, lock, range };
         match &batch.stage {
             Stage::Unanswered(_) if batch.asked < batch.locks.len() => {
-                let lock = batch.locks[batch.asked];
-                caches.with_lock(lock, |cache| cache.use_claim(from, lock));
+                let key @ ClaimKey { lock, .. } = key_of(batch.locks[batch.asked]);
+                caches.with_lock(lock, |cache| cache.use_claim(key));
                 batch.asked += 1;
             }
             Stage::Unanswered(_) if batch.outcomes.len() < batch.asked => {
-                let lock = batch.locks[batch.outcomes.len()];
-                let Some(outcome) = caches.with_lock(lock, |it| it.claim_outcome(from, lock))
-                else {
+                let key @ ClaimKey { lock, .. } = key_of(batch.locks[batch.outcomes.len()]);
+                let Some(outcome) = caches.with_lock(lock, |it| it.claim_outcome(key)) else {
                     self.batches.parked.insert((from, lock, id));
                     return false;
                 };
                 batch.outcomes.push(outcome);
                 if outcome.is_err() {
-                    caches.with_lock(lock, |cache| cache.leave_claim(from, lock));
+                    caches.with_lock(lock, |cache| cache.leave_claim(key));
                 }
                 if matches!(outcome, Err(Refusal::Limit)) {
                     batch.met_limit = true;
@@ -167,9 +169,9 @@ impl Common {
             }
             Stage::Withdrawn if batch.asked > 0 => {
                 batch.asked -= 1;
-                let lock = batch.locks[batch.asked];
+                let key @ ClaimKey { lock, .. } = key_of(batch.locks[batch.asked]);
                 if batch.outcomes.get(batch.asked).is_none_or(Result::is_ok) {
-                    caches.with_lock(lock, |cache| cache.leave_claim(from, lock));
+                    caches.with_lock(lock, |cache| cache.leave_claim(key));
                 }
             }
             Stage::Answered | Stage::Withdrawn => return false,

@@ -108,8 +108,8 @@ impl Common {
             Event::KnowledgeLost { node, session } => Notice::KnowledgeLost { node, session },
             Event::Jeopardy => Notice::Jeopardy,
             Event::Resumed => Notice::Resumed,
-            Event::Recall { lock, inherited_from: Some(session), .. } => {
-                Notice::InheritedRecalled { session, lock }
+            Event::Recall { lock, inherited_from: Some(session), range, .. } => {
+                Notice::InheritedRecalled { session, lock, range }
             }
             Event::Granted { grant: Grant { lock, inherited_from: Some(from), .. }, .. }
             | Event::Refused { lock, inherited_from: Some(from), .. } => {

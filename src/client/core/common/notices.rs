@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use crate::client::core::Ticket;
 use crate::model::limits::{MEMBER_NOTICES_MAX, RECALL_NOTICES_MAX};
-use crate::model::{LockId, NodeId, SessionId};
+use crate::model::{ByteRange, LockId, NodeId, SessionId};
 
 /// News from [`Client::next_notice`](crate::Client::next_notice).
 ///
@@ -30,11 +30,11 @@ pub enum Notice {
     Jeopardy,
     /// The session lives, with all of its locks.
     Resumed,
-    /// Someone waits for the hold inherited from `session`: flush it next. These come after all
-    /// other notices, and beyond 65,536 unread ones they are dropped;
+    /// Someone waits for these bytes of the hold inherited from `session`: flush it next. These come
+    /// after all other notices, and beyond 65,536 unread ones they are dropped;
     /// [`Inherited::is_recalled`](crate::Inherited::is_recalled) always knows.
     #[non_exhaustive]
-    InheritedRecalled { session: SessionId, lock: LockId },
+    InheritedRecalled { session: SessionId, lock: LockId, range: ByteRange },
     /// With [`watch_members`](crate::Client::watch_members): a session is there.
     #[non_exhaustive]
     MemberJoined { node: NodeId, session: SessionId },
@@ -121,7 +121,10 @@ mod tests {
         let failure = |node| Notice::NodeFailed { node, session, naming: None };
         let mut notices = Notices::default();
         for lock in 0..RECALL_NOTICES_MAX as u64 + 9 {
-            notices.push(Notice::InheritedRecalled { session, lock: lock.into() }, &mut Vec::new());
+            notices.push(
+                Notice::InheritedRecalled { session, lock: lock.into(), range: ByteRange::WHOLE },
+                &mut Vec::new(),
+            );
         }
         for node in [1, 2, 1] {
             for notice in [Notice::Jeopardy, Notice::Resumed, failure(node)] {

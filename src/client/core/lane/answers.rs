@@ -1,17 +1,17 @@
 //! What the shard says, turned into beliefs and events.
 
 use super::ledger::{Hold, HoldKey, PendingRequest};
-use super::{Asker, Lane};
-use crate::client::core::Phase;
+use super::{Asker, Lane, Unconfirmed};
+use crate::client::core::{Part, Phase};
 use crate::client::{Event, Release};
-use crate::model::{Grant, LockId, Mode, ModeSet, Refusal, Value};
+use crate::model::{ByteRange, Grant, LockId, Mode, ModeSet, Refusal, Value};
 use crate::wire::ShardReply;
 
 /// What a frame has meant.
 pub enum Answer {
     Event(Event),
-    /// The modes for which requests wait on this lock have changed.
-    Awaited(LockId),
+    /// The modes for which requests wait on these bytes have changed.
+    Awaited(LockId, ByteRange),
     /// They may have on any lock, since the restatement is over.
     Restated,
     Nothing,
@@ -35,7 +35,17 @@ impl Lane {
         if !self.events.is_empty() {
             return self.events.pop_front().map(Answer::Event);
         }
-        let event = match self.link.read()? {
+        if self.link.is_at_ranged_frame() || self.ranges.is_in_use() {
+            return self.next_range_answer();
+        }
+        let reply = self.link.read_frame()?;
+        self.handle_reply(reply)
+    }
+
+    /// For one that is not about a lock with ranges.
+    #[inline(always)]
+    pub(super) fn handle_reply(&mut self, reply: ShardReply) -> Option<Answer> {
+        let event = match reply {
             // It comes unasked, so it does not show that the shard hears this end.
             ShardReply::Recall(lock, from, wanted) => {
                 return Some(self.handle_recall(HoldKey { lock, from }, wanted, true));
@@ -47,12 +57,13 @@ impl Lane {
                 return Some(self.handle_awaited(HoldKey { lock, from }, modes));
             }
             ShardReply::Granted(grant) => self.handle_granted(grant),
+            ShardReply::Extent(..) => None,
             ShardReply::Confirmed(..) => self.handle_confirmed(),
             ShardReply::Refused(lock, from, reason) => {
                 self.handle_refused(HoldKey { lock, from }, reason)
             }
             ShardReply::Queued(lock, inherited_from) => {
-                Some(Event::Queued { lock, inherited_from })
+                Some(Event::Queued { lock, inherited_from, range: ByteRange::WHOLE })
             }
             ShardReply::Ready => {
                 self.cut_off_since = None;
@@ -91,19 +102,17 @@ impl Lane {
         }
         let pending = self.ledger.update(key, |entry| {
             let pending = entry.pending.take()?;
-            let (recalled, awaited) = (ModeSet::EMPTY, ModeSet::EMPTY);
-            let fresh = Hold { token, mode, recalled, awaited, settled: false };
-            entry.hold = Some(Hold { token, mode, ..entry.hold.unwrap_or(fresh) });
+            entry.hold = Some(Hold::granted(entry.hold, mode, token));
             Some(pending)
         })?;
         self.finish_request(key, pending);
         if !pending.raced {
-            return Some(Event::Granted { grant, context: pending.context });
+            return Some(granted(grant, pending.context));
         }
         let value = self.redo_overtaken(key, grant);
         let value = value.filter(|_| pending.ask.want_value).or(grant.value);
         let grant = Grant { value, ..grant };
-        self.events.push_back(Event::Granted { grant, context: pending.context });
+        self.events.push_back(granted(grant, pending.context));
         None
     }
 
@@ -116,7 +125,7 @@ impl Lane {
         for overtaken in self.unconfirmed.iter_mut().filter(|it| it.key == key) {
             if let Some(Asker::Host(context)) = overtaken.asker {
                 overtaken.asker = None;
-                self.events.push_back(confirmation(key, overtaken.keep, context));
+                self.events.push_back(overtaken.confirmation(context));
             }
             again.settled |= overtaken.settled;
             again.value = overtaken.value.as_deref().copied().or(again.value);
@@ -148,39 +157,53 @@ impl Lane {
     #[inline]
     fn handle_confirmed(&mut self) -> Option<Event> {
         let confirmed = self.unconfirmed.pop_front()?;
-        match confirmed.asker? {
-            Asker::Host(context) => {
-                return Some(confirmation(confirmed.key, confirmed.keep, context));
-            }
-            Asker::User(ticket) => ticket.answer(Ok(()), &mut self.woken),
+        match *confirmed.asker.as_ref()? {
+            Asker::Host(context) => return Some(confirmed.confirmation(context)),
+            Asker::User(ref ticket) => ticket.answer(Ok(()), &mut self.woken),
         }
         None
     }
 
     pub(super) fn handle_refused(&mut self, key: HoldKey, reason: Refusal) -> Option<Event> {
         let pending = self.ledger.update(key, |entry| entry.pending.take())?;
-        if reason == Refusal::TooLate {
-            self.unsettled.extend(key.from);
-        }
         let withdrawn = self.withdrawals.finish(key);
+        self.finish_request(key, pending);
+        Some(self.refusal(key, ByteRange::WHOLE, pending.context, reason, withdrawn))
+    }
+
+    /// What follows from the end of a request, which may have been `withdrawn` for another reason.
+    pub(super) fn refusal(
+        &mut self,
+        HoldKey { lock, from }: HoldKey,
+        range: ByteRange,
+        context: u64,
+        reason: Refusal,
+        withdrawn: Option<Refusal>,
+    ) -> Event {
+        if reason == Refusal::TooLate {
+            self.unsettled.extend(from);
+        }
         let reason = withdrawn.filter(|_| reason == Refusal::Cancelled).unwrap_or(reason);
-        if let Some(from) = key.from.filter(|_| leaves_claim_undecided(reason))
+        if let Some(from) = from.filter(|_| leaves_claim_undecided(reason))
             && self.undecided.iter().all(|it| it.0 != from)
         {
             self.undecided.push((from, reason));
             self.calls = true;
         }
-        self.finish_request(key, pending);
-        self.calls |= self.standing.phase() == Phase::Draining && self.ledger.len() == 0;
-        let HoldKey { lock, from: inherited_from } = key;
-        Some(Event::Refused { lock, inherited_from, reason, context: pending.context })
+        self.calls |= self.standing.phase() == Phase::Draining && self.is_drained();
+        Event::Refused { lock, inherited_from: from, reason, context, range }
     }
 
     #[inline]
     fn finish_request(&mut self, key: HoldKey, pending: PendingRequest) {
         self.withdrawals.clear_timeout(key, pending.deadline);
-        // A verdict may be waiting for it.
-        self.calls |= key.from.is_some_and(|from| !self.ledger.has_unanswered_claims(from));
+        self.note_answered(key);
+    }
+
+    /// A verdict may be waiting for it.
+    #[inline]
+    pub(super) fn note_answered(&mut self, key: HoldKey) {
+        self.calls |= key.from.is_some_and(|from| !self.has_unanswered_claims(from));
     }
 
     /// A recall may cross the release that answers it, and a reconnect repeats it.
@@ -194,10 +217,10 @@ impl Lane {
                 hold.awaited.insert(wanted);
             }
             if hold.recalled.contains(wanted) {
-                return Answer::Awaited(lock);
+                return Answer::Awaited(lock, ByteRange::WHOLE);
             }
             hold.recalled.insert(wanted);
-            Answer::Event(Event::Recall { lock, inherited_from, wanted })
+            Answer::Event(Event::Recall { lock, inherited_from, wanted, range: ByteRange::WHOLE })
         })
     }
 
@@ -212,7 +235,7 @@ impl Lane {
         self.ledger.update(key, |entry| {
             let Some(hold) = &mut entry.hold else { return Answer::Nothing };
             hold.awaited = hold.awaited.iter().filter(|&mode| modes.contains(mode)).collect();
-            Answer::Awaited(key.lock)
+            Answer::Awaited(key.lock, ByteRange::WHOLE)
         })
     }
 }
@@ -222,11 +245,18 @@ pub fn leaves_claim_undecided(reason: Refusal) -> bool {
     matches!(reason, Refusal::Cancelled | Refusal::Timeout | Refusal::Limit)
 }
 
-#[inline]
-fn confirmation(key: HoldKey, keep: Option<Mode>, context: u64) -> Event {
-    let HoldKey { lock, from: inherited_from } = key;
-    match keep {
-        None => Event::Released { lock, inherited_from, context },
-        Some(_) => Event::Downgraded { lock, inherited_from, context },
+#[inline(always)]
+fn granted(grant: Grant, context: u64) -> Event {
+    Event::Granted { grant, context, range: ByteRange::WHOLE, extents: Box::default() }
+}
+
+impl Unconfirmed {
+    #[inline]
+    pub(super) fn confirmation(&self, context: u64) -> Event {
+        let Self { key: HoldKey { lock, from: inherited_from }, range, .. } = *self;
+        match self.keep {
+            None => Event::Released { lock, inherited_from, context, range },
+            Some(_) => Event::Downgraded { lock, inherited_from, context, range },
+        }
     }
 }

@@ -21,7 +21,7 @@ pub struct Entry {
     pub stated_on: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Hold {
     pub token: Token,
     pub mode: Mode,
@@ -33,8 +33,21 @@ pub struct Hold {
     pub settled: bool,
 }
 
+impl Hold {
+    /// What a grant makes of the hold that was there, if any.
+    #[inline]
+    pub fn granted(old: Option<Self>, mode: Mode, token: Token) -> Self {
+        let (recalled, awaited) = (ModeSet::EMPTY, ModeSet::EMPTY);
+        Self {
+            token,
+            mode,
+            ..old.unwrap_or(Self { token, mode, recalled, awaited, settled: false })
+        }
+    }
+}
+
 /// An unanswered request or claim.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct PendingRequest {
     pub context: u64,
     pub deadline: Time,

@@ -2,6 +2,7 @@
 
 mod answers;
 mod ledger;
+mod ranges;
 mod remarks;
 mod requests;
 mod restate;
@@ -15,11 +16,13 @@ use std::time::Duration;
 use super::{Link, Part, Phase, Standing, Ticket};
 use crate::client::{Event, Release};
 use crate::model::limits::{DRIVER_SLICE, LOCKS_PER_SESSION_MAX};
-use crate::model::{Epoch, LockId, Mode, Refusal, SessionId, Time, Token, Value};
+use crate::model::{ByteRange, Epoch, LockId, Mode, Refusal, SessionId, Time, Token, Value};
 use crate::wire::ShardRequest;
 pub use answers::{Answer, leaves_claim_undecided};
 pub use ledger::{Entry, Hold, PendingRequest};
 use ledger::{HoldKey, Ledger, Walk};
+pub use ranges::joined;
+use ranges::{RangeLedger, RangeWalk};
 use remarks::Remarks;
 use withdrawals::Withdrawals;
 
@@ -41,14 +44,16 @@ pub struct Lane {
 
     ledger: Ledger,
     entries_max: usize,
-    withdrawals: Withdrawals,
+    withdrawals: Withdrawals<HoldKey>,
+    /// A lock is in this or in the ledger, never in both.
+    ranges: RangeLedger,
     unconfirmed: VecDeque<Unconfirmed>,
     /// Failed sessions with a mark here that this one knows of and holds no inherited hold for.
     /// A restarted server must hear of these, or the mark would vanish unreported (R4).
     pub(super) unsettled: BTreeSet<SessionId>,
-    restating: Option<Walk>,
+    restating: Option<(Walk, RangeWalk)>,
     /// At a close.
-    releasing: Walk,
+    releasing: (Walk, RangeWalk),
     remarks: Remarks,
 
     /// What has come about other than by a frame's plain meaning.
@@ -63,6 +68,7 @@ pub struct Lane {
 /// A release or downgrade that is sent again on each new connection until it is confirmed.
 struct Unconfirmed {
     key: HoldKey,
+    range: ByteRange,
     token: Token,
     keep: Option<Mode>,
     settled: bool,
@@ -91,10 +97,11 @@ impl Lane {
             ledger: Ledger::new(seed),
             entries_max: LOCKS_PER_SESSION_MAX,
             withdrawals: Withdrawals::default(),
+            ranges: RangeLedger::default(),
             unconfirmed: VecDeque::new(),
             unsettled: BTreeSet::new(),
             restating: None,
-            releasing: Walk::ALL,
+            releasing: (Walk::ALL, RangeWalk::ALL),
             remarks: Remarks::default(),
             events: VecDeque::new(),
             undecided: Vec::new(),
@@ -119,7 +126,7 @@ impl Lane {
     }
 
     pub(super) fn has_unanswered_claims(&self, from: SessionId) -> bool {
-        self.ledger.has_unanswered_claims(from)
+        self.ledger.has_unanswered_claims(from) || self.ranges.has_unanswered_claims(from)
     }
 
     /// Sends `Ping` or `Restated`, whose answer shows that the shard has all that came before.
@@ -147,6 +154,7 @@ impl Lane {
         (self.unanswered, self.steps_behind, self.restating) = (0, 0, None);
         self.cut_off_since.get_or_insert(now);
         self.answer_withdrawn();
+        self.disconnect_ranges();
     }
 
     /// Fails the tickets of a session that has halted, and at its end forgets everything.
@@ -166,23 +174,26 @@ impl Lane {
     /// The part of [`Part::work`] that is the same under a cache.
     pub(super) fn keep_going(&mut self, now: Time) {
         self.withdraw_overdue(now);
+        self.withdraw_overdue_ranges(now);
         self.restate_slice();
     }
 
     #[inline]
     pub(super) fn own_deadline(&self) -> Time {
         let is_due = self.calls || self.link.calls() || self.may_restate_more();
-        if is_due { Time(0) } else { self.withdrawals.deadline() }
+        if is_due { Time(0) } else { self.withdrawals.deadline().min(self.ranges.deadline()) }
     }
 
     fn is_releasing(&self) -> bool {
-        self.standing.phase() == Phase::Draining && self.releasing != Walk::OVER
+        self.standing.phase() == Phase::Draining && self.releasing != (Walk::OVER, RangeWalk::OVER)
     }
 
     /// Withdraws every request and releases every hold, a slice at a time (S6).
     fn release_slice(&mut self) {
         for _ in 0..DRIVER_SLICE {
-            let Some(key) = self.releasing.next(&self.ledger) else { return };
+            let Some(key) = self.releasing.0.next(&self.ledger) else {
+                return self.release_range_slice();
+            };
             self.withdraw(key, Refusal::Cancelled);
             self.ledger.update(key, |entry| entry.pending.as_mut().map(|it| it.repeats = false));
             let release = Release { inherited_from: key.from, ..Release::new() };
@@ -206,7 +217,7 @@ impl Lane {
             lane.ledger.update(key, |it| *it = Entry { stated_on: 0, ..entry });
             entry.pending.inspect(|it| lane.withdrawals.set_timeout(key, it.deadline));
         }
-        if self.ledger.len() > 0 {
+        if self.ledger.len() > 0 || self.move_ranges(successors) {
             return true;
         }
         self.move_remarks(successors);
@@ -248,7 +259,7 @@ impl Part for Lane {
     }
 
     fn is_drained(&self) -> bool {
-        self.ledger.len() == 0
+        self.ledger.len() + self.ranges.size() == 0
     }
 
     fn sibling(&self, shards: usize) -> Self {

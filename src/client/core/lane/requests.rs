@@ -6,7 +6,7 @@ use crate::client::core::Ticket;
 use crate::client::{Error, Release, Request};
 use crate::model::limits::UNCONFIRMED_MAX;
 use crate::model::{LockId, Mode, Refusal, SessionId, Time, Token};
-use crate::wire::{Ask, Lowering, ShardRequest};
+use crate::wire::{Ask, Lowering, Ranged, ShardRequest};
 
 impl Lane {
     /// Asks for a lock, or with `from` claims that session's hold on it.
@@ -18,8 +18,12 @@ impl Lane {
         request: Request,
         now: impl FnOnce() -> Time,
     ) -> Result<(), Error> {
-        let Request { ask, timeout, context } = request;
+        let Request { ask, range, timeout, context, .. } = request;
         let key = HoldKey { lock, from };
+        if !range.is_whole() || self.ranges.has(key) {
+            let deadline = timeout.map_or(Time::NEVER, |timeout| now() + timeout);
+            return self.request_range(lock, from, request, deadline);
+        }
         self.restate_before_changing(key);
         let full = self.ledger.len() >= self.entries_max;
         let deadline = timeout.map_or(Time::NEVER, |timeout| now() + timeout);
@@ -56,6 +60,9 @@ impl Lane {
         ticket: Option<Ticket>,
     ) -> Result<(), Error> {
         let key = HoldKey { lock, from: how.inherited_from };
+        if !how.range.is_whole() || self.ranges.has(key) {
+            return self.lower_range(lock, keep, how, ticket);
+        }
         self.restate_before_changing(key);
         // The belief goes before the frame does, so a restatement never overstates (S4).
         let (token, settled, is_writer) = self.ledger.update(key, |entry| {
@@ -108,15 +115,23 @@ impl Lane {
         how: Release,
         ticket: Option<Ticket>,
     ) {
-        let Release { settled, ref value, confirm: context, .. } = how;
+        let Release { range, settled, ref value, confirm: context, .. } = how;
         let asker = ticket.map(Asker::User).or(context.map(Asker::Host));
         let confirm = asker.is_some() || settled || value.is_some();
         let lock = key.lock;
         let lowering = Lowering { lock, token, keep, settled, confirm, value: value.as_ref() };
-        self.link.send(ShardRequest::Lower(lowering));
+        self.link.send(Ranged::new(range, ShardRequest::Lower(lowering)));
         if confirm {
             let value = value.map(Box::new);
-            self.unconfirmed.push_back(Unconfirmed { key, token, keep, settled, value, asker });
+            self.unconfirmed.push_back(Unconfirmed {
+                key,
+                range,
+                token,
+                keep,
+                settled,
+                value,
+                asker,
+            });
         }
     }
 }
@@ -140,7 +155,7 @@ impl Hold {
     }
 
     #[inline]
-    fn lower_to(&mut self, mode: Mode) -> Token {
+    pub(super) fn lower_to(&mut self, mode: Mode) -> Token {
         self.mode = mode;
         self.recalled = self.recalled.blocked_by(mode);
         self.awaited = self.awaited.blocked_by(mode);

@@ -4,25 +4,26 @@
 //! is about to change, and from then on it is as if the connection had never broken.
 
 use super::ledger::{Entry, HoldKey, Walk};
-use super::{Lane, Unconfirmed};
+use super::{Lane, RangeWalk, Unconfirmed};
 use crate::model::{ModeSet, Time};
-use crate::wire::{Features, Lowering, Restatement, ShardRequest};
+use crate::wire::{Features, Lowering, Ranged, Restatement, ShardRequest};
 
 /// A shard does not answer restated holds, so a ping after each slice shows that it is alive.
-const SLICE_ENTRIES: usize = 4096;
+pub(super) const SLICE_ENTRIES: usize = 4096;
 
 impl Lane {
     pub(in crate::client::core) fn start_restating(&mut self, features: Features, now: Time) {
         self.link.bring_up(now);
         self.connection += 1;
-        for &Unconfirmed { key, token, keep, settled, ref value, .. } in &self.unconfirmed {
+        for &Unconfirmed { key, range, token, keep, settled, ref value, .. } in &self.unconfirmed {
             let (lock, value) = (key.lock, value.as_deref());
             let lowering = Lowering { lock, token, keep, settled, confirm: true, value };
-            self.link.send(ShardRequest::Lower(lowering));
+            self.link.send(Ranged::new(range, ShardRequest::Lower(lowering)));
         }
         self.unsettled.iter().for_each(|&session| self.link.send(ShardRequest::Unsettled(session)));
         self.restate_remarks(features.contains(Features::MEMBERS));
-        self.restating = Some(Walk::ALL);
+        self.note_whether_ranges_are_taken(features.contains(Features::RANGES));
+        self.restating = Some((Walk::ALL, RangeWalk::ALL));
     }
 
     #[inline]
@@ -31,15 +32,23 @@ impl Lane {
     }
 
     pub(super) fn restate_slice(&mut self) {
-        let Some(mut walk) = self.restating.filter(|_| self.has_room_to_send()) else { return };
-        for _ in 0..SLICE_ENTRIES {
-            let Some(key) = walk.next(&self.ledger) else {
+        let Some((mut walk, mut range_walk)) = self.restating.filter(|_| self.has_room_to_send())
+        else {
+            return;
+        };
+        let mut entries = 0;
+        while entries < SLICE_ENTRIES {
+            if let Some(key) = walk.next(&self.ledger) {
+                self.restate(key);
+            } else if let Some(key) = range_walk.next(&self.ranges) {
+                entries += self.restate_ranges(key);
+            } else {
                 self.restating = None;
                 return self.ping(ShardRequest::Restated);
-            };
-            self.restate(key);
+            }
+            entries += 1;
         }
-        self.restating = Some(walk);
+        self.restating = Some((walk, range_walk));
         self.ping(ShardRequest::Ping);
     }
 

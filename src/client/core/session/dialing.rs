@@ -152,7 +152,8 @@ impl Session {
             && lane.link.is_down()
             && lane.link.deadline() <= self.now
         {
-            let features = Features::AWAITED | Features::MEMBERS | Features::REASONS;
+            let features =
+                Features::AWAITED | Features::MEMBERS | Features::REASONS | Features::RANGES;
             let hello = Hello { features, ..self.hello(Route::Shard(shard), lane.seen) };
             let give_up_at = self.now + self.handshake_patience();
             self.credentials.dial(&mut lane.link, server, hello, give_up_at);

@@ -5,18 +5,19 @@ use std::collections::BTreeMap;
 use heirlock::SessionId;
 
 use super::{Checked, Invariant};
-use crate::scenario::LOCKS_MAX;
+use crate::scenario::PLACES_MAX;
 
 /// Stands for a stripe's data. Writes are numbered as they start, under a lock, so later data has
 /// a higher number.
 pub type Version = u64;
 
+/// Where nodes write ranges, each byte counts as a lock.
 #[derive(Default)]
 pub struct Acknowledged {
     /// By lock: each session's last acknowledged write.
-    writes: [BTreeMap<SessionId, Version>; LOCKS_MAX],
+    writes: [BTreeMap<SessionId, Version>; PLACES_MAX],
     /// By lock: writes up to this one may be missing, since an operator cleared the marks.
-    cleared: [Version; LOCKS_MAX],
+    cleared: [Version; PLACES_MAX],
     /// Sessions whose writes were reported as possibly lost, with no flag on grants any more.
     reported: Vec<SessionId>,
     /// So were those of every session below this, a restore that an operator has acknowledged.

@@ -29,7 +29,7 @@ impl Orders {
             }
             Query::ClearMarks { lock } => {
                 let cleared = serde_json::from_slice::<LockRow>(row).expect("a lock").marks;
-                let is_back = |&Mark { from, lock: marked }: &Mark| {
+                let is_back = |&Mark { from, lock: marked, .. }: &Mark| {
                     marked == lock.0
                         && cleared.iter().any(|it| it.session.0 == from)
                         && record.recoveries.iter().any(|it| it.session == from)

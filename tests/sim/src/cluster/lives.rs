@@ -5,7 +5,9 @@ use std::time::Duration;
 use heirlock::mirror::Copies;
 use heirlock::{Backup, Config, Error};
 
-use super::{Alarm, Cluster, Host, Life, Message, NodeIndex, Phase, node_at, protocol_error};
+use super::{
+    Alarm, Cluster, Host, Life, Message, NodeIndex, Phase, Writer, node_at, protocol_error,
+};
 use crate::checks::Checked;
 use crate::scenario::Protection;
 
@@ -15,11 +17,13 @@ impl Cluster {
         if node.life.is_some() || self.phase == Phase::Leaving {
             return;
         }
-        let is_reckless = node.spec.protection == Protection::Reckless;
-        let mut config = Config::new("")
-            .node(node_at(index))
-            .lease(node.spec.lease)
-            .backup(if is_reckless { Backup::None } else { Backup::WriteThrough });
+        let backup = match node.spec.protection {
+            Protection::Reckless => Backup::None,
+            // The mirror library names its backup later.
+            Protection::Mirror(backup) if self.scenario.has_ranges => Backup::Node(backup),
+            _ => Backup::WriteThrough,
+        };
+        let mut config = Config::new("").node(node_at(index)).lease(node.spec.lease).backup(backup);
         if let Some(timeout) = node.spec.recall_timeout {
             config = config.recall_timeout(timeout);
         }
@@ -29,8 +33,11 @@ impl Cluster {
             node.spec.cache.map(|it| it.terms),
         );
         self.world.note(format_args!("{client} starts as node {}", node_at(index)));
-        let host = node.spec.cache.map(|spec| Host::new(spec, self.world.shared(client)));
-        node.life = Some(Life { client, host, ..Life::default() });
+        let writer =
+            self.scenario.has_ranges.then(|| Writer::new(&node.spec, &mut self.world.random));
+        let cache = node.spec.cache.filter(|_| writer.is_none());
+        let host = cache.map(|spec| Host::new(spec, self.world.shared(client)));
+        node.life = Some(Life { client, host, writer, ..Life::default() });
         self.remind(index, Duration::ZERO, Message::Act);
     }
 
@@ -38,12 +45,14 @@ impl Cluster {
     pub fn crash(&mut self, index: NodeIndex, silent: bool, downtime: Duration) {
         if self.stop_process(index, silent, downtime) && !self.nodes[index].spec.has_journal {
             self.nodes[index].copies = Copies::new(node_at(index), self.nodes[index].spec.room);
+            self.disks.lose_copies_at(node_at(index));
         }
     }
 
     /// Freezes a node's process. The one that was frozen before takes its number, or else a new one.
     pub fn swap_process(&mut self, index: NodeIndex, silent: bool) {
         if self.stop_process(index, silent, Duration::ZERO) {
+            self.disks.lose_copies_at(node_at(index));
             let node = &mut self.nodes[index];
             let fresh = || Copies::new(node_at(index), node.spec.room);
             let next = node.frozen.take().unwrap_or_else(fresh);
@@ -69,6 +78,9 @@ impl Cluster {
             self.world.note(format_args!("{client} abandons its session"));
             match &mut life.host {
                 Some(host) => host.abandon(self.world.shared(client)),
+                None if self.world.has_cache(client) => {
+                    self.world.shared(client).with_common(|common| common.abandon()).discard();
+                }
                 None => self.world.machine(client).abandon(),
             }
             self.world.nudge(client);

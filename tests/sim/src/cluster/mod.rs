@@ -2,13 +2,15 @@
 //!
 //! Each lock guards one stripe, whose data is a version number. The nodes leave their duties to
 //! `heirlock::mirror`, and otherwise do whatever the seed says. Some use the client's core as
-//! `Connection` does, and the others, in [`cached`], as `Client` does.
+//! `Connection` does, and the others, in [`cached`], as `Client` does. Those in [`ranges`] write
+//! bytes instead, under the same faults.
 
 mod cached;
 mod heir;
 mod lives;
 mod mirror;
 mod observe;
+mod ranges;
 mod restore;
 mod stripe;
 mod workload;
@@ -33,6 +35,7 @@ use crate::world::{ClientId, World};
 use cached::Host;
 use heir::Heir;
 use mirror::{Data, Mirroring};
+use ranges::{ByteWrite, Disks, Writer};
 use restore::Restores;
 use stripe::{Stripe, lock_id, number};
 
@@ -48,6 +51,8 @@ pub enum Alarm {
     Call(NodeIndex, (NodeIndex, ClientId), Call<Data>),
     /// A request reaches the store.
     Store(NodeIndex, ClientId, StoreRequest),
+    /// A write of one byte that has been held up reaches the store.
+    Write(ByteWrite),
     Fault,
     FaultStep(FaultStep),
 }
@@ -97,6 +102,8 @@ pub struct Life {
     pub session: Option<SessionId>,
     /// If it has a cache.
     host: Option<Host>,
+    /// If it writes ranges. It then has no use for what follows, up to its inbox.
+    pub writer: Option<Writer>,
     beliefs: Beliefs,
     /// As the checkers last saw it.
     valid_until: Option<Time>,
@@ -136,6 +143,7 @@ pub struct Cluster {
     pub awaited_change: Option<Vec<RecoveryEntry>>,
     /// By lock: the data, and the highest token seen.
     store: [(Version, Token); LOCKS_MAX],
+    disks: Disks,
     last_version: Version,
     /// The last that the checkers were shown.
     epoch: u64,
@@ -169,6 +177,7 @@ impl Cluster {
             awaited_change: None,
             tally: Tally::of_one_run(),
             store: [(0, Token::new(0)); LOCKS_MAX],
+            disks: Disks::default(),
             last_version: 0,
             epoch: 0,
             heirs: BTreeMap::new(),
@@ -220,6 +229,9 @@ impl Cluster {
     pub fn turn(&mut self, client: ClientId) -> Checked {
         let is_it = |node: &Node| node.life.as_ref().is_some_and(|life| life.client == client);
         let index = self.nodes.iter().position(is_it).expect("ended clients are crashed");
+        if self.scenario.has_ranges {
+            return self.run_writer(index);
+        }
         let has_cache = self.has_cache(index);
         while !has_cache && let Some(event) = self.world.next_event(client) {
             self.observe_event(index, &event)?;
@@ -264,12 +276,16 @@ impl Cluster {
         self.world.flush(client);
         self.observe_beliefs(index)?;
         let is_heir = !self.life(index).beliefs.inherited.is_empty();
+        self.ambush_heir(index, is_heir);
+        Ok(())
+    }
+
+    fn ambush_heir(&mut self, index: NodeIndex, is_heir: bool) {
         if is_heir && self.crash_next_heir && self.is_wild() && self.world.random.bool() {
             self.crash_next_heir = false;
             let downtime = self.world.delay(2 * self.scenario.lease);
             self.crash(index, false, downtime);
         }
-        Ok(())
     }
 
     /// Does all that the mirror library has for it to do.

@@ -142,6 +142,7 @@ impl Cluster {
         }
         for (session, grant) in std::mem::take(&mut self.world.grants_sent) {
             self.check_claim_after_restore(&grant)?;
+            self.disks.check_backup_first(&grant, record)?;
             self.backup_first.check(session, &grant, record, self.world.now)?;
             if record
                 .recoveries
@@ -185,8 +186,12 @@ impl Cluster {
     }
 
     pub(super) fn observe_restart(&mut self) {
-        for (_, kind) in self.world.disk.record.marks.iter().flat_map(|page| page.iter()) {
+        if self.lives().any(|life| self.disks.holds_a_part(life.session)) {
+            self.tally.reach(Path::RangeRestated);
+        }
+        for (mark, kind) in self.world.disk.record.marks.iter().flat_map(|page| page.iter()) {
             self.tally.reach(match kind {
+                _ if !mark.range.is_whole() => Path::RangeMark,
                 MarkKind::Provisional => Path::ProvisionalMark,
                 MarkKind::Firm => Path::FirmMark,
             });

@@ -71,13 +71,16 @@ impl Cluster {
     }
 
     pub fn has_dirty_data(&mut self, index: NodeIndex) -> bool {
-        self.life(index).stripes.iter().any(|stripe| stripe.dirty.is_some())
+        let life = self.life(index);
+        life.stripes.iter().any(|stripe| stripe.dirty.is_some())
+            || life.writer.as_ref().is_some_and(|it| it.is_dirty())
     }
 
     /// Whether any node waits for an answer.
     pub fn has_requests(&self) -> bool {
         self.lives().any(|life| {
             life.has_claims()
+                || life.writer.as_ref().is_some_and(|writer| writer.has_requests())
                 || life.stripes.iter().any(|it| it.asking || it.audit)
                 || life.host.as_ref().is_some_and(|host| host.has_requests())
         })
@@ -86,6 +89,9 @@ impl Cluster {
     /// Has a node take every lock once more, and read its stripe unless the grant is flagged.
     pub fn start_audit(&mut self, index: NodeIndex) {
         let locks = self.scenario.locks;
+        if let Some(writer) = &mut self.life(index).writer {
+            return writer.audits.extend(0..locks);
+        }
         self.life(index).stripes[..locks].iter_mut().for_each(|stripe| stripe.audit = true);
     }
 

@@ -1,7 +1,6 @@
 //! The words for a node that has a cache. Its hooks run only when the story says so.
 
 use heirlock::internals::client::core::{CacheTerms, Chore, Common, LocalRequest};
-use heirlock::internals::model::Time;
 use heirlock::{Config, Mode};
 
 use super::{Life, MOMENT, Script};
@@ -14,7 +13,7 @@ pub const HOOKED: CacheTerms = CacheTerms { has_invalidate_hook: true, ..FLUSHED
 
 /// For a new guard, however long it takes.
 pub fn wish(lock: u64, mode: Mode) -> LocalRequest {
-    LocalRequest { lock: lock.into(), mode, held: None, nowait: false, deadline: Time::NEVER }
+    LocalRequest::new(lock.into(), mode)
 }
 
 impl Script {

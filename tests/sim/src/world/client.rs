@@ -7,7 +7,7 @@ use heirlock::internals::auth::Nonces;
 use heirlock::internals::client::core::{Attempt, CacheTerms, Line, Link, Machine, Session};
 use heirlock::internals::model::Time;
 use heirlock::internals::wire::{Message, Route, ShardReply};
-use heirlock::{Config, Event, Grant, LockId, Mode, SessionId};
+use heirlock::{ByteRange, Config, Event, Grant, Held, LockId, Mode, SessionId};
 
 use super::clock::{Clock, Schedule};
 use super::net::{Dialer, LinkId, Segment, Way};
@@ -158,6 +158,22 @@ impl<Alarm> World<Alarm> {
         match self.clients[client.0].core.as_ref()? {
             Core::Machine(machine) => Some(machine.held(lock, from)?.mode),
             Core::Shared(shared) => Some(shared.lane(lock).entry(lock, from).hold?.mode),
+        }
+    }
+
+    /// The same by ranges.
+    pub fn held_ranges(
+        &self,
+        client: ClientId,
+        lock: LockId,
+        from: Option<SessionId>,
+    ) -> Vec<(ByteRange, Held)> {
+        match &self.clients[client.0].core {
+            Some(Core::Machine(machine)) => machine.held_ranges(lock, from),
+            Some(Core::Shared(shared)) => {
+                shared.lane(lock).held(lock, from, ByteRange::WHOLE).collect()
+            }
+            None => Vec::new(),
         }
     }
 

@@ -10,17 +10,17 @@ use std::task::{Poll, Wake, Waker};
 
 use heirlock::internals::client::core::{
     Admission, Cache, CacheTerms, Caches, Chore, Common, Entered, Lane, Lanes, Line, Link,
-    LocalRequest, Part, Phase, Seat, Session, Standing, Ticket, next_chore, reshard,
+    LocalRequest, Part, Phase, Seat, Session, Share, Standing, Ticket, next_chore, reshard,
 };
 use heirlock::internals::model::{CoarseTime, Time};
 use heirlock::internals::wire::Route;
-use heirlock::{Error, Grant, LockId, Mode, Token};
+use heirlock::{ByteRange, Error, Grant, LockId, Mode, Token};
 
 /// More turns than this at one instant are a busy loop.
 const TURNS_AT_ONCE_MAX: u32 = 10_000;
 
 pub struct Shared {
-    pub(super) common: Common,
+    pub common: Common,
     pub caches: Arc<Caches>,
     shards: Shards,
     chore_bell: Arc<Bell>,
@@ -218,9 +218,9 @@ impl Shared {
 
     /// Starts to take a lock, or with `held` to upgrade a guard.
     pub fn ask(&mut self, request: LocalRequest) -> Asking {
-        let LocalRequest { lock, mode, held, .. } = request;
+        let LocalRequest { lock, range, mode, held, .. } = request;
         let enter = || self.caches.enter(lock, mode, self.shards.tick(), || self.shards.now);
-        let seated = held.is_none().then(enter).flatten();
+        let seated = (held.is_none() && range.is_whole()).then(enter).flatten();
         let entered = match seated {
             Some((_, token)) => Ok(Entered::Now(Admission { token, needs_repair: false })),
             None => self.with_cache(lock, |cache| cache.enter(&request)),
@@ -234,10 +234,11 @@ impl Shared {
 
     /// The guard that an upgrade gives is for [`finish_upgrade`](Self::finish_upgrade).
     pub fn poll(&mut self, asking: &mut Asking) -> Option<Result<Guard, Error>> {
-        let Asking { request: LocalRequest { lock, mode, .. }, seat, .. } = *asking;
+        let Asking { request: LocalRequest { lock, range, mode, .. }, seat, .. } = *asking;
         let admission = self.caches.collect(asking.wait.poll()?);
         Some(admission.map(|Admission { token, needs_repair }| Guard {
             lock,
+            range,
             mode,
             token,
             needs_repair,
@@ -255,19 +256,27 @@ impl Shared {
     }
 
     pub fn finish_upgrade(&mut self, guard: &mut Guard, upgraded: Guard) {
-        let Guard { lock, mode, seat, id, .. } = *guard;
-        self.with_cache(lock, |cache| cache.finish_upgrade(lock, id, mode, upgraded.mode));
+        let Guard { lock, seat, id, .. } = *guard;
+        self.with_cache(lock, |cache| cache.finish_upgrade(guard.share(), id, upgraded.mode));
         *guard = Guard { seat, id, ..upgraded };
     }
 
     pub fn downgrade(&mut self, guard: &mut Guard, mode: Mode) {
-        let held = std::mem::replace(&mut guard.mode, mode);
-        self.with_cache(guard.lock, |cache| cache.downgrade(guard.lock, guard.id, held, mode));
+        self.with_cache(guard.lock, |cache| cache.downgrade(guard.share(), guard.id, mode));
+        guard.mode = mode;
+    }
+
+    /// Returns the part from `at` on.
+    pub fn split_off(&mut self, guard: &mut Guard, at: u64) -> Guard {
+        self.with_cache(guard.lock, |cache| cache.split_lock(guard.lock)).expect("it takes ranges");
+        let rest = ByteRange::new(at, guard.range.end());
+        (guard.range, guard.seat) = (ByteRange::new(guard.range.start(), at), None);
+        Guard { range: rest, id: 0, ..*guard }
     }
 
     pub fn downgrade_confirmed(&mut self, guard: &mut Guard, mode: Mode) -> Wait {
         self.downgrade(guard, mode);
-        Wait::new(self.with_cache(guard.lock, |cache| cache.lower_hold(guard.lock, mode)))
+        Wait::new(self.with_cache(guard.lock, |cache| cache.lower_hold(guard.share())))
     }
 
     pub fn clean(&mut self, lock: LockId) -> Wait {
@@ -278,17 +287,16 @@ impl Shared {
         if guard.id == 0 {
             guard.id = self.caches.new_guard_id();
         }
-        let Guard { lock, mode, id, .. } = *guard;
-        Wait::new(Ok(self.with_cache(lock, |cache| cache.watch(lock, id, mode))))
+        Wait::new(Ok(self.with_cache(guard.lock, |cache| cache.watch(guard.share(), guard.id))))
     }
 
-    pub fn release(&mut self, Guard { lock, mode, .. }: Guard) -> Wait {
-        Wait::new(Ok(self.with_cache(lock, |cache| cache.release(lock, mode))))
+    pub fn release(&mut self, guard: Guard) -> Wait {
+        Wait::new(Ok(self.with_cache(guard.lock, |cache| cache.release(guard.share()))))
     }
 
-    pub fn drop_guard(&mut self, Guard { lock, mode, seat, .. }: Guard) {
-        if !seat.is_some_and(|seat| self.caches.leave(seat)) {
-            self.with_cache(lock, |cache| cache.leave(lock, mode));
+    pub fn drop_guard(&mut self, guard: Guard) {
+        if !guard.seat.is_some_and(|seat| self.caches.leave(seat)) {
+            self.with_cache(guard.lock, |cache| cache.leave(guard.share()));
         }
     }
 }
@@ -297,11 +305,18 @@ impl Shared {
 #[must_use]
 pub struct Guard {
     pub lock: LockId,
+    pub range: ByteRange,
     pub mode: Mode,
     pub token: Token,
     pub needs_repair: bool,
     pub seat: Option<Seat>,
     id: u64,
+}
+
+impl Guard {
+    pub fn share(&self) -> Share {
+        Share { lock: self.lock, range: self.range, mode: self.mode }
+    }
 }
 
 /// The future of a lock or an upgrade.

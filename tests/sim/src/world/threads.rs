@@ -4,7 +4,7 @@ use heirlock::internals::dispatch::{FromControl, ToControl, ToShard, ToWriter};
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::transport::PeerId;
 use heirlock::internals::wire::operator::Answer;
-use heirlock::internals::wire::{Message, Opcode, Route, ShardReply, split_frame};
+use heirlock::internals::wire::{Message, Opcode, Ranged, Route, ShardReply, split_frame};
 
 use super::net::{Dialer, LinkId, Segment, Way};
 use super::server::{Host, Mail, Server, Thread};
@@ -214,9 +214,12 @@ impl<Alarm> World<Alarm> {
                     kept.extend_from_slice(&before[..before.len() - unread.len()]);
                 }
                 self.watch_witness(frame, body);
-                let Ok(ShardReply::Granted(grant)) = ShardReply::decode(frame, body) else {
+                let Ok(Ranged { extent, message: ShardReply::Granted(mut grant), .. }) =
+                    Ranged::decode(frame, body)
+                else {
                     continue;
                 };
+                grant.range = extent;
                 self.note_grant(link, grant);
                 // What a deposed server grants is judged by what its clients come to believe.
                 if let Route::Shard(shard) = thread

@@ -6,7 +6,7 @@ use heirlock::internals::model::{RESTORE_NODE, Time};
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::mail::News;
 use heirlock::internals::wire::{
-    ControlReply, ControlRequest, Frame, Lowering, Message, Opcode, Redirect, Rejection,
+    ControlReply, ControlRequest, Frame, Lowering, Message, Opcode, Ranged, Redirect, Rejection,
     Restatement, Route, ShardReply, ShardRequest, split_frame,
 };
 use heirlock::{Event, Grant, LockId, SessionId};
@@ -66,7 +66,8 @@ impl Trace {
                 record.sessions.iter().map(|it| (it.node, it.session.get())).collect();
             let failed = &record.recoveries;
             let marks = record.marks.iter().flat_map(|page| page.iter());
-            let marks = Vec::from_iter(marks.map(|(it, kind)| (it.from.get(), it.lock, kind)));
+            let marks =
+                Vec::from_iter(marks.map(|(it, kind)| (it.from.get(), it.lock, it.range, kind)));
             self.add(now, format_args!("  recorded: live {live:?}, failed {failed:?}, {marks:?}"));
         }
     }
@@ -110,7 +111,8 @@ fn describe_grant(grant: &Grant) -> String {
         (grant.suspect, "suspect"),
     ]);
     let value = grant.value.map(|value| format!(" value {}", value[0])).unwrap_or_default();
-    format!("granted {} {}{flags}{value}", grant.lock, grant.mode)
+    let range = if grant.range.is_whole() { String::new() } else { format!(" {}", grant.range) };
+    format!("granted {}{range} {}{flags}{value}", grant.lock, grant.mode)
 }
 
 fn words(flags: &[(bool, &str)]) -> String {
@@ -118,6 +120,11 @@ fn words(flags: &[(bool, &str)]) -> String {
 }
 
 fn describe_frame(frame: &Frame, body: &[u8]) -> Option<String> {
+    if frame.is_ranged() {
+        let request = Ranged::<ShardRequest>::decode(frame, body).map(|it| format!("{it:?}"));
+        let reply = || Ranged::<ShardReply>::decode(frame, body).map(|it| format!("{it:?}"));
+        return Some(request.or_else(|_| reply()).unwrap_or_else(|_| "a change to a range".into()));
+    }
     let opcode = frame.opcode().expect("both ends are this version");
     if matches!(
         opcode,

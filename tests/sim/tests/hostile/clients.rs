@@ -6,10 +6,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use heirlock::internals::wire::operator::{Query, Text};
 use heirlock::internals::wire::{
-    Ask, ControlRequest, Hello, Lowering, Message, Restatement, Role, Route, ShardReply,
-    ShardRequest, Verdict,
+    Ask, ControlRequest, Features, Hello, Lowering, Message, Ranged, Restatement, Role, Route,
+    ShardReply, ShardRequest, Verdict,
 };
-use heirlock::{Backup, Grant, LockId, Mode, NodeId, SessionId, Token};
+use heirlock::{Backup, ByteRange, Grant, LockId, Mode, NodeId, SessionId, Token};
 use heirlock_sim::rig::{CLUSTER, Line, Rig};
 
 pub const LOCKS: u64 = 6;
@@ -35,7 +35,9 @@ impl HostileClients {
     pub fn act(&mut self, rig: &mut Rig) {
         for &(line, _) in &self.lines {
             self.grants.extend(rig.read(line).into_iter().filter_map(|reply| match reply {
-                ShardReply::Granted(grant) => Some(grant),
+                Ranged { extent, message: ShardReply::Granted(grant), .. } => {
+                    Some(with_range(grant, extent))
+                }
                 _ => None,
             }));
         }
@@ -100,7 +102,10 @@ impl HostileClients {
                 }
             }
         };
-        Hello::new(route, role)
+        let takes_ranges = route != Route::Control && self.random.bool();
+        let features =
+            if takes_ranges { Features::RANGES | Features::AWAITED } else { Features::empty() };
+        Hello { features, ..Hello::new(route, role) }
     }
 
     fn frame(&mut self, rig: &Rig, hello: Hello, bytes: &mut Vec<u8>) {
@@ -109,8 +114,26 @@ impl HostileClients {
             _ if self.one_in(100) => self.hello(rig).encode(bytes),
             (_, Role::Operator) => self.query(rig).encode(bytes),
             (Route::Control, _) => self.control_request(rig).encode(bytes),
-            (Route::Shard(shard), _) => self.shard_request(rig, shard).encode(bytes),
+            (Route::Shard(shard), _) if hello.features.is_empty() || self.random.bool() => {
+                self.shard_request(rig, shard).encode(bytes);
+            }
+            (Route::Shard(shard), _) => {
+                let (range, message) = (self.range(), self.shard_request(rig, shard));
+                let may_desire = matches!(message, ShardRequest::Acquire(..)) || self.one_in(30);
+                let extent =
+                    if may_desire && self.one_in(3) { range.hull(self.range()) } else { range };
+                if message.lock().is_some() || self.one_in(10) {
+                    Ranged { range, extent, message }.encode_in_full(bytes);
+                } else {
+                    message.encode(bytes);
+                }
+            }
         }
+    }
+
+    fn range(&mut self) -> ByteRange {
+        let start = self.random.u64(..4);
+        ByteRange::new(start, if self.one_in(4) { u64::MAX } else { start + self.random.u64(1..3) })
     }
 
     fn query(&mut self, rig: &Rig) -> Query {
@@ -125,6 +148,8 @@ impl HostileClients {
             Query::Acknowledge { session },
             Query::Locks { cursor, marked_only: flag },
             Query::Lock { lock },
+            Query::Waits,
+            Query::Contended,
             Query::ClearMarks { lock },
         ];
         self.random.choice(queries).unwrap()
@@ -205,4 +230,9 @@ impl HostileClients {
             node => Backup::Node(node),
         }
     }
+}
+
+fn with_range(mut grant: Grant, range: ByteRange) -> Grant {
+    grant.range = range;
+    grant
 }

@@ -5,6 +5,7 @@
 
 mod cases;
 mod clients;
+mod ranges;
 
 use fastrand::Rng;
 use heirlock::internals::shard::RecoveryScope;

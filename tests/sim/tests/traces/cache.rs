@@ -136,7 +136,9 @@ fn done_does_not_vouch_for_a_claim_that_met_a_limit_unseen() {
         let done =
             |it: &mut Shared| Wait::new(it.with_common(|it| it.conclude(from, Verdict::Done)));
         script.world.hold(b.client, shard, Way::Up, true);
-        let claim = |it: &mut Shared| it.with_common(|it| it.claim(from, vec![1.into()]));
+        let claim = |it: &mut Shared| {
+            it.with_common(|it| it.claim(from, vec![(1.into(), heirlock::ByteRange::WHOLE)]))
+        };
         let (batch, _) = script.user(b, claim).unwrap();
         let early = done_comes_first.then(|| script.user(b, done));
         script.world.forge(

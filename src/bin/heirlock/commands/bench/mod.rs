@@ -12,23 +12,43 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use clap::builder::RangedU64ValueParser;
-use heirlock::Error;
-use heirlock::internals::model::limits::{LOCKS_PER_SESSION_MAX, SESSIONS_MAX};
+use heirlock::internals::model::limits::{
+    LOCKS_PER_SESSION_MAX, RANGES_PER_LOCK_MAX, SESSIONS_MAX,
+};
+use heirlock::{Error, LockId};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::options::{Shared, duration};
-use crate::load::{self, Failover, Plan, Scenario, Spread};
+use crate::load::{self, Failover, Gaps, Plan, Scenario, Spread};
 use progress::Progress;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Workload {
+    /// Pairs on whole locks
+    Locks,
+    /// Pairs on ranges of one lock, between those that --held takes
+    Ranges,
+    /// Transactions with TPC-C's lock pattern, one at a time on each session
+    Tpcc,
+}
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Sessions
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = up_to::<usize>(SESSIONS_MAX))]
-    connections: usize,
+    /// What to ask for
+    #[arg(long, value_name = "NAME", default_value = "locks")]
+    workload: Workload,
 
-    /// Requests in flight on each session; with --rate, at most
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = up_to::<usize>(65_536))]
-    depth: usize,
+    /// Warehouses of --workload tpcc, with 121 locks each [default: 1200]
+    #[arg(long, value_name = "N", value_parser = up_to::<u64>(1 << 20))]
+    warehouses: Option<u64>,
+
+    /// Sessions [default: 4, or 64 with --workload tpcc]
+    #[arg(long, value_name = "N", value_parser = up_to::<usize>(SESSIONS_MAX))]
+    connections: Option<usize>,
+
+    /// Requests in flight on each session; with --rate, at most [default: 64]
+    #[arg(long, value_name = "N", value_parser = up_to::<usize>(65_536))]
+    depth: Option<usize>,
 
     /// Threads that share the sessions. Each keeps a core busy
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to::<usize>(256))]
@@ -54,7 +74,7 @@ pub struct Args {
     #[arg(long, value_name = "PERCENT", default_value_t = 0.0, value_parser = within(0.0..=100.0))]
     shared: f64,
 
-    /// Other locks, taken first and kept throughout
+    /// Other locks, taken first and kept throughout; with --workload ranges, ranges of its lock
     #[arg(long, value_name = "N", default_value_t = 0)]
     held: u64,
 
@@ -113,8 +133,18 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
 impl Args {
     fn plan(&self, shared: &Shared) -> Result<Plan, Error> {
         let Self { threads, duration, rate, held, .. } = *self;
-        let (connections, depth) =
-            if self.handoff { (2, 1) } else { (self.connections, self.depth) };
+        self.check_workload()?;
+        let (connections, depth) = match self.workload {
+            _ if self.handoff => (2, 1),
+            Workload::Tpcc => (self.connections.unwrap_or(load::CLIENTS), 1),
+            _ => (self.connections.unwrap_or(4), self.depth.unwrap_or(64)),
+        };
+        let ranges = held.saturating_add(connections as u64 * depth as u64);
+        if self.workload == Workload::Ranges && ranges > RANGES_PER_LOCK_MAX as u64 {
+            return Err(Error::Config(format!(
+                "a lock has at most {RANGES_PER_LOCK_MAX} ranges; lower --held, or the requests in flight"
+            )));
+        }
         if threads > connections {
             return Err(Error::Config("each thread needs a session; raise --connections".into()));
         }
@@ -123,13 +153,21 @@ impl Args {
                 "a session has one request per lock; lower --depth to --keys".into(),
             ));
         }
+        let warehouses = self.warehouses.unwrap_or(load::WAREHOUSES);
         let scenario = match self.failover {
             Some(orphans) => Scenario::Failover(Failover { orphans, depth: self.claim_depth }),
             None if self.handoff => Scenario::Handoff,
+            None if self.workload == Workload::Tpcc => Scenario::Tpcc(warehouses),
             None => Scenario::Pairs,
         };
         let spread = match (self.keys, self.zipf) {
-            (None, _) => Spread::Fresh,
+            (None, _) => match self.workload {
+                Workload::Locks => Spread::Fresh,
+                Workload::Ranges => {
+                    Spread::Ranges(Gaps::new(LockId::new(fastrand::u128(..)), held))
+                }
+                Workload::Tpcc => Spread::Uniform(warehouses * load::LOCKS_PER_WAREHOUSE),
+            },
             (Some(keys), None) => Spread::Uniform(keys),
             (Some(keys), Some(exponent)) => Spread::Zipf(keys, exponent),
         };
@@ -145,6 +183,24 @@ impl Args {
             shared,
             duration,
             held,
+        })
+    }
+
+    /// Refuses a flag that the workload would ignore.
+    fn check_workload(&self) -> Result<(), Error> {
+        let (is_locks, is_tpcc) =
+            (self.workload == Workload::Locks, self.workload == Workload::Tpcc);
+        let flags = [
+            ("--warehouses", self.warehouses.is_some() && !is_tpcc, "tpcc"),
+            ("--keys", self.keys.is_some() && !is_locks, "locks"),
+            ("--handoff", self.handoff && !is_locks, "locks"),
+            ("--failover", self.failover.is_some() && !is_locks, "locks"),
+            ("--depth", self.depth.is_some() && is_tpcc, "locks or ranges"),
+            ("--rate", self.rate.is_some() && is_tpcc, "locks or ranges"),
+            ("--shared", self.shared > 0.0 && is_tpcc, "locks or ranges"),
+        ];
+        flags.iter().find(|(_, is_misplaced, _)| *is_misplaced).map_or(Ok(()), |(flag, _, home)| {
+            Err(Error::Config(format!("{flag} is only for --workload {home}")))
         })
     }
 }

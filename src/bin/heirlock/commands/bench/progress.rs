@@ -16,6 +16,7 @@ use crate::load::{Interval, Observer, Plan, Totals};
 pub struct Progress {
     bar: ProgressBar,
     held: u64,
+    things: &'static str,
     duration: Duration,
     log: Option<File>,
     has_logged: bool,
@@ -30,6 +31,7 @@ impl Progress {
             has_logged: false,
             bar: ProgressBar::new(1000).with_style(style).with_finish(ProgressFinish::AndClear),
             held: plan.held,
+            things: super::report::things_held(plan),
             duration: plan.duration,
         })
     }
@@ -42,7 +44,7 @@ impl Progress {
 
 impl Observer for Progress {
     fn holding(&mut self, locks: u64) {
-        self.show(locks as f64 / self.held as f64, format!("taking {} locks", self.held));
+        self.show(locks as f64 / self.held as f64, format!("taking {} {}", self.held, self.things));
     }
 
     fn measuring(&mut self, elapsed: Duration, so_far: &Totals) {

@@ -36,15 +36,22 @@ pub fn json(plan: &Plan, totals: &Totals) -> String {
             "recovering_p99_us": recovering.microseconds(0.99),
         });
     }
+    if let Scenario::Tpcc(warehouses) = plan.scenario {
+        object["workload"] = json!("tpcc");
+        object["warehouses"] = json!(warehouses);
+    } else if let Spread::Ranges(_) = plan.spread {
+        object["workload"] = json!("ranges");
+    }
     object.to_string()
 }
 
 pub fn table(plan: &Plan, totals: &Totals) -> String {
     let [p50, p99, p999, max] = QUANTILES.map(|it| totals.latencies.microseconds(it));
     let Totals { pairs, elapsed, unsent, errors, .. } = totals;
+    let unit = if let Scenario::Tpcc(_) = plan.scenario { "commits" } else { "pairs" };
     let mut lines = vec![
-        format!("load      {}; {} other locks held", describe(plan), plan.held),
-        format!("pairs     {} a second ({pairs} in {elapsed:.2?})", totals.pairs_per_second()),
+        format!("load      {}; {} other {} held", describe(plan), plan.held, things_held(plan)),
+        format!("{unit:10}{} a second ({pairs} in {elapsed:.2?})", totals.pairs_per_second()),
         format!("latency   p50 {p50:.1} µs, p99 {p99:.1} µs, p99.9 {p999:.1} µs, max {max:.1} µs"),
     ];
     if let Some(rate) = plan.rate {
@@ -66,11 +73,19 @@ pub fn table(plan: &Plan, totals: &Totals) -> String {
     lines.join("\n")
 }
 
+pub fn things_held(plan: &Plan) -> &'static str {
+    if let Spread::Ranges(_) = plan.spread { "ranges" } else { "locks" }
+}
+
 fn describe(plan: &Plan) -> String {
     let Plan { connections, depth, .. } = plan;
+    if let Scenario::Tpcc(warehouses) = plan.scenario {
+        return format!("{connections} connections, TPC-C's locks on {warehouses} warehouses");
+    }
     let ids = match plan.spread {
         _ if plan.scenario == Scenario::Handoff => return "hand-offs of one lock".into(),
         Spread::Fresh => "fresh ids".into(),
+        Spread::Ranges(_) => "ranges of one lock".into(),
         Spread::Uniform(keys) => format!("{keys} keys"),
         Spread::Zipf(keys, exponent) => format!("{keys} keys at Zipf {exponent}"),
     };

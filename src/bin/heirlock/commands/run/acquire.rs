@@ -1,12 +1,13 @@
-//! Waiting for the lock, through as many sessions as that takes.
+//! Waiting for the locks, through as many sessions as that takes.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use heirlock::internals::model::Time;
-use heirlock::{Backup, Config, Error, Event, Grant, LockId, Refusal, Request};
+use heirlock::{Backup, Config, Error, Event, LockId, Refusal};
 use nix::sys::signal::Signal;
 
+use super::locks::{Held, Locks};
 use super::session::{PARTING_MIN, Session};
 use super::signals::{self, Signals};
 use super::{Args, await_readable, holders, say};
@@ -20,10 +21,11 @@ const RECORD_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    #[error("it is busy (would-block); {0}")]
-    Busy(String),
-    #[error("timeout; {0}")]
-    Timeout(String),
+    /// `which` names the lock, if there are several.
+    #[error("{} is busy (would-block); {holder}", .which.as_deref().unwrap_or("it"))]
+    Busy { which: Option<String>, holder: String },
+    #[error("timeout{}; {holder}", .which.as_ref().map_or(String::new(), |it| format!(" at {it}")))]
+    Timeout { which: Option<String>, holder: String },
     #[error("the server does not answer ({0}); check that `heirlock serve` runs, or allow longer")]
     Silence(String),
     #[error("no server is active ({0}); allow longer than a failover takes, or check etcd")]
@@ -45,7 +47,9 @@ pub enum Failure {
 }
 
 pub struct Acquired {
-    pub grant: Grant,
+    pub locks: Vec<Held>,
+    /// One for each name, in the order named.
+    pub tokens: Vec<u64>,
     /// Knowledge is lost. The grant says so only of a failure that had a backup (R4).
     pub suspect: bool,
 }
@@ -106,7 +110,7 @@ pub fn acquire<'a>(
 struct Wait<'a, 'b> {
     session: &'a mut Session<'b>,
     args: &'a Args,
-    lock: LockId,
+    locks: Locks<'a>,
     give_up_at: Time,
     is_answering: bool,
     is_queued: bool,
@@ -121,11 +125,9 @@ impl<'a, 'b> Wait<'a, 'b> {
         args: &'a Args,
         give_up_at: Time,
     ) -> Result<Self, Failure> {
-        let (lock, request) = (session.connection.name_lock(args.lock()), Request::new(args.mode));
-        let request = if args.is_nowait() { request.nowait() } else { request.tell_queued() };
-        session.connection.acquire(lock, request)?;
+        let locks = Locks::ask(&mut session.connection, args)?;
         let (is_answering, is_queued, suspect, backup) = (false, false, false, Some(args.backup()));
-        Ok(Self { session, args, lock, give_up_at, is_answering, is_queued, suspect, backup })
+        Ok(Self { session, args, locks, give_up_at, is_answering, is_queued, suspect, backup })
     }
 
     fn finish(mut self, signals: &Signals) -> Result<Acquired, Failure> {
@@ -136,14 +138,12 @@ impl<'a, 'b> Wait<'a, 'b> {
                 return Err(Failure::Interrupted(signal));
             }
             while let Some(event) = self.session.connection.next_event() {
-                match event {
-                    // The notice comes over another connection, so the grant may have overtaken it.
-                    Event::Granted { grant, .. } => {
-                        granted = Some((grant, self.session.connection.catch_up()));
-                        complain_at = Time::now() + RECORD_PATIENCE;
-                    }
-                    event => self.handle(event)?,
-                }
+                self.handle(event)?;
+            }
+            if granted.is_none() && self.locks.first_missing().is_none() {
+                // The notice comes over another connection, so a grant may have overtaken it.
+                granted = Some(self.session.connection.catch_up());
+                complain_at = Time::now() + RECORD_PATIENCE;
             }
             // Until the command starts nothing is written, so a failure meanwhile is to leave no mark.
             let wanted = if self.is_queued && granted.is_none() {
@@ -156,12 +156,12 @@ impl<'a, 'b> Wait<'a, 'b> {
             }
             // With the lease nearly over, the command would be killed as it starts.
             // `kill_at` is then the present, so it must read the clock first.
-            if let Some((grant, has_caught_up)) = &granted
+            if let Some(has_caught_up) = &granted
                 && self.backup.is_some()
                 && has_caught_up(&self.session.connection)
                 && self.session.kill_at() > Time::now()
             {
-                return Ok(Acquired { grant: *grant, suspect: self.suspect || grant.suspect });
+                return Ok(self.acquired());
             }
             if Time::now() >= complain_at {
                 complain_at = Time::NEVER;
@@ -173,11 +173,43 @@ impl<'a, 'b> Wait<'a, 'b> {
                 return Err(match granted {
                     _ if !self.is_answering => self.silence(),
                     Some(_) if self.backup.is_none() => Failure::Unrecorded,
-                    _ => holders::describe(self.session, self.lock)
-                        .map_or_else(|| self.silence(), Failure::Timeout),
+                    _ => self.timeout(),
                 });
             }
         }
+    }
+
+    fn acquired(&self) -> Acquired {
+        let locks = self.locks.held();
+        let token = |name: &String| {
+            let id = LockId::from(name.as_str());
+            locks.iter().find(|it| it.grant.lock == id).expect("all are held").grant.token.get()
+        };
+        let tokens = self.args.locks().iter().map(token).collect();
+        let suspect = self.suspect || locks.iter().any(|it| it.grant.suspect);
+        Acquired { locks, tokens, suspect }
+    }
+
+    fn advance(&mut self) -> Result<(), Failure> {
+        let busy = self.locks.advance(&mut self.session.connection)?.map(|it| it.name);
+        let Some(name) = busy else { return Ok(()) };
+        let holder = holders::describe(self.session, name.into(), self.args);
+        Err(Failure::Busy {
+            which: self.which(name),
+            holder: holder.unwrap_or(holders::HINT.into()),
+        })
+    }
+
+    fn timeout(&mut self) -> Failure {
+        let name = self.locks.first_missing().map_or(self.args.locks()[0].as_str(), |it| it.name);
+        match holders::describe(self.session, name.into(), self.args) {
+            Some(holder) => Failure::Timeout { which: self.which(name), holder },
+            None => self.silence(),
+        }
+    }
+
+    fn which(&self, name: &str) -> Option<String> {
+        self.locks.are_several().then(|| format!("lock {name:?}"))
     }
 
     fn handle(&mut self, event: Event) -> Result<(), Failure> {
@@ -192,10 +224,13 @@ impl<'a, 'b> Wait<'a, 'b> {
             Event::Ready { .. } | Event::Resumed => self.is_answering = true,
             Event::Jeopardy if self.args.is_nowait() => return Err(self.silence()),
             Event::Jeopardy => self.is_answering = false,
-            Event::Refused { reason: Refusal::WouldBlock, .. } => {
-                return Err(Failure::Busy(
-                    holders::describe(self.session, self.lock).unwrap_or(holders::HINT.into()),
-                ));
+            Event::Granted { grant, extents, .. } => {
+                self.locks.note_grant(grant, extents);
+                self.advance()?;
+            }
+            Event::Refused { lock, reason: Refusal::WouldBlock, .. } => {
+                self.locks.note_busy(lock);
+                self.advance()?;
             }
             Event::Refused { reason, .. } => return Err(Failure::Refused(reason)),
             Event::Lost(error) => {

@@ -9,12 +9,15 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockTy
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const MESSAGE_BYTES_MAX: usize = 256;
+use super::LOCKS_MAX;
+
+/// A token has up to 20 digits and a comma.
+const MESSAGE_BYTES_MAX: usize = 256 + 21 * LOCKS_MAX;
 
 /// Times are nanoseconds on the clock that runs through suspend, so a delay cannot extend them.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    Start { token: u64, unrecovered: bool, suspect: bool, kill_at: u64 },
+    Start { tokens: Vec<u64>, unrecovered: bool, suspect: bool, kill_at: u64 },
     Renew { kill_at: u64 },
     Pass { signal: i32, from_terminal: bool },
 }

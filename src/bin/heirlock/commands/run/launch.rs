@@ -24,9 +24,10 @@ impl Gate {
     }
 }
 
-pub fn command(words: &[OsString], token: u64, unrecovered: bool, suspect: bool) -> Command {
+pub fn command(words: &[OsString], tokens: &[u64], unrecovered: bool, suspect: bool) -> Command {
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).env("HEIRLOCK_TOKEN", token.to_string());
+    command.args(&words[1..]).env("HEIRLOCK_TOKEN", tokens[0].to_string());
+    command.env("HEIRLOCK_TOKENS", Vec::from_iter(tokens.iter().map(u64::to_string)).join(" "));
     command.env("HEIRLOCK_UNRECOVERED", if unrecovered { "1" } else { "0" });
     command.env("HEIRLOCK_SUSPECT", if suspect { "1" } else { "0" });
     command

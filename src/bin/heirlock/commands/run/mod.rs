@@ -1,4 +1,4 @@
-//! `heirlock run`: a command under a lock.
+//! `heirlock run`: a command under locks.
 //!
 //! There are three processes. `run` has the session. Its child, the guardian, is told how long the
 //! lease lasts, and is the parent of the command. Each of the two kills the command's tree when
@@ -10,6 +10,7 @@ mod channel;
 mod guardian;
 mod holders;
 mod launch;
+mod locks;
 mod session;
 mod signals;
 mod supervise;
@@ -25,23 +26,29 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint;
-use heirlock::{Backup, Error, Mode};
+use heirlock::{Backup, ByteRange, Error, Mode};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::Signal;
 
 use super::options::{Shared, duration};
+use super::ranges;
 use acquire::{Acquired, Failure};
 use guardian::Guardian;
+use locks::Held;
 use signals::Signals;
 use supervise::Ending;
 
 /// `EX_TEMPFAIL`
 const NOT_GOT: u8 = 75;
+/// Locks that one `run` names.
+const LOCKS_MAX: usize = 256;
 
 const HELP: &str = "\
 The command gets HEIRLOCK_TOKEN, the fencing token, and HEIRLOCK_UNRECOVERED and
 HEIRLOCK_SUSPECT, each 0 or 1.
+Up to 256 locks are taken all or none, and two runs cannot deadlock. HEIRLOCK_TOKENS
+has their tokens in the order named, and HEIRLOCK_TOKEN the first.
 It is killed, with all of its descendants, before the lease can run out.
 The exit status is the command's, 128 + N if signal N ended it, 126 if it cannot
 be run, 127 if it is not found, or 75 if the lock was not got.";
@@ -51,13 +58,17 @@ be run, 127 if it is not found, or 75 if the lock was not got.";
 pub struct Args {
     /// A number, a pair A:B or a name
     #[arg(required_unless_present = "named_lock")]
-    lock: Option<String>,
+    lock: Vec<String>,
 
-    /// The same, for a name that may start with `-`
+    /// The same, for a name that may start with `-`. Repeat it for several
     #[arg(long = "lock", value_name = "LOCK", conflicts_with = "lock", allow_hyphen_values = true)]
-    named_lock: Option<String>,
+    named_lock: Vec<String>,
 
-    /// The mode to hold it in: nl, cr, cw, pr, pw or ex
+    /// Hold only these bytes of each lock; without END, to the end
+    #[arg(long, value_name = "START..END")]
+    range: Option<ByteRange>,
+
+    /// The mode to hold each in: nl, cr, cw, pr, pw or ex
     #[arg(long, default_value = "ex")]
     mode: Mode,
 
@@ -73,7 +84,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "3s")]
     lease: Duration,
 
-    /// Clear the lock's marks if the command exits with 0. You vouch that it repairs the data
+    /// Clear the marks on what is held if the command exits with 0. You vouch that it repairs the data
     #[arg(long)]
     settle: bool,
 
@@ -83,8 +94,22 @@ pub struct Args {
 }
 
 impl Args {
-    fn lock(&self) -> &str {
-        self.lock.as_ref().or(self.named_lock.as_ref()).expect("clap requires one")
+    /// Clap requires at least one.
+    fn locks(&self) -> &[String] {
+        if self.lock.is_empty() { &self.named_lock } else { &self.lock }
+    }
+
+    fn range(&self) -> ByteRange {
+        self.range.unwrap_or(ByteRange::WHOLE)
+    }
+
+    /// The locks, for a message.
+    fn subject(&self) -> String {
+        match self.locks() {
+            [lock] => format!("lock {lock:?}"),
+            [first, second] => format!("locks {first:?} and {second:?}"),
+            locks => format!("lock {:?} and {} more", locks[0], locks.len() - 1),
+        }
     }
 
     fn is_nowait(&self) -> bool {
@@ -102,7 +127,12 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
         let refusal = format!("--settle needs --mode pw or ex, not {}", args.mode);
         return Err(Error::Config(refusal).into());
     }
-    warn_of_slips(args.lock());
+    if args.locks().len() > LOCKS_MAX {
+        let refusal =
+            format!("{} locks are named, and `run` takes {LOCKS_MAX}", args.locks().len());
+        return Err(Error::Config(refusal + " at most").into());
+    }
+    args.locks().iter().for_each(|lock| warn_of_slips(lock));
     let config = shared.config()?.lease(args.lease).program(program(&args));
     let signals = Signals::intercept()?;
     // Before connecting, so that it shares no socket and no RDMA memory with the session.
@@ -119,7 +149,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
                 return Ok(status_for(signal as i32).into());
             }
             Err(failure) => {
-                say(format_args!("did not get lock {:?}: {failure}", args.lock()));
+                say(format_args!("did not get {}: {failure}", args.subject()));
                 return Ok(NOT_GOT.into());
             }
         };
@@ -127,7 +157,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
 
     match supervise::supervise(&mut session, guardian, &signals, &acquired)? {
         Ending::Finished { status, by_ctrl_c } => {
-            let settled = (args.settle && status == 0).then_some(acquired.grant.lock);
+            let settled = if args.settle && status == 0 { &acquired.locks[..] } else { &[] };
             if let Err(error) = session.release(settled, args.mode.is_dirty()) {
                 let outcome = if args.mode.is_dirty() {
                     "check `heirlock marks list`"
@@ -135,8 +165,8 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
                     "it goes when the lease ends"
                 };
                 say(format_args!(
-                    "the command has ended, but the release of lock {:?} is unconfirmed: {error}; {outcome}",
-                    args.lock()
+                    "the command has ended, but the release of {} is unconfirmed: {error}; {outcome}",
+                    args.subject()
                 ));
             }
             if by_ctrl_c {
@@ -152,7 +182,7 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<ExitCode> {
                 None => cause.to_string(),
             };
             session.abandon();
-            say(format_args!("killed the command under lock {:?}: {cause}", args.lock()));
+            say(format_args!("killed the command under {}: {cause}", args.subject()));
             Ok(status_for(Signal::SIGKILL as i32).into())
         }
     }
@@ -167,22 +197,28 @@ fn warn_of_slips(lock: &str) {
     }
 }
 
-fn warn_of_marks(args: &Args, Acquired { grant, suspect }: &Acquired) {
-    let (lock, settle) = (args.lock(), args.settle);
-    if grant.unrecovered {
-        let remedy = match settle {
+fn warn_of_marks(args: &Args, Acquired { locks, suspect, .. }: &Acquired) {
+    for Held { name: lock, unrecovered, .. } in locks {
+        let bytes = match unrecovered[..] {
+            [] => continue,
+            [ByteRange::WHOLE] => String::new(),
+            _ => format!(" in bytes {}", ranges::list(unrecovered)),
+        };
+        let remedy = match args.settle {
             true => "the mark is cleared if the command succeeds",
             false => "repair it under --settle, or use `heirlock marks clear`",
         };
         say(format_args!(
-            "warning: lock {lock:?} is unrecovered: a writer failed, and its data may be \
+            "warning: lock {lock:?} is unrecovered{bytes}: a writer failed, and its data may be \
              incomplete; {remedy}"
         ));
     }
     if *suspect {
+        let verb = if args.locks().len() == 1 { "is" } else { "are" };
         say(format_args!(
-            "warning: lock {lock:?} is suspect: the server has lost track of a failed writer's \
-             locks; see `heirlock recovery list`"
+            "warning: {} {verb} suspect: the server has lost track of a failed writer's \
+             locks; see `heirlock recovery list`",
+            args.subject()
         ));
     }
 }

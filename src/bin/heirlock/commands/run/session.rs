@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use heirlock::internals::model::Time;
-use heirlock::{Config, Connection, Error, Event, LockId, Release};
+use heirlock::{Config, Connection, Error, Event, Release};
 
 use super::await_readable;
+use super::locks::Held;
 use super::signals::Signals;
 
 /// This fraction of the lease is kept for killing the command's tree.
@@ -66,10 +67,10 @@ impl<'a> Session<'a> {
         self.connection.poll(Some(Duration::ZERO))
     }
 
-    /// Ends a session whose command has run, and clears the marks of the `settled` lock.
-    pub fn release(mut self, settled: Option<LockId>, is_writer: bool) -> anyhow::Result<()> {
-        if let Some(lock) = settled {
-            self.connection.release(lock, Release::new().settled())?;
+    /// Ends a session whose command has run, and clears the marks of the `settled` locks.
+    pub fn release(mut self, settled: &[Held], is_writer: bool) -> anyhow::Result<()> {
+        for Held { grant, .. } in settled {
+            self.connection.release(grant.lock, Release::new().range(grant.range).settled())?;
         }
         let for_election = if is_writer { ELECTION_TIMEOUT } else { Duration::ZERO };
         self.close(self.connection.lease_left().max(RELEASE_TIMEOUT), for_election)

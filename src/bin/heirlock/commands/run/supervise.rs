@@ -46,12 +46,12 @@ pub fn supervise(
     session: &mut Session,
     guardian: Guardian,
     signals: &Signals,
-    &Acquired { grant, suspect }: &Acquired,
+    &Acquired { ref locks, ref tokens, suspect }: &Acquired,
 ) -> anyhow::Result<Ending> {
     let kill_at = session.kill_at();
-    let unrecovered = grant.unrecovered || grant.suspect;
-    let token = grant.token.get();
-    guardian.channel.send(Order::Start { token, unrecovered, suspect, kill_at: kill_at.0 });
+    let unrecovered = locks.iter().any(|it| it.grant.unrecovered || it.grant.suspect);
+    let tokens = tokens.clone();
+    guardian.channel.send(Order::Start { tokens, unrecovered, suspect, kill_at: kill_at.0 });
     let mut supervisor =
         Supervisor { guardian, signals, kill_at, asked_to_stop: None, saw_ctrl_c: false };
     let ending = supervisor.follow(session);

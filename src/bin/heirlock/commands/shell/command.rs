@@ -2,18 +2,18 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Context, Result, anyhow, bail};
-use heirlock::{Backup, LockId, Mode, NodeId, Release, Request, SessionId, Value};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use heirlock::{Backup, ByteRange, LockId, Mode, NodeId, Release, Request, SessionId, Value};
 
 use crate::commands::options::duration;
 
 pub const HELP: &str = "\
 Commands, one to a line:
-  acquire LOCK MODE [nowait] [value] [timeout=DURATION]
-  downgrade LOCK MODE [settled] [value=HEX]
-  release LOCK [settled] [value=HEX]
-  cancel LOCK
-  claim SESSION LOCK MODE
+  acquire LOCK MODE [nowait] [value] [timeout=DURATION] [range=RANGE [desired=RANGE]]
+  downgrade LOCK MODE [settled] [value=HEX] [range=RANGE]
+  release LOCK [settled] [value=HEX] [range=RANGE]
+  cancel LOCK [range=RANGE]
+  claim SESSION LOCK MODE [range=RANGE]
   done SESSION
   give-up SESSION
   backup N|none|write-through [naming=NUMBER]
@@ -24,13 +24,21 @@ Commands, one to a line:
   abandon
   close
   help
-A LOCK is a number, a pair A:B or a name. A MODE is nl, cr, cw, pr, pw or ex.";
+A LOCK is a number, a pair A:B or a name. A MODE is nl, cr, cw, pr, pw or ex.
+A RANGE is START..END in bytes, or START.. for all from there on.";
 
-/// A lock, and the text that it was typed as.
+/// A lock, the text that it was typed as, and the bytes that the command names.
 #[derive(Debug)]
 pub struct Lock {
     pub id: LockId,
     pub name: String,
+    pub range: Option<ByteRange>,
+}
+
+impl Lock {
+    pub fn bytes(&self) -> ByteRange {
+        self.range.unwrap_or(ByteRange::WHOLE)
+    }
 }
 
 #[derive(Debug)]
@@ -54,10 +62,17 @@ pub enum Command {
 
 #[derive(Debug)]
 pub enum Action {
-    Acquire { request: Request, wants_value: bool },
+    Acquire {
+        request: Request,
+        wants_value: bool,
+    },
     Claim(SessionId, Mode),
-    Downgrade(Mode, Release),
-    Release(Release),
+    /// A downgrade to `keep`, or a release.
+    Lower {
+        keep: Option<Mode>,
+        how: Release,
+        sets_value: bool,
+    },
     Cancel,
 }
 
@@ -77,7 +92,7 @@ impl Command {
             bail!("a carriage return is inside the line; end lines with LF or CRLF");
         }
         let Some(verb) = words.next() else { return Ok(Self::Nothing) };
-        let mut arguments = Arguments { verb: verb.to_ascii_lowercase(), words };
+        let mut arguments = Arguments { verb: verb.to_ascii_lowercase(), words, range: None };
         let command = arguments.command()?;
         arguments.words.next().map_or(Ok(command), |word| Err(arguments.unexpected(word)))
     }
@@ -90,20 +105,20 @@ impl Command {
 struct Arguments<Words> {
     verb: String,
     words: Words,
+    /// Of the `range=` that has been read.
+    range: Option<ByteRange>,
 }
 
 impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
     fn command(&mut self) -> Result<Command> {
         Ok(match self.verb.as_str() {
-            "acquire" => Command::OnLock(self.lock()?, self.acquire()?),
-            "downgrade" => {
-                Command::OnLock(self.lock()?, Action::Downgrade(self.mode()?, self.release()?))
-            }
-            "release" => Command::OnLock(self.lock()?, Action::Release(self.release()?)),
-            "cancel" => Command::OnLock(self.lock()?, Action::Cancel),
+            "acquire" => self.on_lock(Self::acquire)?,
+            "downgrade" => self.on_lock(|it| it.mode().and_then(|mode| it.lower(Some(mode))))?,
+            "release" => self.on_lock(|it| it.lower(None))?,
+            "cancel" => self.on_lock(|_| Ok(Action::Cancel))?,
             "claim" => {
                 let session = self.session()?;
-                Command::OnLock(self.lock()?, Action::Claim(session, self.mode()?))
+                self.on_lock(|it| Ok(Action::Claim(session, it.mode()?)))?
             }
             "done" => Command::Done(self.session()?),
             "give-up" => Command::GiveUp(self.session()?),
@@ -123,15 +138,37 @@ impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
         })
     }
 
+    fn on_lock(&mut self, action: impl FnOnce(&mut Self) -> Result<Action>) -> Result<Command> {
+        let (lock, action) = (self.lock()?, action(self)?);
+        match self.next_option()? {
+            Some(word) => Err(self.unexpected(word)),
+            None => Ok(Command::OnLock(Lock { range: self.range, ..lock }, action)),
+        }
+    }
+
+    /// The next word but for a `range=`, which every command on a lock takes.
+    fn next_option(&mut self) -> Result<Option<&'a str>> {
+        let Some(word) = self.words.next() else { return Ok(None) };
+        let (name, Some(text)) = option(word) else { return Ok(Some(word)) };
+        if name != "range" {
+            return Ok(Some(word));
+        }
+        ensure!(self.range.replace(text.parse()?).is_none(), "a command takes only one range");
+        self.next_option()
+    }
+
     fn acquire(&mut self) -> Result<Action> {
         let mut request = Request::new(self.mode()?);
-        let mut wants_value = false;
-        while let Some(word) = self.words.next() {
+        let (mut wants_value, mut desired) = (false, None::<ByteRange>);
+        while let Some(word) = self.next_option()? {
             request = match option(word) {
                 (name, None) if name == "nowait" => request.nowait(),
                 (name, None) if name == "value" => {
                     wants_value = true;
                     request.with_value()
+                }
+                (name, Some(text)) if name == "desired" => {
+                    request.desired(*desired.insert(text.parse()?))
                 }
                 (name, Some(text)) if name == "timeout" => {
                     let timeout = duration(&text.to_ascii_lowercase());
@@ -140,19 +177,26 @@ impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
                 _ => return Err(self.unexpected(word)),
             };
         }
+        if let Some(desired) = desired {
+            let lies_around = self.range.is_some_and(|range| desired.contains(range));
+            ensure!(lies_around, "desired={desired} needs a range= that lies within it");
+        }
         Ok(Action::Acquire { request, wants_value })
     }
 
-    fn release(&mut self) -> Result<Release> {
-        let mut release = Release::new();
-        while let Some(word) = self.words.next() {
+    fn lower(&mut self, keep: Option<Mode>) -> Result<Action> {
+        let (mut release, mut sets_value) = (Release::new(), false);
+        while let Some(word) = self.next_option()? {
             release = match option(word) {
                 (name, None) if name == "settled" => release.settled(),
-                (name, Some(text)) if name == "value" => release.value(value_block(text)?),
+                (name, Some(text)) if name == "value" => {
+                    sets_value = true;
+                    release.value(value_block(text)?)
+                }
                 _ => return Err(self.unexpected(word)),
             };
         }
-        Ok(release)
+        Ok(Action::Lower { keep, how: release, sets_value })
     }
 
     fn naming(&mut self) -> Result<Command> {
@@ -183,7 +227,7 @@ impl<'a, Words: Iterator<Item = &'a str>> Arguments<Words> {
     }
 
     fn lock(&mut self) -> Result<Lock> {
-        self.word("LOCK").map(|name| Lock { id: name.into(), name: name.into() })
+        self.word("LOCK").map(|name| Lock { id: name.into(), name: name.into(), range: None })
     }
 
     fn mode(&mut self) -> Result<Mode> {
@@ -252,7 +296,14 @@ mod tests {
 
     #[test]
     fn a_bad_line_names_the_remedy() {
-        let cases: [(&[u8], &str); 10] = [
+        let cases: [(&[u8], &str); 17] = [
+            (b"acquire a ex range=5..5", "START below END"),
+            (b"release a range=..5", "use START..END"),
+            (b"cancel a range=", "use START..END"),
+            (b"claim 1 a ex range=0..1 range=2..3", "only one range"),
+            (b"acquire a ex desired=0..9", "needs a range="),
+            (b"acquire a ex range=0..9 desired=1..", "lies within it"),
+            (b"inspect a range=0..1", "write `inspect LOCK`"),
             (b"lock a", "`help` lists them"),
             (b"acquire a", "MODE is missing; write `acquire LOCK MODE"),
             (b"acquire a rw", "use nl, cr, cw, pr, pw or ex"),

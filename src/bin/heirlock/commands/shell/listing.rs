@@ -1,7 +1,10 @@
 //! How the shell shows members, and the parties to a lock.
 
+use heirlock::internals::wire::operator::Text;
 use heirlock::{Backup, LockState, Member, Party};
 use serde_json::{Value, json};
+
+use crate::commands::ranges::on_bytes;
 
 pub fn member_json(member: &Member) -> Value {
     json!({
@@ -26,12 +29,16 @@ pub fn member_prose(member: &Member) -> String {
 
 pub fn state_json(lock: &str, state: &LockState) -> Value {
     let party = |it: &Party| {
-        json!({
+        let mut object = json!({
             "node": it.node,
             "session": it.session.to_string(),
             "mode": it.mode.name(),
             "inherited_from": it.inherited_from.map(|from| from.to_string()),
-        })
+        });
+        if !it.range.is_whole() {
+            object["range"] = it.range.to_string().into();
+        }
+        object
     };
     json!({
         "event": "inspected",
@@ -45,8 +52,10 @@ pub fn state_json(lock: &str, state: &LockState) -> Value {
 
 pub fn state_prose(lock: &str, state: &LockState) -> String {
     let list = |parties: &[Party], count: usize| {
-        let mut parts =
-            Vec::from_iter(parties.iter().map(|it| format!("node {} {}", it.node, it.mode)));
+        let party = |it: &Party| {
+            format!("node {} {}{}", it.node, it.mode, on_bytes(Text::unless_whole(it.range)))
+        };
+        let mut parts = Vec::from_iter(parties.iter().map(party));
         parts.extend((count > parties.len()).then(|| format!("{} more", count - parties.len())));
         if parts.is_empty() { "nobody".into() } else { parts.join(", ") }
     };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use heirlock::{LockId, SessionId};
+use heirlock::{ByteRange, LockId, SessionId};
 
 use super::command::{Command, Lock};
 
@@ -16,13 +16,19 @@ pub enum Stage {
     Withdrawn,
 }
 
+pub struct Asked {
+    pub stage: Stage,
+    /// As the command named it.
+    pub range: Option<ByteRange>,
+}
+
 #[derive(Default)]
 pub struct LockState {
     /// As it was last typed.
     pub name: String,
-    /// The ordinary request under `None`, and each claim under its session.
-    pub requests: BTreeMap<Option<SessionId>, Stage>,
-    /// The ordinary hold under `None`, and each inherited one under its session.
+    /// By their bytes: ordinary requests under `None`, and claims under their session.
+    pub requests: BTreeMap<(Option<SessionId>, ByteRange), Asked>,
+    /// `None` while any byte has an ordinary hold, and each session from which any is inherited.
     pub holds: BTreeSet<Option<SessionId>>,
     /// A release or a downgrade is unconfirmed.
     pub lowering: bool,
@@ -30,7 +36,7 @@ pub struct LockState {
 
 impl LockState {
     fn is_unanswered(&self) -> bool {
-        self.lowering || self.requests.values().any(|&stage| stage != Stage::Queued)
+        self.lowering || self.requests.values().any(|it| it.stage != Stage::Queued)
     }
 }
 
@@ -84,6 +90,6 @@ impl Pending {
 
     /// A verdict is sent only after the claims on its session, so it is queued while they are.
     fn has_claims(&self, session: SessionId) -> bool {
-        self.locks.values().any(|state| state.requests.contains_key(&Some(session)))
+        self.locks.values().flat_map(|state| state.requests.keys()).any(|it| it.0 == Some(session))
     }
 }

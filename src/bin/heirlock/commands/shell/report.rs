@@ -1,12 +1,44 @@
 //! What the shell prints, for a script and for a person.
 
+use std::fmt;
+
 use heirlock::internals::model::RESTORE_NODE;
-use heirlock::{Backup, Grant, LockState, Member, Mode, NodeId, Refusal, SessionId};
-use serde_json::json;
+use heirlock::{Backup, ByteRange, Grant, LockState, Member, Mode, NodeId, Refusal, SessionId};
+use serde_json::{Value, json};
 
 use super::command::HELP;
 use super::listing::{member_json, member_prose, state_json, state_prose};
 use crate::commands::printer::escape_controls;
+use crate::commands::ranges;
+
+/// The lock that an event is about, as it was typed, and its bytes if they are to be shown.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub name: &'a str,
+    pub range: Option<ByteRange>,
+}
+
+impl<'a> Subject<'a> {
+    /// A whole lock has no range, unless the command has named one.
+    pub fn new(name: &'a str, range: ByteRange, is_named: bool) -> Self {
+        Self { name, range: (is_named || !range.is_whole()).then_some(range) }
+    }
+
+    fn add_to(self, mut event: Value) -> Value {
+        event["lock"] = self.name.into();
+        if let Some(range) = self.range {
+            event["range"] = range.to_string().into();
+        }
+        event
+    }
+}
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name)?;
+        self.range.map_or(Ok(()), |range| write!(formatter, " {range}"))
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Report<'a> {
@@ -15,26 +47,28 @@ pub enum Report<'a> {
         session: SessionId,
     },
     Granted {
-        lock: &'a str,
+        lock: Subject<'a>,
         grant: Grant,
+        /// Empty unless it is unrecovered only in part.
+        unrecovered_ranges: &'a [ByteRange],
         wants_value: bool,
     },
     Queued {
-        lock: &'a str,
+        lock: Subject<'a>,
     },
     Refused {
-        lock: &'a str,
+        lock: Subject<'a>,
         reason: Refusal,
     },
     Recall {
-        lock: &'a str,
+        lock: Subject<'a>,
         wanted: Mode,
     },
     Released {
-        lock: &'a str,
+        lock: Subject<'a>,
     },
     Downgraded {
-        lock: &'a str,
+        lock: Subject<'a>,
     },
     NodeFailed {
         node: NodeId,
@@ -92,15 +126,16 @@ impl Report<'_> {
             Self::Ready { node, session } => {
                 json!({"event": "ready", "node": node, "session": session.to_string()})
             }
-            Self::Granted { lock, grant, wants_value } => {
-                let mut object = json!({
-                    "event": "granted",
-                    "lock": lock,
-                    "mode": grant.mode.name(),
-                    "token": grant.token.to_string(),
-                });
+            Self::Granted { lock, grant, unrecovered_ranges, wants_value } => {
+                let mut object = lock.add_to(json!({"event": "granted"}));
+                object["mode"] = grant.mode.name().into();
+                object["token"] = grant.token.to_string().into();
                 for (flag, is_set) in flags(&grant) {
                     object[flag] = is_set.into();
+                }
+                if !unrecovered_ranges.is_empty() {
+                    let ranges = unrecovered_ranges.iter().map(ToString::to_string);
+                    object["unrecovered_ranges"] = ranges.collect();
                 }
                 if wants_value {
                     object["value"] = grant.value.map(hex::encode).into();
@@ -108,13 +143,17 @@ impl Report<'_> {
                 object
             }
             Self::Refused { lock, reason } => {
-                json!({"event": "refused", "lock": lock, "reason": reason.name()})
+                let mut object = lock.add_to(json!({"event": "refused"}));
+                object["reason"] = reason.name().into();
+                object
             }
             Self::Recall { lock, wanted } => {
-                json!({"event": "recall", "lock": lock, "mode": wanted.name()})
+                let mut object = lock.add_to(json!({"event": "recall"}));
+                object["mode"] = wanted.name().into();
+                object
             }
-            Self::Released { lock } => json!({"event": "released", "lock": lock}),
-            Self::Downgraded { lock } => json!({"event": "downgraded", "lock": lock}),
+            Self::Released { lock } => lock.add_to(json!({"event": "released"})),
+            Self::Downgraded { lock } => lock.add_to(json!({"event": "downgraded"})),
             Self::NodeFailed { node, session, naming } => json!({
                 "event": "node-failed",
                 "node": node,
@@ -160,10 +199,15 @@ impl Report<'_> {
         let text = match self {
             Self::Help => return HELP.into(),
             Self::Ready { node, session } => format!("ready as node {node}, session {session}"),
-            Self::Granted { lock, grant, wants_value } => {
+            Self::Granted { lock, grant, unrecovered_ranges, wants_value } => {
                 let mut parts =
                     vec![format!("granted {lock} {}, token {}", grant.mode, grant.token)];
-                parts.extend(flags(&grant).iter().filter(|it| it.1).map(|it| it.0.into()));
+                parts.extend(flags(&grant).iter().filter(|it| it.1).map(|it| match it.0 {
+                    "unrecovered" if !unrecovered_ranges.is_empty() => {
+                        format!("unrecovered in {}", ranges::list(unrecovered_ranges))
+                    }
+                    flag => flag.into(),
+                }));
                 if wants_value {
                     let value = grant.value.map_or("invalid".into(), hex::encode);
                     parts.push(format!("value {value}"));

@@ -4,21 +4,26 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use heirlock::{Connection, Error, Event, Mode, Refusal, Release, Request, SessionId};
+use heirlock::{
+    ByteRange, Connection, Error, Event, Extent, Grant, Mode, Refusal, Release, Request, SessionId,
+};
 
 use super::Doorbell;
 use super::command::{Action, Command, Lock};
 use super::input::{Input, Line};
 use super::output::Output;
-use super::pending::{Pending, Stage};
-use super::report::Report;
+use super::pending::{Asked, Pending, Stage};
+use super::report::{Report, Subject};
+use crate::commands::ranges::unrecovered_ranges;
 
 /// How long a shell whose input has ended goes on without a lease.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Lets heartbeats through a flood of lines that need no answer.
 const LINES_PER_TURN_MAX: usize = 256;
-/// The context of a request whose grant is to show the value block, valid or not.
+/// In the context of a request whose grant is to show the value block, valid or not.
 const WANTS_VALUE: u64 = 1;
+/// In the context of a command whose answer is to show a range, even that of all bytes.
+const NAMES_RANGE: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -195,37 +200,66 @@ impl<'a> Session<'a> {
     }
 
     fn act_on(&mut self, lock: Lock, action: Action) -> Result<()> {
+        let context = if lock.range.is_some() { NAMES_RANGE } else { 0 };
         match action {
             Action::Acquire { request, wants_value } => {
-                let context = if wants_value { WANTS_VALUE } else { 0 };
+                let context = context | if wants_value { WANTS_VALUE } else { 0 };
                 self.request(lock, None, request.context(context))
             }
-            Action::Claim(session, mode) => self.request(lock, Some(session), mode.into()),
-            Action::Downgrade(mode, how) => self.lower(lock, Some(mode), how),
-            Action::Release(how) => self.lower(lock, None, how),
+            Action::Claim(session, mode) => {
+                self.request(lock, Some(session), Request::new(mode).context(context))
+            }
+            Action::Lower { keep, how, sets_value } => {
+                let from = self.inherited_from(&lock);
+                if sets_value {
+                    self.check_value_can_be_set(&lock, from)?;
+                }
+                let how = from.map_or(how, |session| how.inherited_from(session));
+                self.lower(lock, keep, how.confirm(context))
+            }
             Action::Cancel => self.cancel(lock),
         }
     }
 
     fn request(&mut self, lock: Lock, from: Option<SessionId>, request: Request) -> Result<()> {
         self.connection.name_lock(&lock.name);
+        let (bytes, asked) = (lock.bytes(), Asked { stage: Stage::Sent, range: lock.range });
+        let request = request.range(bytes).tell_queued();
         let sent = match from {
-            None => self.connection.acquire(lock.id, request.tell_queued()),
-            Some(session) => self.connection.claim(session, lock.id, request.tell_queued()),
+            None => self.connection.acquire(lock.id, request),
+            Some(session) => self.connection.claim(session, lock.id, request),
         };
         match sent {
-            Ok(()) => {
-                self.pending.begin(lock, |state| _ = state.requests.insert(from, Stage::Sent))
-            }
+            Ok(()) => self.pending.begin(lock, |it| _ = it.requests.insert((from, bytes), asked)),
             Err(error) => self.decline(&lock, error)?,
         }
         Ok(())
     }
 
+    /// A session from which some of these bytes are inherited.
+    fn inherited_from(&self, lock: &Lock) -> Option<SessionId> {
+        self.pending.state(lock.id)?.holds.iter().flatten().copied().find(|&session| {
+            let runs = self.connection.held_ranges(lock.id, Some(session));
+            runs.iter().any(|(run, _)| run.overlaps(lock.bytes()))
+        })
+    }
+
+    /// The library would drop the value. Scripts that know no ranges may rely on that.
+    fn check_value_can_be_set(&self, lock: &Lock, from: Option<SessionId>) -> Result<()> {
+        let runs = self.connection.held_ranges(lock.id, from);
+        let written = runs.iter().filter(|(_, held)| held.mode.is_dirty());
+        let writes_all = written.map(|(run, _)| run.len()).sum::<u64>() == ByteRange::WHOLE.len();
+        let has_no_ranges = lock.range.is_none() && runs.iter().all(|(run, _)| run.is_whole());
+        ensure!(
+            writes_all || has_no_ranges,
+            "only a pw or ex holder of all of lock {} can set its value; leave value= out",
+            lock.name
+        );
+        Ok(())
+    }
+
     fn lower(&mut self, lock: Lock, keep: Option<Mode>, how: Release) -> Result<()> {
-        let holds = self.pending.state(lock.id).map(|state| &state.holds);
-        let inherited_from = holds.and_then(|holds| holds.iter().find_map(|&from| from));
-        let how = inherited_from.map_or(how, |session| how.inherited_from(session)).confirm(0);
+        let how = how.range(lock.bytes());
         let sent = match keep {
             None => self.connection.release(lock.id, how),
             Some(mode) => self.connection.downgrade(lock.id, mode, how),
@@ -238,16 +272,19 @@ impl<'a> Session<'a> {
     }
 
     fn cancel(&mut self, lock: Lock) -> Result<()> {
-        let Lock { id, ref name } = lock;
-        let waits = self.pending.state(id).is_some_and(|state| !state.requests.is_empty());
-        ensure!(waits, "no request waits for lock {name}; to give a hold up, release it");
+        let (id, bytes) = (lock.id, lock.bytes());
+        let mut requests = self.pending.state(id).into_iter().flat_map(|it| it.requests.keys());
+        ensure!(
+            requests.any(|(_, range)| range.overlaps(bytes)),
+            "no request waits for lock {}; to give a hold up, release it",
+            Subject { name: &lock.name, range: lock.range }
+        );
         self.pending.begin(lock, |state| {
-            for (from, stage) in &mut state.requests {
-                *stage = Stage::Withdrawn;
-                match *from {
-                    None => self.connection.cancel(id),
-                    Some(session) => self.connection.cancel_claim(session, id),
-                };
+            for (&(from, range), asked) in &mut state.requests {
+                if range.overlaps(bytes) {
+                    asked.stage = Stage::Withdrawn;
+                    self.connection.cancel_range(id, from, range);
+                }
             }
         });
         Ok(())
@@ -266,7 +303,8 @@ impl<'a> Session<'a> {
     }
 
     /// Words the library's objection with the lock's name, where it knows only the id.
-    fn decline(&self, Lock { name, .. }: &Lock, error: Error) -> Result<()> {
+    fn decline(&self, lock: &Lock, error: Error) -> Result<()> {
+        let name = Subject { name: &lock.name, range: lock.range };
         Err(match error {
             Error::Refused(reason) => {
                 self.output.print(Report::Refused { lock: name, reason });
@@ -344,38 +382,79 @@ impl<'a> Session<'a> {
     }
 
     fn handle_lock_event(&mut self, event: Event) {
-        let Self { pending, output, .. } = self;
+        let Self { pending, output, connection, .. } = self;
         match event {
-            Event::Granted { grant, context, .. } => pending.update(grant.lock, |state| {
-                state.requests.remove(&grant.inherited_from);
-                state.holds.insert(grant.inherited_from);
-                let wants_value = context == WANTS_VALUE;
-                output.print(Report::Granted { lock: &state.name, grant, wants_value });
-            }),
-            Event::Refused { lock, inherited_from, reason, .. } => pending.update(lock, |state| {
-                state.requests.remove(&inherited_from);
-                output.print(Report::Refused { lock: &state.name, reason });
-            }),
-            Event::Queued { lock, inherited_from, .. } => pending.update(lock, |state| {
+            Event::Granted { grant, context, range, extents, .. } => {
+                pending.update(grant.lock, |state| {
+                    state.requests.remove(&(grant.inherited_from, range));
+                    state.holds.insert(grant.inherited_from);
+                    print_grant(output, &state.name, grant, &extents, context);
+                });
+            }
+            Event::Refused { lock, inherited_from, reason, context, range, .. } => {
+                pending.update(lock, |state| {
+                    state.requests.remove(&(inherited_from, range));
+                    let lock = subject(&state.name, range, context);
+                    output.print(Report::Refused { lock, reason });
+                });
+            }
+            Event::Queued { lock, inherited_from, range, .. } => pending.update(lock, |state| {
                 // A reconnect repeats it, perhaps after a cancel.
-                if let Some(stage @ Stage::Sent) = state.requests.get_mut(&inherited_from) {
+                if let Some(Asked { stage: stage @ Stage::Sent, range }) =
+                    state.requests.get_mut(&(inherited_from, range))
+                {
                     *stage = Stage::Queued;
-                    output.print(Report::Queued { lock: &state.name });
+                    let lock = Subject { name: &state.name, range: *range };
+                    output.print(Report::Queued { lock });
                 }
             }),
-            Event::Recall { lock, wanted, .. } => pending.update(lock, |state| {
-                output.print(Report::Recall { lock: &state.name, wanted });
+            Event::Recall { lock, wanted, range, .. } => pending.update(lock, |state| {
+                output.print(Report::Recall { lock: subject(&state.name, range, 0), wanted });
             }),
-            Event::Released { lock, inherited_from, .. } => pending.update(lock, |state| {
+            Event::Released { lock, inherited_from, context, range, .. } => {
+                pending.update(lock, |state| {
+                    state.lowering = false;
+                    if connection.held_ranges(lock, inherited_from).is_empty() {
+                        state.holds.remove(&inherited_from);
+                    }
+                    output.print(Report::Released { lock: subject(&state.name, range, context) });
+                });
+            }
+            Event::Downgraded { lock, context, range, .. } => pending.update(lock, |state| {
                 state.lowering = false;
-                state.holds.remove(&inherited_from);
-                output.print(Report::Released { lock: &state.name });
-            }),
-            Event::Downgraded { lock, .. } => pending.update(lock, |state| {
-                state.lowering = false;
-                output.print(Report::Downgraded { lock: &state.name });
+                output.print(Report::Downgraded { lock: subject(&state.name, range, context) });
             }),
             _ => {}
         }
+    }
+}
+
+fn subject(name: &str, range: ByteRange, context: u64) -> Subject<'_> {
+    Subject::new(name, range, context & NAMES_RANGE != 0)
+}
+
+/// A claim gets an event for each run of bytes, since those between may be anybody's.
+fn print_grant(output: &Output, name: &str, mut grant: Grant, extents: &[Extent], context: u64) {
+    let wants_value = context & WANTS_VALUE != 0;
+    if grant.inherited_from.is_none() || extents.is_empty() {
+        let mut marked = unrecovered_ranges(&grant, extents);
+        marked.retain(|&range| range != grant.range);
+        let lock = subject(name, grant.range, context);
+        return output.print(Report::Granted {
+            lock,
+            grant,
+            unrecovered_ranges: &marked,
+            wants_value,
+        });
+    }
+    for &Extent { range, mode, unrecovered, .. } in extents {
+        let lock = subject(name, range, context);
+        output.print(match mode {
+            Some(mode) => {
+                (grant.mode, grant.unrecovered) = (mode, unrecovered);
+                Report::Granted { lock, grant, unrecovered_ranges: &[], wants_value }
+            }
+            None => Report::Refused { lock, reason: Refusal::TooLate },
+        });
     }
 }

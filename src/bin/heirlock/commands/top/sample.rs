@@ -10,6 +10,7 @@ use heirlock::internals::wire::operator::{
 };
 use serde::Serialize;
 
+use crate::commands::deadlocks::{self, Cycle};
 use crate::commands::operator::Operator;
 use crate::commands::options::Shared;
 use crate::commands::places::Places;
@@ -22,6 +23,8 @@ pub struct Sample {
     pub nodes: Vec<NodeRow>,
     pub contended: Vec<ContentionRow>,
     pub recoveries: Vec<RecoveryRow>,
+    /// None if the server is too old to say.
+    pub cycles: Option<Vec<Cycle>>,
 }
 
 #[derive(Serialize)]
@@ -51,6 +54,7 @@ struct Connections {
     control: Operator,
     /// With each one's last answer. A connection ends with its epoch, so the counts only rise.
     shards: Vec<(Operator, Option<(Instant, ShardRow)>)>,
+    reports_waits: bool,
 }
 
 impl<'a> Sampler<'a> {
@@ -73,8 +77,12 @@ impl<'a> Sampler<'a> {
 impl Connections {
     fn open(shared: &Shared) -> anyhow::Result<Self> {
         let control = Operator::connect(shared)?.with_short_timeout()?;
+        // On a connection of its own, since an old server hangs up at the question.
+        let mut probe = control.shards().next().context("no shard")??.with_short_timeout()?;
+        let reports_waits = deadlocks::find([&mut probe])?.is_some();
+        drop(probe);
         let shards = control.shards().map(|shard| Ok((shard?.with_short_timeout()?, None)));
-        Ok(Self { shards: shards.collect::<anyhow::Result<_>>()?, control })
+        Ok(Self { shards: shards.collect::<anyhow::Result<_>>()?, control, reports_waits })
     }
 
     fn sample(&mut self) -> anyhow::Result<Sample> {
@@ -99,6 +107,11 @@ impl Connections {
             let is_stuck = lock.waiters.iter().any(|it| it.waited_ms >= ContentionRow::STUCK_MS);
             Reverse((is_stuck, lock.waiter_count + *recent_waits as usize))
         });
+        let cycles = match self.reports_waits {
+            true => deadlocks::find(self.shards.iter_mut().map(|(operator, _)| operator))?
+                .map(|it| it.cycles),
+            false => None,
+        };
 
         // A small terminal shows only the first few, so those in trouble go first.
         let mut nodes: Vec<NodeRow> = self.control.rows(Query::Nodes)?;
@@ -109,6 +122,6 @@ impl Connections {
         recoveries.sort_by_key(|it| (it.state == "closed", !it.knowledge_lost));
         let status = self.control.rows(Query::Status)?.pop().context("an empty answer")?;
         let server = Text(self.control.address);
-        Ok(Sample { server, status, shards, nodes, contended, recoveries })
+        Ok(Sample { server, status, shards, nodes, contended, recoveries, cycles })
     }
 }

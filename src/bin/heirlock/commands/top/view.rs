@@ -1,9 +1,10 @@
 //! Lays a sample out for a screen of any size.
 
-use heirlock::internals::wire::operator::{ContentionRow, NodeRow, RecoveryRow, Text};
+use heirlock::internals::wire::operator::{ContentionRow, NodeRow, RecoveryRow, Text, WaitRow};
 
 use super::sample::{Sample, Shard};
 use crate::commands::printer::milliseconds;
+use crate::commands::ranges::on_bytes;
 
 /// A narrower screen has no room beside a whole lock id.
 const WHOLE_ID_WIDTH: usize = 72;
@@ -11,6 +12,7 @@ const WHOLE_ID_WIDTH: usize = 72;
 const ID_WIDTH: usize = 34;
 
 const RECOVERY_HEADINGS: &[&str] = &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"];
+const CYCLE_HEADINGS: &[&str] = &["CYCLE", "NODE", "WAITS FOR", "LOCK", "WANTS", "WAITED"];
 const SHARD_HEADINGS: &[&str] = &[
     "SHARD",
     "BUSY",
@@ -59,8 +61,12 @@ struct Table {
 pub fn lines(sample: &Sample, width: usize, height: usize) -> Vec<Line> {
     let mut lines: Vec<_> =
         summary(sample).iter().map(|(tone, text)| Line::new(*tone, text, width)).collect();
+    let cycles = (1..).zip(sample.cycles.iter().flatten());
+    let waits =
+        Vec::from_iter(cycles.flat_map(|(cycle, it)| it.waits.iter().map(move |row| (cycle, row))));
     let mut tables = vec![
         Table::of(RECOVERY_HEADINGS, &sample.recoveries, recovery),
+        Table::of(CYCLE_HEADINGS, &waits, |&(cycle, row)| wait(cycle, row)),
         Table::of(SHARD_HEADINGS, &sample.shards, shard),
         Table::of(CONTENTION_HEADINGS, &sample.contended, |row| contention(row, width)),
         Table::of(NODE_HEADINGS, &sample.nodes, node),
@@ -152,6 +158,18 @@ fn recovery(row: &RecoveryRow) -> (Tone, Vec<String>) {
         row.session.0.to_string(),
     ];
     (alarm_if(!is_closed || row.knowledge_lost), cells)
+}
+
+fn wait(cycle: usize, row: &WaitRow) -> (Tone, Vec<String>) {
+    let cells = vec![
+        cycle.to_string(),
+        row.node.to_string(),
+        format!("node {}", row.blocker_node),
+        row.name.as_deref().map_or(row.lock.0.to_string(), |it| cell(it, ID_WIDTH)),
+        format!("{}{}", row.mode.0, on_bytes(row.range)),
+        milliseconds(row.waited_ms),
+    ];
+    (Tone::Alarm, cells)
 }
 
 fn shard(Shard { row, rates }: &Shard) -> (Tone, Vec<String>) {
@@ -269,6 +287,7 @@ mod tests {
             shards: vec![Shard { row: Default::default(), rates: None }],
             nodes: from_value((1..=40).map(node).collect()).unwrap(),
             contended: Vec::new(),
+            cycles: None,
             recoveries: vec![from_value(recovery).unwrap()],
         }
     }

@@ -1,8 +1,9 @@
 //! What a node waits for besides guards: its session, its backup, and its claims as a backup.
 
+use heirlock::internals::client::core::ClaimKey;
 use heirlock::internals::client::core::{BatchId, Common};
 use heirlock::internals::wire::Verdict;
-use heirlock::{Backup, Error, LockId, Notice, Refusal, SessionId};
+use heirlock::{Backup, ByteRange, Error, LockId, Notice, Refusal, SessionId};
 
 use super::super::{Cluster, NodeIndex, protocol_error};
 use super::number;
@@ -200,7 +201,8 @@ impl Cluster {
         duties: Vec<LockId>,
     ) {
         let (host, shared) = self.host_and_shared(index);
-        let started = shared.with_common(|common| common.claim(from, locks));
+        let locks = locks.into_iter().map(|lock| (lock, ByteRange::WHOLE));
+        let started = shared.with_common(|common| common.claim(from, locks.collect()));
         let id = started.as_ref().ok().map(|&(id, _)| id);
         let wait = Wait::new(started.map(|(_, ticket)| ticket));
         host.errands.push((Errand::Claims(Batch { from, id, duties }), wait));
@@ -212,7 +214,7 @@ impl Cluster {
             self.withdraw_claims(index, batch);
             return Ok(());
         };
-        for (lock, outcome) in outcomes {
+        for (ClaimKey { lock, .. }, outcome) in outcomes {
             match (outcome, batch.duties.contains(&lock)) {
                 (Ok(hold), true) => {
                     self.observe_heir(index, from, number(lock), hold)?;
@@ -247,11 +249,12 @@ impl Cluster {
         let shared = self.shared(index);
         let is_held = shared.lane(lock).entry(lock, Some(from)).hold.is_some();
         assert!(is_held || shared.standing().has_halted(), "a hold has gone from under its heir");
+        let key = ClaimKey { from, lock, range: ByteRange::WHOLE };
         if is_settled {
-            let ticket = shared.with_cache(lock, |cache| cache.settle_claim(from, lock));
+            let ticket = shared.with_cache(lock, |cache| cache.settle_claim(key));
             self.host(index).errands.push((Errand::Settle(from, lock), Wait::new(ticket)));
         } else {
-            shared.with_cache(lock, |cache| cache.leave_claim(from, lock));
+            shared.with_cache(lock, |cache| cache.leave_claim(key));
         }
     }
 }

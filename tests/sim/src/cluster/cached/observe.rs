@@ -180,8 +180,8 @@ impl Cluster {
                 it.deadline <= now || it.nowait && !is_asking_server
             });
             let watched = user.watch.as_ref().filter(|it| !it.is_woken()).and(user.guard.as_ref());
-            let is_recalled = watched.is_some_and(|&Guard { lock, mode, .. }| {
-                shared.caches()[lock.shard(host.shards)].is_recalled(lock, mode)
+            let is_recalled = watched.is_some_and(|guard: &Guard| {
+                shared.caches()[guard.lock.shard(host.shards)].is_recalled(guard.share())
             });
             if is_overdue || is_recalled {
                 return Invariant::Liveness.broken(format!("user {number} of {client} sleeps on"));

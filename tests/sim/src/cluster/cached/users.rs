@@ -107,11 +107,10 @@ impl Cluster {
         let choice = if self.phase == Phase::Busy { self.world.random.u8(..8) } else { u8::MAX };
         let (client, timeout) = (self.life(index).client, self.world.delay(self.scenario.lease));
         let request = LocalRequest {
-            lock: lock_id(lock),
-            mode,
             held: self.user(index, user).guard.as_ref().map(|guard| guard.mode),
             nowait: choice == 0,
             deadline: if choice == 1 { self.world.time_at(client) + timeout } else { Time::NEVER },
+            ..LocalRequest::new(lock_id(lock), mode)
         };
         let how = ["nowait", "with a timeout"].get(usize::from(choice)).unwrap_or(&"");
         self.tell(index, format_args!("user {user} asks for lock {lock} in {mode} {how}"));
@@ -179,7 +178,8 @@ impl Cluster {
         if !self.is_valid(index) || self.life(index).stripes[number(lock)].step.is_some() {
             return false;
         }
-        let unrecovered = self.shared(index).with_cache(lock, |it| it.is_unrecovered(lock));
+        let unrecovered =
+            self.shared(index).with_cache(lock, |it| !it.unrecovered(whole(lock)).is_empty());
         let stripe = &mut self.life(index).stripes[number(lock)];
         (stripe.unrecovered, stripe.suspect) = (unrecovered, needs_repair);
         self.user(index, user).is_busy = true;
@@ -218,7 +218,7 @@ impl Cluster {
     pub(in crate::cluster) fn settle(&mut self, index: NodeIndex, lock: usize) {
         let (host, shared) = self.host_and_shared(index);
         let id = lock_id(lock);
-        host.has_settled[lock] |= shared.with_cache(id, |cache| cache.settle(id)).is_ok();
+        host.has_settled[lock] |= shared.with_cache(id, |cache| cache.settle(whole(id))).is_ok();
     }
 
     fn downgrade(&mut self, index: NodeIndex, user: usize, mode: Mode, is_confirmed: bool) {
@@ -285,4 +285,9 @@ impl Cluster {
     pub(super) fn guard(&mut self, index: NodeIndex, user: usize) -> &Guard {
         self.user(index, user).guard.as_ref().expect("it has one")
     }
+}
+
+/// For the questions to which the mode makes no difference.
+fn whole(lock: heirlock::LockId) -> heirlock::internals::client::core::Share {
+    LocalRequest::new(lock, Mode::Exclusive).share()
 }

@@ -36,12 +36,12 @@ pub fn guard(channel: &Channel<Report, Order>, words: &[OsString], mask: SigSet)
     let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
 
     await_readable([channel.as_fd()], None)?;
-    let Incoming::Message(Order::Start { token, unrecovered, suspect, kill_at }) =
+    let Incoming::Message(Order::Start { tokens, unrecovered, suspect, kill_at }) =
         channel.receive()
     else {
         return Ok(());
     };
-    let launched = launch::behind_gate(launch::command(words, token, unrecovered, suspect), mask);
+    let launched = launch::behind_gate(launch::command(words, &tokens, unrecovered, suspect), mask);
     let (command, gate) = match launched {
         Ok(launched) => launched,
         Err(error) => {
