@@ -2,3 +2,10 @@
 # shellcheck shell=bash disable=SC2034
 everything=(--locked --profile checked --workspace --exclude heirlock-compare --exclude heirlock-fuzz --all-features)
 built=$(realpath -m "${CARGO_TARGET_DIR:-target}/checked")
+
+# Leaves out the end-to-end tests that have nothing to do with the transport, which run once, on TCP.
+transport_only=()
+for tests in demo:: manual:: names:: restore:: run::terminal:: run::lifetime:: run::several:: shell_text:: deadlocks:: marks:: \
+    handover::a_table_ handover::another_clusters handover::only_its_owner spaces::orders:: spaces::restarts::; do
+    transport_only+=(--skip "$tests")
+done

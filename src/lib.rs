@@ -48,7 +48,7 @@ mod shard;
 #[allow(missing_docs)]
 mod transport;
 
-pub use auth::{KeyError, Keys};
+pub use auth::{Encryption, KeyError, Keys};
 pub use client::{
     Acquire, AcquireAll, Claimed, Client, ClientBuilder, Config, Connection, Error, Event, Flush,
     FlushCompletion, Guard, Held, Inherited, Invalidation, LockAllError, LockError, Notice,

@@ -47,6 +47,12 @@
 // Keep no idle locks, whatever `cache_capacity` says.
 #define HEIRLOCK_OPTION_NO_CACHE 1
 
+// Refuse a server that does not encrypt. It takes a `key_file`.
+#define HEIRLOCK_OPTION_REQUIRE_ENCRYPTION 4
+
+// Prove the keys but do not encrypt, for a trusted fabric.
+#define HEIRLOCK_OPTION_PLAINTEXT 8
+
 // As a timeout: wait for as long as it takes.
 #define HEIRLOCK_FOREVER -1
 
@@ -236,6 +242,8 @@ typedef struct heirlock_options {
   uint32_t spin_us;
   // Passes over any server that is not of this cluster. By default any cluster will do.
   struct heirlock_cluster_id cluster;
+  // The space to join, which an operator must have made. Null is the space `default`.
+  const char *space;
 } heirlock_options;
 
 // The end of one `_async` call.

@@ -5,7 +5,7 @@ use std::mem::{MaybeUninit, offset_of};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use heirlock::{Backup, Client, ClientBuilder, Config, Error, Keys, Pending};
+use heirlock::{Backup, Client, ClientBuilder, Config, Encryption, Error, Keys, Pending};
 
 use crate::argument::{array, invalid, output_array, required, string};
 use crate::client::heirlock_cluster_id;
@@ -27,6 +27,12 @@ pub const HEIRLOCK_BACKUP_WRITE_THROUGH: heirlock_backup = 0x1_0000_0000;
 
 /// Keep no idle locks, whatever `cache_capacity` says.
 pub const HEIRLOCK_OPTION_NO_CACHE: u32 = 1;
+/// Refuse a server that does not encrypt. It takes a `key_file`.
+pub const HEIRLOCK_OPTION_REQUIRE_ENCRYPTION: u32 = 4;
+/// Prove the keys but do not encrypt, for a trusted fabric.
+pub const HEIRLOCK_OPTION_PLAINTEXT: u32 = 8;
+
+const ENCRYPTION_FLAGS: u32 = HEIRLOCK_OPTION_REQUIRE_ENCRYPTION | HEIRLOCK_OPTION_PLAINTEXT;
 
 /// That of the first release.
 const SIZE_MIN: usize = offset_of!(heirlock_options, on_invalidate);
@@ -82,6 +88,8 @@ pub struct heirlock_options {
     pub spin_us: u32,
     /// Passes over any server that is not of this cluster. By default any cluster will do.
     pub cluster: heirlock_cluster_id,
+    /// The space to join, which an operator must have made. Null is the space `default`.
+    pub space: *const c_char,
 }
 
 #[derive(Clone, Copy)]
@@ -143,7 +151,9 @@ unsafe fn read(options: *const heirlock_options) -> Outcome<heirlock_options> {
         bytes.copy_to_nonoverlapping(known.as_mut_ptr().cast(), known_size);
         (known.assume_init(), array(bytes.add(known_size), size - known_size, "options")?)
     };
-    if known.flags & !HEIRLOCK_OPTION_NO_CACHE != 0 || unknown.iter().any(|&byte| byte != 0) {
+    if known.flags & !(HEIRLOCK_OPTION_NO_CACHE | ENCRYPTION_FLAGS) != 0
+        || unknown.iter().any(|&byte| byte != 0)
+    {
         let version = env!("CARGO_PKG_VERSION");
         let message =
             format!("libheirlock {version} does not know an option that is set; upgrade it");
@@ -165,6 +175,10 @@ pub(crate) unsafe fn builder(
     let (servers, key_file) = unsafe { (string(options.servers), string(options.key_file)) };
     let servers = required(servers, "options->servers")?.to_string_lossy();
     let mut config = Config::new(servers).backup(checked_backup(options.backup)?);
+    // SAFETY: as for the other strings.
+    if let Some(space) = unsafe { string(options.space) } {
+        config = config.space(space.to_string_lossy());
+    }
     if options.node != 0 {
         config = config.node(options.node);
     }
@@ -185,6 +199,16 @@ pub(crate) unsafe fn builder(
         let keys = Keys::from_file(OsStr::from_bytes(path.to_bytes()));
         config = config.keys(keys.map_err(Error::from)?);
     }
+    config = config.encryption(match options.flags & ENCRYPTION_FLAGS {
+        0 => Encryption::Preferred,
+        HEIRLOCK_OPTION_REQUIRE_ENCRYPTION => Encryption::Required,
+        HEIRLOCK_OPTION_PLAINTEXT => Encryption::Off,
+        _ => {
+            return Err(invalid(format_args!(
+                "HEIRLOCK_OPTION_REQUIRE_ENCRYPTION and HEIRLOCK_OPTION_PLAINTEXT contradict each other; set one of them"
+            )));
+        }
+    });
     let mut builder = Client::builder(config).spin(Duration::from_micros(options.spin_us.into()));
     if options.flags & HEIRLOCK_OPTION_NO_CACHE != 0 {
         builder = builder.cache_capacity(0);

@@ -4,22 +4,29 @@
 //! caller                                       listener
 //!   opening, which says who it wants to be  ->
 //!                                           <-  challenge: nonce, the ids of its keys
+//!   a TLS handshake, if the challenge asks  <->
 //!   proof: id, nonce, MAC                   ->
 //!                                           <-  counterproof: MAC
 //! ```
 //!
-//! Both MACs cover all that went before, so neither fits another connection or another role.
+//! Both MACs cover all that went before, so neither fits another connection or another role. Inside
+//! TLS they cover its binding too, so whoever stands between two sessions can pass neither on.
 
 use hmac::{Hmac, Mac};
 use sha2::{Digest as _, Sha256};
 
 use super::key::{Digest, KeyId, random};
-use super::{Key, KeyRing, Scope};
+use super::{Binding, Encryption, Key, KeyRing, Scope};
+use crate::model::SpaceName;
 
 const NONCE_BYTES: usize = size_of::<Nonce>();
 /// As long as each other, so that the rest of the transcript starts at one place.
 const CALLER: &[u8] = b"heirlock client";
 const LISTENER: &[u8] = b"heirlock server";
+/// Stands before either, with the binding.
+const SEALED: &[u8] = b"heirlock sealed";
+/// Among a challenge's ids, it offers TLS. A caller that knows none takes it for a key's.
+const ENCRYPTS: KeyId = *b"TLSv1.3\0";
 
 pub type Nonce = [u8; 32];
 
@@ -51,16 +58,19 @@ pub enum Denial {
     #[error("it has no key, so it could be anyone; start it with --key-file, or give none here")]
     Unguarded,
     /// None of the listener's cluster keys is behind one of the caller's.
-    #[error("it takes no {0} key that is here; {remedy}", remedy = remedy_for(*.0))]
-    NoSharedKey(Scope),
+    #[error("it takes no {0} key that is here; {remedy}", remedy = remedy_for(*.0, *.1))]
+    NoSharedKey(Scope, SpaceName),
     #[error("it cannot prove that it has the key; check the address")]
     Impostor,
+    /// The caller requires encryption.
+    #[error("it does not encrypt; upgrade it, or start it without --plaintext")]
+    Unencrypted,
 }
 
-fn remedy_for(scope: Scope) -> String {
+fn remedy_for(scope: Scope, space: SpaceName) -> String {
     match scope {
         Scope::Cluster => "give every server the same --key-file".into(),
-        _ => format!("derive one from its cluster key with {}", scope.remedy()),
+        _ => format!("derive one from its cluster key with {}", scope.remedy(space)),
     }
 }
 
@@ -72,10 +82,13 @@ pub struct Challenge {
 }
 
 impl Challenge {
-    /// A challenge to a caller whose `opening` takes a key for `scope`.
+    /// A challenge to a caller whose `opening` takes a key for `scope`. It offers TLS unless the
+    /// ring has that off.
     pub fn new(keys: &KeyRing, scope: Scope, opening: &[u8], nonce: Nonce) -> Self {
+        let offer = (keys.encryption != Encryption::Off).then_some(ENCRYPTS);
         let keys = keys.for_scope(scope);
-        let bytes = nonce.into_iter().chain(keys.iter().flat_map(|key| key.id)).collect();
+        let ids = keys.iter().map(|key| key.id).chain(offer);
+        let bytes = nonce.into_iter().chain(ids.flatten()).collect();
         Self { keys, opening: opening.into(), bytes }
     }
 
@@ -83,13 +96,51 @@ impl Challenge {
         &self.bytes
     }
 
-    /// The counterproof, if the proof is right.
-    pub fn check(&self, proof: &[u8]) -> Option<Digest> {
+    /// The counterproof, if the proof is right. `binding` is that of the tunnel that it came in.
+    pub fn check(&self, proof: &[u8], binding: Option<Binding>) -> Option<Digest> {
         let (offer, mac) = proof.split_at_checked(size_of::<KeyId>() + NONCE_BYTES)?;
         let key = self.keys.iter().find(|key| offer.starts_with(&key.id))?;
-        let mac_of = |side| transcript(key, side, &self.opening, &self.bytes, offer);
+        let mac_of = |side| transcript(key, binding, side, &self.opening, &self.bytes, offer);
         mac_of(CALLER).verify_slice(mac).ok()?;
         Some(mac_of(LISTENER).finalize().into_bytes().into())
+    }
+}
+
+/// The caller's side, between the challenge and the proof.
+pub struct Response {
+    key: Key,
+    opening: Vec<u8>,
+    challenge: Vec<u8>,
+    nonce: Nonce,
+    /// Whether a TLS handshake comes first.
+    pub encrypts: bool,
+}
+
+impl Response {
+    pub fn to(
+        keys: &KeyRing,
+        scope: Scope,
+        opening: &[u8],
+        challenge: &[u8],
+        nonce: Nonce,
+    ) -> Result<Self, Denial> {
+        let (ids, _) = challenge.get(NONCE_BYTES..).unwrap_or_default().as_chunks();
+        let key = keys.for_scope(scope).into_iter().find(|key| ids.contains(&key.id));
+        let key = key.ok_or(Denial::NoSharedKey(scope, keys.space))?;
+        let encrypts = keys.encryption != Encryption::Off && ids.contains(&ENCRYPTS);
+        if keys.encryption == Encryption::Required && !encrypts {
+            return Err(Denial::Unencrypted);
+        }
+        Ok(Self { key, opening: opening.into(), challenge: challenge.into(), nonce, encrypts })
+    }
+
+    /// `binding` is that of the tunnel that the proof goes in.
+    pub fn prove(&self, binding: Option<Binding>) -> (Vec<u8>, Expectation) {
+        let Self { key, opening, challenge, nonce, .. } = self;
+        let offer = [&key.id[..], nonce].concat();
+        let mac_of = |side| transcript(key, binding, side, opening, challenge, &offer);
+        let proof = [&offer[..], &mac_of(CALLER).finalize().into_bytes()].concat();
+        (proof, Expectation(mac_of(LISTENER)))
     }
 }
 
@@ -97,23 +148,6 @@ impl Challenge {
 pub struct Expectation(Hmac<Sha256>);
 
 impl Expectation {
-    /// Answers a challenge with a proof.
-    pub fn prove(
-        keys: &KeyRing,
-        scope: Scope,
-        opening: &[u8],
-        challenge: &[u8],
-        nonce: Nonce,
-    ) -> Result<(Vec<u8>, Self), Denial> {
-        let (ids, _) = challenge.get(NONCE_BYTES..).unwrap_or_default().as_chunks();
-        let key = keys.for_scope(scope).into_iter().find(|key| ids.contains(&key.id));
-        let key = key.ok_or(Denial::NoSharedKey(scope))?;
-        let offer = [&key.id[..], &nonce].concat();
-        let mac_of = |side| transcript(&key, side, opening, challenge, &offer);
-        let proof = [&offer[..], &mac_of(CALLER).finalize().into_bytes()].concat();
-        Ok((proof, Self(mac_of(LISTENER))))
-    }
-
     pub fn check(&self, counterproof: &[u8]) -> Result<(), Denial> {
         self.0.clone().verify_slice(counterproof).map_err(|_| Denial::Impostor)
     }
@@ -121,12 +155,14 @@ impl Expectation {
 
 fn transcript(
     key: &Key,
+    binding: Option<Binding>,
     side: &[u8],
     opening: &[u8],
     challenge: &[u8],
     offer: &[u8],
 ) -> Hmac<Sha256> {
-    key.mac(&[side, &(opening.len() as u32).to_le_bytes(), opening, challenge, offer])
+    let sealed = binding.map(|it| [SEALED, &it].concat()).unwrap_or_default();
+    key.mac(&[&sealed, side, &(opening.len() as u32).to_le_bytes(), opening, challenge, offer])
 }
 
 #[cfg(test)]
@@ -141,8 +177,9 @@ mod tests {
 
     fn exchange(listener: &KeyRing, caller: &KeyRing) -> (Challenge, Vec<u8>, Expectation) {
         let challenge = Challenge::new(listener, NODE, b"opening", random());
-        let (proof, expected) =
-            Expectation::prove(caller, NODE, b"opening", challenge.bytes(), random()).unwrap();
+        let (proof, expected) = Response::to(caller, NODE, b"opening", challenge.bytes(), random())
+            .unwrap()
+            .prove(None);
         (challenge, proof, expected)
     }
 
@@ -151,18 +188,19 @@ mod tests {
         let [old, shared, new] = [(); 3].map(|()| Key::generate());
         let (challenge, proof, expected) =
             exchange(&ring(&[&old, &shared], Scope::Cluster), &ring(&[&new, &shared], NODE));
-        assert_eq!(expected.check(&challenge.check(&proof).unwrap()), Ok(()));
+        assert_eq!(expected.check(&challenge.check(&proof, None).unwrap()), Ok(()));
     }
 
     #[test]
     fn a_recording_is_useless_in_either_direction() {
         let keys = ring(&[&Key::generate()], Scope::Cluster);
         let (challenge, proof, _) = exchange(&keys, &keys);
-        assert_eq!(Challenge::new(&keys, NODE, b"opening", random()).check(&proof), None);
+        assert_eq!(Challenge::new(&keys, NODE, b"opening", random()).check(&proof, None), None);
 
-        let counterproof = challenge.check(&proof).unwrap();
-        let again =
-            || Expectation::prove(&keys, NODE, b"opening", challenge.bytes(), random()).unwrap();
+        let counterproof = challenge.check(&proof, None).unwrap();
+        let again = || {
+            Response::to(&keys, NODE, b"opening", challenge.bytes(), random()).unwrap().prove(None)
+        };
         assert_eq!(again().1.check(&counterproof), Err(Denial::Impostor));
         let (own, expected) = again();
         assert_eq!(expected.check(&own[own.len() - 32..]), Err(Denial::Impostor), "reflected");
@@ -175,13 +213,32 @@ mod tests {
         for index in 0..proof.len() {
             let mut bent = proof.clone();
             bent[index] ^= 1;
-            assert_eq!((challenge.check(&bent), challenge.check(&proof[..index])), (None, None));
+            assert_eq!(
+                (challenge.check(&bent, None), challenge.check(&proof[..index], None)),
+                (None, None)
+            );
         }
         for (scope, opening) in [(NODE, b"another"), (Scope::Node(2), b"opening")] {
-            let (proof, _) =
-                Expectation::prove(&keys, scope, opening, challenge.bytes(), random()).unwrap();
-            assert_eq!(challenge.check(&proof), None);
+            let (proof, _) = Response::to(&keys, scope, opening, challenge.bytes(), random())
+                .unwrap()
+                .prove(None);
+            assert_eq!(challenge.check(&proof, None), None);
         }
+    }
+
+    #[test]
+    fn a_proof_is_good_only_in_its_own_tunnel_and_with_the_offer_of_one() {
+        let keys = ring(&[&Key::generate()], Scope::Cluster);
+        let challenge = Challenge::new(&keys, NODE, b"opening", random());
+        let respond = |bytes| Response::to(&keys, NODE, b"opening", bytes, random()).unwrap();
+        let bindings = [None, Some([1; 32]), Some([2; 32])];
+        for (made, heard) in bindings.into_iter().flat_map(|it| bindings.map(|other| (it, other))) {
+            let (proof, _) = respond(challenge.bytes()).prove(made);
+            assert_eq!(challenge.check(&proof, heard).is_some(), made == heard);
+        }
+        let stripped = respond(challenge.bytes().strip_suffix(&ENCRYPTS).unwrap());
+        assert!(respond(challenge.bytes()).encrypts && !stripped.encrypts);
+        assert_eq!(challenge.check(&stripped.prove(None).0, None), None);
     }
 
     /// The page's values come from another implementation of HMAC.
@@ -191,16 +248,17 @@ mod tests {
         let (_, example) = page.split_once("```keys\n").unwrap();
         let text = |name| example.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
         let bytes = |name| hex::decode(text(name)).unwrap();
-        let keys = KeyRing::of(&text("cluster key").parse().unwrap());
+        let keys = KeyRing::of(&text("cluster key").parse().unwrap()).with(Encryption::Off);
         let key = keys.for_scope(Scope::Operator).remove(0);
         assert_eq!(key.reveal(), text("operator key"));
 
         let challenge = Challenge::new(&keys, Scope::Operator, &bytes("hello"), [1; 32]);
         assert_eq!(challenge.bytes(), bytes("challenge"));
         let (proof, _) =
-            Expectation::prove(&keys, Scope::Operator, &bytes("hello"), challenge.bytes(), [2; 32])
-                .unwrap();
+            Response::to(&keys, Scope::Operator, &bytes("hello"), challenge.bytes(), [2; 32])
+                .unwrap()
+                .prove(None);
         assert_eq!(proof, bytes("proof"));
-        assert_eq!(challenge.check(&proof).unwrap()[..], bytes("counterproof"));
+        assert_eq!(challenge.check(&proof, None).unwrap()[..], bytes("counterproof"));
     }
 }

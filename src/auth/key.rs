@@ -5,7 +5,7 @@ use std::fmt;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::model::{NodeId, TEMPORARY_NODES};
+use crate::model::{NodeId, SpaceName, TEMPORARY_NODES};
 
 /// The last character is the version.
 const PREFIX: &str = "heirlock1";
@@ -17,11 +17,14 @@ pub type Digest = [u8; 32];
 /// What a key lets its holder do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// Everything, since every other key can be derived from it.
+    /// Everything, since every other key of its space can be derived from it. That of `default` also
+    /// gives those of all other spaces.
     Cluster,
     Node(NodeId),
     Temporary,
     Operator,
+    /// Look as an operator does, and give no order. It is derived from the operator's.
+    Observer,
     /// Use the reference store and the cache nodes' mirrors.
     Volume,
 }
@@ -34,18 +37,25 @@ impl Scope {
 
     fn parse(text: &str) -> Option<Self> {
         let node = text.strip_prefix("node-").and_then(|it| it.parse().ok()).map(Self::Node);
-        let scopes = [Self::Cluster, Self::Temporary, Self::Operator, Self::Volume];
+        let scopes = [Self::Cluster, Self::Temporary, Self::Operator, Self::Observer, Self::Volume];
         scopes.into_iter().chain(node).find(|scope| scope.to_string() == text)
     }
 
     /// The command that makes such a key.
-    pub fn remedy(self) -> String {
+    pub fn remedy(self, space: SpaceName) -> String {
+        let space = if space.is_default() { String::new() } else { format!(" --space {space}") };
         let flag = match self {
-            Self::Cluster => return "`heirlock keygen`".into(),
-            Self::Node(node) => format!("node {node}"),
-            other => other.to_string(),
+            Self::Cluster if space.is_empty() => return "`heirlock keygen`".into(),
+            Self::Cluster => String::new(),
+            Self::Node(node) => format!(" --node {node}"),
+            other => format!(" --{other}"),
         };
-        format!("`heirlock keygen --key-file CLUSTER_KEY --{flag}`")
+        format!("`heirlock keygen --key-file CLUSTER_KEY{space}{flag}`")
+    }
+
+    /// As a key file has it.
+    pub(super) fn within(self, space: SpaceName) -> String {
+        if space.is_default() { self.to_string() } else { format!("{space}/{self}") }
     }
 }
 
@@ -56,6 +66,7 @@ impl fmt::Display for Scope {
             Self::Node(node) => write!(formatter, "node-{node}"),
             Self::Temporary => write!(formatter, "temporary"),
             Self::Operator => write!(formatter, "operator"),
+            Self::Observer => write!(formatter, "observer"),
             Self::Volume => write!(formatter, "volume"),
         }
     }
@@ -63,6 +74,7 @@ impl fmt::Display for Scope {
 
 #[derive(Clone)]
 pub struct Key {
+    pub(super) space: SpaceName,
     pub(super) scope: Scope,
     pub(super) id: KeyId,
     secret: Digest,
@@ -74,23 +86,46 @@ impl Key {
     }
 
     fn cluster(secret: Digest) -> Self {
-        let mut key = Self { scope: Scope::Cluster, id: KeyId::default(), secret };
+        let mut key =
+            Self { space: SpaceName::DEFAULT, scope: Scope::Cluster, id: KeyId::default(), secret };
         key.id = *key.sign(&[b"heirlock id"]).first_chunk().expect("a digest is longer");
         key
     }
 
-    /// The key for `scope`, if this is it or the cluster key.
-    pub fn for_scope(&self, scope: Scope) -> Option<Self> {
-        if self.scope == scope {
+    /// Whether it is a server's, from which all others follow.
+    pub(super) fn is_root(&self) -> bool {
+        self.scope == Scope::Cluster && self.space.is_default()
+    }
+
+    /// This key if it is of that space, or else the space's cluster key, if this gives it.
+    pub fn for_space(&self, space: SpaceName) -> Option<Self> {
+        if self.space == space {
             return Some(self.clone());
         }
-        let secret = self.sign(&[b"heirlock key ", scope.to_string().as_bytes()]);
-        (self.scope == Scope::Cluster).then_some(Self { scope, id: self.id, secret })
+        let secret = self.sign(&[b"heirlock space ", space.as_str().as_bytes()]);
+        self.is_root().then_some(Self { space, secret, ..*self })
+    }
+
+    /// The key for `scope` in the same space, if this is it or gives it.
+    pub fn for_scope(&self, scope: Scope) -> Option<Self> {
+        let parent = match scope {
+            _ if self.scope == scope => return Some(self.clone()),
+            Scope::Cluster => return None,
+            Scope::Observer => self.for_scope(Scope::Operator)?,
+            _ => self.for_scope(Scope::Cluster)?,
+        };
+        let secret = parent.sign(&[b"heirlock key ", scope.to_string().as_bytes()]);
+        Some(Self { scope, secret, ..parent })
     }
 
     /// Its line in a key file. Not `Display`, so that it cannot slip into a log.
     pub fn reveal(&self) -> String {
-        format!("{PREFIX}:{}:{}:{}", self.scope, hex::encode(self.id), hex::encode(self.secret))
+        format!(
+            "{PREFIX}:{}:{}:{}",
+            self.scope.within(self.space),
+            hex::encode(self.id),
+            hex::encode(self.secret)
+        )
     }
 
     pub(super) fn parse(line: &str) -> Option<Self> {
@@ -98,8 +133,12 @@ impl Key {
             return None;
         };
         let (id, secret) = (hex::FromHex::from_hex(id).ok()?, hex::FromHex::from_hex(secret).ok()?);
-        let key = Self { scope: Scope::parse(scope)?, id, secret };
-        (key.scope != Scope::Cluster || Self::cluster(secret).id == id).then_some(key)
+        let (space, scope) = match scope.split_once('/') {
+            Some((space, scope)) => (space.parse().ok()?, scope),
+            None => (SpaceName::DEFAULT, scope),
+        };
+        let key = Self { space, scope: Scope::parse(scope)?, id, secret };
+        (!key.is_root() || Self::cluster(secret).id == id).then_some(key)
     }
 
     pub(super) fn sign(&self, parts: &[&[u8]]) -> Digest {

@@ -8,7 +8,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Denial, Key, KeyRing, Scope};
+use super::{Denial, Encryption, Key, KeyRing, Scope};
+use crate::model::SpaceName;
 use crate::model::limits::{KEY_FILE_BYTES_MAX, KEYS_MAX};
 
 /// The contents of a key file, as `heirlock keygen` writes it. Clones share them.
@@ -64,9 +65,19 @@ pub fn with_reload<T>(
     mut attempt: impl FnMut() -> Result<T, Denial>,
 ) -> Result<T, Denial> {
     match attempt() {
-        Err(Denial::NoSharedKey(_)) if keys.is_some_and(|keys| keys.reload().is_ok()) => attempt(),
+        Err(Denial::NoSharedKey(..)) if keys.is_some_and(|keys| keys.reload().is_ok()) => attempt(),
         outcome => outcome,
     }
+}
+
+/// The same keys, for use in another space.
+pub fn keys_within(keys: &Keys, space: SpaceName) -> Keys {
+    Keys { ring: keys.ring.within(space), ..keys.clone() }
+}
+
+/// The same keys, for handshakes that ask for this.
+pub fn keys_with(keys: Keys, encryption: Encryption) -> Keys {
+    Keys { ring: keys.ring.with(encryption), ..keys }
 }
 
 impl KeyRing {
@@ -87,9 +98,20 @@ impl Scope {
         if !self.keys(keys).is_empty() {
             return Ok(());
         }
-        let held: BTreeSet<_> = keys.ring.all().iter().map(|key| key.scope.to_string()).collect();
-        let (held, remedy) = (Vec::from_iter(held).join(", "), self.remedy());
-        Err(format!("this needs the {self} key, and has only {held}; make it with {remedy}"))
+        let held: BTreeSet<_> =
+            keys.ring.all().iter().map(|key| key.scope.within(key.space)).collect();
+        let (held, remedy) = (Vec::from_iter(held).join(", "), self.remedy(keys.ring.space));
+        let needed = self.within(keys.ring.space);
+        let spaces = BTreeSet::from_iter(keys.ring.all().iter().map(|key| key.space));
+        if let (1, Some(its)) = (
+            spaces.len(),
+            spaces.first().filter(|it| ![keys.ring.space, SpaceName::DEFAULT].contains(it)),
+        ) {
+            return Err(format!(
+                "this needs the {needed} key, and has only {held}; name its space with --space {its}"
+            ));
+        }
+        Err(format!("this needs the {needed} key, and has only {held}; make it with {remedy}"))
     }
 }
 
@@ -189,6 +211,36 @@ mod tests {
         for scope in [Scope::Cluster, Scope::Node(11), Scope::Temporary, Scope::Operator] {
             assert!(scope.check(&keys).unwrap_err().contains("has only node-1"));
         }
+    }
+
+    #[test]
+    fn a_key_opens_its_own_space_and_no_other() {
+        let (root, [one, other]) =
+            (Key::generate(), ["one", "other"].map(|it| it.parse().unwrap()));
+        let line = root.for_space(one).unwrap().reveal();
+        assert!(line.starts_with("heirlock1:one/cluster:"));
+        let (root, tenant): (Keys, Keys) = (root.reveal().parse().unwrap(), line.parse().unwrap());
+        let secrets = |keys, space, scope: Scope| {
+            Vec::from_iter(scope.keys(&keys_within(keys, space)).iter().map(|it| it.sign(&[])))
+        };
+        for scope in [Scope::Cluster, Scope::Node(1), Scope::Operator, Scope::Observer] {
+            assert_eq!(secrets(&tenant, one, scope), secrets(&root, one, scope));
+            for space in [other, SpaceName::DEFAULT] {
+                assert_ne!(secrets(&root, one, scope), secrets(&root, space, scope));
+                assert!(
+                    scope.check(&keys_within(&tenant, space)).unwrap_err().contains("one/cluster")
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn an_operators_key_gives_the_observers_and_not_the_reverse() {
+        let root = Key::generate();
+        let [operator, observer] =
+            [Scope::Operator, Scope::Observer].map(|it| root.for_scope(it).unwrap());
+        assert_eq!(operator.for_scope(Scope::Observer).unwrap().reveal(), observer.reveal());
+        assert!(observer.for_scope(Scope::Operator).is_none());
     }
 
     #[test]

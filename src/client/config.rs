@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::Error;
-use crate::auth::{Keys, Scope};
+use crate::auth::{Encryption, Keys, Scope, keys_within};
 use crate::model::limits::{LEASE_DEFAULT, LEASE_MAX, LEASE_MIN, PUBLISHED_BYTES_MAX};
-use crate::model::{Backup, NodeId};
+use crate::model::{Backup, NodeId, SpaceName};
 
 /// The terms of a session.
 ///
@@ -18,6 +18,8 @@ use crate::model::{Backup, NodeId};
 #[must_use]
 pub struct Config {
     pub(crate) servers: String,
+    /// Or why the text that was given names none.
+    pub(crate) space: Result<SpaceName, String>,
     pub(crate) node: Option<NodeId>,
     pub(crate) backup: Backup,
     pub(crate) lease: Duration,
@@ -25,6 +27,7 @@ pub struct Config {
     pub(crate) connect_timeout: Option<Duration>,
     pub(crate) cluster: Option<u128>,
     pub(crate) keys: Option<Keys>,
+    pub(crate) encryption: Encryption,
     pub(crate) program: Option<String>,
     pub(crate) published: Vec<u8>,
 }
@@ -39,6 +42,7 @@ impl Config {
     pub fn new(servers: impl Into<String>) -> Self {
         Self {
             servers: servers.into(),
+            space: Ok(SpaceName::DEFAULT),
             node: None,
             backup: Backup::None,
             lease: LEASE_DEFAULT,
@@ -46,9 +50,16 @@ impl Config {
             connect_timeout: None,
             cluster: None,
             keys: None,
+            encryption: Encryption::Preferred,
             program: None,
             published: Vec::new(),
         }
+    }
+
+    /// Joins this space, which an operator must have made, in place of `default`. Each space has
+    /// nodes and locks of its own.
+    pub fn space(self, name: impl AsRef<str>) -> Self {
+        Self { space: name.as_ref().parse(), ..self }
     }
 
     /// Joins as this node, which must not be zero. A node has one session at a time.
@@ -91,6 +102,12 @@ impl Config {
         Self { keys: Some(keys), ..self }
     }
 
+    /// Whether its connections are encrypted. By default they are if it has [`keys`](Self::keys)
+    /// and the server is willing.
+    pub fn encryption(self, encryption: Encryption) -> Self {
+        Self { encryption, ..self }
+    }
+
     /// What its [label](crate::Member::label) calls the program. By default, what it was started as.
     pub fn program(self, name: impl Into<String>) -> Self {
         Self { program: Some(name.into()), ..self }
@@ -116,7 +133,12 @@ impl Config {
             return Err(Error::Config("node 0 names no node; number nodes from 1".into()));
         }
         let scope = self.node.map_or(Scope::Temporary, Scope::Node);
-        self.keys.iter().try_for_each(|keys| scope.check(keys)).map_err(Error::Config)?;
+        let space = self.space.clone().map_err(Error::Config)?;
+        self.keys
+            .iter()
+            .try_for_each(|keys| scope.check(&keys_within(keys, space)))
+            .map_err(Error::Config)?;
+        self.encryption.check(self.keys.is_some()).map_err(Error::Config)?;
         check_backup(self.backup)
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::uplink::{Rebuff, Uplink};
 use super::{FromControl, Handshakes, ToShard, ToWriter};
 use crate::model::limits::STANDBY_PATIENCE;
-use crate::model::{Address, ClusterId, Epoch, Life, Time};
+use crate::model::{Address, ClusterId, Epoch, Life, SpaceName, Time};
 use crate::replica::{PassedTable, Replica, Stamp};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::standby::{ActiveWord, StandbyWord};
@@ -29,6 +29,7 @@ enum Stage {
 }
 
 pub struct Following {
+    space: SpaceName,
     life: Life,
     epoch: Epoch,
     active: SocketAddr,
@@ -50,6 +51,7 @@ type Output = VecDeque<FromControl>;
 
 impl Following {
     pub fn start(
+        space: SpaceName,
         life: Life,
         epoch: Epoch,
         active: SocketAddr,
@@ -57,6 +59,7 @@ impl Following {
         output: &mut Output,
     ) -> Self {
         let following = Self {
+            space,
             life,
             epoch,
             active,
@@ -106,7 +109,7 @@ impl Following {
     /// `own` is where this server's clients are to go.
     pub fn hear(&mut self, bytes: &[u8], own: &[Address], output: &mut Output, out: &mut Outbox) {
         let mut link = self.link.take().expect("the caller has checked");
-        match link.hear(bytes, out.to(link.peer)) {
+        match link.hear(bytes, out) {
             Ok(None) => {}
             Ok(welcome) => {
                 self.welcome = welcome;
@@ -223,7 +226,11 @@ impl Following {
     }
 
     fn dial(&self, route: Route, thread: Route, output: &mut Output) {
-        output.push_back(FromControl::Dial(self.active, thread, Hello::new(route, self.role())));
+        output.push_back(FromControl::Dial(
+            self.active,
+            thread,
+            Hello::new(route, self.role()).within(self.space),
+        ));
     }
 
     fn role(&self) -> Role {

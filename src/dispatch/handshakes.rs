@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::auth::{Challenge, KeyRing, Nonces};
-use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX};
+use crate::auth::{Binding, Challenge, Encryption, KeyRing, Nonces, Tunnel};
+use crate::model::limits::{HANDSHAKE_TIMEOUT, HANDSHAKES_MAX, TLS_HANDSHAKE_BYTES_MAX};
 use crate::model::{Origin, Time};
 use crate::transport::{Outbox, PeerId};
 use crate::wire::{
-    Credential, Fault, Greeting, Hello, Message, Opcode, Rejection, Role, first_frame_bytes,
-    split_frame,
+    Credential, Fault, Features, Greeting, Hello, Message, Opcode, Rejection, Role,
+    first_frame_bytes, split_frame,
 };
 
 /// A stranger must not be able to fill the log.
@@ -21,6 +21,17 @@ struct Handshake {
     /// Not yet parsed.
     bytes: Vec<u8>,
     challenged: Option<(Hello, Challenge)>,
+    /// From the challenge on, if that has accepted TLS.
+    securing: Option<Securing>,
+}
+
+#[derive(Default)]
+struct Securing {
+    /// Made once there is something to open.
+    tunnel: Option<Box<Tunnel>>,
+    /// Not yet opened.
+    wire: Vec<u8>,
+    opened_bytes: usize,
 }
 
 /// A connection that may come in.
@@ -45,6 +56,9 @@ pub struct Handshakes {
     nonces: Nonces,
     open: BTreeMap<PeerId, Handshake>,
     by_arrival: BTreeSet<(Time, PeerId)>,
+    /// Those that wait for their key exchange. That takes as long as hundreds of requests, and any
+    /// stranger can ask for it, so there is one to a turn.
+    exchanges: BTreeSet<(Time, PeerId)>,
     /// By the warning.
     quiet_until: BTreeMap<&'static str, Time>,
     failed: u64,
@@ -71,8 +85,8 @@ impl Handshakes {
         if self.open.len() >= HANDSHAKES_MAX {
             self.make_room(out);
         }
-        self.open
-            .insert(peer, Handshake { from, arrived: now, bytes: Vec::new(), challenged: None });
+        let (bytes, challenged, securing) = Default::default();
+        self.open.insert(peer, Handshake { from, arrived: now, bytes, challenged, securing });
         self.by_arrival.insert((now, peer));
     }
 
@@ -97,20 +111,45 @@ impl Handshakes {
 
     pub fn hear(&mut self, peer: PeerId, bytes: &[u8], out: &mut Outbox) -> Option<Admitted> {
         let handshake = self.open.get_mut(&peer).expect("the caller has checked");
-        handshake.bytes.extend_from_slice(bytes);
-        match handshake.advance(self.keys.as_ref(), &mut self.nonces, out.to(peer)) {
-            Ok(hello) => {
-                let (hello, Handshake { from, bytes: rest, .. }) = (hello?, self.remove(peer)?);
+        let unread = handshake.securing.as_mut().map_or(&mut handshake.bytes, |it| &mut it.wire);
+        unread.extend_from_slice(bytes);
+        self.advance(peer, false, out)
+    }
+
+    fn advance(&mut self, peer: PeerId, may_exchange: bool, out: &mut Outbox) -> Option<Admitted> {
+        let handshake = self.open.get_mut(&peer)?;
+        let mut answer = Vec::new();
+        let outcome = handshake
+            .advance(self.keys.as_ref(), &mut self.nonces, may_exchange, &mut answer)
+            .inspect_err(|&fault| Rejection::from(fault).encode(&mut answer));
+        match handshake.securing.as_mut().and_then(|it| it.tunnel.as_mut()) {
+            Some(tunnel) => tunnel.seal(&answer, out.to(peer)),
+            None => out.to(peer).extend(answer),
+        }
+        match outcome {
+            Ok(None) => {
+                if handshake.securing.as_ref().is_some_and(|it| !it.wire.is_empty()) {
+                    self.exchanges.insert((handshake.arrived, peer));
+                }
+                None
+            }
+            Ok(Some(mut hello)) => {
+                let Handshake { from, bytes: rest, securing, .. } = self.remove(peer)?;
+                out.encrypt(peer, securing.and_then(|it| it.tunnel));
+                hello.features.remove(Features::ENCRYPTION);
                 let mut received = Vec::new();
                 hello.encode(&mut received);
                 received.extend(rest);
                 Some(Admitted { hello, from, received })
             }
             Err(fault) => {
-                Rejection::from(fault).encode(out.to(peer));
                 out.close(peer);
                 let handshake = self.remove(peer)?;
-                self.note_failure(handshake, "turned away a client that did not prove its key");
+                let warning = match fault {
+                    Fault::Unencrypted => "turned away a client that does not encrypt",
+                    _ => "turned away a client that did not prove its key",
+                };
+                self.note_failure(handshake, warning);
                 None
             }
         }
@@ -147,19 +186,32 @@ impl Handshakes {
         if arrived >= *quiet_until {
             *quiet_until = arrived + WARNING_INTERVAL;
             let (from, key) = (from.map(tracing::field::display), hello.role.scope());
+            let _span = super::span_of(hello.space).entered();
             tracing::warn!(from, %key, "{what}");
         }
     }
 
+    /// Call it once in each turn.
     #[inline]
     pub fn handle_time(&mut self, now: Time, out: &mut Outbox) {
-        while self.deadline() <= now {
+        while self.expiry() <= now {
             self.make_room(out);
+        }
+        // The newest, or with a long queue each would be answered just as its client gives up.
+        if let Some((_, peer)) = self.exchanges.pop_last() {
+            // No proof can have come before the answer to this.
+            let admitted = self.advance(peer, true, out);
+            debug_assert!(admitted.is_none());
         }
     }
 
     #[inline]
     pub fn deadline(&self) -> Time {
+        if self.exchanges.is_empty() { self.expiry() } else { Time(0) }
+    }
+
+    #[inline]
+    fn expiry(&self) -> Time {
         self.by_arrival.first().map_or(Time::NEVER, |&(arrived, _)| arrived + HANDSHAKE_TIMEOUT)
     }
 
@@ -179,12 +231,6 @@ impl Handshakes {
         self.by_arrival.first().copied().map(|(_, peer)| self.close(peer, out)).is_some()
     }
 
-    /// Forgets everyone, once the caller has ended every connection.
-    pub fn clear(&mut self) {
-        self.open.clear();
-        self.by_arrival.clear();
-    }
-
     /// With no rejection, a client simply tries again.
     fn close(&mut self, peer: PeerId, out: &mut Outbox) {
         out.close(peer);
@@ -195,6 +241,7 @@ impl Handshakes {
     fn remove(&mut self, peer: PeerId) -> Option<Handshake> {
         let handshake = self.open.remove(&peer)?;
         self.by_arrival.remove(&(handshake.arrived, peer));
+        self.exchanges.remove(&(handshake.arrived, peer));
         Some(handshake)
     }
 }
@@ -205,34 +252,52 @@ impl Handshake {
         &mut self,
         keys: Option<&KeyRing>,
         nonces: &mut Nonces,
+        may_exchange: bool,
         output: &mut Vec<u8>,
     ) -> Result<Option<Hello>, Fault> {
         loop {
+            if let Some(securing) = &mut self.securing {
+                securing.open(may_exchange, &mut self.bytes)?;
+            }
             let first = self.bytes.first().filter(|_| self.challenged.is_none());
             if first.is_some_and(|&opcode| opcode != Opcode::Hello as u8) {
                 return Err(Fault::NotHeirlock);
             }
             let size = first_frame_bytes(&self.bytes)?;
-            let Some((frame, body)) = split_frame(&mut &self.bytes[..]) else { return Ok(None) };
+            let Some((frame, body)) = split_frame(&mut &self.bytes[..]) else {
+                return self.securing.iter().try_for_each(Securing::check_size).map(|()| None);
+            };
             let believed = match (keys, &self.challenged) {
                 (None, _) => Some(Hello::decode(frame, body)?),
                 (Some(keys), None) => {
                     let hello = Hello::decode(frame, body)?;
-                    let challenge = Challenge::new(
-                        keys,
-                        hello.role.scope(),
-                        &self.bytes[..size],
-                        nonces.draw(),
-                    );
+                    let mut keys = keys.within(hello.key_space());
+                    if !hello.features.contains(Features::ENCRYPTION) {
+                        keys.encryption = Encryption::Off;
+                    }
+                    let opening = &self.bytes[..size];
+                    let challenge =
+                        Challenge::new(&keys, hello.role.scope(), opening, nonces.draw());
                     Credential::Challenge(challenge.bytes()).encode(output);
                     self.challenged = Some((hello, challenge));
+                    if keys.encryption != Encryption::Off {
+                        // What follows the `Hello` must not pass for something that was sealed.
+                        let wire = self.bytes.split_off(size);
+                        self.securing = Some(Securing { wire, ..Securing::default() });
+                    }
                     None
                 }
-                (Some(_), Some((hello, challenge))) => {
+                (Some(keys), Some((hello, challenge))) => {
                     let Ok(Credential::Proof(proof)) = Credential::decode(frame, body) else {
                         return Err(Fault::Denied);
                     };
-                    Credential::Proof(&challenge.check(proof).ok_or(Fault::Denied)?).encode(output);
+                    let binding = self.securing.as_ref().map(Securing::binding).transpose()?;
+                    let counterproof = challenge.check(proof, binding).ok_or(Fault::Denied)?;
+                    // Only now, so that a client without the key hears of that first.
+                    if binding.is_none() && keys.encryption == Encryption::Required {
+                        return Err(Fault::Unencrypted);
+                    }
+                    Credential::Proof(&counterproof).encode(output);
                     Some(*hello)
                 }
             };
@@ -241,5 +306,27 @@ impl Handshake {
                 return Ok(believed);
             }
         }
+    }
+}
+
+impl Securing {
+    /// Opens what has come, unless that is for the key exchange and must wait.
+    fn open(&mut self, may_exchange: bool, plain: &mut Vec<u8>) -> Result<(), Fault> {
+        if may_exchange || self.tunnel.as_ref().is_some_and(|it| it.has_exchanged_keys()) {
+            let wire = std::mem::take(&mut self.wire);
+            self.opened_bytes += wire.len();
+            let tunnel = self.tunnel.get_or_insert_with(Tunnel::accept);
+            tunnel.open(&wire, |it| plain.extend_from_slice(it)).map_err(|_| Fault::Denied)?;
+        }
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<(), Fault> {
+        let fits = self.opened_bytes + self.wire.len() <= TLS_HANDSHAKE_BYTES_MAX;
+        if fits { Ok(()) } else { Err(Fault::Oversized) }
+    }
+
+    fn binding(&self) -> Result<Binding, Fault> {
+        self.tunnel.as_ref().and_then(|it| it.binding()).ok_or(Fault::Denied)
     }
 }

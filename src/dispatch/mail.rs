@@ -3,16 +3,35 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
-use super::{ControlStats, ShardStats};
-use crate::model::{Address, Epoch, Life, Origin, Time};
+use super::{ControlStats, SpaceId, Ticket};
+use crate::auth::Tunnel;
+use crate::model::{Address, Epoch, Life, Origin, SpaceName, SpaceSettings, Time};
 use crate::record::Record;
 use crate::replica::{PassedTable, Replica, Stamp};
 use crate::roster::Start;
 use crate::roster::mail::{News, Report, Term};
 use crate::transport::PeerId;
 use crate::wire::operator::EtcdRow;
+use crate::wire::spaces::Listed;
 use crate::wire::{Hello, Redirect, Route};
 
+/// To the control thread, about the whole server.
+pub enum ToServer {
+    /// Stand by for this space too.
+    Open(SpaceId, SpaceName, SpaceSettings),
+    /// It has been deleted.
+    Close(SpaceId),
+    /// From the catalog. It follows the mail that opens and closes what the rows say.
+    Answer(Ticket, Result<Arc<[Listed]>, String>),
+    /// Where this server's clients are to go from now on.
+    Advertise(Vec<Address>),
+    Etcd(EtcdRow),
+    /// Stop every space.
+    Stop,
+    Examine(mpsc::Sender<ControlStats>),
+}
+
+/// This and the rest are about one space.
 pub enum ToControl {
     /// From the shard with this index.
     Report(Epoch, usize, Report),
@@ -20,9 +39,11 @@ pub enum ToControl {
     Elected(Box<Start>, Time),
     Renewed(Time),
     StandBy(Redirect),
-    /// Where this server's clients are to go from now on.
-    Advertise(Vec<Address>),
-    Etcd(EtcdRow),
+    /// Whether to link to the active server from now on. At first it does.
+    MayFollow(bool),
+    /// Hand over to this server, or call that off (T4).
+    MoveTo(Option<Address>),
+    Revise(SpaceSettings),
     /// Nobody has the `active` key, and the record names a standby, which may be this one (R7).
     Vacant,
     Written(Result<(), String>),
@@ -30,18 +51,18 @@ pub enum ToControl {
     Replicas(Life, Vec<(usize, Replica)>),
     /// Pass the table on, and then say `Stopped` (R6).
     Stop,
-    Examine(mpsc::Sender<ControlStats>),
 }
 
 #[derive(Clone)]
 pub enum ToShard {
+    Open(SpaceName, SpaceSettings),
+    Revise(SpaceSettings),
+    Close,
     /// Forget everything, and serve this term. A standby's shards have an empty one.
     Term(Term),
     News(News),
     /// Acknowledge nothing more to the active server.
     StopFollowing(Life),
-    /// And whether to look into the queues, which only a scrape of the metrics needs.
-    Examine(mpsc::Sender<ShardStats>, bool),
 }
 
 pub enum ToWriter {
@@ -60,6 +81,7 @@ pub struct Handover {
     pub from: Option<Origin>,
     pub received: Vec<u8>,
     pub unsent: Vec<u8>,
+    pub tunnel: Option<Box<Tunnel>>,
 }
 
 /// To be carried out in order, so that a shard hears of a session before it meets it.
@@ -73,5 +95,5 @@ pub enum FromControl {
     Dial(SocketAddr, Route, Hello),
     /// It serves no more. The shards' locks are to be saved with this stamp, unless they have gone
     /// to a standby or there are none.
-    Stopped(Option<Stamp>),
+    Stopped(Option<(SpaceName, Stamp)>),
 }

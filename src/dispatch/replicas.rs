@@ -62,7 +62,7 @@ impl Replicas {
             return false;
         };
         self.reads += 1;
-        if let Err(cause) = followed.hear(bytes, out.to(peer)) {
+        if let Err(cause) = followed.hear(bytes, out) {
             tracing::warn!(shard = followed.shard, cause, "cannot follow a shard");
             followed.link = None;
             out.close(peer);
@@ -105,9 +105,9 @@ impl Followed {
         }
     }
 
-    fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), String> {
+    fn hear(&mut self, bytes: &[u8], out: &mut Outbox) -> Result<(), String> {
         let link = self.link.as_mut().expect("it was found by its link");
-        if let Some(welcome) = link.hear(bytes, output).map_err(|it| it.to_string())? {
+        if let Some(welcome) = link.hear(bytes, out).map_err(|it| it.to_string())? {
             self.shards = welcome.shards;
         }
         let mut rest = &link.unread[..];
@@ -120,7 +120,7 @@ impl Followed {
         if count > 0 {
             link.unread.drain(..count);
             self.applied += count as u64;
-            StandbyWord::Applied(self.applied).encode(output);
+            StandbyWord::Applied(self.applied).encode(out.to(link.peer));
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! A standby's connection to one of the active server's threads, as far as the welcome.
 
-use crate::auth::Denial;
-use crate::transport::PeerId;
+use crate::auth::{Broken, Denial};
+use crate::transport::{Outbox, PeerId};
 use crate::wire::{Fault, Greeting, Heard, Message, Redirect, Rejection, Welcome, split_frame};
 
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +14,8 @@ pub enum Rebuff {
     TooOld,
     #[error("it does not answer")]
     Silence,
+    #[error(transparent)]
+    Tunnel(Broken),
     #[error(transparent)]
     Other(Fault),
 }
@@ -36,9 +38,15 @@ impl Uplink {
     }
 
     /// Gives the welcome, if that was among the bytes. The error says why there will be none.
-    pub fn hear(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<Option<Welcome>, Rebuff> {
+    pub fn hear(&mut self, bytes: &[u8], out: &mut Outbox) -> Result<Option<Welcome>, Rebuff> {
         self.unread.extend_from_slice(bytes);
         while let Some(greeting) = &mut self.greeting {
+            let output = out.to(self.peer);
+            if greeting.is_securing() {
+                let tunnel = greeting.secure(&std::mem::take(&mut self.unread), output);
+                out.encrypt(self.peer, tunnel.map_err(Rebuff::Tunnel)?);
+                break;
+            }
             let mut rest = &self.unread[..];
             let Some((frame, body)) = split_frame(&mut rest) else { break };
             let welcome = match greeting.hear(frame, body, output).map_err(Rebuff::Key)? {

@@ -9,6 +9,7 @@ pub const LEASE_DEFAULT: Duration = Duration::from_secs(3);
 pub const DRIFT_MARGIN_DIVISOR: u32 = 64;
 
 pub const SHARDS_MAX: usize = 256;
+pub const SPACE_NAME_BYTES_MAX: usize = 63;
 /// Locks that one session holds or asks for.
 pub const LOCKS_PER_SESSION_MAX: usize = 1 << 25;
 /// Requests and claims that wait on one lock with ranges, at its shard or among a `Client`'s users.
@@ -175,14 +176,24 @@ mod server {
     pub const TOKENS_AHEAD_MAX: u64 = 1 << 32;
     /// Connections of one server thread that have not finished the handshake.
     pub const HANDSHAKES_MAX: usize = 4096;
-    /// Operators' connections to one server thread.
+    /// Operators' connections to one space on one server thread, and as many of observers.
     pub const OPERATORS_MAX: usize = 64;
+    /// Beside `default`.
+    pub const SPACES_MAX: usize = 256;
+    /// The memory for the locks of a space that was given no limit.
+    pub const SPACE_MEMORY_BYTES_DEFAULT: usize = 256 << 20;
+    /// Connections that wait to hear whether their space exists.
+    pub const SPACE_LOOK_UPS_MAX: usize = 256;
+    /// Input that a thread takes from one space in a turn, while others want it too.
+    pub const SPACE_SHARE_BYTES: usize = 16 << 10;
     /// Clearings of marks on one shard that wait for the record.
     pub const CLEARINGS_MAX: usize = 1024;
     /// Descriptors that connections must leave for the record, etcd and the metrics.
     pub const DESCRIPTORS_RESERVED: u64 = 64;
     /// RDMA connections of one server thread on one device: every session's, and operators'.
     pub const RDMA_STREAMS_MAX: usize = SESSIONS_MAX + 256;
+    /// What a connection may send inside TLS, its handshake included, before it has proved its key.
+    pub const TLS_HANDSHAKE_BYTES_MAX: usize = 8 << 10;
     /// How long a new connection may take over its handshake.
     pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
     /// Connections to the metrics listener. Beyond that the oldest makes way.

@@ -14,6 +14,11 @@ mod lock_names;
 mod member;
 mod mode;
 mod range;
+#[cfg(feature = "server")]
+#[allow(missing_docs)]
+mod settings;
+#[allow(missing_docs)]
+mod space;
 #[allow(missing_docs)]
 mod time;
 
@@ -29,4 +34,7 @@ pub use lock_names::LockNames;
 pub use member::{Label, LockState, Member, Party};
 pub use mode::{Mode, ModeSet, ParseModeError};
 pub use range::{ByteRange, ParseRangeError};
+#[cfg(feature = "server")]
+pub use settings::{RecoveryScope, SettingChanges, SpaceSettings};
+pub use space::SpaceName;
 pub use time::{CoarseTime, Time};

@@ -12,7 +12,7 @@ mod page;
 
 pub use damage::Damage;
 pub use etcd_config::EtcdConfig;
-pub use file::{FileStore, OpenError};
+pub use file::{FileStore, OpenError, StoredSpace};
 pub use labels::stored_bytes as label_bytes;
 pub use page::PageName;
 
@@ -63,6 +63,11 @@ pub struct Record {
 }
 
 impl Record {
+    /// Whether it has no session and no failure, and so no mark.
+    pub fn is_empty(&self) -> bool {
+        self.sessions.is_empty() && self.recoveries.is_empty()
+    }
+
     /// Has the next start take this for an old copy (R8).
     pub fn declare_restored(&mut self) {
         (self.restored, self.standby, self.writes) = (true, None, self.writes.saturating_add(1));
@@ -143,13 +148,4 @@ pub struct RecoveryEntry {
 pub trait RecordStore: Send {
     /// Replaces the record durably. After an error or a crash, the old or the new one stands.
     fn write(&mut self, record: &Record) -> std::io::Result<()>;
-}
-
-/// Keeps nothing, for a server that lives only as long as a test.
-pub struct Volatile;
-
-impl RecordStore for Volatile {
-    fn write(&mut self, _: &Record) -> std::io::Result<()> {
-        Ok(())
-    }
 }

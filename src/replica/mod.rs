@@ -107,8 +107,9 @@ impl Replica {
 
 /// The largest table that a server with so much memory for locks takes over with. A table and the
 /// shards that load it are both in memory for a moment.
-pub fn table_bytes_max(memory: usize) -> usize {
-    memory / 2
+/// A named space has the same limit on every server, and must be able to move however full it is.
+pub fn table_bytes_max(space: crate::model::SpaceName, memory: usize) -> usize {
+    if space.is_default() { memory / 2 } else { memory.saturating_mul(4) }
 }
 
 fn place_of(member: MemberNumber, queue: &VecDeque<Waiting>) -> Option<usize> {

@@ -48,7 +48,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use crate::model::limits::RECORDED_LABEL_BYTES_MAX;
-use crate::model::{ClusterId, Epoch, NodeId, SessionId, Time};
+use crate::model::{ClusterId, Epoch, NodeId, SessionId, SpaceSettings, Time};
 use crate::record::{Record, label_bytes};
 use crate::replica::Stamp;
 use crate::transport::Outbox;
@@ -71,7 +71,7 @@ use syncs::Syncs;
 use tokens::Reservation;
 use watch::Survey;
 
-/// What the roster needs to know that never changes.
+/// A server's settings, as far as they concern the roster.
 #[derive(Clone, Copy, Debug)]
 pub struct RosterConfig {
     pub shards: usize,
@@ -91,6 +91,15 @@ pub struct RosterConfig {
     pub standby_patience: Duration,
     /// What drives the shards' sockets, for `status`.
     pub io: &'static str,
+}
+
+impl RosterConfig {
+    /// On the same server, for a space with these settings.
+    pub fn with(self, settings: SpaceSettings) -> Self {
+        let recovery_period = settings.recovery_period_ms.map(Duration::from_millis);
+        let (full_period, max_lease) = (settings.full_period, settings.max_lease());
+        Self { recovery_period, full_period, max_lease, ..self }
+    }
 }
 
 pub struct Roster {
@@ -138,6 +147,20 @@ impl Roster {
 
     pub fn epoch(&self) -> Epoch {
         self.epoch
+    }
+
+    /// Whether it has no session and remembers no failure.
+    pub fn is_empty(&self) -> bool {
+        self.sessions.len() == 0 && self.recoveries.is_empty()
+    }
+
+    /// Sessions keep their leases, and a period that runs keeps its length.
+    pub fn revise_settings(&mut self, settings: SpaceSettings) {
+        self.config = self.config.with(settings);
+        if self.longest_lease < self.config.max_lease {
+            self.longest_lease = self.config.max_lease;
+            self.journal.change();
+        }
     }
 
     pub fn handle_report(&mut self, shard: usize, report: Report, out: &mut Outbox) {

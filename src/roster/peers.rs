@@ -15,7 +15,7 @@ use crate::wire::operator::{Answer, Query, to_json};
 use crate::wire::standby::StandbyWord;
 use crate::wire::{
     ControlReply, ControlRequest, Deframer, Fault, Features, Frame, Hello, MemberRequest, Message,
-    Receipt, Rejection, Role, Route, Welcome,
+    Opcode, Receipt, Rejection, Role, Route, Welcome,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,7 @@ enum Speaker {
     Stranger,
     Session(SessionId),
     Operator,
+    Observer,
     Standby,
 }
 
@@ -141,8 +142,14 @@ impl Peers {
         })
     }
 
-    fn operators(&self) -> usize {
-        self.open.values().filter(|peer| peer.speaker == Speaker::Operator).count()
+    /// Queries are to come one at a time, since each may take a while. The first release let an
+    /// operator send several, and that of `default` still may.
+    fn may_pipeline(&self, id: PeerId) -> bool {
+        self.open[&id].speaker != Speaker::Observer && !self.has_feature(id, Features::SPACES)
+    }
+
+    fn count(&self, speaker: Speaker) -> usize {
+        self.open.values().filter(|peer| peer.speaker == speaker).count()
     }
 
     fn get(&mut self, id: PeerId) -> &mut Peer {
@@ -154,8 +161,13 @@ impl Endpoint for Roster {
     fn handle_bytes(&mut self, id: PeerId, bytes: &[u8], out: &mut Outbox) {
         let mut deframer = std::mem::take(&mut self.peers.entry(id).deframer);
         let mut last = Rejection::from(Fault::Malformed);
+        let mut queries = 0;
         let outcome = deframer.feed(bytes, |batch| {
             for (frame, body) in batch {
+                queries += usize::from(frame.opcode() == Ok(Opcode::Query));
+                if queries > 1 && !self.peers.may_pipeline(id) {
+                    return Err(Fault::OutOfOrder);
+                }
                 let outcome = self.handle_frame(id, frame, body, out).map_err(|rejection| {
                     last = rejection;
                     rejection.fault
@@ -206,8 +218,15 @@ impl Roster {
                 }
                 request => self.handle_request(id, session, request?, out)?,
             },
-            Speaker::Operator if owed > 0 => return Err(Fault::OutOfOrder.into()),
-            Speaker::Operator => self.handle_query(id, Query::decode(frame, body)?, out)?,
+            Speaker::Operator | Speaker::Observer if owed > 0 => {
+                return Err(Fault::OutOfOrder.into());
+            }
+            Speaker::Operator | Speaker::Observer => match Query::decode(frame, body)? {
+                query if query.is_order() && speaker == Speaker::Observer => {
+                    Answer::ONLY_OBSERVER.encode(out.to(id));
+                }
+                query => self.handle_query(id, query, out)?,
+            },
             Speaker::Standby => {
                 self.standbys.hear(id, StandbyWord::decode(frame, body)?, self.clock.now())?;
             }
@@ -233,16 +252,18 @@ impl Roster {
         };
         let id = match hello.role {
             _ if hello.route != Route::Control => return Err(Fault::Misrouted.into()),
-            Role::Lookout { .. } => return Err(Fault::Misrouted.into()),
+            Role::Lookout { .. } | Role::Steward { .. } => return Err(Fault::Misrouted.into()),
             _ if ![0, self.cluster].contains(&its_cluster) => {
                 return Err(Rejection { cluster: self.cluster, ..Fault::OtherCluster.into() });
             }
-            Role::Operator if self.peers.operators() >= OPERATORS_MAX => {
-                return Err(Fault::Limit.into());
-            }
-            Role::Operator => {
+            Role::Operator | Role::Observer => {
+                let is_operator = hello.role == Role::Operator;
+                let speaker = if is_operator { Speaker::Operator } else { Speaker::Observer };
+                if self.peers.count(speaker) >= OPERATORS_MAX {
+                    return Err(Fault::Limit.into());
+                }
                 self.welcome_for(peer, SessionId::new(0), 0).encode(out.to(peer));
-                return Ok(Speaker::Operator);
+                return Ok(speaker);
             }
             Role::Standby { epoch, .. } if epoch != self.epoch => {
                 return Err(Fault::WrongEpoch.into());

@@ -1,8 +1,8 @@
 //! The standbys, and which of them is in step (R7).
 //!
 //! ```text
-//! linked ─► catching up ─► named ─► yielded to, at a planned stop
-//!                └───────────┴─► leaving, until the record is known not to name it
+//! linked ─► catching up ─► named ─► yielded to, at a planned stop or a move
+//!                └───────────┴──────────┴─► leaving, until the record is known not to name it
 //! ```
 
 use std::collections::BTreeMap;
@@ -21,6 +21,8 @@ use crate::wire::{ControlReply, Fault, Features, Message};
 const BEATS_PER_PATIENCE: u32 = 4;
 /// Each standby that is lost holds up grants, so the next is not tried at once.
 const REST_PATIENCES: u32 = 5;
+/// Nothing is granted while a move waits for its standby to take over.
+const MOVE_PATIENCES: u32 = 10;
 
 struct Linked {
     life: Life,
@@ -35,7 +37,8 @@ enum Stage {
     CatchingUp(usize),
     /// From this version of the record on.
     Named(u64),
-    Yielded,
+    /// At this time.
+    Yielded(Time),
     /// Not named from this version on.
     Leaving(u64),
 }
@@ -53,6 +56,8 @@ pub struct Standbys {
     rests_until: Time,
     /// Until when a server that is stopping waits for a standby, on the real clock.
     stops_at: Option<Time>,
+    /// The server that the space is to move to (T4).
+    destination: Option<Address>,
 }
 
 /// How a server that is stopping passes its table on (R6).
@@ -67,7 +72,7 @@ pub enum Parting {
 impl Standbys {
     /// The one that the record is to name.
     pub fn named(&self) -> Option<Life> {
-        self.chosen.filter(|it| matches!(it.1, Stage::Named(_) | Stage::Yielded)).map(|it| it.0)
+        self.chosen.filter(|it| matches!(it.1, Stage::Named(_) | Stage::Yielded(_))).map(|it| it.0)
     }
 
     pub fn is_announced(&self) -> bool {
@@ -111,6 +116,12 @@ impl Roster {
     /// Starts a planned stop. It goes on serving until there is a [`parting`](Self::parting).
     pub fn start_parting(&mut self, now: Time) {
         self.standbys.stops_at.get_or_insert(now + HAND_OVER_TIME_MAX);
+        self.standbys.destination = None;
+    }
+
+    /// Hands over to that server once it follows, or calls that off. Until then it serves as usual.
+    pub fn move_to(&mut self, destination: Option<Address>) {
+        self.standbys.destination = destination.filter(|_| self.standbys.stops_at.is_none());
     }
 
     pub fn parting(&self) -> Option<Parting> {
@@ -118,7 +129,7 @@ impl Roster {
         let is_late = self.clock.real() >= (*stops_at)?;
         match *chosen {
             // It hangs up once it is active.
-            Some((life, Stage::Yielded)) => {
+            Some((life, Stage::Yielded(_))) => {
                 (is_late || self.standbys.peer_of(life).is_none()).then_some(Parting::Yielded)
             }
             _ => (is_late || linked.is_empty()).then_some(Parting::Unattended),
@@ -139,14 +150,17 @@ impl Roster {
 
     /// Even a write that has failed may name it, so the shards wait for one that does not.
     pub(super) fn remove_standby(&mut self, life: Life, cause: &str) {
-        if let Some((chosen, stage @ (Stage::CatchingUp(_) | Stage::Named(_)))) =
-            &mut self.standbys.chosen
-            && *chosen == life
+        if let Some((chosen, Stage::CatchingUp(_) | Stage::Named(_))) = self.standbys.chosen
+            && chosen == life
         {
             tracing::warn!(cause, "giving up the standby");
-            *stage = Stage::Leaving(self.journal.change());
-            self.journal.then(Effect::Tell(News::GrantAlone));
+            self.unname_standby(life);
         }
+    }
+
+    fn unname_standby(&mut self, life: Life) {
+        self.standbys.chosen = Some((life, Stage::Leaving(self.journal.change())));
+        self.journal.then(Effect::Tell(News::GrantAlone));
     }
 
     /// Call it after the journal's effects, so that the shards hear of one standby at a time.
@@ -163,10 +177,10 @@ impl Roster {
         let standbys = &mut self.standbys;
         let is_wanted =
             standbys.stops_at.is_some() || self.config.replicate && now >= standbys.rests_until;
+        let any = || standbys.linked.iter().find(|it| it.1.addresses.is_some() && is_wanted);
         if standbys.chosen.is_none()
             && let Some((&peer, linked)) =
-                standbys.linked.iter().find(|it| it.1.addresses.is_some())
-            && is_wanted
+                standbys.linked.iter().find(|it| it.1.is_at(standbys.destination)).or_else(any)
         {
             tracing::info!(standby = linked.urls(), "a standby is catching up");
             standbys.chosen = Some((linked.life, Stage::CatchingUp(self.config.shards)));
@@ -207,7 +221,16 @@ impl Roster {
 
     fn advance_standby(&mut self, life: Life, stage: Stage, out: &mut Outbox) {
         let (peer, is_stopping) = (self.standbys.peer_of(life), self.standbys.stops_at.is_some());
+        let destination =
+            self.standbys.linked.values().find(|it| it.is_at(self.standbys.destination));
+        let destination = destination.map(|it| it.life);
+        let is_leaving = is_stopping || destination == Some(life);
+        let (now, patience) = (self.clock.now(), MOVE_PATIENCES * self.config.standby_patience);
         match (stage, peer) {
+            // If it has taken over, this write fails and ends the term. If not, no table is lost.
+            (Stage::Yielded(at), _) if !is_stopping && (peer.is_none() || now - at > patience) => {
+                self.unname_standby(life);
+            }
             // Its link has stayed up until now, so that it has had no cause to take over.
             (Stage::Leaving(version), _) if self.journal.is_durable(version) => {
                 if let Some(peer) = peer {
@@ -218,11 +241,14 @@ impl Roster {
                 (self.standbys.chosen, self.standbys.rests_until) = (None, self.clock.now() + rest);
             }
             (_, None) => self.remove_standby(life, "it is silent, or has hung up"),
+            _ if !is_leaving && (destination.is_some() || !self.config.replicate) => {
+                self.remove_standby(life, "a move has begun, or has been called off");
+            }
             (Stage::Named(version), Some(peer))
-                if is_stopping && self.journal.is_durable(version) =>
+                if is_leaving && self.journal.is_durable(version) =>
             {
                 tracing::info!(standby = self.standbys.linked[&peer].urls(), "handing over");
-                self.standbys.chosen = Some((life, Stage::Yielded));
+                self.standbys.chosen = Some((life, Stage::Yielded(now)));
                 ActiveWord::Yield.encode(out.to(peer));
             }
             (Stage::Named(version), Some(peer))
@@ -245,7 +271,7 @@ impl Roster {
                 Some(Stage::Named(version)) if self.journal.is_durable(version) => {
                     StandbyRow::IN_STEP
                 }
-                Some(Stage::Yielded) => StandbyRow::IN_STEP,
+                Some(Stage::Yielded(_)) => StandbyRow::IN_STEP,
                 Some(Stage::CatchingUp(_) | Stage::Named(_)) => "catching-up",
                 Some(Stage::Leaving(_)) | None => "cold",
             };
@@ -257,6 +283,10 @@ impl Roster {
 }
 
 impl Linked {
+    fn is_at(&self, server: Option<Address>) -> bool {
+        self.addresses.iter().flatten().any(|&it| Some(it) == server)
+    }
+
     fn urls(&self) -> String {
         Address::join(self.addresses.as_deref().unwrap_or_default())
     }

@@ -6,9 +6,9 @@ use tokio::sync::watch;
 
 use super::ServerConfig;
 use super::error::Cause;
-use super::threads::Mailbox;
+use super::threads::{ControlMail, Mailbox};
 use crate::client::ServerList;
-use crate::dispatch::ToControl;
+use crate::dispatch::ToServer;
 use crate::model::Address;
 use crate::model::limits::ADVERTISED_LOOK_UP_PAUSE;
 
@@ -19,7 +19,7 @@ pub type Advertised = watch::Receiver<Vec<Address>>;
 pub fn start(
     config: &ServerConfig,
     listening: Vec<Address>,
-    control: Mailbox<ToControl>,
+    control: Mailbox<ControlMail>,
 ) -> Result<Advertised, Cause> {
     let Some(list) = &config.advertise else {
         return Ok(watch::channel(config.check_advertised(listening)?).1);
@@ -45,7 +45,7 @@ pub fn start(
             }
             if new != old {
                 tracing::info!(addresses = Address::join(&new), "the advertised name has moved");
-                control.send([ToControl::Advertise(new)]);
+                control.tell_server(ToServer::Advertise(new));
             }
         }
     };

@@ -6,13 +6,10 @@ use std::time::Duration;
 
 use super::RecoveryScope;
 use super::error::{Cause, StartError};
-use crate::auth::{Keys, Scope};
+use crate::auth::{Encryption, Keys, Scope};
 use crate::doorbell::Doorbell;
-use crate::model::Address;
-use crate::model::limits::{
-    ADVERTISED_MAX, LEASE_MAX, LEASE_MIN, LOCKS_MAX, LOCKS_PER_SESSION_MAX, MEMORY_BYTES_MIN,
-    RECOVERY_PERIOD_DEFAULT, SHARDS_MAX, WAITING_PER_SESSION_MAX,
-};
+use crate::model::limits::{ADVERTISED_MAX, LEASE_MAX, RECOVERY_PERIOD_DEFAULT, SHARDS_MAX};
+use crate::model::{Address, SpaceSettings};
 use crate::record::EtcdConfig;
 use crate::shard::Quota;
 use crate::transport::Uring;
@@ -61,6 +58,7 @@ pub struct ServerConfig {
     pub(super) unix_listen: Option<PathBuf>,
     pub(super) metrics_listen: Option<String>,
     pub(super) keys: Option<Keys>,
+    pub(super) encryption: Encryption,
     insecure: bool,
     pub(super) state_dir: Option<PathBuf>,
     pub(super) etcd: Option<EtcdConfig>,
@@ -93,6 +91,7 @@ impl ServerConfig {
             unix_listen: None,
             metrics_listen: None,
             keys: None,
+            encryption: Encryption::Preferred,
             insecure: false,
             state_dir: None,
             etcd: None,
@@ -137,6 +136,12 @@ impl ServerConfig {
     /// clone to [`reload`](Keys::reload) them.
     pub fn keys(self, keys: Keys) -> Self {
         Self { keys: Some(keys), ..self }
+    }
+
+    /// Whether its connections are encrypted, those to other servers too. By default they are if
+    /// it has [`keys`](Self::keys) and the peer is willing.
+    pub fn encryption(self, encryption: Encryption) -> Self {
+        Self { encryption, ..self }
     }
 
     /// Allows listening beyond loopback with no keys. Anyone who can connect can then take locks
@@ -240,6 +245,24 @@ impl ServerConfig {
         Self { quota: Quota { waiting_per_session, ..self.quota }, ..self }
     }
 
+    /// Those of `default`.
+    pub(super) fn settings(&self, max_memory: usize) -> SpaceSettings {
+        let milliseconds = |it: Duration| u64::try_from(it.as_millis()).unwrap_or(u64::MAX);
+        SpaceSettings {
+            recovery_period_ms: self.recovery_period.map(milliseconds),
+            recovery_scope: self.recovery_scope,
+            full_period: self.full_period,
+            max_lease_ms: milliseconds(
+                self.max_lease.saturating_add(Duration::from_nanos(999_999)),
+            ),
+            max_locks: self.quota.locks,
+            max_memory,
+            max_locks_per_session: self.quota.locks_per_session,
+            max_waiting: self.quota.waiting,
+            max_waiting_per_session: self.quota.waiting_per_session,
+        }
+    }
+
     /// For a listener that other hosts can reach.
     pub(super) fn check_guarded(&self, flag: &str, address: &str) -> Result<(), Cause> {
         if self.keys.is_some() || self.insecure {
@@ -282,30 +305,12 @@ impl ServerConfig {
                 (available_parallelism().map_or(1, usize::from) / 2).clamp(1, SHARDS_DEFAULT_MAX)
             }
         });
+        self.encryption.check(self.keys.is_some()).map_err(Cause::Config)?;
         let bad = |message: String| Err(Cause::Config(message));
         if !(1..=SHARDS_MAX).contains(&shards) {
             return bad(format!("cannot run {shards} shards; use 1 to {SHARDS_MAX}"));
         }
-        for (flag, count, most) in [
-            ("--max-locks", self.quota.locks, LOCKS_MAX),
-            ("--max-locks-per-session", self.quota.locks_per_session, LOCKS_PER_SESSION_MAX),
-            ("--max-waiting", self.quota.waiting, LOCKS_MAX),
-            ("--max-waiting-per-session", self.quota.waiting_per_session, WAITING_PER_SESSION_MAX),
-        ] {
-            if !(1..=most).contains(&count) {
-                return bad(format!("{flag} cannot be {count}; use 1 to {most}"));
-            }
-        }
-        if !(LEASE_MIN..=LEASE_MAX).contains(&self.max_lease) {
-            let lease = self.max_lease;
-            return bad(format!(
-                "--max-lease cannot be {lease:?}; use {LEASE_MIN:?} to {LEASE_MAX:?}"
-            ));
-        }
-        if let Some(bytes) = self.max_memory.filter(|&bytes| bytes < MEMORY_BYTES_MIN) {
-            let least = MEMORY_BYTES_MIN >> 20;
-            return bad(format!("--max-memory cannot be {bytes} bytes; use at least {least}MiB"));
-        }
+        self.settings(self.max_memory.unwrap_or(usize::MAX)).checked().map_err(Cause::Config)?;
         if self.listen.starts_with('/') || self.listen.starts_with("unix:/") {
             return bad(format!(
                 "--listen {:?} is a path; name it with --unix-listen",

@@ -8,13 +8,13 @@ use std::time::Duration;
 use rustix::net::{SendFlags, send};
 
 use super::listeners::{Listeners, takes_a_reserved_descriptor};
-use super::record_writer::RecordWriter;
+use super::record_writer::{Errand, RecordWriter};
 use super::shard_thread::Delivery;
-use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::dispatch::{ControlCore, FromControl, ToControl, WARNING_INTERVAL};
+use super::table_file::Unsaved;
+use super::threads::{ControlMail, Inbox, Mailbox, Stop, Threads};
+use crate::dispatch::{ControlCore, FromControl, WARNING_INTERVAL};
 use crate::model::Time;
 use crate::rdma::Fabric;
-use crate::replica::Stamp;
 use crate::transport::{Dual, Epoll, Outbox, Transport};
 use crate::wire::{Hello, Route};
 
@@ -32,21 +32,22 @@ pub struct ControlThread {
     /// When to accept again though the listener has not rung.
     accept_at: Time,
     quiet_until: Time,
-    inbox: Inbox<ToControl>,
+    inbox: Inbox<ControlMail>,
     shards: Vec<Mailbox<Delivery>>,
     writer: Box<dyn RecordWriter>,
-    stopped: mpsc::Sender<Option<Stamp>>,
+    /// Dropped once every space has stopped.
+    stopped: Option<mpsc::Sender<Unsaved>>,
 }
 
 impl ControlThread {
     pub fn new(
         listeners: Listeners,
         fabric: Option<Fabric>,
-        inbox: Inbox<ToControl>,
+        inbox: Inbox<ControlMail>,
         shards: Vec<Mailbox<Delivery>>,
         writer: Box<dyn RecordWriter>,
         core: ControlCore,
-        stopped: mpsc::Sender<Option<Stamp>>,
+        stopped: mpsc::Sender<Unsaved>,
     ) -> io::Result<Self> {
         let mut transport = Dual::new(Epoll::new(&inbox.doorbell)?, fabric)?;
         listeners.descriptors().try_for_each(|descriptor| transport.ring_on(descriptor))?;
@@ -60,14 +61,14 @@ impl ControlThread {
             inbox,
             shards,
             writer,
-            stopped,
+            stopped: Some(stopped),
         })
     }
 
     pub fn spawn(mut self, threads: &mut Threads) -> io::Result<()> {
         threads.spawn("control", Some(self.inbox.doorbell.clone()), move |stop: &Stop| {
             // Before any client, who would otherwise find a standby.
-            self.finish_turn()?;
+            while self.finish_turn()? {}
             while !stop.is_due() {
                 self.receive()?;
                 self.finish_turn()?;
@@ -86,20 +87,27 @@ impl ControlThread {
         Ok(())
     }
 
-    fn finish_turn(&mut self) -> io::Result<()> {
+    /// Says whether there may be more mail.
+    fn finish_turn(&mut self) -> io::Result<bool> {
+        let mut has_more = false;
         for (count, mail) in (1..).zip(self.inbox.receiver.try_iter().take(MAIL_PER_TURN)) {
-            self.core.handle_mail(mail, Time::now(), &mut self.out);
-            if count == MAIL_PER_TURN {
-                self.inbox.doorbell.ring();
+            let (now, out) = (Time::now(), &mut self.out);
+            match mail {
+                ControlMail::Space(space, mail) => self.core.handle_mail(space, mail, now, out),
+                ControlMail::Server(mail) => self.core.handle_server_mail(mail, now, out),
             }
+            has_more = count == MAIL_PER_TURN;
+        }
+        if has_more {
+            self.inbox.doorbell.ring();
         }
         self.core.finish_turn(Time::now(), &mut self.out);
         let mut has_news = false;
-        while let Some(output) = self.core.poll() {
+        while let Some((id, output)) = self.core.poll() {
             match output {
-                FromControl::ToWriter(mail) => self.writer.send(mail),
+                FromControl::ToWriter(mail) => self.writer.send(Errand::Order(id, mail)),
                 FromControl::ToEveryShard(mail) => {
-                    self.shards.iter().for_each(|it| it.queue(Delivery::Mail(mail.clone())));
+                    self.shards.iter().for_each(|it| it.queue(Delivery::Mail(id, mail.clone())));
                     has_news = true;
                 }
                 FromControl::Dial(active, thread, hello) => {
@@ -107,14 +115,18 @@ impl ControlThread {
                         tracing::debug!(%error, %active, "cannot connect to the active server");
                     }
                 }
-                FromControl::Stopped(stamp) => _ = self.stopped.send(stamp),
+                FromControl::Stopped(unsaved) => {
+                    let unsaved = unsaved.map(|(space, stamp)| Unsaved { id, space, stamp });
+                    self.stopped.iter().zip(unsaved).for_each(|(to, it)| _ = to.send(it));
+                }
                 FromControl::HandOver(peer, shard, handover) => {
                     match self.transport.sockets.hand_over(peer)? {
                         Some(stream) => {
-                            self.shards[shard].send([Delivery::Socket(stream, handover)])
+                            self.shards[shard].send([Delivery::Socket(id, stream, handover)])
                         }
                         // It asked for the control thread when it connected, and cannot be moved.
                         None => {
+                            self.out.encrypt(peer, handover.tunnel);
                             self.out.to(peer).extend(handover.unsent);
                             self.out.close(peer);
                         }
@@ -123,7 +135,11 @@ impl ControlThread {
             }
         }
         self.shards.iter().filter(|_| has_news).for_each(|shard| shard.doorbell.ring());
-        self.transport.send(&mut self.core, &mut self.out)
+        while let Some((ticket, query)) = self.core.poll_question() {
+            self.writer.send(Errand::Question(ticket, query));
+        }
+        self.stopped.take_if(|_| self.core.has_stopped());
+        self.transport.send(&mut self.core, &mut self.out).map(|()| has_more)
     }
 
     /// The hello goes out once the connection is made, as any output does when there is room.

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use super::threads::Mailbox;
-use crate::dispatch::ToControl;
+use super::threads::{ControlMail, Mailbox};
+use crate::dispatch::ToServer;
 use crate::record::EtcdConfig;
 use crate::record::etcd::{Etcd, EtcdError, Usage};
 use crate::wire::operator::EtcdRow;
@@ -21,7 +21,7 @@ pub fn first_row(config: &EtcdConfig) -> EtcdRow {
 }
 
 /// `etcd` is its own, so that being refused here disturbs nothing else.
-pub async fn run(mut etcd: Etcd, config: &EtcdConfig, control: Mailbox<ToControl>) {
+pub async fn run(mut etcd: Etcd, config: &EtcdConfig, control: Mailbox<ControlMail>) {
     let (mut row, mut tenths_logged) = (first_row(config), 0);
     let mut was_refused = false;
     loop {
@@ -30,7 +30,7 @@ pub async fn run(mut etcd: Etcd, config: &EtcdConfig, control: Mailbox<ToControl
                 row.alarm = has_alarm;
                 (row.bytes, row.quota_bytes) =
                     (Some(bytes), config.quota.or(quota).unwrap_or(QUOTA_DEFAULT));
-                control.send([ToControl::Etcd(row)]);
+                control.tell_server(ToServer::Etcd(row));
                 let tenths = if row.is_filling() { bytes * 10 / row.quota_bytes } else { 0 };
                 if std::mem::replace(&mut tenths_logged, tenths) < tenths {
                     tracing::warn!(

@@ -28,8 +28,9 @@ pub fn share_one_arena_if_capped() {
     }
 }
 
-/// The bytes for all shards together, which it logs. Call it before the threads start.
-pub fn for_locks(config: &ServerConfig, shards: usize) -> usize {
+/// The bytes for the locks of `default` on all shards, which it logs, and what that leaves for other
+/// spaces. Call it before the threads start.
+pub fn for_locks(config: &ServerConfig, shards: usize) -> (usize, usize) {
     // Control and the record; the metrics, and a scrape and a probe that are being answered.
     let threads = shards + 2 + config.metrics_listen.as_ref().map_or(0, |_| 3);
     let (room, cap) = tightest_cap(shards as u64, threads as u64);
@@ -48,7 +49,7 @@ pub fn for_locks(config: &ServerConfig, shards: usize) -> usize {
         };
         tracing::warn!(cap, safe, "memory may run out before locks are refused; {remedy}");
     }
-    bytes
+    (bytes, usize::try_from(room).unwrap_or(usize::MAX).saturating_sub(bytes))
 }
 
 /// The bytes that it leaves once the server has started, and its name.

@@ -12,6 +12,7 @@
 #![cfg_attr(not(feature = "etcd"), allow(dead_code, unused_variables))]
 
 mod advertised;
+mod catalog;
 mod cgroup;
 mod config;
 mod control;
@@ -47,21 +48,21 @@ pub use memory::share_one_arena_if_capped;
 pub use restored::{declare_restored, declare_restored_in_etcd};
 
 use crate::auth::{KeyRing, Nonces};
-use crate::dispatch::{ControlCore, Handshakes, ToControl};
+use crate::dispatch::{ControlCore, Handshakes, ToServer};
 use crate::model::limits::{PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE, TOKENS_AHEAD_MIN};
 use crate::model::{Address, SocketPath};
-use crate::record::FileStore;
-use crate::replica::{Stamp, table_bytes_max};
+use crate::record::{FileStore, StoredSpace};
 use crate::roster::RosterConfig;
 use crate::shard::{Quota, ShardConfig};
+use catalog::Herald;
 use control::ControlThread;
 use error::Cause;
 use listeners::{Listeners, bind_tcp};
 use metrics::Monitor;
-use record_writer::Local;
+use record_writer::{Charter, Local};
 use shard_thread::{Delivery, ShardThread};
-use table_file::TableFile;
-use threads::{Mailbox, Threads};
+use table_file::{TableFiles, Unsaved};
+use threads::{ControlMail, Mailbox, Threads};
 
 /// A running server. Dropping it stops it, much as a crash would: its sessions stay in the
 /// record, and resume with their locks when a server starts on the same state directory.
@@ -81,16 +82,16 @@ pub struct Server {
 
 /// What a planned stop needs.
 struct Parting {
-    control: Mailbox<ToControl>,
+    control: Mailbox<ControlMail>,
     shards: Vec<Mailbox<Delivery>>,
     /// In a mutex only so that a `Server` can be shared.
-    stopped: Mutex<mpsc::Receiver<Option<Stamp>>>,
-    file: Option<TableFile>,
+    stopped: Mutex<mpsc::Receiver<Unsaved>>,
+    tables: TableFiles,
 }
 
 impl std::fmt::Debug for Parting {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.file.fmt(formatter)
+        self.tables.state_dir.fmt(formatter)
     }
 }
 
@@ -112,13 +113,12 @@ impl Server {
             config.metrics_listen.as_ref().map(|it| bind_tcp(it, "--metrics-listen", &config));
         let metrics = metrics.transpose()?;
         let metrics_address = metrics.as_ref().map(TcpListener::local_addr).transpose()?;
-        let handshakes = || Handshakes::new(config.keys.as_ref().map(KeyRing::of), Nonces::Random);
+        let keys = config.keys.as_ref().map(|it| KeyRing::of(it).with(config.encryption));
+        let handshakes = || Handshakes::new(keys.clone(), Nonces::Random);
         let control_fabric = listeners.next_fabric(&config)?;
-        let quota = Quota { bytes: memory::for_locks(&config, cores.len()), ..config.quota };
-
-        let file = config.state_dir.as_deref().map(TableFile::within);
-        let (seed, table_bytes_max) = (random()?, table_bytes_max(quota.bytes));
-        let table = file.as_ref().and_then(|file| file.read(seed, table_bytes_max));
+        let (bytes, spare_memory) = memory::for_locks(&config, cores.len());
+        let quota = Quota { bytes, ..config.quota };
+        let tables = TableFiles { state_dir: config.state_dir.clone(), seed: random()? };
 
         let mut threads = Threads::default();
         let (control, control_inbox) = Mailbox::new()?;
@@ -161,13 +161,14 @@ impl Server {
             .transpose()?;
         let addresses = advertised.as_ref().map(|it| it.borrow().clone()).unwrap_or_default();
         let core = ControlCore::new(shards.len(), addresses, handshakes());
+        let (settings, herald) =
+            (config.settings(bytes), Herald::new(control.clone(), spare_memory));
+        let charter = Charter { roster, settings, tables: tables.clone(), herald };
         let writer = match (local, config.etcd.as_ref().zip(advertised)) {
-            (Some(local), _) => local.spawn(roster, table, control.clone(), &mut threads)?,
+            (Some(local), _) => local.spawn(charter, Address::Tcp(address), &mut threads)?,
             #[cfg(feature = "etcd")]
             (None, Some((etcd, addresses))) => {
-                let entrant =
-                    election::Entrant { roster, addresses, saved: table, table_bytes_max };
-                election::spawn(etcd, entrant, control.clone(), &mut threads)?
+                election::spawn(etcd, charter, addresses, &mut threads)?
             }
             _ => unreachable!("the record is somewhere"),
         };
@@ -182,8 +183,7 @@ impl Server {
             on_stop,
         )?
         .spawn(&mut threads)?;
-        file.iter().for_each(TableFile::remove);
-        let parting = Parting { control, shards, stopped: stopped.into(), file };
+        let parting = Parting { control, shards, stopped: stopped.into(), tables };
         if let Some(listener) = metrics {
             monitor.spawn(listener, &mut threads)?;
         }
@@ -200,16 +200,10 @@ impl Server {
     /// Stops, and passes its locks on: to a standby if there is one, or else through the state
     /// directory. Its successor then grants at once. It waits up to 10 s for a standby.
     pub fn stop(self) {
-        let Parting { control, shards, stopped, file } = &self.parting;
-        control.send([ToControl::Stop]);
-        let stamp = stopped.lock().expect("nothing else takes it").recv().expect("a panic aborts");
-        match (stamp, file) {
-            (Some(stamp), Some(file)) => file.save(stamp, shards),
-            (Some(_), None) => tracing::warn!(
-                "no standby took the table, and there is no --state-dir to save it in; the next start has a grace"
-            ),
-            (None, _) => {}
-        }
+        let Parting { control, shards, stopped, tables } = &self.parting;
+        control.tell_server(ToServer::Stop);
+        let stopped = stopped.lock().expect("nothing else takes it");
+        stopped.iter().for_each(|unsaved| tables.save(unsaved, shards));
     }
 
     /// The address that it listens on.
@@ -244,16 +238,17 @@ fn open_record(config: &ServerConfig) -> Result<Option<Local>, Cause> {
         return Local::open(config).map(Some);
     }
     check_etcd_is_built()?;
-    if let Some(directory) = &config.state_dir
-        && FileStore::peek(directory)?
-            .is_some_and(|it| !it.sessions.is_empty() || !it.recoveries.is_empty())
-    {
-        return Err(Cause::Unmoved(directory.clone()));
+    let Some(state_dir) = &config.state_dir else { return Ok(None) };
+    let named = StoredSpace::all_in(state_dir)?.into_iter().map(|it| it.directory);
+    for directory in named.chain([state_dir.clone()]) {
+        if FileStore::peek(&directory)?.is_some_and(|it| !it.is_empty()) {
+            return Err(Cause::Unmoved(directory));
+        }
     }
     Ok(None)
 }
 
-/// Moves a stopped server's record into etcd, with its sessions, which resume with their locks
+/// Moves a stopped server's spaces into etcd, with their sessions, which resume with their locks
 /// once a server starts there. No server can start on `state_dir` afterwards. It is safe to repeat.
 pub fn move_to_etcd(state_dir: &Path, etcd: &EtcdConfig) -> Result<(), StartError> {
     etcd.check().map_err(Cause::Config).and(check_etcd_is_built())?;

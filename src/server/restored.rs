@@ -3,12 +3,20 @@
 use std::path::Path;
 
 use super::error::{Cause, StartError};
-use crate::record::{EtcdConfig, FileStore, RecordStore};
+use crate::record::{EtcdConfig, FileStore, RecordStore, StoredSpace};
 
-/// Declares that the record in a stopped server's directory has been restored from a copy. The
+/// Declares that a stopped server's directory, with all of its spaces, has been restored from a copy. The
 /// next server fails every recorded session, grants nothing for the longest lease allowed, and
 /// flags every grant as suspect until an operator acknowledges that. It is safe to repeat.
 pub fn declare_restored(state_dir: &Path) -> Result<(), StartError> {
+    declare_in(state_dir)?;
+    StoredSpace::all_in(state_dir)
+        .map_err(Cause::from)?
+        .iter()
+        .try_for_each(|it| declare_in(&it.directory))
+}
+
+fn declare_in(state_dir: &Path) -> Result<(), StartError> {
     let no_record = || Cause::NoRecord(state_dir.into());
     if FileStore::is_absent(state_dir) {
         return Err(no_record().into());
@@ -31,10 +39,29 @@ pub fn declare_restored_in_etcd(etcd: &EtcdConfig) -> Result<(), StartError> {
 
 #[cfg(feature = "etcd")]
 async fn declare(config: &EtcdConfig) -> Result<(), Cause> {
+    use crate::record::etcd::{Directory, Etcd};
+
+    let etcd = Etcd::new(config)?;
+    let names = Directory::new(config)?.read_from_any().await?.spaces.into_keys();
+    let mut spaces = Vec::from_iter(names.map(|name| etcd.for_space(name)));
+    // No space is touched if any is still being served.
+    for declares in [false, true] {
+        for space in &mut spaces {
+            declare_space(space, declares, config).await?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(feature = "etcd")]
+async fn declare_space(
+    etcd: &mut crate::record::etcd::Etcd,
+    declares: bool,
+    config: &EtcdConfig,
+) -> Result<(), Cause> {
     use crate::model::Address;
 
     const PROBE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
-    let mut etcd = crate::record::etcd::Etcd::new(config)?;
     loop {
         let found =
             etcd.inspect().await?.ok_or_else(|| Cause::EmptyPrefix(config.prefix.clone()))?;
@@ -46,7 +73,7 @@ async fn declare(config: &EtcdConfig) -> Result<(), Cause> {
                 return Err(Cause::StillServing(socket));
             }
         }
-        if etcd.declare_restored(found).await? {
+        if !declares || etcd.declare_restored(found).await? {
             return Ok(());
         }
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::Io;
 use super::error::{Cause, StartError};
 use super::stopwatch::Stopwatch;
-use super::threads::{Inbox, Mailbox, Stop, Threads};
-use crate::dispatch::{Handover, Handshakes, ShardCore, ToControl, ToShard};
+use super::threads::{ControlMail, Inbox, Mailbox, Stop, Threads};
+use crate::dispatch::{Handover, Handshakes, ShardCore, ShardStats, SpaceId, ToShard};
 use crate::model::Time;
 use crate::rdma::{Fabric, Incoming};
 use crate::replica::saved::Piece;
@@ -21,21 +21,23 @@ const DELIVERIES_PER_TURN: usize = 64;
 
 /// News and connections share a queue, so a shard hears of a session before it meets it.
 pub enum Delivery {
-    Mail(ToShard),
-    Socket(OwnedFd, Handover),
+    Mail(SpaceId, ToShard),
+    Socket(SpaceId, OwnedFd, Handover),
     /// A connection that has yet to say a word. It cannot be moved, so it comes here at once.
     Rdma(Incoming),
     /// One that is being made to the active server, and what to say there.
     Uplink(OwnedFd, Hello),
     /// End the term, and send all of its locks.
-    Save(mpsc::SyncSender<Piece>),
+    Save(SpaceId, mpsc::SyncSender<Piece>),
+    /// And whether that is for a scrape of the metrics.
+    Examine(mpsc::Sender<ShardStats>, bool),
 }
 
 pub struct ShardThread {
     pub config: ShardConfig,
     pub spin: Duration,
     pub fabric: Option<Fabric>,
-    pub control: Mailbox<ToControl>,
+    pub control: Mailbox<ControlMail>,
     pub handshakes: Handshakes,
 }
 
@@ -102,7 +104,6 @@ impl ShardThread {
                 now = Time::now();
             }
             core.start_turn(now);
-            let requests = core.requests();
             has_mail |= transport.receive(&mut core, &mut out);
             if has_mail {
                 if stop.is_due() {
@@ -113,9 +114,11 @@ impl ShardThread {
             has_work = core.finish_turn(&mut out) || has_mail;
             transport.send(&mut core, &mut out)?;
             has_work |= !out.is_empty();
-            control.send(std::iter::from_fn(|| core.poll()));
+            control.send(
+                std::iter::from_fn(|| core.poll()).map(|(id, it)| ControlMail::Space(id, it)),
+            );
             // Probes and news do not count, or an idle cluster would keep the core spinning.
-            if core.requests() > requests {
+            if core.is_busy() {
                 let end = Time::now();
                 core.note_busy(end - now);
                 spin_until = end + spin;
@@ -133,11 +136,11 @@ fn deliver(
 ) -> bool {
     for _ in 0..DELIVERIES_PER_TURN {
         match inbox.receiver.try_recv() {
-            Ok(Delivery::Mail(mail)) => core.handle_mail(mail, out),
+            Ok(Delivery::Mail(space, mail)) => core.handle_mail(space, mail, out),
             // If it cannot be adopted it is dropped, and its client tries again.
-            Ok(Delivery::Socket(stream, handover)) => {
+            Ok(Delivery::Socket(space, stream, handover)) => {
                 if let Ok(peer) = transport.adopt(stream, out) {
-                    core.take_over(peer, handover, out);
+                    core.take_over(space, peer, handover, out);
                 }
             }
             // Making a queue pair takes a turn by itself.
@@ -153,7 +156,10 @@ fn deliver(
                     core.follow(peer, hello, out);
                 }
             }
-            Ok(Delivery::Save(pieces)) => core.save(|piece| _ = pieces.send(piece), out),
+            Ok(Delivery::Save(space, pieces)) => {
+                core.save(space, |piece| _ = pieces.send(piece), out)
+            }
+            Ok(Delivery::Examine(reply, is_scrape)) => _ = reply.send(core.stats(is_scrape, out)),
             Err(_) => return false,
         }
     }

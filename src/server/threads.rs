@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
+use crate::dispatch::{SpaceId, ToControl, ToServer};
 use crate::doorbell::Doorbell;
 
 /// The way to send to a thread that waits in an event loop.
@@ -36,6 +37,21 @@ impl<T> Mailbox<T> {
         if messages.into_iter().map(|message| self.queue(message)).count() > 0 {
             self.doorbell.ring();
         }
+    }
+}
+
+pub enum ControlMail {
+    Space(SpaceId, ToControl),
+    Server(ToServer),
+}
+
+impl Mailbox<ControlMail> {
+    pub fn tell(&self, space: SpaceId, mail: ToControl) {
+        self.send([ControlMail::Space(space, mail)]);
+    }
+
+    pub fn tell_server(&self, mail: ToServer) {
+        self.send([ControlMail::Server(mail)]);
     }
 }
 

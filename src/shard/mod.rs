@@ -58,7 +58,8 @@ mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::model::{ClusterId, Epoch, LockId, LockNames, Origin, SessionId, Time};
+pub use crate::model::RecoveryScope;
+use crate::model::{ClusterId, Epoch, LockId, LockNames, Origin, SessionId, SpaceSettings, Time};
 use crate::roster::mail::{Load, Term};
 use crate::transport::{Outbox, PeerId};
 use activity::Activity;
@@ -75,17 +76,6 @@ use stream::Stream;
 use sweep::Sweep;
 use tokens::Tokens;
 
-/// Which ordinary requests an open recovery holds back.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RecoveryScope {
-    /// Those on the locks that the failed session held for writing.
-    #[default]
-    Held,
-    /// All of them, on every shard.
-    Shard,
-}
-
 /// What is the same in every term.
 #[derive(Clone, Copy, Debug)]
 pub struct ShardConfig {
@@ -95,6 +85,17 @@ pub struct ShardConfig {
     pub quota: Quota,
     /// A random number that keys the table.
     pub seed: u64,
+}
+
+impl ShardConfig {
+    /// The same shard, for a space with these settings.
+    pub fn with(self, settings: SpaceSettings) -> Self {
+        Self {
+            scope: settings.recovery_scope,
+            quota: Quota::of(settings).divided_by(self.shards),
+            ..self
+        }
+    }
 }
 
 pub struct Shard {
@@ -162,6 +163,11 @@ impl Shard {
         };
         shard.learn_the_record(term);
         shard
+    }
+
+    /// What is held beyond a lower limit stays, and an open recovery may keep its scope.
+    pub fn revise(&mut self, settings: SpaceSettings) {
+        self.config = self.config.with(settings);
     }
 
     pub fn epoch(&self) -> Epoch {

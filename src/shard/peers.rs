@@ -5,7 +5,7 @@ use super::members::{Owner, Slot, Standing};
 use crate::model::limits::OPERATORS_MAX;
 use crate::model::{ByteRange, LockId, SessionId, Token};
 use crate::transport::{Endpoint, Outbox, PeerId};
-use crate::wire::operator::Query;
+use crate::wire::operator::{Answer, Query};
 use crate::wire::standby::StandbyWord;
 use crate::wire::{
     Batch, Deframer, Fault, Features, Frame, Hello, Lowering, Message, Ranged, Rejection, Role,
@@ -21,7 +21,7 @@ pub struct Peer {
 enum Speaker {
     Stranger,
     Session(Owner),
-    Operator,
+    Operator { may_order: bool },
     Standby,
 }
 
@@ -55,11 +55,17 @@ impl Endpoint for Shard {
                     Speaker::Session(owner) => self.handle_request(id, owner, frame, body, out),
                     Speaker::Stranger => self.greet(id, frame, body, out).map(|it| speaker = it),
                     // Each may take a while, so they come one at a time.
-                    Speaker::Operator if queries > 0 => Err(Fault::OutOfOrder),
-                    Speaker::Operator => Query::decode(frame, body).and_then(|query| {
-                        queries += 1;
-                        self.handle_query(id, query, out)
-                    }),
+                    Speaker::Operator { .. } if queries > 0 => Err(Fault::OutOfOrder),
+                    Speaker::Operator { may_order } => {
+                        Query::decode(frame, body).and_then(|query| {
+                            queries += 1;
+                            if query.is_order() && !may_order {
+                                Answer::ONLY_OBSERVER.encode(out.to(id));
+                                return Ok(());
+                            }
+                            self.handle_query(id, query, out)
+                        })
+                    }
                     Speaker::Standby => self.hear_standby(frame, body),
                 };
                 Rejection::tolerate_unknown(outcome, || out.to(id))?;
@@ -198,12 +204,19 @@ impl Shard {
         if route != Route::Shard(index) {
             return Err(Fault::Misrouted);
         }
-        let (session, features) = (SessionId::new(0), Features::empty());
+        let (session, features) = (SessionId::new(0), offered & Features::SPACES);
         let mut welcome = Welcome { cluster, epoch, shards, session, node: 0, features };
         let speaker = match role {
-            Role::Join { .. } | Role::Lookout { .. } => return Err(Fault::Misrouted),
-            Role::Operator if self.operators() >= OPERATORS_MAX => return Err(Fault::Limit),
-            Role::Operator => Speaker::Operator,
+            Role::Join { .. } | Role::Lookout { .. } | Role::Steward { .. } => {
+                return Err(Fault::Misrouted);
+            }
+            Role::Operator | Role::Observer => {
+                let may_order = role == Role::Operator;
+                if self.operators(may_order) >= OPERATORS_MAX {
+                    return Err(Fault::Limit);
+                }
+                Speaker::Operator { may_order }
+            }
             Role::Standby { epoch: theirs, .. } if theirs != epoch => {
                 return Err(Fault::WrongEpoch);
             }
@@ -228,7 +241,7 @@ impl Shard {
                 let slot =
                     self.members.find(session).filter(is_theirs).ok_or(Fault::UnknownSession)?;
                 (welcome.session, welcome.node) = (session, node);
-                welcome.features = offered
+                welcome.features |= offered
                     & (Features::AWAITED
                         | Features::MEMBERS
                         | Features::REASONS
@@ -255,8 +268,10 @@ impl Shard {
         }
     }
 
-    fn operators(&self) -> usize {
-        self.peers.iter().flatten().filter(|it| matches!(it.speaker, Speaker::Operator)).count()
+    /// Observers are counted apart, so that they cannot keep operators out.
+    fn operators(&self, who_order: bool) -> usize {
+        let is_one = |it: &&Peer| matches!(it.speaker, Speaker::Operator { may_order } if may_order == who_order);
+        self.peers.iter().flatten().filter(is_one).count()
     }
 
     /// Makes `peer` the member's connection. All that it has is stale until restated (S4).

@@ -40,6 +40,17 @@ impl Default for Quota {
 }
 
 impl Quota {
+    pub fn of(settings: crate::model::SpaceSettings) -> Self {
+        Self {
+            locks: settings.max_locks,
+            locks_per_session: settings.max_locks_per_session,
+            ranges_per_lock: RANGES_PER_LOCK_MAX,
+            waiting: settings.max_waiting,
+            waiting_per_session: settings.max_waiting_per_session,
+            bytes: settings.max_memory,
+        }
+    }
+
     /// One shard's equal part.
     pub fn divided_by(self, shards: usize) -> Self {
         Self {

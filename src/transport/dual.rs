@@ -74,7 +74,7 @@ impl<T: Transport> Transport for Dual<T> {
             let peer = Lane::Rdma.peer(key);
             match event {
                 StreamEvent::Bytes(bytes) if !out.is_closing(peer) => {
-                    endpoint.handle_bytes(peer, bytes, out)
+                    out.deliver(peer, bytes, endpoint)
                 }
                 StreamEvent::Bytes(_) | StreamEvent::Writable => _ = out.to(peer),
                 StreamEvent::Ended(_) => {

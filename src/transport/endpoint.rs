@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::withheld::Withheld;
+use crate::auth::Tunnel;
 
 /// One connection of one thread. The number is reused once the connection is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,13 +18,21 @@ pub trait Endpoint {
     fn handle_closed(&mut self, peer: PeerId);
 }
 
+/// The connections of one of the state machines that share an outbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Group(pub u16);
+
 #[derive(Default)]
 struct Pending {
     bytes: Vec<u8>,
+    /// Input that the endpoint has put off.
+    unread: VecDeque<u8>,
+    group: Group,
     listed: bool,
     closing: bool,
     behind: bool,
     withheld: Option<Box<Withheld>>,
+    tunnel: Option<Box<Tunnel>>,
 }
 
 /// What an endpoint wants sent. It gathers for a whole turn, so each connection gets one send.
@@ -33,9 +42,30 @@ pub struct Outbox {
     touched: VecDeque<PeerId>,
     /// Those that may have withheld output.
     waiting: Vec<PeerId>,
+    /// Whom the calls mean that name no peer.
+    addressed: Group,
+    /// Room for one read of an encrypted connection.
+    opened: Vec<u8>,
 }
 
 impl Outbox {
+    #[inline]
+    pub fn address(&mut self, group: Group) {
+        self.addressed = group;
+    }
+
+    /// Puts a connection in the group that is addressed.
+    pub fn enrol(&mut self, peer: PeerId) {
+        self.peers[peer.0].group = self.addressed;
+    }
+
+    /// Input for the endpoint to come back to. Meanwhile the peer counts as behind, and the transport
+    /// soon stops reading from it. Touch the peer to have that start again.
+    #[inline]
+    pub fn unread(&mut self, peer: PeerId) -> &mut VecDeque<u8> {
+        &mut self.peers[peer.0].unread
+    }
+
     /// The buffer to append a peer's frames to.
     #[inline]
     pub fn to(&mut self, peer: PeerId) -> &mut Vec<u8> {
@@ -50,6 +80,19 @@ impl Outbox {
         &mut withheld.bytes
     }
 
+    /// From now on a peer's bytes, both ways, go through this tunnel if there is one. What is unsent
+    /// goes first, as it is.
+    pub fn encrypt(&mut self, peer: PeerId, mut tunnel: Option<Box<Tunnel>>) {
+        let pending = &mut self.peers[peer.0];
+        tunnel.iter_mut().for_each(|it| it.put_first(std::mem::take(&mut pending.bytes)));
+        pending.tunnel = tunnel;
+    }
+
+    /// For a connection that moves to another thread.
+    pub fn take_tunnel(&mut self, peer: PeerId) -> Option<Box<Tunnel>> {
+        self.peers[peer.0].tunnel.take()
+    }
+
     /// From now on, a peer's output waits for [`release`](Self::release).
     pub fn withhold(&mut self, peer: PeerId) {
         self.peers[peer.0].withheld.get_or_insert_default();
@@ -59,6 +102,9 @@ impl Outbox {
     /// and lets go what need wait no longer. Marks never fall.
     pub fn release(&mut self, needed: u64, reached: u64) {
         self.waiting.retain(|&peer| {
+            if self.peers[peer.0].group != self.addressed {
+                return self.peers[peer.0].withheld.is_some();
+            }
             let Pending { bytes, listed, withheld: Some(withheld), .. } = &mut self.peers[peer.0]
             else {
                 return false;
@@ -76,7 +122,8 @@ impl Outbox {
     /// Lets everything go, now and from now on.
     pub fn stop_withholding(&mut self) {
         self.release(0, u64::MAX);
-        self.peers.iter_mut().for_each(|pending| pending.withheld = None);
+        let group = self.peers.iter_mut().filter(|it| it.group == self.addressed);
+        group.for_each(|pending| pending.withheld = None);
     }
 
     /// Drops a peer's withheld output, so that a last word can go at once.
@@ -90,13 +137,16 @@ impl Outbox {
         self.take_back(peer);
         self.to(peer);
         self.peers[peer.0].closing = true;
+        self.peers[peer.0].unread = VecDeque::new();
     }
 
     /// Ends every connection, and takes back what has not been handed to the transport.
     pub fn abort_all(&mut self) {
         for peer in (0..self.peers.len()).map(PeerId) {
-            self.unsent(peer).clear();
-            self.close(peer);
+            if self.peers[peer.0].group == self.addressed {
+                self.unsent(peer).clear();
+                self.close(peer);
+            }
         }
     }
 
@@ -109,7 +159,7 @@ impl Outbox {
     /// Whether the peer may have sent something that this thread has not got round to. Its silence
     /// then says nothing about it.
     pub fn is_behind(&self, peer: PeerId) -> bool {
-        self.peers[peer.0].behind
+        self.peers[peer.0].behind || !self.peers[peer.0].unread.is_empty()
     }
 
     /// For transports. It must be up to date whenever the doorbell is reported. A peer that is not
@@ -157,6 +207,55 @@ impl Outbox {
     /// For transports: the bytes not yet taken.
     pub fn unsent(&mut self, peer: PeerId) -> &mut Vec<u8> {
         &mut self.peers[peer.0].bytes
+    }
+
+    /// For transports: moves those bytes to an empty buffer, as they are to go on the wire. Nothing is
+    /// sealed sooner, since a record cannot be taken back.
+    #[inline]
+    pub fn take_unsent(&mut self, peer: PeerId, wire: &mut Vec<u8>) {
+        match &mut self.peers[peer.0] {
+            Pending { bytes, tunnel: None, .. } => std::mem::swap(wire, bytes),
+            _ => self.seal(peer, wire),
+        }
+    }
+
+    #[inline(never)]
+    fn seal(&mut self, peer: PeerId, wire: &mut Vec<u8>) {
+        let kept = self.bytes_kept();
+        let Pending { bytes, tunnel: Some(tunnel), .. } = &mut self.peers[peer.0] else { return };
+        tunnel.seal(bytes, wire);
+        bytes.clear();
+        bytes.shrink_to(kept);
+    }
+
+    /// For transports: gives the endpoint what has come off the wire.
+    #[inline]
+    pub fn deliver(&mut self, peer: PeerId, wire: &[u8], endpoint: &mut impl Endpoint) {
+        match self.peers[peer.0].tunnel {
+            None => endpoint.handle_bytes(peer, wire, self),
+            Some(_) => self.open(peer, wire, endpoint),
+        }
+    }
+
+    #[inline(never)]
+    fn open(&mut self, peer: PeerId, wire: &[u8], endpoint: &mut impl Endpoint) {
+        let Some(tunnel) = &mut self.peers[peer.0].tunnel else { return };
+        let mut opened = std::mem::take(&mut self.opened);
+        if let Err(error) = tunnel.open(wire, |plain| opened.extend_from_slice(plain)) {
+            tracing::debug!(%error, "dropped a connection");
+            endpoint.handle_closed(peer);
+            self.close(peer);
+        } else if !opened.is_empty() {
+            endpoint.handle_bytes(peer, &opened, self);
+        }
+        opened.clear();
+        self.opened = opened;
+    }
+
+    /// For transports: whether the tunnel has bytes of its own to send.
+    #[inline]
+    pub fn has_tunnel_output(&self, peer: PeerId) -> bool {
+        self.peers[peer.0].tunnel.as_ref().is_some_and(|tunnel| tunnel.has_output())
     }
 
     /// For transports: how many bytes are not yet theirs to take.

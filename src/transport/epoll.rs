@@ -174,7 +174,7 @@ impl Transport for Epoll {
                     connection.readable = count == READ_BYTES || connection.ending;
                     budget = budget.saturating_sub(count);
                     out.set_behind(peer, connection.readable);
-                    endpoint.handle_bytes(peer, &self.scratch[..count], out);
+                    out.deliver(peer, &self.scratch[..count], endpoint);
                 }
                 Err(Errno::AGAIN) => connection.readable = false,
                 Ok((0, _)) | Err(_) => self.lose(key, endpoint, out),

@@ -12,7 +12,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::time::Duration;
 
 pub use dual::Dual;
-pub use endpoint::{Endpoint, Outbox, PeerId};
+pub use endpoint::{Endpoint, Group, Outbox, PeerId};
 pub use epoll::Epoll;
 pub use uring::Uring;
 

@@ -1,6 +1,6 @@
 //! A connection's output on its way out.
 
-use super::{Outbox, PeerId};
+use super::{Outbox, PeerId, READ_BYTES};
 use crate::model::limits::{OUTPUT_BYTES_MAX, OUTPUT_BYTES_PAUSE};
 
 /// The bytes being sent. They stay in place until all are out, while the outbox gathers the next.
@@ -11,10 +11,10 @@ pub struct Sending {
 }
 
 impl Sending {
-    /// What to send next. Once the last batch is out, it trades buffers with the outbox.
+    /// What to send next. Once the last batch is out, it takes the next from the outbox.
     pub fn next(&mut self, peer: PeerId, out: &mut Outbox) -> &[u8] {
         if self.bytes.is_empty() {
-            std::mem::swap(&mut self.bytes, out.unsent(peer));
+            out.take_unsent(peer, &mut self.bytes);
         }
         &self.bytes[self.sent..]
     }
@@ -28,9 +28,9 @@ impl Sending {
         }
     }
 
-    /// Whether to stop reading from the peer until it has read more itself.
+    /// Whether to stop reading from the peer until it has read more itself, or has had its turn.
     pub fn is_backed_up(&self, peer: PeerId, out: &mut Outbox) -> bool {
-        self.backlog(peer, out) > OUTPUT_BYTES_PAUSE
+        self.backlog(peer, out) > OUTPUT_BYTES_PAUSE || out.unread(peer).len() >= READ_BYTES
     }
 
     /// Whether to drop the peer. A session loses nothing by it: what is due is sent again.

@@ -7,6 +7,9 @@ use zerocopy::TryFromBytes;
 use super::{Frame, Message, Opcode};
 use crate::model::ClusterId;
 
+/// In a rejection's `mode`.
+const UNENCRYPTED: u8 = 1;
+
 /// What was wrong. Every fault but `UnknownOpcode` ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, thiserror::Error)]
 #[repr(u16)]
@@ -45,6 +48,11 @@ pub enum Fault {
     OtherCluster,
     #[error("the server cannot write its record; see `heirlock status`")]
     Unrecorded,
+    #[error("there is no such space; `heirlock space list` shows those that there are")]
+    UnknownSpace,
+    /// It travels as a kind of `Version`, which tells a client that knows no TLS to upgrade.
+    #[error("the server requires encryption; upgrade the client, or run it without --plaintext")]
+    Unencrypted = u16::MAX,
 }
 
 /// The frame that carries a [`Fault`]. Its body says the same in words.
@@ -83,8 +91,12 @@ impl From<Fault> for Rejection {
 
 impl Message<'_> for Rejection {
     fn encode(&self, output: &mut Vec<u8>) {
-        Frame::new(Opcode::Rejection)
-            .with_detail(self.fault as u16)
+        let (mut frame, mut fault) = (Frame::new(Opcode::Rejection), self.fault);
+        if fault == Fault::Unencrypted {
+            (frame.mode, fault) = (UNENCRYPTED, Fault::Version);
+        }
+        frame
+            .with_detail(fault as u16)
             .with_word(self.patience.as_millis() as u64)
             .with_id(self.cluster)
             .write_with(self.fault.to_string().as_bytes(), output);
@@ -95,7 +107,11 @@ impl Message<'_> for Rejection {
             return Err(Fault::UnknownOpcode);
         }
         let code = frame.detail.get().to_ne_bytes();
-        let fault = Fault::try_read_from_bytes(&code).map_err(|_| Fault::Malformed)?;
+        let fault = match Fault::try_read_from_bytes(&code) {
+            Ok(Fault::Version) if frame.mode == UNENCRYPTED => Fault::Unencrypted,
+            Ok(Fault::Unencrypted) | Err(_) => return Err(Fault::Malformed),
+            Ok(fault) => fault,
+        };
         Ok(Self {
             fault,
             patience: Duration::from_millis(frame.word.get()),

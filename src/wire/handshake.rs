@@ -8,7 +8,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use super::{Fault, Frame, Message, Opcode, Receipt};
 use crate::auth::Scope;
 use crate::model::limits::SHARDS_MAX;
-use crate::model::{Backup, ClusterId, Epoch, Label, Life, NodeId, Refusal, SessionId, Token};
+use crate::model::{
+    Backup, ClusterId, Epoch, Label, Life, NodeId, Refusal, SessionId, SpaceName, Token,
+};
 
 const VERSION: u16 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"HEIRLOCK");
@@ -30,6 +32,10 @@ bitflags::bitflags! {
         const REASONS = 1 << 4;
         /// On a shard connection: frames about ranges, and `Extent` (X1).
         const RANGES = 1 << 5;
+        /// On any: the `Hello` names a space, and this in the `Welcome` confirms it (T1).
+        const SPACES = 1 << 6;
+        /// On any, with keys: TLS. The `Challenge` accepts it, and no `Welcome` repeats it.
+        const ENCRYPTION = 1 << 7;
     }
 }
 
@@ -87,6 +93,12 @@ pub enum Role {
         seen: Token,
     },
     Operator,
+    /// An operator who gives no order.
+    Observer,
+    /// Ask any server about the spaces and the servers, and perhaps change them.
+    Steward {
+        may_order: bool,
+    },
     /// Follow the server that is active in this epoch (R7).
     Standby {
         life: Life,
@@ -105,7 +117,8 @@ impl Role {
             Self::Join { node: 0, .. } => Scope::Temporary,
             Self::Join { node, .. } => Scope::Node(node),
             Self::Attach { node, .. } | Self::Lookout { node, .. } => Scope::of_member(node),
-            Self::Operator => Scope::Operator,
+            Self::Operator | Self::Steward { may_order: true } => Scope::Operator,
+            Self::Observer | Self::Steward { may_order: false } => Scope::Observer,
             Self::Standby { .. } => Scope::Cluster,
         }
     }
@@ -123,6 +136,7 @@ pub struct Hello {
     pub label: Label,
     /// To join, with [`Features::REASONS`]: the only cluster that will do, or zero.
     pub tie: ClusterId,
+    pub space: SpaceName,
 }
 
 impl Hello {
@@ -135,7 +149,19 @@ impl Hello {
             receipt: Receipt::NONE,
             label: Label::NONE,
             tie: 0,
+            space: SpaceName::DEFAULT,
         }
+    }
+
+    #[must_use]
+    pub fn within(mut self, space: SpaceName) -> Self {
+        self.features.set(Features::SPACES, !space.is_default());
+        Self { space, ..self }
+    }
+
+    /// The space whose key it takes. No tenant's key will do for a server.
+    pub fn key_space(&self) -> SpaceName {
+        if matches!(self.role, Role::Standby { .. }) { SpaceName::DEFAULT } else { self.space }
     }
 }
 
@@ -160,6 +186,12 @@ const ATTACH: u8 = 1;
 const OPERATOR: u8 = 2;
 const STANDBY: u8 = 3;
 const LOOKOUT: u8 = 4;
+const OBSERVER: u8 = 5;
+const STEWARD: u8 = 6;
+const ORDERING_STEWARD: u8 = 7;
+/// Added to the role in any space but `default`. A server that knows no spaces then refuses the
+/// `Hello`, where it would otherwise start a session in the wrong one.
+const NAMED: u8 = 0x80;
 
 fn check_opening(frame: &Frame, opcode: Opcode) -> Result<(), Fault> {
     let expected = frame.opcode() == Ok(opcode) && frame.word == MAGIC;
@@ -196,6 +228,9 @@ impl Message<'_> for Hello {
                 body.seen = seen.get().into();
             }
             Role::Operator => frame.mode = OPERATOR,
+            Role::Observer => frame.mode = OBSERVER,
+            Role::Steward { may_order: false } => frame.mode = STEWARD,
+            Role::Steward { may_order: true } => frame.mode = ORDERING_STEWARD,
             Role::Standby { life, epoch } => {
                 (frame.mode, body.key, body.epoch) = (STANDBY, life.into(), epoch.into());
             }
@@ -205,12 +240,16 @@ impl Message<'_> for Hello {
         }
         let receipt = [self.receipt.writes, self.receipt.seal].map(U64::new);
         let label = self.label.as_str().as_bytes();
-        let parts = [body.as_bytes(), receipt.as_bytes(), &[label.len() as u8], label];
+        let space = self.space.as_str().as_bytes();
+        let lengths = [[label.len() as u8], [space.len() as u8]];
+        let parts = [body.as_bytes(), receipt.as_bytes(), &lengths[0], label, &lengths[1], space];
         let used = match (self.receipt, label) {
+            _ if !self.space.is_default() => parts.len(),
             (Receipt::NONE, []) => 1,
             (_, []) => 2,
-            _ => parts.len(),
+            _ => 4,
         };
+        frame.mode |= if self.space.is_default() { 0 } else { NAMED };
         frame.write_with(&parts[..used].concat(), output);
     }
 
@@ -222,7 +261,7 @@ impl Message<'_> for Hello {
             return Err(Fault::Version);
         }
         let duration = |milliseconds: U32| Duration::from_millis(milliseconds.get().into());
-        let role = match frame.mode {
+        let role = match frame.mode & !NAMED {
             JOIN => Role::Join {
                 node: body.node.get(),
                 key: body.key.get(),
@@ -239,6 +278,9 @@ impl Message<'_> for Hello {
                 seen: Token::new(body.seen.get()),
             },
             OPERATOR => Role::Operator,
+            OBSERVER => Role::Observer,
+            STEWARD => Role::Steward { may_order: false },
+            ORDERING_STEWARD => Role::Steward { may_order: true },
             STANDBY => Role::Standby { life: body.key.get(), epoch: body.epoch.get() },
             LOOKOUT => Role::Lookout { node: body.node.get(), cluster: frame.id.get() },
             _ => return Err(Fault::Malformed),
@@ -257,10 +299,21 @@ impl Message<'_> for Hello {
             _ => Label::NONE,
         };
         let route = Route::numbered(frame.detail.get().into());
-        let is_tied = frame.mode == JOIN && features.contains(Features::REASONS);
+        let space = match frame.mode & NAMED {
+            0 => SpaceName::DEFAULT,
+            _ => space_after_label(rest).ok_or(Fault::Malformed)?,
+        };
+        let is_tied = matches!(role, Role::Join { .. }) && features.contains(Features::REASONS);
         let tie = if is_tied { frame.id.get() } else { 0 };
-        Ok(Self { route, role, features, receipt, label, tie })
+        Ok(Self { route, role, features, receipt, label, tie, space })
     }
+}
+
+/// `rest` starts with the receipt.
+fn space_after_label(rest: &[u8]) -> Option<SpaceName> {
+    let (&length, rest) = rest.get(size_of::<[U64; 2]>()..)?.split_first()?;
+    let (&length, rest) = rest.get(length.into()..)?.split_first()?;
+    str::from_utf8(rest.get(..length.into())?).ok()?.parse().ok()
 }
 
 /// What a server with keys and its client say between the [`Hello`] and its answer.
@@ -299,6 +352,13 @@ pub struct Welcome {
     pub session: SessionId,
     pub node: NodeId,
     pub features: Features,
+}
+
+impl Welcome {
+    /// A server that knows no spaces would have put the client in `default`.
+    pub fn confirms(&self, space: SpaceName) -> bool {
+        space.is_default() || self.features.contains(Features::SPACES)
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]

@@ -16,9 +16,13 @@ pub mod operator;
 mod ranged;
 mod redirect;
 #[cfg(feature = "server")]
+pub mod spaces;
+#[cfg(feature = "server")]
 pub mod standby;
 #[cfg(all(test, feature = "server"))]
 mod tests;
+#[cfg(feature = "server")]
+mod tunneled;
 
 pub use control::{ControlReply, ControlRequest, Receipt, Verdict};
 #[cfg(feature = "server")]
@@ -31,3 +35,5 @@ pub use locking::{Ask, Lowering, PlainRequest, Restatement, ShardReply, ShardReq
 pub use members::{Inspection, LockRemark, MemberNews, MemberRequest};
 pub use ranged::{RangeFrame, Ranged};
 pub use redirect::{Redirect, Unready};
+#[cfg(feature = "server")]
+pub use tunneled::Tunneled;

@@ -68,12 +68,12 @@ pub enum Query {
 }
 
 impl Query {
-    /// Whether control would change something for it.
+    /// Whether it would change something.
     pub fn is_order(self) -> bool {
-        use Query::{Acknowledge, Admit, Ban, CloseRecovery, Evict};
-        matches!(
+        use Query::{Contended, Lock, Locks, Nodes, Recoveries, Shard, Status, Waits};
+        !matches!(
             self,
-            Evict { .. } | Ban { .. } | Admit { .. } | CloseRecovery { .. } | Acknowledge { .. }
+            Status | Nodes | Recoveries | Shard | Contended | Waits | Locks { .. } | Lock { .. }
         )
     }
 }
@@ -99,6 +99,11 @@ pub enum Answer<'a> {
     End(Option<u32>),
     /// The query failed, for the reason given in UTF-8.
     Error(&'a [u8]),
+}
+
+impl Answer<'_> {
+    pub const ONLY_OBSERVER: Self =
+        Self::Error(b"an observer's key gives no orders; use an operator's");
 }
 
 impl<'a> Message<'a> for Answer<'a> {

@@ -79,6 +79,8 @@ impl<'a> Unchecked<'a> {
         self.check("join-label", Hello { features, label, ..Hello::new(Route::Control, join) });
         self.check("attach", Hello::new(Route::Shard(1), attach));
         self.check("operator", Hello::new(Route::Control, Role::Operator));
+        let steward = Hello::new(Route::Control, Role::Steward { may_order: false });
+        self.check("steward-space", steward.within("blue".parse().unwrap()));
         self.check("lookout", Hello::new(Route::Control, Role::Lookout { node: 1, cluster }));
         self.check("challenge", Credential::Challenge(&[1; 40]));
         self.check("proof", Credential::Proof(&[2; 32]));

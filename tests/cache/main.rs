@@ -3,6 +3,7 @@
 mod backups;
 mod cluster;
 mod durability;
+mod encryption;
 mod failover;
 mod keys;
 mod names;

@@ -14,6 +14,7 @@ mod members;
 mod ranges;
 mod recalls;
 mod several;
+mod spaces;
 mod stress;
 mod support;
 mod unrecovered;

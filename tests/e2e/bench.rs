@@ -61,7 +61,7 @@ fn every_kind_of_load_is_checked_and_leaves_nothing() {
 
 #[test]
 fn range_pairs_fall_between_the_held_ranges_of_one_lock() {
-    let server = Server::start("");
+    let server = Server::start("--shards 1");
     let flags = "--workload ranges --held 50 --shared 50 --lease 60s --duration 1h";
     let mut bench = Process::spawn(&mut server.command(&format!("bench --json {flags}")));
     // No session asks for more before it has completed a pair.

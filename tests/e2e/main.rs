@@ -24,6 +24,7 @@ mod run;
 mod serve;
 mod shell_locks;
 mod shell_text;
+mod spaces;
 mod systemd;
 mod unix;
 

@@ -30,7 +30,7 @@ fn the_manual_is_one_page_with_every_command_and_flag() {
         let (_, rest) = page.split_once(&heading).unwrap_or_else(|| panic!("no {heading}"));
         let shown = [page.split(".SS").next().unwrap(), rest.split(".SS").next().unwrap()].concat();
         let help = output(&format!("{command} --help"));
-        let first_words = help.lines().filter_map(|line| line.split_whitespace().next());
+        let first_words = help.lines().filter_map(|line| line.trim().split([' ', '[']).next());
         for flag in first_words.filter(|word| word.starts_with("--")) {
             assert!(shown.contains(flag), "{command} lacks {flag}");
         }

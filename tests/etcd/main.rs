@@ -1,5 +1,6 @@
 //! Standby servers on a real etcd of one member, on loopback. The drill has the partitions.
 
+mod encryption;
 mod failover;
 mod handover;
 mod lookout;
@@ -15,4 +16,5 @@ mod replicate;
 mod restore;
 mod run;
 mod security;
+mod spaces;
 mod thrift;

@@ -104,3 +104,23 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: b }
             exp_annotations: { summary: b would shut the clients out if it took over. }
+  - name: a named space has alerts of its own, and its move is quiet
+    interval: 1m
+    input_series:
+      - { series: 'heirlock_active{job="heirlock",instance="a"}', values: 1+0x6 }
+      - { series: 'heirlock_space_active{job="heirlock",instance="a",space="blue"}', values: 1 1 0 0 0 0 0 }
+      - { series: 'heirlock_space_active{job="heirlock",instance="b",space="blue"}', values: 0 0 1 1 0 0 0 }
+      - { series: 'heirlock_oldest_wait_seconds{shard="0"}', values: 0+0x6 }
+      - { series: 'heirlock_space_oldest_wait_seconds{space="red"}', values: 0+60x6 }
+    alert_rule_test:
+      - { eval_time: 3m, alertname: HeirlockNoActiveServer, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: HeirlockNoActiveServer
+        exp_alerts:
+          - exp_labels: { severity: critical, job: heirlock, space: blue }
+            exp_annotations: { summary: No server is granting locks in the space blue. }
+      - eval_time: 6m
+        alertname: HeirlockRequestsStuck
+        exp_alerts:
+          - exp_labels: { severity: warning, space: red }
+            exp_annotations: { summary: A request in the space red has waited for over five minutes. }

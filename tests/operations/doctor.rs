@@ -43,10 +43,10 @@ fn low_limits_of_the_host_are_found() {
     server.url += &format!(",rdma://{}:1", own_host());
     // In a namespace of its own even root is held to the limit.
     let wrapper = ["unshare", "--user", "prlimit", "--memlock=65536"];
-    assert_eq!(
-        findings(&mut under(&wrapper, &server.command("doctor"))),
-        ["servers", "locked-memory"]
-    );
+    let mut found = findings(&mut under(&wrapper, &server.command("doctor")));
+    // Some kernels count a ring against that limit too.
+    found.retain(|it| it != "io-uring");
+    assert_eq!(found, ["servers", "locked-memory"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What overhearing a handshake is worth.
+//! What overhearing a handshake in the clear is worth.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,7 +9,7 @@ use heirlock::internals::auth::{KeyRing, Nonces};
 use heirlock::internals::wire::{
     Fault, Greeting, Heard, Hello, Message, Opcode, Rejection, Role, Route, Welcome, split_frame,
 };
-use heirlock::{Backup, Client, Config, Keys, Mode, Token};
+use heirlock::{Backup, Client, Config, Encryption, Keys, Mode, Token};
 use heirlock_harness::{Keyring, LONG_LEASE, Raw, Server, eventually};
 use rustix::process::Signal;
 
@@ -50,8 +50,12 @@ fn keys(ring: &Keyring, flags: &str) -> Keys {
 /// Gets through the challenge as `hello` asks, with keys that are good for that.
 fn enter(server: &Server, keys: &Keys, hello: Hello) -> Raw {
     let (mut raw, mut output) = (Raw::connect(server), Vec::new());
-    let mut greeting =
-        Greeting::open(hello, Some(KeyRing::of(keys)), &mut Nonces::Random, &mut output);
+    let mut greeting = Greeting::open(
+        hello,
+        Some(KeyRing::of(keys).with(Encryption::Off)),
+        &mut Nonces::Random,
+        &mut output,
+    );
     for _ in ["challenge", "counterproof"] {
         let bytes = raw.send(&std::mem::take(&mut output)).next_frame();
         let (frame, body) = split_frame(&mut &bytes[..]).unwrap();
@@ -66,7 +70,7 @@ fn a_recording_has_no_key_and_opens_nothing() {
     let server = Server::start(&ring.flag("cluster"));
     let (url, tapes) = wiretap(&server);
     let config = Config::new(url).node(1).lease(LONG_LEASE).keys(keys(&ring, "--node 1"));
-    let victim = Client::connect(config).unwrap();
+    let victim = Client::connect(config.encryption(Encryption::Off)).unwrap();
     let guard = victim.lock("data", Mode::Exclusive).wait().unwrap();
     let tapes: Vec<_> = tapes.lock().unwrap().iter().map(|it| it.lock().unwrap().clone()).collect();
     assert_eq!(tapes.len(), 6);

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod eavesdropping;
+mod encryption;
 mod exhaustion;
 mod frames;
 mod keygen;
@@ -14,5 +15,6 @@ mod raw_session;
 mod seccomp;
 mod shortage;
 mod slips;
+mod spaces;
 mod top;
 mod waiting;

@@ -93,11 +93,42 @@ fn the_counts_follow_a_failure_and_its_recovery() {
         ("wait_seconds_count", 1.0),
     ]);
 
+    // The rules also name the families that only a named space brings.
+    server.run("space create blue").succeeds();
     let page = endpoint.get("/metrics").1;
     let mut check = Process::spawn(&mut promtool("check metrics"));
     check.write(&page);
     assert_eq!(check.finish().succeeds().stderr, "");
     assert_exported(RULES, &page);
+}
+
+#[test]
+fn a_named_space_counts_in_families_of_its_own_until_it_is_deleted() {
+    let mut server = Server::start(FLAG);
+    let endpoint = Endpoint::of(&mut server);
+    server.run("space create blue --max-locks 1000").succeeds();
+    server.run("space create red").succeeds();
+    let [mut ours, mut theirs] = ["", "--space blue"].map(|it| server.shell(it));
+    ours.acquire("a", "ex");
+    ["a", "b", "c"].iter().for_each(|lock| _ = theirs.acquire(lock, "ex"));
+    endpoint.await_values(&[
+        ("sessions", 1.0),
+        ("locks", 1.0),
+        ("grants_total", 1.0),
+        ("space_active", 2.0),
+        ("space_sessions", 1.0),
+        ("space_grants_total", 3.0),
+    ]);
+    let page = endpoint.get("/metrics").1;
+    for sample in
+        [r#"locks{space="blue"} 3"#, r#"locks_limit{space="blue"} 1000"#, r#"locks{space="red"} 0"#]
+    {
+        assert!(page.lines().any(|it| it == format!("heirlock_space_{sample}")), "{page}");
+    }
+
+    theirs.process.finish().succeeds();
+    ["blue", "red"].iter().for_each(|it| _ = server.run(&format!("space delete {it}")).succeeds());
+    wait_until("no space's metrics", || !endpoint.get("/metrics").1.contains("heirlock_space_"));
 }
 
 #[track_caller]

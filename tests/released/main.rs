@@ -4,6 +4,7 @@
 //! The counters in `v1/record` are far ahead of any clock, so a server that starts on it gives
 //! the same epoch, session ids and tokens every time. `v2` has the same entries, marks and a past.
 //! `v2/stopped` is the state directory that a server with two shards left on SIGTERM.
+//! `v3/stopped` is one with the space `blue`, and `v3/keys` has a cluster key and some that it gives.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,7 +15,7 @@ use heirlock::internals::wire::{Opcode, split_frame};
 use heirlock::{LockId, SessionId};
 #[cfg(feature = "etcd")]
 use heirlock_harness::{Etcd, etcd::etcdctl};
-use heirlock_harness::{Process, Raw, Server, assert_fits, heirlock};
+use heirlock_harness::{Keyring, Process, Raw, Server, assert_fits, command, heirlock};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use zerocopy::IntoBytes;
@@ -151,6 +152,48 @@ async fn version_2_keys_in_etcd_open_whole() {
     let config = EtcdConfig::new(&etcd.url).lease(std::time::Duration::from_secs(600));
     let won = etcd::Etcd::new(&config).unwrap().campaign(&[], None).await.unwrap().unwrap();
     assert_eq!(won.record, Some(all_of_v2()));
+}
+
+#[test]
+fn a_directory_with_a_space_is_taken_over_whole() {
+    let mut server = Server::start(FLAGS);
+    server.process.end_with(Signal::TERM).succeeds();
+    let stopped = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/v3/stopped/.");
+    Process::run(command("cp", "-R").arg(stopped).arg(server.state_dir.path())).succeeds();
+    server.restart(FLAGS);
+    let settings = json!({
+        "recovery_period_ms": null, "recovery_scope": "shard", "full_period": true,
+        "max_lease_ms": 60_000, "max_locks": 1000, "max_memory": 64 << 20,
+        "max_locks_per_session": 100, "max_waiting": 500, "max_waiting_per_session": 50,
+    });
+    let spaces = json!([{"space": "blue", "settings": settings}, {"space": "default"}]);
+    assert_fits(&server.rows("space list"), spaces);
+    for (space, mode, marks) in [("blue", "ex", 1), ("default", "pr", 0)] {
+        let status = json!([{"grace": false, "sessions": 1, "marks": marks, "knowledge_lost": 0}]);
+        assert_fits(&server.rows(&format!("status --space {space}")), status);
+        let held = json!([{"holders": [{"node": 1, "mode": mode}]}]);
+        assert_fits(&server.rows(&format!("locks 1 --space {space}")), held);
+    }
+    assert_fits(&server.rows("locks 2 --space blue"), json!([{"marks": [{"node": 7}]}]));
+}
+
+#[test]
+fn the_keys_of_spaces_and_observers_are_derived_as_they_were_and_open_their_doors() {
+    let (ring, mut lines) = (Keyring::new(), include_str!("v3/keys").lines());
+    let server = Server::start(&ring.write("cluster", lines.next().unwrap()));
+    server.run(&format!("space create blue {}", ring.flag("cluster"))).succeeds();
+    for (flags, words) in [
+        ("--observer", "status"),
+        ("--space blue", "--space blue admit 1"),
+        ("--space blue --node 1", "--space blue shell --node 1"),
+        ("--space blue --temporary", "--space blue shell"),
+        ("--space blue --operator", "--space blue admit 1"),
+        ("--space blue --observer", "--space blue status"),
+    ] {
+        let flag = ring.derive("derived", flags);
+        assert_eq!(ring.read("derived"), lines.next().unwrap());
+        server.run(&format!("{words} {flag}")).succeeds();
+    }
 }
 
 #[test]

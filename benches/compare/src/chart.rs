@@ -16,9 +16,9 @@ const FONT: (&str, u32) = ("sans-serif", 16);
 fn colour(system: System) -> RGBColor {
     match system {
         System::Floor => RGBColor(153, 153, 153),
-        System::Heirlock => RGBColor(0, 114, 178),
+        System::Heirlock | System::HeirlockTls => RGBColor(0, 114, 178),
         System::HeirlockAsleep => RGBColor(86, 180, 233),
-        System::Redis => RGBColor(213, 94, 0),
+        System::Redis | System::RedisTls => RGBColor(213, 94, 0),
         System::RedisSafe => RGBColor(230, 159, 0),
         System::Valkey => RGBColor(0, 0, 0),
         System::Postgres => RGBColor(0, 158, 115),

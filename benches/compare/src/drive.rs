@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
-use socket2::SockAddr;
+use socket2::{SockAddr, Socket};
 
 use crate::dialect::{Dialect, Step};
 use crate::pipe::{PATIENCE, Pipe};
@@ -91,38 +91,42 @@ pub fn run<D: Dialect>(address: &SockAddr, load: Load) -> Result<Outcome> {
 }
 
 /// One connection, whose replies come in the order of its requests.
-struct Line<D> {
+pub struct Line<D> {
     dialect: D,
     pipe: Pipe,
     /// Each with the time from which its latency counts.
-    in_flight: VecDeque<(Step, u64)>,
+    pub in_flight: VecDeque<(Step, u64)>,
 }
 
 impl<D: Dialect> Line<D> {
     fn open(address: &SockAddr) -> Result<Self> {
-        let (dialect, socket) = D::open(address)?;
-        Ok(Self { dialect, pipe: Pipe::new(socket)?, in_flight: VecDeque::new() })
+        Self::over(D::open(address)?)
+    }
+
+    pub fn over((mut dialect, socket): (D, Socket)) -> Result<Self> {
+        let pipe = Pipe::new(socket)?.through(dialect.take_tunnel());
+        Ok(Self { dialect, pipe, in_flight: VecDeque::new() })
     }
 
     #[inline]
-    fn ask(&mut self, step: Step, since: u64) {
+    pub fn ask(&mut self, step: Step, since: u64) {
         self.dialect.encode(step, &mut self.pipe.output);
         self.in_flight.push_back((step, since));
     }
 
-    fn write(&mut self, now: u64) -> Result<()> {
+    pub fn write(&mut self, now: u64) -> Result<()> {
         self.dialect.end_batch(&mut self.pipe.output);
         self.pipe.write()?;
         self.dialect.renew(now)
     }
 
-    fn read(&mut self) -> Result<bool> {
+    pub fn read(&mut self) -> Result<bool> {
         Ok(!self.in_flight.is_empty() && self.pipe.read()?)
     }
 
     /// The request that the next reply answers, now with its token.
     #[inline]
-    fn next_reply(&mut self) -> Result<Option<(Step, u64)>> {
+    pub fn next_reply(&mut self) -> Result<Option<(Step, u64)>> {
         let Some(&(step, since)) = self.in_flight.front() else { return Ok(None) };
         let Some(token) = self.pipe.take(|input| self.dialect.decode(step, input))? else {
             return Ok(None);

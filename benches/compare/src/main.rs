@@ -14,6 +14,8 @@ mod rounds;
 mod sections;
 mod server;
 mod session;
+mod share;
+mod tenants;
 mod tpcc;
 mod writers;
 
@@ -88,6 +90,8 @@ enum Section {
     Shapes,
     /// Round trips and throughput on a Unix socket
     Unix,
+    /// Round trips and throughput with TLS
+    Encryption,
     /// Latency at fixed rates
     Load,
     /// Throughput and memory with 1 M and 10 M locks held
@@ -120,6 +124,8 @@ enum Section {
     Failover,
     /// Passing the table on, and what --replicate costs
     Succession,
+    /// Spaces beside each other, and spread over three servers
+    Spaces,
     /// The cache node under fio, beside qemu-nbd
     Cache,
 }
@@ -143,6 +149,7 @@ fn main() -> Result<()> {
     Section::value_variants().iter().filter(is_wanted).try_for_each(|section| match section {
         Section::Shapes => sections::shapes::run(&args),
         Section::Unix => sections::unix::run(&args),
+        Section::Encryption => sections::encryption::run(&args),
         Section::Load => sections::load::run(&args),
         Section::Size => sections::size::run(&args),
         Section::Shared => sections::shared::run(&args),
@@ -158,6 +165,7 @@ fn main() -> Result<()> {
         Section::Metrics => sections::metrics::run(&args),
         Section::Failover => sections::failover::run(&args),
         Section::Succession => sections::succession::run(&args),
+        Section::Spaces => sections::spaces::run(&args),
         Section::Cache => sections::cache::run(&args),
         Section::CacheLines => sections::cache_lines::run(),
     })

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use heirlock::internals::auth::Tunnel;
 use socket2::{SockAddr, Socket, Type};
 
 /// A system that is silent for this long has hung.
@@ -28,6 +29,13 @@ pub struct Pipe {
     input: Box<[u8]>,
     unread: Range<usize>,
     pub output: Vec<u8>,
+    sealed: Option<Sealed>,
+}
+
+struct Sealed {
+    tunnel: Box<Tunnel>,
+    input: Box<[u8]>,
+    output: Vec<u8>,
 }
 
 impl AsFd for Pipe {
@@ -39,14 +47,28 @@ impl AsFd for Pipe {
 impl Pipe {
     pub fn new(socket: Socket) -> Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, input: vec![0; INPUT_BYTES].into(), unread: 0..0, output: Vec::new() })
+        let input = vec![0; INPUT_BYTES].into();
+        Ok(Self { socket, input, unread: 0..0, output: Vec::new(), sealed: None })
+    }
+
+    pub fn through(self, tunnel: Option<Box<Tunnel>>) -> Self {
+        // Small enough that what it opens to fits behind a part of a reply.
+        let input = || vec![0; INPUT_BYTES / 2].into();
+        let sealed = tunnel.map(|tunnel| Sealed { tunnel, input: input(), output: Vec::new() });
+        Self { sealed, ..self }
     }
 
     pub fn write(&mut self) -> Result<()> {
-        if !self.output.is_empty() {
-            match self.socket.write(&self.output) {
+        let mut output = &mut self.output;
+        if let Some(sealed) = &mut self.sealed {
+            sealed.tunnel.seal(output, &mut sealed.output);
+            output.clear();
+            output = &mut sealed.output;
+        }
+        if !output.is_empty() {
+            match self.socket.write(output) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                count => _ = self.output.drain(..count?),
+                count => _ = output.drain(..count?),
             }
         }
         Ok(())
@@ -56,10 +78,19 @@ impl Pipe {
     pub fn read(&mut self) -> Result<bool> {
         self.input.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
-        match self.socket.read(&mut self.input[self.unread.end..]) {
+        let room =
+            self.sealed.as_mut().map_or(&mut self.input[self.unread.end..], |it| &mut it.input);
+        let count = match self.socket.read(room) {
             Ok(0) => bail!("it closed the connection"),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-            count => self.unread.end += count?,
+            count => count?,
+        };
+        match &mut self.sealed {
+            None => self.unread.end += count,
+            Some(Sealed { tunnel, input, .. }) => tunnel.open(&input[..count], |plain| {
+                self.input[self.unread.end..][..plain.len()].copy_from_slice(plain);
+                self.unread.end += plain.len();
+            })?,
         }
         Ok(true)
     }

@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid, waitid};
 use socket2::SockAddr;
 use tempfile::TempDir;
 
-use crate::dialect::{Echo, Heirlock, Postgres, Redis};
+use crate::dialect::{Echo, Encrypted, Heirlock, Postgres, Redis, Secrets};
 use crate::drive::{self, Load, Outcome};
 use crate::{SERVER_CORE, etcd};
 
@@ -33,7 +33,9 @@ pub enum System {
     Floor,
     Heirlock,
     HeirlockAsleep,
+    HeirlockTls,
     Redis,
+    RedisTls,
     RedisSafe,
     Valkey,
     Postgres,
@@ -47,6 +49,8 @@ impl System {
             Self::Heirlock => "Heirlock",
             Self::HeirlockAsleep => "Heirlock, --spin 0",
             Self::Redis => "Redis, SET + DEL",
+            Self::HeirlockTls => "Heirlock, TLS",
+            Self::RedisTls => "Redis, SET + DEL, TLS",
             Self::RedisSafe => "Redis, safe release",
             Self::Valkey => "Valkey, SET + DEL",
             Self::Postgres => "PostgreSQL",
@@ -79,6 +83,20 @@ impl System {
                 let program = if self == Self::Valkey { VALKEY } else { "redis-server" };
                 let mut redis = command(program, &format!("--bind {host} --port {port}"));
                 redis.args(["--appendonly", "no", "--save", ""]);
+                redis
+            }
+            Self::HeirlockTls => {
+                let mut serve = heirlock(&format!("serve --listen {address} --state-dir ."));
+                serve.arg("--key-file").arg(Secrets::path("cluster.key")?);
+                serve
+            }
+            Self::RedisTls => {
+                let words =
+                    format!("--bind {host} --port 0 --tls-port {port} --tls-auth-clients no");
+                let mut redis = command("redis-server", &words);
+                redis.args(["--appendonly", "no", "--save", ""]);
+                redis.arg("--tls-cert-file").arg(Secrets::path("redis.crt")?);
+                redis.arg("--tls-key-file").arg(Secrets::path("redis.key")?);
                 redis
             }
             Self::Postgres => {
@@ -244,6 +262,8 @@ impl Server {
             System::Floor => drive::run::<Echo>(&self.socket, load),
             System::Heirlock | System::HeirlockAsleep => drive::run::<Heirlock>(&self.socket, load),
             System::Redis | System::Valkey => drive::run::<Redis<false>>(&self.socket, load),
+            System::HeirlockTls => drive::run::<Encrypted<Heirlock>>(&self.socket, load),
+            System::RedisTls => drive::run::<Encrypted<Redis<false>>>(&self.socket, load),
             System::RedisSafe => drive::run::<Redis<true>>(&self.socket, load),
             System::Postgres => drive::run::<Postgres>(&self.socket, load),
             System::Etcd => etcd::run(self.address, load),

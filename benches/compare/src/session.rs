@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use heirlock::internals::auth::{KeyRing, Nonces};
+use heirlock::internals::model::SpaceName;
 use heirlock::internals::wire::{
-    Ask, ControlReply, ControlRequest, Features, Frame, Hello, Lowering, Message, Role, Route,
-    ShardReply, ShardRequest, Welcome, split_frame,
+    Ask, ControlReply, ControlRequest, Features, Frame, Greeting, Heard, Hello, Lowering, Message,
+    Role, Route, ShardReply, ShardRequest, Tunneled, Welcome, first_frame_bytes, split_frame,
 };
 use heirlock::{Backup, LockId, Mode, Token};
 use socket2::{SockAddr, Socket};
@@ -31,7 +33,7 @@ pub fn release(lock: LockId, token: Token, confirm: bool) -> ShardRequest<'stati
 
 /// A session's control connection.
 pub struct Control {
-    socket: Socket,
+    socket: Tunneled<Socket>,
     heartbeat_at: u64,
 }
 
@@ -43,10 +45,28 @@ impl Control {
 
     /// The same, and offers the shard these features.
     pub fn join_with(address: &SockAddr, features: Features) -> Result<(Self, Socket)> {
+        Self::join_in(SpaceName::DEFAULT, address, features)
+    }
+
+    pub fn join_in(
+        space: SpaceName,
+        address: &SockAddr,
+        features: Features,
+    ) -> Result<(Self, Socket)> {
+        Self::join_keyed(space, address, features, None)
+            .map(|(control, shard)| (control, shard.raw))
+    }
+
+    pub fn join_keyed(
+        space: SpaceName,
+        address: &SockAddr,
+        features: Features,
+        keys: Option<KeyRing>,
+    ) -> Result<(Self, Tunneled<Socket>)> {
         // A server takes more numbered nodes than temporary ones.
         static NODE: AtomicU32 = AtomicU32::new(1);
         let (mut control, mut shard, key) =
-            (connect(address)?, connect(address)?, fastrand::u64(..));
+            (Tunneled::new(connect(address)?), Tunneled::new(connect(address)?), fastrand::u64(..));
         let role = Role::Join {
             node: NODE.fetch_add(1, Ordering::Relaxed),
             key,
@@ -55,9 +75,13 @@ impl Control {
             recall_timeout: None,
         };
         let Welcome { session, node, cluster, epoch, .. } =
-            call(&mut control, Hello::new(Route::Control, role))?;
+            greet(&mut control, Hello::new(Route::Control, role).within(space), keys.clone())?;
         let role = Role::Attach { session, node, key, cluster, epoch, seen: Token::new(0) };
-        call::<Welcome>(&mut shard, Hello { features, ..Hello::new(Route::Shard(0), role) })?;
+        greet(
+            &mut shard,
+            Hello { features, ..Hello::new(Route::Shard(0), role) }.within(space),
+            keys,
+        )?;
         ensure!(call::<ShardReply>(&mut shard, ShardRequest::Restated)? == ShardReply::Ready);
         Ok((Self { socket: control, heartbeat_at: 0 }, shard))
     }
@@ -83,7 +107,7 @@ impl Control {
 /// It waits for the end, so that the next measurement does not have it in the background.
 impl Drop for Control {
     fn drop(&mut self) {
-        let _ = self.socket.set_read_timeout(Some(Duration::from_millis(100)));
+        let _ = self.socket.raw.set_read_timeout(Some(Duration::from_millis(100)));
         let _ = send(&mut self.socket, ControlRequest::Close);
         let _ = self.socket.read_to_end(&mut Vec::new());
     }
@@ -158,23 +182,39 @@ fn decode<R: for<'a> Message<'a>>(input: &mut &[u8]) -> Result<Option<R>> {
     Ok(split_frame(input).map(|(frame, body)| R::decode(frame, body)).transpose()?)
 }
 
-fn send<'a>(socket: &mut Socket, message: impl Message<'a>) -> Result<()> {
+fn send<'a>(socket: &mut impl Write, message: impl Message<'a>) -> Result<()> {
     let mut bytes = Vec::new();
     message.encode(&mut bytes);
     Ok(socket.write_all(&bytes)?)
 }
 
-fn call<R: for<'a> Message<'a>>(socket: &mut Socket, message: impl Message<'static>) -> Result<R> {
+fn call<R: for<'a> Message<'a>>(
+    socket: &mut Tunneled<Socket>,
+    message: impl Message<'static>,
+) -> Result<R> {
     send(socket, message)?;
-    let mut bytes = Vec::new();
+    Ok(decode(&mut &next_frame(socket)?[..])?.expect("it is whole"))
+}
+
+fn greet(socket: &mut Tunneled<Socket>, hello: Hello, keys: Option<KeyRing>) -> Result<Welcome> {
+    let mut output = Vec::new();
+    let mut greeting = Greeting::open(hello, keys, &mut Nonces::Random, &mut output);
     loop {
-        if let Some((frame, body)) = split_frame(&mut &bytes[..]) {
-            return Ok(R::decode(frame, body)?);
-        }
-        let mut chunk = [0; Frame::BYTES];
-        match socket.read(&mut chunk)? {
-            0 => bail!("it closed the connection"),
-            count => bytes.extend_from_slice(&chunk[..count]),
+        socket.secure(&mut greeting, &mut output)?;
+        socket.write_all(&std::mem::take(&mut output))?;
+        let bytes = next_frame(socket)?;
+        let (frame, body) = split_frame(&mut &bytes[..]).expect("it is whole");
+        if greeting.hear(frame, body, &mut output)? != Heard::Step {
+            return Ok(Welcome::decode(frame, body)?);
         }
     }
+}
+
+/// It reads nothing beyond that.
+fn next_frame(socket: &mut impl Read) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; Frame::BYTES];
+    socket.read_exact(&mut bytes)?;
+    bytes.resize(first_frame_bytes(&bytes)?, 0);
+    socket.read_exact(&mut bytes[Frame::BYTES..])?;
+    Ok(bytes)
 }

@@ -165,6 +165,30 @@ static void options_can_grow(void) {
     EXPECT(HEIRLOCK_UNSUPPORTED, heirlock_connect(&newer.known, &client));
 }
 
+static void a_space_has_nodes_and_locks_of_its_own(void) {
+    heirlock_client *client;
+    heirlock_options options = options_for(1, 0);
+    options.space = "blue";
+    INVALID(heirlock_connect(&options, &client));
+    CHECK(last_error_has("no space `blue`"));
+    options.space = "";
+    INVALID(heirlock_connect(&options, &client));
+    CHECK(last_error_has("no name for a space"));
+
+    create_space("blue");
+    options.space = "blue";
+    client = join_with(&options);
+    heirlock_guard *here = take(ours, lock, EX), *there = take(client, lock, EX);
+    OK(heirlock_guard_release(here));
+    OK(heirlock_guard_release(there));
+    leave(client);
+
+    // What lies beyond an older caller's struct is not a name.
+    options.node = 0, options.space = "not a name";
+    options.size = offsetof(heirlock_options, space);
+    leave(join_with(&options));
+}
+
 static void a_failed_connect_says_why(void) {
     heirlock_client *client;
     heirlock_options good = options_for(0, 0), options = good;
@@ -447,6 +471,7 @@ int main(int argc, char **argv) {
     RUN(bad_values_are_refused);
     RUN(text_names_locks);
     RUN(options_can_grow);
+    RUN(a_space_has_nodes_and_locks_of_its_own);
     RUN(a_cancelled_lock_is_not_held);
     RUN(an_upgrade_borrows_its_guard);
     RUN(cancelled_claims_and_waits_lose_nothing);

@@ -91,6 +91,17 @@ void restart_server(void) {
     start_server();
 }
 
+void create_space(const char *name) {
+    int status;
+    pid_t command = fork();
+    CHECK(command >= 0);
+    if (command == 0) {
+        execl(program, program, "space", "create", name, "--server", tcp_url, "--key-file", key_file, NULL);
+        _exit(127);
+    }
+    CHECK(waitpid(command, &status, 0) == command && status == 0);
+}
+
 void set_up(int argc, char **argv) {
     CHECK(argc >= 4);
     program = argv[1], key_file = argv[2], state_dir = argv[3], over_rdma = argc > 4;

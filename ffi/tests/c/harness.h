@@ -25,6 +25,7 @@ void set_up(int argc, char **argv);
 void tear_down(void);
 void signal_server(int signal);
 void restart_server(void);
+void create_space(const char *name);
 
 // Terms for the server, with a lease that no slow machine runs out.
 heirlock_options options_for(uint32_t node, heirlock_backup backup);

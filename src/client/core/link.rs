@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::auth::Denial;
+use crate::auth::{Denial, Tunnel};
 use crate::model::limits::CLIENT_INPUT_BYTES_MAX;
 use crate::model::{Address, Time};
 use crate::wire::{
@@ -14,6 +14,8 @@ const BACKOFF_MIN: Duration = Duration::from_millis(1);
 const BACKOFF_MAX: Duration = Duration::from_millis(50);
 /// Buffers that a burst has grown beyond this shrink again.
 const BUFFER_BYTES_KEPT: usize = 256 << 10;
+/// The room for an encrypted read doubles while reads fill it, up to this.
+const SEALED_READ_BYTES_MAX: usize = 64 << 10;
 
 /// One of a session's connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,8 +62,16 @@ pub struct Link {
     backoff: Duration,
     input: Buffer,
     output: Buffer,
+    sealed: Option<Box<Sealed>>,
     /// Why it must be given up.
     trouble: Option<Word>,
+}
+
+/// What lies between an encrypted link's buffers and the wire.
+struct Sealed {
+    tunnel: Box<Tunnel>,
+    input: Vec<u8>,
+    output: Buffer,
 }
 
 enum Stage {
@@ -79,6 +89,8 @@ pub enum Word {
     Rejection(Rejection),
     /// The server takes none of the keys. It is heard again once their file has been read.
     NeedsKeys,
+    /// A rejection from a server that has not proved itself.
+    Unproven(Fault),
     Denied(String),
     Failed(String),
 }
@@ -89,24 +101,47 @@ impl Link {
         self.attempt
     }
 
+    /// How many bytes have yet to be written.
     #[inline]
-    pub fn output(&self) -> &[u8] {
-        self.output.unread()
+    pub fn backlog(&self) -> usize {
+        self.output.unread().len() + self.sealed.as_ref().map_or(0, |it| it.output.unread().len())
+    }
+
+    /// What to write next. All that has gathered since the last batch went is sealed as one.
+    #[inline]
+    pub fn output(&mut self) -> &[u8] {
+        let Some(sealed) = &mut self.sealed else { return self.output.unread() };
+        if sealed.output.unread().is_empty() && !self.output.unread().is_empty() {
+            sealed.tunnel.seal(self.output.unread(), &mut sealed.output.bytes);
+            self.output.skip(self.output.unread().len());
+        }
+        sealed.output.unread()
     }
 
     pub fn handle_written(&mut self, count: usize) {
-        self.output.taken += count;
-        self.output.compact();
+        self.sealed.as_mut().map_or(&mut self.output, |it| &mut it.output).skip(count);
     }
 
     pub fn wants_input(&self) -> bool {
         self.input.unread().len() < CLIENT_INPUT_BYTES_MAX
     }
 
-    /// Where to append what has arrived.
+    /// Where to append what has arrived. [`handle_input`](Self::handle_input) must follow.
     pub fn input(&mut self) -> &mut Vec<u8> {
         self.input.compact();
-        &mut self.input.bytes
+        self.sealed.as_mut().map_or(&mut self.input.bytes, |it| &mut it.input)
+    }
+
+    /// Opens what has arrived, and says whether more is worth reading.
+    #[inline]
+    pub fn handle_input(&mut self) -> bool {
+        let Some(Sealed { tunnel, input, .. }) = self.sealed.as_deref_mut() else { return true };
+        let opened = tunnel.open(input, |plain| self.input.bytes.extend_from_slice(plain));
+        let room = (2 * input.len()).min(SEALED_READ_BYTES_MAX);
+        input.clear();
+        input.shrink_to(BUFFER_BYTES_KEPT);
+        input.reserve(room);
+        opened.inspect_err(|broken| self.handle_closed(broken)).is_ok()
     }
 
     /// Says that the attempt's connection has ended, or could not be made.
@@ -123,7 +158,14 @@ impl Link {
     /// Whether the session must look at it now.
     #[inline]
     pub fn calls(&self) -> bool {
-        self.trouble.is_some() || !self.is_up() && split_frame(&mut self.input.unread()).is_some()
+        self.trouble.is_some()
+            || match &self.stage {
+                Stage::Up { .. } => false,
+                Stage::Greeting { greeting, .. } if greeting.is_securing() => {
+                    !self.input.unread().is_empty()
+                }
+                _ => split_frame(&mut self.input.unread()).is_some(),
+            }
     }
 }
 
@@ -136,6 +178,7 @@ impl Link {
             backoff: Duration::ZERO,
             input: Buffer::default(),
             output: Buffer::default(),
+            sealed: None,
             trouble: None,
         }
     }
@@ -180,7 +223,7 @@ impl Link {
             let longest = (self.lease / 20).clamp(BACKOFF_MIN, BACKOFF_MAX);
             self.backoff = (self.backoff * 2).clamp(BACKOFF_MIN, longest);
             self.stage = Stage::Down { retry_at: now + self.backoff };
-            (self.input, self.output, self.trouble) = Default::default();
+            (self.input, self.output, self.sealed, self.trouble) = Default::default();
         }
     }
 
@@ -285,6 +328,15 @@ impl Link {
         let Stage::Greeting { greeting, reloaded_keys, .. } = &mut self.stage else { return None };
         loop {
             use Opcode::{Challenge, Proof};
+            if greeting.is_securing() {
+                let input = std::mem::take(&mut self.input);
+                let tunnel = match greeting.secure(input.unread(), &mut self.output.bytes) {
+                    Ok(tunnel) => tunnel?,
+                    Err(broken) => return Some(Word::Failed(broken.to_string())),
+                };
+                let output = std::mem::take(&mut self.output);
+                self.sealed = Some(Box::new(Sealed { tunnel, input: Vec::new(), output }));
+            }
             let mut unread = self.input.unread();
             let expected = [Challenge, Proof, Opcode::Welcome, Opcode::Rejection, Opcode::Redirect];
             if !expected.map(|it| it as u8).contains(unread.first()?) {
@@ -294,9 +346,11 @@ impl Link {
             let word = match greeting.hear(frame, body, &mut self.output.bytes) {
                 Ok(Heard::Step) => None,
                 Ok(Heard::Answer) => Some(Word::answering_hello(frame, body)),
-                Ok(Heard::Unproven(fault @ Fault::Denied)) => Some(Word::Denied(fault.to_string())),
-                Ok(Heard::Unproven(fault)) => Some(Word::Failed(fault.to_string())),
-                Err(Denial::NoSharedKey(_)) if !std::mem::replace(reloaded_keys, true) => {
+                Ok(Heard::Unproven(fault @ (Fault::Denied | Fault::Unencrypted))) => {
+                    Some(Word::Denied(fault.to_string()))
+                }
+                Ok(Heard::Unproven(fault)) => Some(Word::Unproven(fault)),
+                Err(Denial::NoSharedKey(..)) if !std::mem::replace(reloaded_keys, true) => {
                     return Some(Word::NeedsKeys);
                 }
                 Err(denial) => Some(Word::Denied(denial.to_string())),
@@ -350,6 +404,11 @@ impl Buffer {
         let (frame, body) = split_frame(&mut &self.bytes[self.taken..])?;
         self.taken += Frame::BYTES + body.len();
         Some((frame, body))
+    }
+
+    fn skip(&mut self, count: usize) {
+        self.taken += count;
+        self.compact();
     }
 
     /// Drops what was read, once that costs no more than reading it did.

@@ -191,6 +191,7 @@ impl Network {
             }
             Some(Stream::Rdma { key, input, .. }) => {
                 link.input().append(input);
+                link.handle_input();
                 key.as_ref().err().inspect(|cause| link.handle_closed(cause));
             }
             None => {}
@@ -207,7 +208,13 @@ impl Network {
             }
             Some(&mut Stream::Rdma { key: Ok(key), .. }) => {
                 let fabric = self.fabric.as_mut().expect("it made the stream");
-                link.handle_written(fabric.write(key, link.output(), !link.wants_input()));
+                let is_paused = !link.wants_input();
+                // What has gathered behind a sealed batch follows it at once.
+                while {
+                    let count = fabric.write(key, link.output(), is_paused);
+                    link.handle_written(count);
+                    count > 0 && link.backlog() > 0
+                } {}
             }
             _ => {}
         }

@@ -66,8 +66,10 @@ impl Socket {
         input.reserve(READ_BYTES_MIN);
         match recv(&self.stream, spare_capacity(input), RecvFlags::empty()) {
             Ok((0, _)) => link.handle_closed(&"connection closed"),
-            Ok(_) if input.len() < input.capacity() => return Found::All,
-            Ok(_) => return Found::Some,
+            Ok(_) => {
+                let found = if input.len() < input.capacity() { Found::All } else { Found::Some };
+                return if link.handle_input() { found } else { Found::Nothing };
+            }
             Err(Errno::AGAIN) => {}
             Err(error) => link.handle_closed(&error),
         }

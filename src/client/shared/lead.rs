@@ -65,9 +65,7 @@ impl Shard {
     fn can_be_led(&mut self) -> Option<&Arc<Socket>> {
         let is_trusted = self.cache.is_trusted();
         let (link, socket) = self.link();
-        socket.filter(|_| {
-            is_trusted && !link.calls() && link.output().is_empty() && link.wants_input()
-        })
+        socket.filter(|_| is_trusted && !link.calls() && link.backlog() == 0 && link.wants_input())
     }
 }
 

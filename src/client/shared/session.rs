@@ -91,7 +91,7 @@ impl Session {
     }
 
     fn finish_change(&self, mut shard: MutexGuard<'_, Shard>) {
-        let has_output = |shard: &Shard| !shard.cache.lane().link.output().is_empty();
+        let has_output = |shard: &Shard| shard.cache.lane().link.backlog() > 0;
         if has_output(&shard) && std::mem::take(&mut shard.may_send) {
             shard.send();
         }

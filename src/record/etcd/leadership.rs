@@ -5,9 +5,9 @@ use std::time::Duration;
 use etcd_client::{Compare, CompareOp, Txn, TxnOp};
 
 use super::members::Members;
-use super::{EtcdError, KeyNames, parts};
+use super::{EtcdError, KeyNames, Listing, parts};
 use crate::model::limits::DRIFT_MARGIN_DIVISOR;
-use crate::model::{Address, Epoch, Life, Time};
+use crate::model::{Address, Epoch, Life, SpaceName, Time};
 use crate::record::Record;
 use crate::record::page::Inventory;
 
@@ -32,7 +32,6 @@ pub struct Leadership {
     pub(super) keys: KeyNames,
     /// The revision at which it took the key.
     pub(super) elected: i64,
-    /// No other term has this one.
     pub(super) lease_id: i64,
     /// As etcd granted it.
     pub lease: Duration,
@@ -61,6 +60,30 @@ impl Leadership {
         self.members.call(async |client| client.lease_keep_alive(lease).await).await?;
         self.verified_at = asked_at;
         Ok(())
+    }
+
+    /// For a named space: counts from the read that found it this server's. The server's lease
+    /// may outlive that (R5).
+    pub fn renew_by(&mut self, listing: &Listing, space: SpaceName) -> Result<(), EtcdError> {
+        if listing.revision < self.elected {
+            return Ok(());
+        }
+        let holder = listing.spaces.get(&space).and_then(|it| it.active.as_ref());
+        // With no epoch at a later revision, a campaign that had timed out has landed.
+        holder
+            .filter(|it| it.lease == self.lease_id && (it.epoch > 0 || it.revision == self.elected))
+            .ok_or(EtcdError::Deposed)?;
+        self.verified_at = self.verified_at.max(listing.asked_at);
+        Ok(())
+    }
+
+    /// What no other term's transaction passes.
+    fn guards(&self, more: impl IntoIterator<Item = Compare>) -> Vec<Compare> {
+        let KeyNames { active, term, .. } = &self.keys;
+        let term =
+            term.as_deref().map(|it| Compare::mod_revision(it, CompareOp::Equal, self.elected));
+        let lease = Compare::lease(active.as_str(), CompareOp::Equal, self.lease_id);
+        [lease].into_iter().chain(term).chain(more).collect()
     }
 }
 
@@ -108,7 +131,7 @@ impl EtcdWriter {
     /// Replaces the record in one transaction. After an error it may still land, but never on top
     /// of a later write.
     pub async fn write(&mut self, record: &Record) -> Result<(), EtcdError> {
-        let Leadership { members, keys, lease_id, lease, .. } = &mut self.leadership;
+        let Leadership { keys, lease_id, lease, .. } = &self.leadership;
         self.serial += 1;
         let (serial, stored, parts) =
             (serial_text(self.serial), std::mem::take(&mut self.stored), parts::split(record));
@@ -133,20 +156,16 @@ impl EtcdWriter {
         );
         let pages = self.pages.begin(record);
         puts.extend(pages.iter().map(|page| keys.put_page(page, record.cluster)));
-        let guards = [
-            Compare::lease(keys.active.as_str(), CompareOp::Equal, *lease_id),
-            match stored.is_empty() {
-                true => Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
-                // If etcd has been restored meanwhile, it lacks parts that this write counts on.
-                false => Compare::value(
-                    keys.serial.as_str(),
-                    CompareOp::Equal,
-                    serial_text(self.serial - 1),
-                ),
-            },
-        ];
+        let guards = self.leadership.guards([match stored.is_empty() {
+            true => Compare::value(keys.serial.as_str(), CompareOp::Less, serial),
+            // If etcd has been restored meanwhile, it lacks parts that this write counts on.
+            false => {
+                Compare::value(keys.serial.as_str(), CompareOp::Equal, serial_text(self.serial - 1))
+            }
+        }]);
         let write = Txn::new().when(guards).and_then(puts);
-        if !members.call(async |client| client.txn(write).await).await?.succeeded() {
+        if !self.leadership.members.call(async |client| client.txn(write).await).await?.succeeded()
+        {
             return Err(EtcdError::Deposed);
         }
         self.stored = parts;
@@ -164,10 +183,10 @@ impl EtcdWriter {
             return Ok(());
         }
         (self.addresses, self.has_advertised) = (addresses, false);
+        let guards = self.leadership.guards([]);
         let Leadership { members, keys, lease_id, .. } = &mut self.leadership;
-        let guard = Compare::lease(keys.active.as_str(), CompareOp::Equal, *lease_id);
         let put =
-            Txn::new().when([guard]).and_then([keys.put_active(epoch, &self.addresses, *lease_id)]);
+            Txn::new().when(guards).and_then([keys.put_active(epoch, &self.addresses, *lease_id)]);
         self.has_advertised = members.call(async |client| client.txn(put).await).await?.succeeded();
         if self.has_advertised { Ok(()) } else { Err(EtcdError::Deposed) }
     }
@@ -176,11 +195,13 @@ impl EtcdWriter {
     /// which fails and lands could then take a page that the next one counts on.
     pub async fn sweep(&mut self) -> Result<(), EtcdError> {
         let Some(kept) = self.pages.sweep_around() else { return Ok(()) };
-        let Leadership { members, keys, lease_id, .. } = &mut self.leadership;
-        let guards = [
-            Compare::lease(keys.active.as_str(), CompareOp::Equal, *lease_id),
-            Compare::value(keys.serial.as_str(), CompareOp::Equal, serial_text(self.serial)),
-        ];
+        let serial = self.leadership.keys.serial.as_str();
+        let guards = self.leadership.guards([Compare::value(
+            serial,
+            CompareOp::Equal,
+            serial_text(self.serial),
+        )]);
+        let Leadership { members, keys, .. } = &mut self.leadership;
         let deletes = keys.delete_pages_around(kept);
         let inner = deletes.chunks(DELETES_PER_INNER_TXN).map(|it| Txn::new().and_then(it));
         let sweep = Txn::new().when(guards).and_then(Vec::from_iter(inner.map(TxnOp::txn)));

@@ -50,7 +50,8 @@ impl Members {
         let mut silence = self.current.subscribe();
         let Current { turn, client } = silence.borrow_and_update().clone();
         let url = &self.config.urls[turn % self.len()];
-        let attempt = async {
+        // It takes tens of kilobytes, which would add up in each caller, and in each idle space.
+        let attempt = Box::pin(async {
             let mut client = match client {
                 Some(client) => client,
                 None => {
@@ -62,7 +63,7 @@ impl Members {
             call(&mut client)
                 .await
                 .map_err(|error| EtcdError::of(error, self.config.user.is_some()))
-        };
+        });
         let timeout = (self.config.lease / 4).clamp(TIMEOUT_MIN, TIMEOUT_MAX);
         let answer = tokio::select! {
             biased;

@@ -1,6 +1,7 @@
 //! The record in etcd, and the key that says which server may write it (R5).
 //! `docs/failover.md` lists the keys.
 
+mod directory;
 mod error;
 mod leadership;
 mod members;
@@ -19,7 +20,8 @@ use super::format::Outline;
 use super::page::Inventory;
 use super::{EtcdConfig, MarkPage, PageName, Record};
 use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
-use crate::model::{Address, ClusterId, Epoch, Life, Time};
+use crate::model::{Address, ClusterId, Epoch, Life, SpaceName, Time};
+pub use directory::{Directory, Holder, Lease, Listing, Plan, ServerEntry, SpaceEntry};
 pub use error::EtcdError;
 pub use leadership::{EtcdWriter, Leadership, Won};
 use members::Members;
@@ -35,10 +37,24 @@ struct KeyNames {
     serial: String,
     allowance: String,
     standby: String,
+    /// A named space's terms on one server share a lease, so each puts this key to be told apart.
+    term: Option<String>,
     prefix: String,
 }
 
 impl KeyNames {
+    /// What all servers read of a named space is in the directory, so that one call gets it all.
+    fn new(root: &str, space: SpaceName) -> Self {
+        let prefix =
+            if space.is_default() { root.into() } else { format!("{root}/spaces/{space}") };
+        let own = |key| format!("{prefix}/{key}");
+        let listed =
+            |key| if space.is_default() { own(key) } else { directory::key(root, key, space) };
+        let (active, standby, term) =
+            (listed("active"), listed("standby"), (!space.is_default()).then(|| own("term")));
+        Self { active, serial: own("serial"), allowance: own("allowance"), standby, term, prefix }
+    }
+
     fn part(&self, index: usize) -> String {
         format!("{}/record/{index:02}", self.prefix)
     }
@@ -98,25 +114,26 @@ pub struct Usage {
 /// A server's, or a command's, connection to etcd.
 pub struct Etcd {
     members: Members,
+    root: String,
     keys: KeyNames,
     lease_seconds: u64,
-    /// The etcd lease that the `active` key may be under.
+    /// For `default`: the etcd lease that the `active` key may be under.
     lease: Option<i64>,
 }
 
 impl Etcd {
     /// It checks the files that `config` names, and does not connect yet.
     pub fn new(config: &EtcdConfig) -> Result<Self, EtcdError> {
-        let prefix = config.prefix.trim_end_matches('/').to_string();
-        let [active, serial, allowance, standby] =
-            ["active", "serial", "allowance", "standby"].map(|it| format!("{prefix}/{it}"));
-        let keys = KeyNames { active, serial, allowance, standby, prefix };
-        Ok(Self {
-            members: Members::new(config)?,
-            keys,
-            lease_seconds: config.lease_seconds(),
-            lease: None,
-        })
+        let root = config.prefix.trim_end_matches('/').to_string();
+        let (members, keys) = (Members::new(config)?, KeyNames::new(&root, SpaceName::DEFAULT));
+        Ok(Self { members, root, keys, lease_seconds: config.lease_seconds(), lease: None })
+    }
+
+    /// It shares this one's connection.
+    pub fn for_space(&self, space: SpaceName) -> Self {
+        let (members, root, keys) =
+            (self.members.clone(), self.root.clone(), KeyNames::new(&self.root, space));
+        Self { members, root, keys, lease: None, ..*self }
     }
 
     /// How many members there are to try.
@@ -183,20 +200,49 @@ impl Etcd {
         addresses: &[Address],
         life: Option<Life>,
     ) -> Result<Option<Won>, EtcdError> {
-        let (since, seconds) = (Time::now(), self.lease_seconds as i64);
+        let seconds = self.lease_seconds as i64;
         let lease =
             self.members.call(async |client| client.lease_grant(seconds, None).await).await?;
         self.lease = Some(lease.id());
-        let KeyNames { serial, allowance, .. } = self.keys.clone();
+        self.take(addresses, life, Lease::from(lease), None).await
+    }
+
+    /// The same for a named space, under the server's lease, and unless it has been deleted.
+    pub async fn campaign_under(
+        &mut self,
+        lease: Lease,
+        (space, created): (SpaceName, i64),
+        addresses: &[Address],
+        life: Option<Life>,
+    ) -> Result<Option<Won>, EtcdError> {
+        let exists = Compare::create_revision(
+            directory::key(&self.root, "settings", space),
+            CompareOp::Equal,
+            created,
+        );
+        self.take(addresses, life, lease, Some(exists)).await
+    }
+
+    async fn take(
+        &mut self,
+        addresses: &[Address],
+        life: Option<Life>,
+        lease: Lease,
+        exists: Option<Compare>,
+    ) -> Result<Option<Won>, EtcdError> {
+        let (since, KeyNames { serial, allowance, term, .. }) = (Time::now(), self.keys.clone());
         let guard = life.map_or(self.keys.is_vacant(), |life| {
             Compare::value(self.keys.standby.as_str(), CompareOp::Equal, life.to_string())
         });
-        let take = Txn::new().when([guard]).and_then([
-            self.keys.put_active(0, addresses, lease.id()),
+        let steps = term.map(|term| TxnOp::put(term, "", None)).into_iter().chain([
+            self.keys.put_active(0, addresses, lease.id),
             TxnOp::put(serial, leadership::serial_text(0), None),
             TxnOp::get(allowance, None),
             self.keys.get_parts(),
         ]);
+        let take = Txn::new()
+            .when(Vec::from_iter(exists.into_iter().chain([guard])))
+            .and_then(Vec::from_iter(steps));
         let taken = self.members.call(async |client| client.txn(take).await).await?;
         let (true, Some(header), [.., TxnOpResponse::Get(allowance), TxnOpResponse::Get(found)]) =
             (taken.succeeded(), taken.header(), &taken.op_responses()[..])
@@ -215,9 +261,8 @@ impl Etcd {
             members: self.members.clone(),
             keys: self.keys.clone(),
             elected: header.revision(),
-            lease_id: lease.id(),
-            // etcd may grant a longer one than was asked for.
-            lease: Duration::from_secs(lease.ttl() as u64),
+            lease_id: lease.id,
+            lease: lease.length,
             verified_at: since,
         };
         let record = match join_parts(found.kvs())? {
@@ -264,6 +309,14 @@ impl Etcd {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// For a named space: gives up the `active` key, if that is still as it was listed.
+    pub async fn release(&mut self, holder: &Holder) -> Result<(), EtcdError> {
+        let key = self.keys.active.as_str();
+        let is_same = Compare::mod_revision(key, CompareOp::Equal, holder.revision);
+        let release = Txn::new().when([is_same]).and_then([TxnOp::delete(key, None)]);
+        self.members.call(async |client| client.txn(release).await).await.map(drop)
     }
 
     /// Stores `record`, unless there is one or a server is active. With none, it only looks.

@@ -11,9 +11,9 @@ pub struct Inspected {
     /// Where the `active` key says that a server is.
     pub active: Vec<Address>,
     /// Without its marks.
-    record: Record,
+    pub record: Record,
     /// Of the first part, which every write changes.
-    revision: i64,
+    pub(super) revision: i64,
 }
 
 impl Etcd {

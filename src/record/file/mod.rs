@@ -1,6 +1,8 @@
 //! The record as a local file, replaced by rename so that a crash at any byte leaves a whole one.
 //! Its pages of marks are files beside it, which are durable before it names them.
 
+mod spaces;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -12,6 +14,7 @@ use super::format::Outline;
 use super::page::Inventory;
 use super::{Damage, PageName, Record, RecordStore};
 use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
+pub use spaces::StoredSpace;
 
 const RECORD: &str = "record";
 /// It is empty, and only there to be locked.
@@ -41,6 +44,8 @@ pub enum OpenError {
          migrate` did not finish, run it again first"
     )]
     Retired(PathBuf),
+    #[error("the settings {0:?} are damaged or of a later release: {1}; mend them, or upgrade")]
+    Settings(PathBuf, String),
     #[error("cannot use the state directory {0:?}: {1}; choose another with --state-dir")]
     Io(PathBuf, io::Error),
 }

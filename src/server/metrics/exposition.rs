@@ -1,8 +1,8 @@
-//! The metrics, in Prometheus's text format. No label has a user's text in it.
+//! The metrics, in Prometheus's text format. No label has a user's text in it, but for a space's name.
 
 use std::fmt::Display;
 
-use crate::dispatch::{ControlStats, ShardStats};
+use crate::dispatch::{ControlStats, ShardStats, TenantStats};
 use crate::model::limits::SESSIONS_MAX;
 use crate::roster::Stats;
 use crate::shard::WAIT_BUCKETS;
@@ -59,17 +59,17 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     page.single(
         "active",
         "1 on the active server, 0 on a standby.",
-        u8::from(control.roster.is_some()),
+        u8::from(control.default.roster.is_some()),
     );
     page.single(
         "etcd_unusable",
         "1 on a standby that cannot use etcd.",
-        u8::from(control.trouble.is_some_and(Unready::concerns_etcd)),
+        u8::from(control.default.trouble.is_some_and(Unready::concerns_etcd)),
     );
     page.single(
         "standby_unready",
         "1 on a standby that could not take over, for that or another reason.",
-        u8::from(control.trouble.is_some()),
+        u8::from(control.default.trouble.is_some()),
     );
     page.single(
         "rdma_listener_down",
@@ -89,12 +89,12 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     page.single(
         "replica_bytes",
         "Memory that a standby's copy of the table takes.",
-        shards.iter().map(|shard| shard.replica_bytes).sum::<usize>(),
+        shards.iter().map(|shard| shard.default.replica_bytes).sum::<usize>(),
     );
     page.single(
         "replica_limit_bytes",
         "Size of that copy beyond which a takeover has a grace.",
-        shards.first().map_or(0, |shard| shard.table_bytes_max),
+        shards.first().map_or(0, |shard| shard.default.table_bytes_max),
     );
 
     let threads = || shards.iter().map(|shard| shard.handshakes).chain([control.handshakes]);
@@ -116,21 +116,67 @@ pub fn render(control: &ControlStats, shards: &[ShardStats]) -> String {
     );
 
     // A standby has the counters too: `increase` cannot see the first step of one that starts at 1.
-    let has = |name: &str| control.roster.is_some() || name.ends_with("_total");
+    let has = |name: &str| control.default.roster.is_some() || name.ends_with("_total");
     for (name, help, read) in ROSTER.iter().filter(|it| has(it.0)) {
-        page.single(name, help, control.roster.as_ref().map_or(0.0, read));
+        page.single(name, help, control.default.roster.as_ref().map_or(0.0, read));
     }
     for (name, help, read) in SHARD.iter().filter(|it| has(it.0)) {
         page.by_shard(name, help, shards, |it| read(&it.row));
     }
-    if control.roster.is_some() {
+    if control.default.roster.is_some() {
         let help = "How long the oldest request has been waiting.";
         page.by_shard("oldest_wait_seconds", help, shards, |it| it.oldest_wait.as_secs_f64());
-        let cycles = WaitRow::cycles(shards.iter().flat_map(|it| it.waits.clone()).collect());
+        let cycles =
+            WaitRow::cycles(shards.iter().flat_map(|it| it.default.waits.clone()).collect());
         page.single("wait_cycles", "Cycles of sessions that wait for each other.", cycles.len());
     }
     page.waits(shards);
+    render_spaces(&mut page, control, shards);
     page.0
+}
+
+/// Named spaces have families of their own, so that a sum over one of the others still means `default`.
+fn render_spaces(page: &mut Page, control: &ControlStats, shards: &[ShardStats]) {
+    let spaces = Vec::from_iter(control.named.iter().map(|(name, duty)| {
+        let parts = shards.iter().filter_map(|it| it.named.iter().find(|it| it.0 == *name));
+        (
+            format!("{{space=\"{name}\"}}"),
+            duty.roster.as_ref(),
+            Vec::from_iter(parts.map(|it| &it.1)),
+        )
+    }));
+    type Read<'a> = &'a dyn Fn(Option<&Stats>, &[&TenantStats]) -> Option<f64>;
+    let mut family = |name: &str, help, read: Read| {
+        let name = format!("space_{name}");
+        let values =
+            Vec::from_iter(spaces.iter().filter_map(|it| Some((&it.0, read(it.1, &it.2)?))));
+        if !values.is_empty() {
+            page.family(&name, help);
+            values.into_iter().for_each(|(labels, value)| page.sample(&name, labels, value));
+        }
+    };
+    family("active", "1 on the space's active server, 0 on the others.", &|it, _| {
+        Some(it.is_some().into())
+    });
+    for (name, help, read) in ROSTER {
+        family(name, help, &|roster, _| roster.map(read));
+    }
+    for (name, help, read) in SHARD {
+        family(name, help, &|roster, parts| {
+            roster.and(Some(parts.iter().map(|it| read(&it.row)).sum()))
+        });
+    }
+    family(
+        "oldest_wait_seconds",
+        "How long the oldest request has been waiting.",
+        &|roster, parts| {
+            roster.and(parts.iter().map(|it| it.oldest_wait).max()).map(|it| it.as_secs_f64())
+        },
+    );
+    family("wait_cycles", "Cycles of sessions that wait for each other.", &|roster, parts| {
+        let waits = parts.iter().flat_map(|it| it.waits.clone());
+        roster.map(|_| WaitRow::cycles(waits.collect()).len() as f64)
+    });
 }
 
 /// Names get the prefix `heirlock_`.
@@ -164,11 +210,12 @@ impl Page {
         name: &str,
         help: &str,
         shards: &[ShardStats],
-        read: impl Fn(&ShardStats) -> f64,
+        read: impl Fn(&TenantStats) -> f64,
     ) {
         self.family(name, help);
         shards
             .iter()
+            .map(|it| &it.default)
             .for_each(|it| self.sample(name, &format!("{{shard=\"{}\"}}", it.row.shard), read(it)));
     }
 
@@ -182,10 +229,10 @@ impl Page {
             WAIT_BUCKETS.iter().map(|end| end.as_secs_f64().to_string()).chain(["+Inf".into()]);
         let mut count = 0;
         for (bucket, end) in ends.enumerate() {
-            count += shards.iter().map(|shard| shard.row.waits[bucket]).sum::<u64>();
+            count += shards.iter().map(|shard| shard.default.row.waits[bucket]).sum::<u64>();
             self.sample("wait_seconds_bucket", &format!("{{le=\"{end}\"}}"), count);
         }
-        let waited_us: u64 = shards.iter().map(|shard| shard.row.waited_us).sum();
+        let waited_us: u64 = shards.iter().map(|shard| shard.default.row.waited_us).sum();
         self.sample("wait_seconds_sum", "", waited_us as f64 / 1e6);
         self.sample("wait_seconds_count", "", count);
     }

@@ -10,8 +10,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use super::shard_thread::Delivery;
-use super::threads::{Mailbox, Threads};
-use crate::dispatch::{ControlStats, ShardStats, ToControl, ToShard};
+use super::threads::{ControlMail, Mailbox, Threads};
+use crate::dispatch::{ControlStats, ShardStats, ToServer};
 pub use exposition::Page;
 pub use http::{Response, serve};
 
@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const PATHS: &str = "/metrics, /healthz, /readyz and /activez";
 
 pub struct Monitor {
-    pub control: Mailbox<ToControl>,
+    pub control: Mailbox<ControlMail>,
     pub shards: Vec<Mailbox<Delivery>>,
 }
 
@@ -34,7 +34,7 @@ impl Monitor {
             "/metrics" => |control, shards| Response::ok(exposition::render(control, shards)),
             "/healthz" => |_, _| Response::ok("healthy\n"),
             "/readyz" => |control, _| readiness(control),
-            "/activez" => |control, _| match control.roster {
+            "/activez" => |control, _| match control.default.roster {
                 Some(_) => Response::ok("active\n"),
                 None => Response::unavailable("standby\n"),
             },
@@ -50,24 +50,25 @@ impl Monitor {
         let give_up_at = Instant::now() + PATIENCE;
         let left = || give_up_at.saturating_duration_since(Instant::now());
         let ((to_control, control), (to_shards, shards)) = (mpsc::channel(), mpsc::channel());
-        self.control.send([ToControl::Examine(to_control)]);
-        let examine = || Delivery::Mail(ToShard::Examine(to_shards.clone(), is_scrape));
+        self.control.tell_server(ToServer::Examine(to_control));
+        let examine = || Delivery::Examine(to_shards.clone(), is_scrape);
         self.shards.iter().for_each(|shard| shard.send([examine()]));
         let shards = self.shards.iter().map(|_| shards.recv_timeout(left()).ok());
         let mut shards: Vec<_> = shards.collect::<Option<_>>()?;
-        shards.sort_by_key(|shard| shard.row.shard);
+        shards.sort_by_key(|shard| shard.default.row.shard);
         Some((control.recv_timeout(left()).ok()?, shards))
     }
 }
 
-/// Whether the server can do the job that it has, so that the next one may be restarted.
+/// Whether the server can do the job that it has, so that the next one may be restarted. It goes by
+/// `default` alone, or one tenant's grace would take the server away from all.
 fn readiness(control: &ControlStats) -> Response {
-    if let Some(trouble) = control.trouble {
+    if let Some(trouble) = control.default.trouble {
         return Response::unavailable(&format!("a standby that {trouble}\n"));
     }
-    match control.roster.as_ref().map(|roster| &roster.status) {
+    match control.default.roster.as_ref().map(|roster| &roster.status) {
         _ if control.is_rdma_down => Response::unavailable("no RDMA device has its address\n"),
-        None if control.is_untried => {
+        None if control.default.is_untried => {
             Response::unavailable("a standby that has yet to try its key\n")
         }
         None => Response::ok("ready to take over\n"),

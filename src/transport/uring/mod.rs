@@ -166,6 +166,7 @@ impl Uring {
             if connection.dead
                 || connection.receive != Receive::Armed
                 || connection.sending.backlog(peer, out) > 0
+                || out.has_tunnel_output(peer)
             {
                 out.to(peer);
             }
@@ -179,7 +180,7 @@ impl Uring {
         self.is_any_behind |= is_behind;
         if let Some(buffer) = cqueue::buffer_select(flags) {
             let heard = count > 0 && !connection.dead && !out.is_closing(peer);
-            let read = |bytes: &[u8]| _ = heard.then(|| endpoint.handle_bytes(peer, bytes, out));
+            let read = |bytes: &[u8]| _ = heard.then(|| out.deliver(peer, bytes, endpoint));
             // SAFETY: both numbers come from this completion.
             unsafe { self.buffers.consume(buffer, count, read) };
         }

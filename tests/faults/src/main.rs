@@ -8,6 +8,7 @@ mod network;
 mod sandbox;
 mod scenario;
 mod soak;
+mod spaces;
 
 use std::env;
 use std::path::PathBuf;
@@ -27,7 +28,7 @@ struct Args {
     #[arg(long, global = true, value_name = "N")]
     seed: Option<u64>,
 
-    /// How many faults to inflict [default: 200 in the soak, 100 in the drill]
+    /// How many faults to inflict [default: 200 in the soak, 100 in the others]
     #[arg(long, global = true, value_name = "N")]
     faults: Option<usize>,
 
@@ -53,14 +54,18 @@ enum Part {
     /// conflict, a token goes back, a client is lost without cause, or granting does not resume
     Drill(drill::Options),
 
+    /// Moves five spaces between three servers, and drains, kills and stops those. Fails as the drill
+    /// does, in any space, or if a planned move needs a grace, or a fault moves another's space
+    Spaces(spaces::Options),
+
     #[command(hide = true)]
-    DrillClient { index: usize, seed_of_client: u64, servers: String },
+    DrillClient(drill::client::Options),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     let args = Args::parse();
-    if let Part::DrillClient { index, seed_of_client, servers } = args.part {
-        return drill::client::run(index, seed_of_client, &servers).map(|()| ExitCode::SUCCESS);
+    if let Part::DrillClient(options) = args.part {
+        return drill::client::run(options).map(|()| ExitCode::SUCCESS);
     }
     let binary = args.heirlock.map_or_else(Binary::built, Binary::at);
     let Some(directory) = args.sandboxed else { return supervise(args.seed) };
@@ -69,7 +74,8 @@ fn main() -> anyhow::Result<ExitCode> {
     match args.part {
         Part::Soak(options) => soak::run(&binary, rng, args.faults.unwrap_or(200), options),
         Part::Drill(options) => drill::run(&binary, rng, args.faults.unwrap_or(100), options),
-        Part::DrillClient { .. } => unreachable!(),
+        Part::Spaces(options) => spaces::run(&binary, rng, args.faults.unwrap_or(100), options),
+        Part::DrillClient(_) => unreachable!(),
     }
     Ok(ExitCode::SUCCESS)
 }

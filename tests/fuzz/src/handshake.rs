@@ -5,12 +5,12 @@
 
 use std::sync::LazyLock;
 
-use heirlock::Keys;
-use heirlock::internals::auth::{Key, KeyRing, Nonces, Scope};
+use heirlock::internals::auth::{Key, KeyRing, Nonces, Scope, Tunnel};
 use heirlock::internals::dispatch::{Admitted, Handshakes};
 use heirlock::internals::model::Time;
 use heirlock::internals::transport::{Outbox, PeerId};
 use heirlock::internals::wire::{Greeting, Heard, Hello, Message, Role, Route, split_frame};
+use heirlock::{Encryption, Keys};
 
 const PEER: PeerId = PeerId(0);
 const HELLO: Hello = Hello::new(Route::Control, Role::Operator);
@@ -31,7 +31,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert!(visit(Some(KEYS.clone()), bytes, piece).is_none(), "admitted without the key");
     greet(None, bytes);
     assert!(!greet(Some(KEYS.clone()), bytes), "trusted without the key");
-    tamper(bytes);
+    tamper(bytes, Encryption::Off);
+    tamper(bytes, Encryption::Preferred);
+    intrude(bytes, piece);
     read_keys(bytes);
 });
 
@@ -42,13 +44,23 @@ fn one_handshake(keys: Option<KeyRing>) -> (Handshakes, Outbox) {
     (handshakes, out)
 }
 
+fn turn(handshakes: &mut Handshakes, bytes: &[u8], out: &mut Outbox) -> Option<Admitted> {
+    let admitted = handshakes.has(PEER).then(|| handshakes.hear(PEER, bytes, out))?;
+    handshakes.handle_time(Time(0), out);
+    admitted
+}
+
+fn sent(out: &mut Outbox) -> Vec<u8> {
+    let mut wire = Vec::new();
+    out.take_unsent(PEER, &mut wire);
+    wire
+}
+
 /// Plays a client's bytes to a server.
 fn visit(keys: Option<KeyRing>, bytes: &[u8], piece: usize) -> Option<Admitted> {
     let (mut handshakes, mut out) = one_handshake(keys);
-    let admitted = bytes
-        .chunks(piece)
-        .find_map(|piece| handshakes.has(PEER).then(|| handshakes.hear(PEER, piece, &mut out))?);
-    if handshakes.has(PEER) {
+    let admitted = bytes.chunks(piece).find_map(|piece| turn(&mut handshakes, piece, &mut out));
+    while handshakes.has(PEER) {
         handshakes.handle_time(handshakes.deadline(), &mut out);
     }
     assert_eq!((handshakes.stats().open, handshakes.deadline()), (0, Time::NEVER));
@@ -58,39 +70,90 @@ fn visit(keys: Option<KeyRing>, bytes: &[u8], piece: usize) -> Option<Admitted> 
 
 /// Plays a server's bytes to a client, and says whether it comes to trust them.
 fn greet(keys: Option<KeyRing>, bytes: &[u8]) -> bool {
-    let mut greeting = Greeting::open(HELLO, keys, &mut Nonces::Random, &mut Vec::new());
-    hear(&mut greeting, bytes, &mut Vec::new())
+    Caller::open(keys).hear(bytes)
 }
 
-fn hear(greeting: &mut Greeting, mut bytes: &[u8], output: &mut Vec<u8>) -> bool {
-    while let Some((frame, body)) = split_frame(&mut bytes) {
-        match greeting.hear(frame, body, output) {
-            Ok(Heard::Step) => {}
-            Ok(Heard::Answer) => return true,
-            Ok(Heard::Unproven(_)) | Err(_) => break,
-        }
+struct Caller {
+    greeting: Greeting,
+    tunnel: Option<Box<Tunnel>>,
+    output: Vec<u8>,
+}
+
+impl Caller {
+    fn open(keys: Option<KeyRing>) -> Self {
+        let mut output = Vec::new();
+        let greeting = Greeting::open(HELLO, keys, &mut Nonces::Random, &mut output);
+        Self { greeting, tunnel: None, output }
     }
-    matches!(greeting, Greeting::Trusting)
+
+    /// Says whether it trusts the server.
+    fn hear(&mut self, wire: &[u8]) -> bool {
+        let mut plain = Vec::new();
+        match &mut self.tunnel {
+            Some(tunnel) => _ = tunnel.open(wire, |it| plain.extend(it)),
+            None => plain.extend(wire),
+        }
+        let mut bytes = &plain[..];
+        while !self.greeting.is_securing()
+            && let Some((frame, body)) = split_frame(&mut bytes)
+        {
+            match self.greeting.hear(frame, body, &mut self.output) {
+                Ok(Heard::Step) => {}
+                Ok(Heard::Answer) => return true,
+                Ok(Heard::Unproven(_)) | Err(_) => break,
+            }
+        }
+        if self.greeting.is_securing() {
+            self.tunnel = self.greeting.secure(bytes, &mut self.output).ok().flatten();
+        }
+        matches!(self.greeting, Greeting::Trusting)
+    }
 }
 
 /// Flips the bits of `mask` in an exchange between two who do have the key.
-fn tamper(mask: &[u8]) {
+fn tamper(mask: &[u8], encryption: Encryption) {
     let mut flips = mask.iter();
-    let mut carry = |sent: &mut Vec<u8>| -> Vec<u8> {
-        sent.drain(..).map(|byte| byte ^ flips.next().unwrap_or(&0)).collect()
+    let mut carry = |sent: Vec<u8>| -> Vec<u8> {
+        sent.into_iter().map(|byte| byte ^ flips.next().unwrap_or(&0)).collect()
     };
     let (mut handshakes, mut out) = one_handshake(Some(KEYS.clone()));
-    let (mut sent, mut admitted, mut is_trusted) = (Vec::new(), None, false);
-    let mut greeting = Greeting::open(HELLO, Some(KEYS.clone()), &mut Nonces::Random, &mut sent);
-    for _ in 0..2 {
+    let mut caller = Caller::open(Some(KEYS.clone().with(encryption)));
+    let (mut admitted, mut is_trusted) = (None, false);
+    for _ in 0..3 {
         if handshakes.has(PEER) {
-            admitted = handshakes.hear(PEER, &carry(&mut sent), &mut out).map(|it| it.hello);
-            is_trusted = hear(&mut greeting, &carry(out.unsent(PEER)), &mut sent);
+            let wire = carry(std::mem::take(&mut caller.output));
+            admitted = turn(&mut handshakes, &wire, &mut out).map(|it| it.hello);
+            is_trusted = caller.hear(&carry(sent(&mut out)));
         }
     }
     assert!(admitted.is_none_or(|hello| hello == HELLO), "admitted as someone else");
     assert!(admitted.is_some() || !is_trusted, "trusted a server that proved nothing");
     assert!(is_trusted || mask.iter().any(|&flip| flip != 0), "an honest exchange failed");
+    let is_sealed = out.take_tunnel(PEER).is_some();
+    assert!(
+        admitted.is_none() || is_sealed == (encryption != Encryption::Off),
+        "talked out of TLS"
+    );
+}
+
+/// Plays bytes to each end where its TLS handshake is due, and to a server inside TLS.
+fn intrude(bytes: &[u8], piece: usize) {
+    let mut caller = Caller::open(Some(KEYS.clone()));
+    let hello = caller.output.clone();
+    assert!(visit(Some(KEYS.clone()), &[&hello, bytes].concat(), piece).is_none());
+
+    let (mut handshakes, mut out) = one_handshake(Some(KEYS.clone()));
+    turn(&mut handshakes, &hello, &mut out);
+    caller.hear(&sent(&mut out));
+    assert!(!bytes.chunks(piece).any(|piece| caller.hear(piece)), "trusted without the key");
+
+    let mut tunnel = Tunnel::dial();
+    for plain in [&[], bytes] {
+        let mut wire = Vec::new();
+        tunnel.seal(plain, &mut wire);
+        assert!(turn(&mut handshakes, &wire, &mut out).is_none(), "admitted without the key");
+        tunnel.open(&sent(&mut out), |_| {}).expect("the server's own records are sound");
+    }
 }
 
 fn read_keys(bytes: &[u8]) {

@@ -13,6 +13,7 @@ mod json;
 mod keyring;
 pub mod nbd;
 mod process;
+pub mod proxy;
 mod raw;
 pub mod restores;
 pub mod scene;

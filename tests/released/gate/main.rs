@@ -4,10 +4,12 @@
 //! that the server could have kept.
 
 mod commands;
+mod encryption;
 mod flags;
 mod keys;
 mod metrics;
 mod shape;
+mod spaces;
 mod upgrade;
 mod volume;
 

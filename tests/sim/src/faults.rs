@@ -64,6 +64,8 @@ table! {
     Depose: Kind::Etcd,
     /// It is deposed, and each node can reach only one of the servers.
     SplitClients: Kind::Etcd,
+    /// A planned move to the other server, which is called off after a while.
+    Move: Kind::Etcd,
     CutServers: Kind::Standby,
     /// That, and the active server loses etcd as well.
     Isolate: Kind::Standby,
@@ -105,6 +107,7 @@ pub enum FaultStep {
         damages: bool,
     },
     JoinServers,
+    CallMoveOff,
     Heal(ClientId, Way),
     HealHost(ClientId, Host),
     MendDisk,
@@ -178,6 +181,10 @@ impl Cluster {
                 self.continue_fault(FaultStep::RestartServer {
                     damages: fault == Fault::StopAndDamage,
                 });
+            }
+            Fault::Move => {
+                self.world.move_space(true);
+                self.step_after(span, FaultStep::CallMoveOff);
             }
             Fault::CutServers | Fault::Isolate => {
                 self.world.cut_servers(true);
@@ -278,6 +285,7 @@ impl Cluster {
                 self.crash(primary, false, self.scenario.lease);
             }
             FaultStep::CrashServer | FaultStep::WakeBackup { .. } => {}
+            FaultStep::CallMoveOff => self.world.move_space(false),
             FaultStep::JoinServers => self.world.cut_servers(false),
             FaultStep::RestartServer { .. } if self.world.is_stopping() => {
                 self.step_after(self.scenario.lease / 16, step);

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use heirlock::internals::dispatch::{
-    ControlCore, FromControl, ShardCore, ToControl, ToShard, ToWriter,
+    ControlCore, FromControl, ShardCore, SpaceId, ToControl, ToServer, ToShard, ToWriter,
 };
-use heirlock::internals::model::Time;
 use heirlock::internals::model::limits::{LEASE_MAX, PROVISIONAL_MARKS_DELAY, STANDBY_PATIENCE};
+use heirlock::internals::model::{SpaceName, SpaceSettings, Time};
 use heirlock::internals::record::Record;
 use heirlock::internals::roster::{RosterConfig, Start};
 use heirlock::internals::shard::{Quota, RecoveryScope, Shard, ShardConfig};
@@ -60,10 +60,11 @@ pub struct Rig {
     pub record: Record,
     pub shards_are_stalled: bool,
     pub disk_is_failing: bool,
+    roster: RosterConfig,
     control: ControlCore,
     shards: Vec<ShardCore>,
     /// What the shards have yet to take.
-    mail: VecDeque<ToShard>,
+    mail: VecDeque<(SpaceId, ToShard)>,
     out: Outbox,
     wires: Vec<Wire>,
     now: Time,
@@ -103,6 +104,7 @@ impl Rig {
             record: start.record().clone(),
             shards_are_stalled: false,
             disk_is_failing: false,
+            roster: config,
             control: ControlCore::new(shards, Vec::new(), Default::default()),
             shards: (0..shards).map(shard).collect(),
             mail: VecDeque::new(),
@@ -110,9 +112,22 @@ impl Rig {
             wires: Vec::new(),
             now: Time(0),
         };
-        rig.tell_control(ToControl::Elected(Box::new(start), Time::NEVER));
+        rig.tell_control(SpaceId::DEFAULT, ToControl::Elected(Box::new(start), Time::NEVER));
         rig.turn();
         rig
+    }
+
+    /// Opens a named space and begins its term. A crash forgets it.
+    pub fn open_space(&mut self, id: SpaceId, name: SpaceName, settings: SpaceSettings) {
+        let record = Record { cluster: CLUSTER + u128::from(id.0), ..Record::default() };
+        let start = Start::new(self.roster.with(settings), record, None, 0).unwrap();
+        self.tell_server(ToServer::Open(id, name, settings));
+        self.tell_control(id, ToControl::Elected(Box::new(start), Time::NEVER));
+        self.turn();
+    }
+
+    pub fn tell_server(&mut self, mail: ToServer) {
+        self.control.handle_server_mail(mail, self.now, &mut self.out);
     }
 
     /// One turn of every thread.
@@ -123,10 +138,12 @@ impl Rig {
             for index in 0..self.shards.len() {
                 let shard = &mut self.shards[index];
                 shard.start_turn(self.now);
-                self.mail.iter().for_each(|mail| shard.handle_mail(mail.clone(), &mut self.out));
+                self.mail.iter().for_each(|(space, mail)| {
+                    shard.handle_mail(*space, mail.clone(), &mut self.out)
+                });
                 shard.finish_turn(&mut self.out);
-                while let Some(report) = self.shards[index].poll() {
-                    self.tell_control(report);
+                while let Some((space, report)) = self.shards[index].poll() {
+                    self.tell_control(space, report);
                 }
             }
             self.mail.clear();
@@ -136,14 +153,19 @@ impl Rig {
 
     fn finish_control_turn(&mut self) {
         self.control.finish_turn(self.now, &mut self.out);
-        while let Some(output) = self.control.poll() {
+        while let Some((ticket, _)) = self.control.poll_question() {
+            self.tell_server(ToServer::Answer(ticket, Ok([].into())));
+        }
+        while let Some((space, output)) = self.control.poll() {
             match output {
                 FromControl::ToWriter(_) if self.disk_is_failing => {
-                    self.tell_control(ToControl::Written(Err("the disk is full".into())));
+                    self.tell_control(space, ToControl::Written(Err("the disk is full".into())));
                 }
                 FromControl::ToWriter(ToWriter::Write(record)) => {
-                    self.record = record;
-                    self.tell_control(ToControl::Written(Ok(())));
+                    if space == SpaceId::DEFAULT {
+                        self.record = record;
+                    }
+                    self.tell_control(space, ToControl::Written(Ok(())));
                 }
                 // It stands by until the next crash.
                 FromControl::ToWriter(ToWriter::Disproved(_, record)) => self.record = record,
@@ -151,17 +173,17 @@ impl Rig {
                 FromControl::ToWriter(ToWriter::TakeOver(..))
                 | FromControl::Dial(..)
                 | FromControl::Stopped(_) => unreachable!("it neither follows nor stops"),
-                FromControl::ToEveryShard(mail) => self.mail.push_back(mail),
+                FromControl::ToEveryShard(mail) => self.mail.push_back((space, mail)),
                 FromControl::HandOver(line, shard, handover) => {
                     self.wires[line.0].shard = Some(shard);
-                    self.shards[shard].take_over(line, handover, &mut self.out);
+                    self.shards[shard].take_over(space, line, handover, &mut self.out);
                 }
             }
         }
     }
 
-    fn tell_control(&mut self, mail: ToControl) {
-        self.control.handle_mail(mail, self.now, &mut self.out);
+    pub fn tell_control(&mut self, space: SpaceId, mail: ToControl) {
+        self.control.handle_mail(space, mail, self.now, &mut self.out);
     }
 
     pub fn turns(&mut self, count: usize) {
@@ -183,6 +205,11 @@ impl Rig {
     /// As a transport does when it has not got round to a connection's input.
     pub fn set_behind(&mut self, line: Line, behind: bool) {
         self.out.set_behind(line, behind);
+    }
+
+    /// Whether a transport would have stopped reading from it, or be about to.
+    pub fn is_behind(&self, line: Line) -> bool {
+        self.out.is_behind(line)
     }
 
     pub fn shard(&self, index: usize) -> &Shard {
@@ -210,6 +237,13 @@ impl Rig {
             }
         }
         self.deliver();
+    }
+
+    /// To control, within one turn.
+    pub fn write_together<'a>(&mut self, reads: impl IntoIterator<Item = (Line, &'a [u8])>) {
+        reads
+            .into_iter()
+            .for_each(|(line, bytes)| self.control.handle_bytes(line, bytes, &mut self.out));
     }
 
     pub fn send<'a>(&mut self, line: Line, message: impl Message<'a>) {

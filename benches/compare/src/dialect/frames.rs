@@ -44,7 +44,7 @@ impl Dialect for Echo {
 }
 
 /// A session of a server with one shard.
-pub struct Heirlock(Control);
+pub struct Heirlock(pub Control);
 
 impl Dialect for Heirlock {
     fn open(address: &SockAddr) -> Result<(Self, Socket)> {

@@ -1,12 +1,15 @@
 //! How to ask each system for a lock, in its own wire protocol and with no client library.
 
+mod encrypted;
 mod frames;
 mod postgres;
 mod ranges;
 mod redis;
 
 use anyhow::Result;
+pub use encrypted::{Encrypted, Secrets};
 pub use frames::{Echo, Heirlock};
+use heirlock::internals::auth::Tunnel;
 pub use postgres::Postgres;
 pub use ranges::Ranges;
 pub use redis::Redis;
@@ -22,6 +25,11 @@ pub enum Step {
 pub trait Dialect: Sized {
     /// A connection that is ready for requests.
     fn open(address: &SockAddr) -> Result<(Self, Socket)>;
+
+    /// The one that the connection goes through.
+    fn take_tunnel(&mut self) -> Option<Box<Tunnel>> {
+        None
+    }
 
     fn encode(&self, step: Step, output: &mut Vec<u8>);
 

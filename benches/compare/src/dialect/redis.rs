@@ -16,9 +16,8 @@ pub struct Redis<const SAFE: bool> {
     release: Vec<u8>,
 }
 
-impl<const SAFE: bool> Dialect for Redis<SAFE> {
-    fn open(address: &SockAddr) -> Result<(Self, Socket)> {
-        let mut stream = connect(address)?;
+impl<const SAFE: bool> Redis<SAFE> {
+    pub(super) fn greet(stream: &mut (impl Read + Write)) -> Result<Self> {
         stream.write_all(format!("SCRIPT LOAD \"{SAFE_RELEASE}\"\r\n").as_bytes())?;
         let mut digest = [0; b"$40\r\n\r\n".len() + 40];
         stream.read_exact(&mut digest)?;
@@ -27,7 +26,14 @@ impl<const SAFE: bool> Dialect for Redis<SAFE> {
             true => [&b"*5\r\n$7\r\nEVALSHA\r\n"[..], &digest, b"$1\r\n1\r\n$16\r\n"].concat(),
             false => b"*2\r\n$3\r\nDEL\r\n$16\r\n".into(),
         };
-        Ok((Self { release }, stream))
+        Ok(Self { release })
+    }
+}
+
+impl<const SAFE: bool> Dialect for Redis<SAFE> {
+    fn open(address: &SockAddr) -> Result<(Self, Socket)> {
+        let mut stream = connect(address)?;
+        Ok((Self::greet(&mut stream)?, stream))
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 pub mod cache;
 pub mod cache_lines;
 pub mod client;
+pub mod encryption;
 pub mod failover;
 pub mod failure;
 pub mod load;
@@ -15,6 +16,7 @@ pub mod restart;
 pub mod shapes;
 pub mod shared;
 pub mod size;
+pub mod spaces;
 pub mod succession;
 pub mod tpcc;
 pub mod turns;

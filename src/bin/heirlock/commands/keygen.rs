@@ -14,7 +14,8 @@ use super::options::Shared;
 #[derive(clap::Args)]
 #[command(
     after_help = "Without a flag that names a key, it makes a new cluster key. Otherwise it \
-    derives those named from each cluster key in --key-file."
+    derives those named from each cluster key in --key-file. With --space they are that space's, \
+    and with no flag that names one it is the space's own cluster key, which gives all the rest."
 )]
 pub struct Args {
     /// The key of this node. May be repeated
@@ -29,6 +30,10 @@ pub struct Args {
     #[arg(long)]
     operator: bool,
 
+    /// The key that can look, with `status`, `top`, `locks` and the like, and cannot order
+    #[arg(long)]
+    observer: bool,
+
     /// The key that `store` and `cache-node` show each other
     #[arg(long)]
     volume: bool,
@@ -38,15 +43,21 @@ pub struct Args {
     output: Option<PathBuf>,
 }
 
-pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
+/// A `HEIRLOCK_SPACE` that is left over must not turn a new key into one that follows from the old.
+pub fn run(shared: &Shared, args: Args, has_space_flag: bool) -> anyhow::Result<()> {
     let flags = [
         (args.temporary, Scope::Temporary),
         (args.operator, Scope::Operator),
+        (args.observer, Scope::Observer),
         (args.volume, Scope::Volume),
     ];
     let flagged = flags.into_iter().filter_map(|(is_set, scope)| is_set.then_some(scope));
     let scopes: Vec<_> = args.node.into_iter().map(Scope::Node).chain(flagged).collect();
-    let keys = if scopes.is_empty() { vec![Key::generate()] } else { derive(shared, &scopes)? };
+    let keys = match scopes[..] {
+        [] if !has_space_flag => vec![Key::generate()],
+        [] => derive(shared, &[Scope::Cluster])?,
+        _ => derive(shared, &scopes)?,
+    };
     let lines = keys.iter().map(Key::reveal);
     match args.output {
         Some(path) => create(&path, &lines.map(|line| line + "\n").collect::<String>())

@@ -7,6 +7,8 @@ mod daemon;
 mod deadlocks;
 mod demo;
 mod doctor;
+mod drain;
+mod encryption;
 mod etcd;
 mod evict;
 mod keygen;
@@ -25,14 +27,18 @@ mod recovery;
 mod run;
 mod serve;
 mod shell;
+mod space;
 mod status;
+mod steward;
 mod store;
 mod top;
+mod visitor;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// A lock server for storage clusters, where a failed node's backup goes first.
 #[derive(Parser)]
@@ -76,9 +82,14 @@ enum Command {
     /// Look at and clear the marks on locks whose data may be incomplete
     #[command(subcommand)]
     Marks(marks::Action),
+    /// Make, change, list and move spaces, each of which is a cluster of its own
+    #[command(subcommand)]
+    Space(space::Action),
+    /// Move every space off a server, and keep others from coming
+    Drain(drain::Args),
     /// Make a cluster key, or derive other keys from one
     Keygen(keygen::Args),
-    /// Move a stopped server's record from its file into etcd
+    /// Move a stopped server's records, of all spaces, from their files into etcd
     Migrate(etcd::MigrateArgs),
     /// Tell the next server what has been done to its record
     #[command(subcommand)]
@@ -97,7 +108,9 @@ enum Command {
 
 /// Runs the command that the arguments name. Exits with 0, 1 for a failure, or 2 for bad usage.
 pub fn run() -> ExitCode {
-    let Cli { shared, command } = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let Cli { shared, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|it| it.exit());
+    let has_space_flag = matches.value_source("space") == Some(ValueSource::CommandLine);
     let outcome = match command {
         Command::Demo => demo::run(&shared),
         Command::Store(args) => store::run(&shared, args),
@@ -118,7 +131,9 @@ pub fn run() -> ExitCode {
         Command::Admit(args) => evict::admit(&shared, args),
         Command::Recovery(action) => recovery::run(&shared, action),
         Command::Marks(action) => marks::run(&shared, action),
-        Command::Keygen(args) => keygen::run(&shared, args),
+        Command::Space(action) => space::run(&shared, action),
+        Command::Drain(args) => drain::run(&shared, args),
+        Command::Keygen(args) => keygen::run(&shared, args, has_space_flag),
         Command::Migrate(args) => etcd::migrate(args),
         Command::Record(action) => record::run(*action),
         Command::Bench(args) => bench::run(&shared, args),

@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use heirlock::internals::auth::{Denial, KeyRing, Nonces, Scope, with_reload};
+use heirlock::LockId;
+use heirlock::internals::auth::{Denial, KeyRing, Nonces, with_reload};
 use heirlock::internals::client::{ServerList, connect_unix};
 use heirlock::internals::model::limits::{OPERATORS_MAX, SERVERS_LEARNED_MAX};
 use heirlock::internals::model::{Address, ClusterId, Epoch};
@@ -14,12 +15,12 @@ use heirlock::internals::rdma::BlockingStream;
 use heirlock::internals::wire::operator::{Answer, Query};
 use heirlock::internals::wire::{
     ControlRequest, Fault, Features, Frame, Greeting, Heard, Hello, Message, Opcode, Redirect,
-    Rejection, Role, Route, Welcome, split_frame,
+    Rejection, Route, Tunneled, Welcome, split_frame,
 };
-use heirlock::{Keys, LockId};
 use serde::de::DeserializeOwned;
 
 use super::options::Shared;
+use super::visitor::{self, NoSpaces, Visitor};
 use crate::remedies::explain;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -55,8 +56,8 @@ impl Stream for BlockingStream {
 pub struct Operator {
     pub address: Address,
     route: Route,
-    keys: Option<Keys>,
-    stream: Box<dyn Stream>,
+    visitor: Box<Visitor>,
+    stream: Box<Tunneled<Box<dyn Stream>>>,
     input: Vec<u8>,
     /// How much of `input` has been parsed.
     taken: usize,
@@ -75,9 +76,9 @@ pub enum Found {
 }
 
 impl Found {
-    fn at(address: Address, keys: Option<Keys>, tie: Option<ClusterId>) -> Self {
-        let found =
-            Operator::greet(address, Route::Control, keys).unwrap_or_else(Self::Unreachable);
+    pub fn at(address: Address, visitor: &Visitor, tie: Option<ClusterId>) -> Self {
+        let found = Operator::greet(address, Route::Control, visitor)
+            .unwrap_or_else(|error| Self::Unreachable(visitor.interpret(error)));
         match found.cluster().zip(tie) {
             Some((its, tie)) if its != tie => Self::Unreachable(Stranger { its, tie }.into()),
             _ => found,
@@ -117,16 +118,16 @@ pub fn check_one_cluster(servers: &[(Address, Found)]) -> Result<Option<ClusterI
 }
 
 pub fn visit(shared: &Shared, address: Address) -> anyhow::Result<Found> {
-    Ok(Found::at(address, shared.keys_for(Scope::Operator)?, shared.cluster))
+    Ok(Found::at(address, &Visitor::operator(shared)?, shared.cluster))
 }
 
 /// Calls on each server that is named or that a standby points at, as the caller goes on asking.
 pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Address, Found)>> {
     let mut servers = ServerList::new(&shared.server)?.resolve()?;
-    let (keys, tie) = (shared.keys_for(Scope::Operator)?, shared.cluster);
+    let (visitor, tie) = (Visitor::operator(shared)?, shared.cluster);
     Ok((0..servers.len() + SERVERS_LEARNED_MAX).map_while(move |index| {
         let address = *servers.get(index)?;
-        let found = Found::at(address, keys.clone(), tie);
+        let found = Found::at(address, &visitor, tie);
         if let Found::Standby(redirect) = &found {
             servers
                 .extend(address.counterpart(&redirect.active).filter(|it| !servers.contains(it)));
@@ -152,6 +153,7 @@ pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
         error.is::<Denial>()
             || error.is::<Fault>()
             || error.is::<Stranger>()
+            || visitor::is_about_spaces(error)
             || (is_bad_path && address.socket().is_none())
     };
     match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {
@@ -200,9 +202,9 @@ impl Operator {
     }
 
     /// Passes each row of the answer to `row`, and returns the cursor if there is another page.
-    pub fn ask(
+    pub fn ask<'a>(
         &mut self,
-        query: Query,
+        query: impl Message<'a>,
         row: impl FnMut(&[u8]) -> anyhow::Result<()>,
     ) -> anyhow::Result<Option<u32>> {
         self.put(query)?;
@@ -227,7 +229,7 @@ impl Operator {
         Ok(())
     }
 
-    fn put(&mut self, query: Query) -> anyhow::Result<()> {
+    fn put<'a>(&mut self, query: impl Message<'a>) -> anyhow::Result<()> {
         let mut bytes = Vec::new();
         query.encode(&mut bytes);
         self.send(&bytes)
@@ -259,7 +261,11 @@ impl Operator {
     }
 
     pub fn set_short_timeout(&mut self) -> anyhow::Result<()> {
-        Ok(self.stream.set_timeout(CONNECT_TIMEOUT)?)
+        self.set_timeout(CONNECT_TIMEOUT)
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) -> anyhow::Result<()> {
+        Ok(self.stream.raw.set_timeout(timeout)?)
     }
 
     /// Fills whole packets each way, with frames that an operator's connection skips and says so.
@@ -275,13 +281,14 @@ impl Operator {
     }
 
     fn open(&self, route: Route) -> anyhow::Result<Self> {
-        match Self::greet(self.address, route, self.keys.clone())? {
+        match Self::greet(self.address, route, &self.visitor)? {
             Found::Active(operator) => Ok(operator),
             _ => bail!("{} is no longer the active server; try again", self.address),
         }
     }
 
-    fn greet(address: Address, route: Route, keys: Option<Keys>) -> anyhow::Result<Found> {
+    fn greet(address: Address, route: Route, visitor: &Visitor) -> anyhow::Result<Found> {
+        let Visitor { keys, space, role } = visitor;
         let mut stream: Box<dyn Stream> = match address {
             Address::Tcp(address) => {
                 Box::new(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?)
@@ -291,7 +298,7 @@ impl Operator {
         };
         stream.set_timeout(CONNECT_TIMEOUT)?;
         let (hello, mut output) = (
-            Hello { features: Features::REASONS, ..Hello::new(route, Role::Operator) },
+            Hello { features: Features::REASONS, ..Hello::new(route, *role) }.within(*space),
             Vec::new(),
         );
         let ring = keys.as_ref().map(KeyRing::of);
@@ -299,8 +306,8 @@ impl Operator {
         let mut operator = Self {
             address,
             route,
-            keys: keys.clone(),
-            stream,
+            visitor: visitor.clone().into(),
+            stream: Tunneled::new(stream).into(),
             input: Vec::new(),
             taken: 0,
             shards: 0,
@@ -309,6 +316,11 @@ impl Operator {
             helpers: Vec::new(),
         };
         let welcome = loop {
+            if greeting.is_securing() {
+                // Nothing that came in the clear may pass for something that was sealed.
+                operator.input.truncate(operator.taken);
+                operator.stream.secure(&mut greeting, &mut output)?;
+            }
             operator.send(&std::mem::take(&mut output))?;
             let (frame, body) = operator.next_frame()?;
             if with_reload(keys.as_ref(), || greeting.hear(frame, body, &mut output))?
@@ -320,9 +332,10 @@ impl Operator {
                 break Welcome::decode(frame, body)?;
             }
         };
+        anyhow::ensure!(welcome.confirms(*space), NoSpaces);
         Welcome { shards: operator.shards, cluster: operator.cluster, epoch: operator.epoch, .. } =
             welcome;
-        operator.stream.set_timeout(ANSWER_TIMEOUT)?;
+        operator.stream.raw.set_timeout(ANSWER_TIMEOUT)?;
         Ok(Found::Active(operator))
     }
 

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use heirlock::internals::auth::Scope;
+use heirlock::internals::auth::{Scope, keys_with, keys_within};
+use heirlock::internals::model::SpaceName;
 use heirlock::{Config, Error, Keys};
 
 /// Flags that may stand before or after the command.
@@ -17,9 +18,22 @@ pub struct Shared {
     #[arg(default_value = "tcp://127.0.0.1:7420")]
     pub server: String,
 
+    /// The space to use, which is a cluster of its own on the same servers
+    #[arg(
+        long,
+        global = true,
+        env = "HEIRLOCK_SPACE",
+        value_name = "NAME",
+        default_value = "default"
+    )]
+    pub space: SpaceName,
+
     /// The keys to use, from `heirlock keygen`
     #[arg(long, global = true, env = "HEIRLOCK_KEY_FILE", value_name = "FILE")]
     pub key_file: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub encryption: super::encryption::Flags,
 
     /// Use only servers of this cluster, by the id that `heirlock status` shows
     #[arg(long, global = true, env = "HEIRLOCK_CLUSTER", value_name = "ID", value_parser = cluster)]
@@ -33,12 +47,27 @@ pub struct Shared {
 impl Shared {
     /// The terms that every session of a command starts from.
     pub fn config(&self) -> Result<Config, Error> {
-        let config = self.cluster.into_iter().fold(Config::new(&self.server), Config::cluster);
+        let config = self
+            .cluster
+            .into_iter()
+            .fold(Config::new(&self.server).space(self.space.as_str()), Config::cluster);
+        let config = config.encryption(self.encryption.choice()?);
         Ok(self.keys()?.into_iter().fold(config, Config::keys))
     }
 
     pub fn keys(&self) -> Result<Option<Keys>, Error> {
-        Ok(self.key_file.as_ref().map(Keys::from_file).transpose()?)
+        self.keys_in(self.space)
+    }
+
+    pub fn keys_in(&self, space: SpaceName) -> Result<Option<Keys>, Error> {
+        let encryption = self.encryption.choice()?;
+        encryption.check(self.key_file.is_some()).map_err(Error::Config)?;
+        Ok(self
+            .key_file
+            .as_ref()
+            .map(Keys::from_file)
+            .transpose()?
+            .map(|it| keys_with(keys_within(&it, space), encryption)))
     }
 
     /// The keys, which must include one for `scope` if there are any.

@@ -9,7 +9,7 @@ use super::{etcd, options};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Declare that the record has been restored from a copy. Every session fails
+    /// Declare that the record has been restored from a copy. Every session of every space fails
     #[command(mut_arg("etcd", |flag| flag.help("The etcd that has the record, in place of a file")))]
     Restored {
         /// Where the stopped server has its record [default: as for serve]

@@ -113,15 +113,16 @@ pub struct Args {
 struct Cores(Vec<usize>);
 
 #[derive(Clone)]
-struct Period(Option<Duration>);
+pub struct Period(pub Option<Duration>);
 
 pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     share_one_arena_if_capped();
-    let keys = shared.keys()?;
+    let keys = shared.keys_in(heirlock::internals::model::SpaceName::DEFAULT)?;
     let stop = daemon::stop_signal(keys.clone())?;
     let _logs = logging::start(&args.log);
     daemon::allow_all_descriptors()?;
-    let server = Server::start(set(args.into_config()?, keys, ServerConfig::keys))?;
+    let config = args.into_config()?.encryption(shared.encryption.choice()?);
+    let server = Server::start(set(config, keys, ServerConfig::keys))?;
     let urls = [Some(server.url()), server.rdma_url(), server.unix_url(), server.metrics_url()];
     urls.iter().flatten().for_each(|url| daemon::announce(url));
     // A standby is ready too: it may never be elected, and systemd would kill it for starting slowly.
@@ -192,7 +193,7 @@ fn one_of<T: Copy + Send + Sync + 'static>(
         .map(|chosen| choices.iter().find(|(name, _)| *name == chosen).expect("clap checked it").1)
 }
 
-fn period(text: &str) -> Result<Period, String> {
+pub fn period(text: &str) -> Result<Period, String> {
     if text.eq_ignore_ascii_case("unlimited") {
         return Ok(Period(None));
     }

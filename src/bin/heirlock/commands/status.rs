@@ -1,13 +1,14 @@
 use std::mem::take;
 
 use anyhow::anyhow;
-use heirlock::internals::model::Address;
+use heirlock::internals::model::{Address, SpaceName};
 use heirlock::internals::wire::operator::{EtcdRow, Query, StandbyRow, Status, Text, to_json};
 use serde::{Deserialize, Serialize};
 
 use super::operator::{Found, Operator, check_one_cluster, none_active, visit_servers};
 use super::options::Shared;
 use super::printer::{Printer, milliseconds};
+use super::steward::{Layout, Onlooker};
 
 #[derive(Serialize, Deserialize)]
 struct Report {
@@ -15,6 +16,8 @@ struct Report {
     active: Status,
     servers: Vec<ServerRow>,
     usage: Vec<Usage>,
+    #[serde(flatten)]
+    layout: Option<Layout>,
 }
 
 /// The part of a shard's row that says how full it is.
@@ -51,11 +54,12 @@ pub fn run(shared: &Shared) -> anyhow::Result<()> {
         servers.iter_mut().filter(|it| it.role == "active" && it.epoch != Some(Text(newest.epoch)));
     deposed.for_each(|server| server.trouble = Some("a later epoch has begun elsewhere".into()));
     let mut usage = usage(newest);
+    let mut layout = Onlooker::at(newest.address, shared)?.look();
     let mut printer = Printer::new(shared);
     newest.ask(Query::Status, |json| {
-        let (servers, usage) = (take(&mut servers), take(&mut usage));
-        let report = Report { active: serde_json::from_slice(json)?, servers, usage };
-        printer.row(&to_json(&report), "", describe)
+        let (servers, usage, layout) = (take(&mut servers), take(&mut usage), layout.take());
+        let report = Report { active: serde_json::from_slice(json)?, servers, usage, layout };
+        printer.row(&to_json(&report), "", |it| describe(shared.space, it))
     })?;
     printer.finish("")
 }
@@ -78,7 +82,7 @@ fn row((address, found): &(Address, Found)) -> ServerRow {
     ServerRow { url: Text(*address), role: role.into(), epoch, trouble }
 }
 
-fn describe(Report { active: status, servers, usage }: Report) -> String {
+fn describe(space: SpaceName, Report { active: status, servers, usage, layout }: Report) -> String {
     let mut lines = vec![
         format!("cluster          {}", status.cluster),
         format!("epoch            {}", status.epoch.0),
@@ -90,6 +94,9 @@ fn describe(Report { active: status, servers, usage }: Report) -> String {
         format!("open recoveries  {}", status.open_recoveries),
         format!("knowledge lost   {}", status.knowledge_lost),
     ];
+    if !space.is_default() {
+        lines.insert(0, format!("space            {space}"));
+    }
     if let Some(EtcdRow { bytes: Some(bytes), quota_bytes, .. }) = status.etcd {
         lines.push(format!(
             "etcd             {} of {}",
@@ -118,6 +125,9 @@ fn describe(Report { active: status, servers, usage }: Report) -> String {
     for StandbyRow { urls, state } in &status.standbys {
         let urls = Address::join(&Vec::from_iter(urls.iter().map(|&Text(url)| url)));
         lines.push(format!("standby          {urls}  {state}"));
+    }
+    for home in layout.iter().flat_map(Layout::homes) {
+        lines.push(format!("spaces on        {}  {}", home.title(), home.names()));
     }
     if status.replicate && !status.has_standby_in_step() {
         lines.push("\nNo standby is in step: a takeover now would have a grace.".into());

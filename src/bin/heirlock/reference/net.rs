@@ -1,6 +1,6 @@
 //! Sockets on `tokio-uring`, as a reading half and a writing half.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::net::Shutdown;
@@ -8,6 +8,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use heirlock::internals::auth::{Binding, Tunnel};
 use rustix::net::sockopt;
 use tokio::sync::Notify;
 use tokio_uring::buf::BoundedBuf;
@@ -22,6 +23,8 @@ const READ_AHEAD_BYTES: usize = 128 << 10;
 /// Shorter data is copied behind its header, which costs less than a buffer of its own.
 const SHARED_BYTES_MIN: usize = 16 << 10;
 const BUFFERS_PER_SEND_MAX: usize = 256;
+/// The peer opens these while the next are sealed.
+const SEALED_BYTES_PER_SEND: usize = 256 << 10;
 /// Unsent bytes at which [`Writer::room`] waits.
 const BACKLOG_BYTES_MAX: usize = 4 << 20;
 /// How long a connection that is over may take to send its last words.
@@ -31,9 +34,13 @@ const FAREWELL: Duration = Duration::from_secs(30);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+type SharedTunnel = Rc<RefCell<Box<Tunnel>>>;
+
 pub struct Reader {
     stream: Rc<TcpStream>,
     buffer: BytesMut,
+    /// With room for what it is to open.
+    tunnel: Option<(SharedTunnel, Vec<u8>)>,
 }
 
 /// Any number of tasks may share it. All that they queue in one turn goes in one send.
@@ -46,6 +53,7 @@ pub struct Writer {
     /// With what is being sent.
     unsent: Cell<usize>,
     sent: Notify,
+    tunnel: OnceCell<SharedTunnel>,
     has_hung_up: Cell<bool>,
     pub in_handshake: Cell<bool>,
 }
@@ -107,11 +115,37 @@ fn split(stream: TcpStream) -> io::Result<(Reader, Rc<Writer>)> {
     stream.set_nodelay(true)?;
     let stream = Rc::new(stream);
     let writer = Rc::new_cyclic(|this| {
-        let (queued, tail, unsent, sent, has_hung_up) = Default::default();
+        let (queued, tail, unsent, sent, tunnel, has_hung_up) = Default::default();
         let (stream, this, in_handshake) = (stream.clone(), this.clone(), true.into());
-        Writer { stream, this, queued, tail, unsent, sent, has_hung_up, in_handshake }
+        Writer { stream, this, queued, tail, unsent, sent, tunnel, has_hung_up, in_handshake }
     });
-    Ok((Reader { stream, buffer: BytesMut::new() }, writer))
+    Ok((Reader { stream, buffer: BytesMut::new(), tunnel: None }, writer))
+}
+
+/// Carries a TLS handshake through. From then on both halves go through the tunnel.
+pub async fn encrypt(
+    reader: &mut Reader,
+    writer: &Writer,
+    mut tunnel: Box<Tunnel>,
+) -> io::Result<Binding> {
+    let mut opened = BytesMut::new();
+    loop {
+        let mut wire = Vec::new();
+        tunnel.seal(&[], &mut wire);
+        writer.queue(&wire, Bytes::new());
+        if let Some(binding) = tunnel.binding() {
+            writer.drained_to(0).await;
+            let tunnel = writer.tunnel.get_or_init(|| Rc::new(tunnel.into())).clone();
+            (reader.buffer, reader.tunnel) = (opened, Some((tunnel, Vec::new())));
+            return Ok(binding);
+        }
+        reader.peek(1).await?;
+        open(&mut tunnel, &reader.buffer.split(), &mut opened)?;
+    }
+}
+
+fn open(tunnel: &mut Tunnel, wire: &[u8], plain: &mut BytesMut) -> io::Result<()> {
+    tunnel.open(wire, |it| plain.extend_from_slice(it)).map_err(|it| invalid(&it.to_string()))
 }
 
 impl Reader {
@@ -123,9 +157,18 @@ impl Reader {
             if self.buffer.capacity() < count + READ_AHEAD_BYTES / 2 {
                 self.buffer.reserve(count - filled + READ_AHEAD_BYTES);
             }
-            let (read, slice) =
-                self.stream.read(std::mem::take(&mut self.buffer).slice(filled..)).await;
-            self.buffer = slice.into_inner();
+            let read;
+            if let Some((tunnel, wire)) = &mut self.tunnel {
+                wire.clear();
+                wire.reserve(READ_AHEAD_BYTES);
+                (read, *wire) = self.stream.read(std::mem::take(wire)).await;
+                open(&mut tunnel.borrow_mut(), wire, &mut self.buffer)?;
+            } else {
+                let slice;
+                (read, slice) =
+                    self.stream.read(std::mem::take(&mut self.buffer).slice(filled..)).await;
+                self.buffer = slice.into_inner();
+            }
             if read? == 0 {
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed"));
             }
@@ -184,7 +227,7 @@ impl Writer {
                 queued.push_back(self.tail.borrow_mut().split().freeze());
                 queued.iter().take(BUFFERS_PER_SEND_MAX).cloned().collect()
             };
-            let Ok(mut count) = self.stream.writev(buffers).await.0 else {
+            let Ok(mut count) = self.send(buffers).await else {
                 self.hang_up();
                 self.unsent.set(0);
                 return self.sent.notify_waiters();
@@ -198,6 +241,20 @@ impl Writer {
             queued.front_mut().into_iter().for_each(|part| part.advance(count));
             self.sent.notify_waiters();
         }
+    }
+
+    /// Says how many of their bytes have gone.
+    async fn send(&self, buffers: Vec<Bytes>) -> io::Result<usize> {
+        let Some(tunnel) = self.tunnel.get() else { return self.stream.writev(buffers).await.0 };
+        let (mut wire, mut count) = (Vec::new(), 0);
+        for buffer in buffers {
+            tunnel.borrow_mut().seal(&buffer, &mut wire);
+            count += buffer.len();
+            if count >= SEALED_BYTES_PER_SEND {
+                break;
+            }
+        }
+        self.stream.write_all(wire).await.0.map(|()| count)
     }
 
     /// Ends the connection, and with it a read or a send that is under way.

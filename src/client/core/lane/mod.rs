@@ -204,7 +204,7 @@ impl Lane {
 
     /// Whether the link has room for bulk work, which would otherwise all pile up in memory.
     pub(super) fn has_room_to_send(&self) -> bool {
-        self.link.output().len() < 256 << 10
+        self.link.backlog() < 256 << 10
     }
 
     /// As [`Part::move_to`], given the way to each successor's lane.

@@ -25,7 +25,7 @@ impl Session {
     /// A join that is called off still waits for the answer to what it has sent. The server may
     /// have made a session of that, which would hold the node's number for a lease and then fail.
     pub(super) fn end_if_never_joined(&mut self) {
-        let awaits_answer = !self.control.is_down() && self.control.output().is_empty();
+        let awaits_answer = !self.control.is_down() && self.control.backlog() == 0;
         if self.welcome.is_none() && self.standing.phase() != Phase::Joining && !awaits_answer {
             self.end(self.standing.error());
         }

@@ -7,7 +7,7 @@ use crate::auth::{KeyRing, Nonces};
 use crate::client::core::link::Word;
 use crate::client::core::{Attempt, Lane, Link, Phase};
 use crate::client::{Config, Error};
-use crate::model::{Address, NodeId, Refusal, Time, Token};
+use crate::model::{Address, NodeId, Refusal, SpaceName, Time, Token};
 use crate::wire::{
     Fault, Features, Greeting, Hello, Receipt, Redirect, Rejection, Role, Route, Welcome,
 };
@@ -17,6 +17,7 @@ pub const HANDSHAKE_PATIENCE_MAX: Duration = Duration::from_secs(2);
 
 /// Who the session says it is, and how it proves that.
 pub struct Credentials {
+    space: SpaceName,
     join: Role,
     node: Option<NodeId>,
     attach_key: u64,
@@ -33,8 +34,9 @@ impl Credentials {
     pub fn new(config: &Config, key: u64, nonces: Nonces) -> Self {
         let Config { node, backup, lease, recall_timeout, .. } = *config;
         let join = Role::Join { node: node.unwrap_or(0), key, backup, lease, recall_timeout };
-        let keys = config.keys.as_ref().map(KeyRing::of);
+        let keys = config.keys.as_ref().map(|it| KeyRing::of(it).with(config.encryption));
         Self {
+            space: config.space.clone().expect("the configuration has been checked"),
             join,
             node,
             attach_key: key,
@@ -53,7 +55,7 @@ impl Credentials {
     pub fn dial(&mut self, link: &mut Link, server: Address, hello: Hello, give_up_at: Time) {
         self.attempts += 1;
         link.greet(Attempt { number: self.attempts, server }, give_up_at, |output| {
-            Greeting::open(hello, self.keys.clone(), &mut self.nonces, output)
+            Greeting::open(hello.within(self.space), self.keys.clone(), &mut self.nonces, output)
         });
     }
 
@@ -76,7 +78,7 @@ impl Session {
             self.read_control();
             let is_over = self.standing.phase() == Phase::Ended;
             let word = self.credentials.hear(&mut self.control, self.now).filter(|_| !is_over);
-            match word.map(|word| self.check_cluster(word)) {
+            match word.map(|word| self.check_cluster(self.check_space(word))) {
                 Some(Word::Welcome(welcome)) => self.handle_welcome(welcome),
                 Some(word) => self.give_up_control(word),
                 None if is_over => return,
@@ -92,6 +94,25 @@ impl Session {
             self.dial_control();
         }
         self.heartbeat(false);
+    }
+
+    /// A server that knows no spaces refuses the `Hello`, or else does not confirm the space (T1).
+    fn check_space(&self, word: Word) -> Word {
+        let space = self.credentials.space;
+        let is_too_old = match word {
+            Word::Welcome(welcome) => !welcome.confirms(space),
+            Word::Rejection(Rejection { fault, .. }) | Word::Unproven(fault) => {
+                fault == Fault::Malformed && !space.is_default() && !self.control.is_up()
+            }
+            _ => false,
+        };
+        let cause = "it is of a release that has no spaces; upgrade it";
+        match self.servers.len() {
+            _ if !is_too_old => word,
+            1 => Word::Denied(cause.into()),
+            // Another may be newer, and about to take the space.
+            _ => Word::Failed(format!("{}: {cause}", self.servers.current())),
+        }
     }
 
     /// The word of a server that is not of the session's own choice counts for nothing (R9).
@@ -248,6 +269,7 @@ impl Session {
         let server = self.servers.current();
         match word {
             Word::Failed(cause) => cause,
+            Word::Unproven(fault) => fault.to_string(),
             Word::Welcome(_) => Fault::WrongEpoch.to_string(),
             Word::Redirect(redirect) => {
                 self.standby_heard_at = Some(self.now);
@@ -281,7 +303,12 @@ impl Session {
             Fault::BadLease if is_joining && !patience.is_zero() => Error::Config(format!(
                 "a lease of {lease:?} is above the server's --max-lease; use {patience:?} or less"
             )),
+            Fault::UnknownSpace if is_joining => Error::Config(format!(
+                "there is no space `{}`; see `heirlock space list`, or make it with `heirlock space create`",
+                self.credentials.space
+            )),
             Fault::UnknownSession
+            | Fault::UnknownSpace
             | Fault::WrongEpoch
             | Fault::Limit
             | Fault::Version

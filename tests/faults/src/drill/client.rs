@@ -30,15 +30,27 @@ pub fn kept_by(client: usize) -> Range<u32> {
     first..first + 4
 }
 
+#[derive(clap::Args)]
+pub struct Options {
+    space: String,
+    index: usize,
+    /// How many its space has.
+    clients: usize,
+    seed_of_client: u64,
+    servers: String,
+}
+
 /// Lives one session after another, until it is killed.
-pub fn run(index: usize, seed: u64, servers: &str) -> anyhow::Result<()> {
-    let history = File::options().append(true).open(history::file_of(index))?;
-    let mut rng = Rng::with_seed(seed);
+pub fn run(
+    Options { space, index, clients, seed_of_client, servers }: Options,
+) -> anyhow::Result<()> {
+    let history = File::options().append(true).open(history::file_of(&space, index))?;
+    let mut rng = Rng::with_seed(seed_of_client);
     // Writing through, a failed session leaves no marks for anyone to clear.
     let config = Config::new(servers).node(node_of(index)).backup(Backup::WriteThrough);
-    let config = config.lease(LEASE).connect_timeout(Duration::from_secs(3600));
+    let config = config.space(space).lease(LEASE).connect_timeout(Duration::from_secs(3600));
     loop {
-        let locks = CONTENDED.chain(kept_by(index)).chain(kept_by((index + 1) % CLIENTS));
+        let locks = CONTENDED.chain(kept_by(index)).chain(kept_by((index + 1) % clients));
         let mut session = Session {
             connection: Connection::start(config.clone())?,
             locks: locks.map(|lock| (lock, State::Idle { until: 0 })).collect(),

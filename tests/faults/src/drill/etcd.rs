@@ -1,23 +1,32 @@
 //! A three-member etcd, and what the drill asks of it through `etcdctl`.
 
+use std::collections::BTreeSet;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use heirlock_harness::etcd::{self, Member};
 use heirlock_harness::{Outcome, Process, wait_for, wait_until};
 use serde_json::Value;
 
-use super::servers::{ACTIVE_KEY, PREFIX, STANDBY_KEY};
+use super::servers::{ACTIVE_KEY, PREFIX};
 use crate::daemon::Daemon;
 use crate::network::{Host, Network};
 use crate::sandbox::SCRATCH;
 
 pub const MEMBERS: usize = 3;
+pub const DEFAULT: &str = "default";
+
+pub struct Election {
+    pub space: String,
+    /// Whether the record named a standby at that revision.
+    pub is_in_step: bool,
+}
 
 pub struct Etcd {
     pub hosts: Vec<Host>,
     pub members: Vec<Daemon>,
     pub urls: String,
-    /// How far its history has been read, and whether the record named a standby by then.
-    read: (i64, bool),
+    /// How far its history has been read, and the spaces whose records named a standby by then.
+    read: (i64, BTreeSet<String>),
 }
 
 impl Etcd {
@@ -40,7 +49,7 @@ impl Etcd {
             members: hosts.iter().enumerate().map(start).collect(),
             hosts,
             urls,
-            read: (1, false),
+            read: (1, BTreeSet::new()),
         }
     }
 
@@ -69,29 +78,50 @@ impl Etcd {
         });
     }
 
-    /// For each election since the last call: whether the record named a standby at that revision.
-    /// So it is etcd that says who was in step, and no server.
-    pub fn takeovers(&mut self) -> Vec<bool> {
+    pub fn delete_active_key(&self, space: &str) {
+        let key = match space {
+            DEFAULT => ACTIVE_KEY.into(),
+            _ => format!("{PREFIX}/directory/active/{space}"),
+        };
+        wait_until("etcd to delete a key", || self.control(&format!("del {key}")).status.success());
+    }
+
+    /// The URLs in the directory of servers.
+    pub fn listed_servers(&self) -> BTreeSet<String> {
+        let words = format!("get --prefix {PREFIX}/directory/servers/");
+        let answer =
+            wait_for("etcd's directory", || Some(self.query(&words)).filter(Value::is_object));
+        answer["kvs"].as_array().into_iter().flatten().map(|it| text(&it["value"])).collect()
+    }
+
+    /// Those since the last call. So it is etcd that says who was in step, and no server.
+    pub fn elections(&mut self) -> Vec<Election> {
         let revision = || self.query(&format!("get {ACTIVE_KEY}"))["header"]["revision"].as_i64();
-        let (latest, mut takeovers) = (wait_for("etcd's revision", revision), Vec::new());
+        let (latest, mut elections) = (wait_for("etcd's revision", revision), Vec::new());
         let words = format!("watch --write-out=json --rev {} --prefix {PREFIX}", self.read.0 + 1);
         let mut watch = Process::spawn(&mut etcd::etcdctl(&self.urls, &words));
         while self.read.0 < latest {
             let batch: Value =
                 serde_json::from_str(&watch.next_line().expect("it never ends")).unwrap();
             for event in batch["Events"].as_array().into_iter().flatten() {
-                let field =
-                    |name| BASE64_STANDARD.decode(event["kv"][name].as_str().unwrap_or_default());
-                let (key, value) = (field("key").unwrap(), field("value").unwrap());
-                if key == STANDBY_KEY.as_bytes() {
-                    self.read.1 = !value.is_empty();
-                } else if key == ACTIVE_KEY.as_bytes() && value.starts_with(b"0 ") {
-                    takeovers.push(self.read.1);
+                let (key, value) = (text(&event["kv"]["key"]), text(&event["kv"]["value"]));
+                let (kind, space) = match Vec::from_iter(key[PREFIX.len()..].split('/'))[1..] {
+                    [kind] => (kind, DEFAULT.to_owned()),
+                    ["directory", kind, space] => (kind, space.to_owned()),
+                    _ => Default::default(),
+                };
+                match kind {
+                    "standby" if value.is_empty() => _ = self.read.1.remove(&space),
+                    "standby" => _ = self.read.1.insert(space),
+                    "active" if value.starts_with("0 ") => {
+                        elections.push(Election { is_in_step: self.read.1.contains(&space), space })
+                    }
+                    _ => {}
                 }
                 self.read.0 = event["kv"]["mod_revision"].as_i64().expect("each has one");
             }
         }
-        takeovers
+        elections
     }
 
     /// Null if there is no answer.
@@ -103,4 +133,9 @@ impl Etcd {
         let words = format!("--write-out=json --command-timeout=1s {words}");
         Process::run(&mut etcd::etcdctl(&self.urls, &words))
     }
+}
+
+fn text(field: &Value) -> String {
+    let bytes = BASE64_STANDARD.decode(field.as_str().unwrap_or_default()).unwrap();
+    String::from_utf8_lossy(&bytes).into()
 }

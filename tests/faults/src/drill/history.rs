@@ -79,8 +79,8 @@ impl Episode {
     }
 }
 
-pub fn file_of(client: usize) -> String {
-    format!("client-{client}.history")
+pub fn file_of(space: &str, client: usize) -> String {
+    format!("{space}-{client}.history")
 }
 
 /// Unbuffered, so that a process that is killed has told everything.

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use heirlock_harness::{command, wait_until};
 
 use super::check::is_served;
-use super::client::{CLIENTS, CONTENDED, kept_by};
-use super::history::{self, Entry, Event, now};
+use super::client::{CONTENDED, kept_by};
+use super::history::{self, Entry, Event, Time, now};
 use crate::daemon::Daemon;
 use crate::network::{Host, Network};
 
@@ -30,11 +30,17 @@ struct Client {
 }
 
 impl Load {
-    pub fn start(network: &mut Network, servers: &str, rng: &mut Rng) -> Self {
-        let hosts = network.add_hosts("client", CLIENTS);
+    pub fn start(
+        network: &mut Network,
+        servers: &str,
+        space: &str,
+        clients: usize,
+        rng: &mut Rng,
+    ) -> Self {
+        let hosts = network.add_hosts(space, clients);
         let start = |(index, host): (usize, &Host)| {
-            let file = BufReader::new(File::create_new(history::file_of(index)).unwrap());
-            let words = format!("drill-client {index} {} {servers}", rng.u64(..));
+            let file = BufReader::new(File::create_new(history::file_of(space, index)).unwrap());
+            let words = format!("drill-client {space} {index} {clients} {} {servers}", rng.u64(..));
             let daemon = host.start(&command(env::current_exe().unwrap(), &words), 0);
             let (line, history, held) = Default::default();
             Client { daemon, file, line, history, held, in_jeopardy: false }
@@ -45,7 +51,15 @@ impl Load {
 
     /// Waits until all but these clients have their own locks, and are served the others anew.
     pub fn await_grants(&mut self, except: &[usize]) {
+        self.await_grants_since(now(), except)
+    }
+
+    pub fn await_grants_in_all(loads: &mut [Self]) {
         let since = now();
+        loads.iter_mut().for_each(|load| load.await_grants_since(since, &[]))
+    }
+
+    fn await_grants_since(&mut self, since: Time, except: &[usize]) {
         self.await_all("to be granted its locks", |index, client| {
             except.contains(&index)
                 || kept_by(index).all(|lock| client.held.contains(&lock))

@@ -2,13 +2,13 @@
 
 mod cache;
 mod casualty;
-mod check;
+pub mod check;
 pub mod client;
-mod etcd;
+pub mod etcd;
 mod fault;
-mod history;
-mod load;
-mod servers;
+pub mod history;
+pub mod load;
+pub mod servers;
 
 use std::fs::File;
 
@@ -18,14 +18,14 @@ use heirlock_harness::Binary;
 use crate::network::Network;
 use crate::scenario::{self, Scenario};
 use casualty::Casualty;
-use etcd::Etcd;
+use etcd::{DEFAULT, Etcd};
 use fault::Fault;
 use history::{Episode, Event, now};
 use load::Load;
 use servers::{Servers, Term};
 
 /// One mistake of a server's tends to cause thousands.
-const VIOLATIONS_SHOWN: usize = 10;
+pub const VIOLATIONS_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -64,7 +64,7 @@ impl Cluster {
         let mut etcd = Etcd::start(&mut network);
         etcd.await_leader();
         let servers = Servers::start(binary, &mut network, &etcd.urls, replicate);
-        let load = Load::start(&mut network, &servers.urls(), rng);
+        let load = Load::start(&mut network, &servers.urls(), DEFAULT, client::CLIENTS, rng);
         Self { load, servers, etcd, network }
     }
 
@@ -78,7 +78,8 @@ impl Cluster {
     }
 
     fn takeovers(&mut self) -> Vec<bool> {
-        if self.servers.replicate { self.etcd.takeovers() } else { Vec::new() }
+        let elections = if self.servers.replicate { self.etcd.elections() } else { Vec::new() };
+        elections.iter().map(|it| it.is_in_step).collect()
     }
 }
 

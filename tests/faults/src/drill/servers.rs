@@ -1,4 +1,4 @@
-//! The two lock servers, and what they say of themselves.
+//! The lock servers, and what a pair of them says of itself.
 
 use std::time::Duration;
 
@@ -12,7 +12,6 @@ use crate::scenario::SERVER_FLAGS;
 pub const ETCD_LEASE: Duration = Duration::from_secs(2);
 pub const PREFIX: &str = "/heirlock";
 pub const ACTIVE_KEY: &str = "/heirlock/active";
-pub const STANDBY_KEY: &str = "/heirlock/standby";
 /// The period is long enough for any fault, and lets a blind recovery end so that it can be judged.
 const REPLICATING_FLAGS: &str = "--spin 0s --recovery-period 30s --replicate";
 
@@ -32,8 +31,11 @@ pub struct Term {
 
 impl Servers {
     pub fn start(binary: &Binary, network: &mut Network, etcd: &str, replicate: bool) -> Self {
+        Self::start_on(network.add_hosts("server", 2), binary, etcd, replicate)
+    }
+
+    pub fn start_on(hosts: Vec<Host>, binary: &Binary, etcd: &str, replicate: bool) -> Self {
         let flags = if replicate { REPLICATING_FLAGS } else { SERVER_FLAGS };
-        let hosts = network.add_hosts("server", 2);
         let start = |host: &Host| {
             let words = format!(
                 "serve --listen {}:7420 --insecure --etcd {etcd} --etcd-prefix {PREFIX} \
@@ -123,6 +125,6 @@ fn has_standby_in_step(status: &Value) -> bool {
     status["standbys"].as_array().into_iter().flatten().any(|it| it["state"] == "in-step")
 }
 
-fn url(host: &Host) -> String {
+pub fn url(host: &Host) -> String {
     format!("tcp://{}:7420", host.address)
 }

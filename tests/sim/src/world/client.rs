@@ -87,6 +87,8 @@ impl<Alarm> World<Alarm> {
         cache: Option<CacheTerms>,
     ) -> ClientId {
         let config = self.setup.keys.iter().cloned().fold(config, Config::keys);
+        // TLS would hide the frames, and not repeat from the seed.
+        let config = config.encryption(heirlock::Encryption::Off);
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
         let (key, seed) = (self.random.u64(..), self.random.u64(..));
         let servers = hosts.into_iter().map(address_of).collect();

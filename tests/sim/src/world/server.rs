@@ -150,7 +150,8 @@ impl<Alarm> World<Alarm> {
         self.note(format_args!("server {host} starts with {shards} shards"));
         let clock = Clock::draw(self.setup.drift_ppm, &mut self.random);
         let seed = self.random.u64(..);
-        let keys = self.setup.keys.as_ref().map(KeyRing::of);
+        let keys =
+            self.setup.keys.as_ref().map(|it| KeyRing::of(it).with(heirlock::Encryption::Off));
         let handshakes =
             |thread: usize| Handshakes::new(keys.clone(), Nonces::Seeded(seed ^ thread as u64));
         let shard = |index| {
@@ -295,7 +296,8 @@ impl<Alarm> World<Alarm> {
         let peer = server.connect(thread, None, now);
         let (endpoint, state) = server.parts(thread);
         let (hello, mut bytes) = (Hello::new(thread, Role::Operator), Vec::new());
-        let keys = self.setup.keys.as_ref().map(KeyRing::of);
+        let keys =
+            self.setup.keys.as_ref().map(|it| KeyRing::of(it).with(heirlock::Encryption::Off));
         let mut greeting = Greeting::open(hello, keys, &mut Nonces::Seeded(now.0), &mut bytes);
         if self.setup.keys.is_some() {
             endpoint.handle_bytes(peer, &std::mem::take(&mut bytes), &mut state.out);

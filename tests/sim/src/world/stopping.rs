@@ -1,13 +1,13 @@
-//! A planned stop, and the table that it leaves in the state directory (R6).
+//! A planned stop or move, and the table that a stop leaves in the state directory (R6).
 
 use std::sync::Arc;
 
-use heirlock::internals::dispatch::ToControl;
+use heirlock::internals::dispatch::{SpaceId, ToControl};
 use heirlock::internals::replica::saved::{self, Piece};
 use heirlock::internals::replica::{PassedTable, Stamp};
 
 use super::World;
-use super::server::{Host, Mail};
+use super::server::{Host, Mail, address_of};
 
 pub struct SavedTable {
     pub bytes: Vec<u8>,
@@ -30,6 +30,18 @@ impl<Alarm> World<Alarm> {
             server.stopping = Some(Stopping::Parting);
             self.note(format_args!("server {host} is told to stop"));
             self.post(host, Mail::Control(ToControl::Stop));
+        }
+    }
+
+    /// Has the server that was elected last hand over to the other, or calls that off (T4).
+    pub fn move_space(&mut self, is_wanted: bool) {
+        let host = self.latest;
+        if self.servers[host].is_some() {
+            self.note(format_args!("server {host} is told to move: {is_wanted}"));
+            self.post(
+                host,
+                Mail::Control(ToControl::MoveTo(is_wanted.then(|| address_of(1 - host)))),
+            );
         }
     }
 
@@ -70,7 +82,11 @@ impl<Alarm> World<Alarm> {
         let Some(Stopping::Saving(stamp, left, pieces)) = &mut server.stopping else {
             unreachable!("it was asked to");
         };
-        server.shards[shard].save(|piece| pieces.push(piece), &mut server.threads[shard + 1].out);
+        server.shards[shard].save(
+            SpaceId::DEFAULT,
+            |piece| pieces.push(piece),
+            &mut server.threads[shard + 1].out,
+        );
         *left -= 1;
         if *left == 0 {
             let mut bytes = Vec::new();

@@ -1,6 +1,6 @@
 //! One turn of one of a server's threads.
 
-use heirlock::internals::dispatch::{FromControl, ToControl, ToShard, ToWriter};
+use heirlock::internals::dispatch::{FromControl, SpaceId, ToControl, ToShard, ToWriter};
 use heirlock::internals::model::{Epoch, Time};
 use heirlock::internals::transport::PeerId;
 use heirlock::internals::wire::operator::Answer;
@@ -108,17 +108,31 @@ impl<Alarm> World<Alarm> {
             let state = &mut server.threads[thread.number()];
             match state.mail.pop_front().expect("just seen").1 {
                 Mail::Control(mail) => {
-                    server.control.handle_mail(mail, server.clock.read(now), &mut state.out);
+                    server.control.handle_mail(
+                        SpaceId::DEFAULT,
+                        mail,
+                        server.clock.read(now),
+                        &mut state.out,
+                    );
                 }
                 Mail::Shard(shard, mail) => {
-                    server.shards[shard].handle_mail(mail.clone(), &mut state.out);
+                    server.shards[shard].handle_mail(
+                        SpaceId::DEFAULT,
+                        mail.clone(),
+                        &mut state.out,
+                    );
                     if let ToShard::News(news) = mail {
                         self.trace.add_news(now, shard, &news);
                     }
                 }
                 Mail::Connection(shard, link, handover) => {
                     let peer = state.adopt(Some(link));
-                    server.shards[shard].take_over(peer, handover, &mut state.out);
+                    server.shards[shard].take_over(
+                        SpaceId::DEFAULT,
+                        peer,
+                        handover,
+                        &mut state.out,
+                    );
                     self.links[link].owner = Some((thread, peer));
                     self.wake_thread(host, thread, now);
                 }
@@ -132,7 +146,7 @@ impl<Alarm> World<Alarm> {
         let now = self.now;
         let server = self.server(host);
         server.control.finish_turn(server.clock.read(now), &mut server.threads[0].out);
-        while let Some(output) = self.server(host).control.poll() {
+        while let Some((_, output)) = self.server(host).control.poll() {
             let server = self.server(host);
             match output {
                 FromControl::ToWriter(ToWriter::Write(record)) if record.epoch == server.epoch => {
@@ -167,7 +181,7 @@ impl<Alarm> World<Alarm> {
                 FromControl::Dial(active, Route::Shard(shard), hello) => {
                     self.post(host, Mail::Uplink(shard, active.port().into(), hello));
                 }
-                FromControl::Stopped(stamp) => self.handle_stopped(host, stamp),
+                FromControl::Stopped(unsaved) => self.handle_stopped(host, unsaved.map(|it| it.1)),
                 FromControl::HandOver(peer, shard, handover) => {
                     let link = self.drop_peer(host, Route::Control, peer);
                     let link = link.expect("an operator goes straight there");
@@ -184,7 +198,7 @@ impl<Alarm> World<Alarm> {
         let is_put_off = self.setup.erratic && self.random.u8(..4) == 0;
         let Server { shards, threads, .. } = self.server(host);
         let has_work = is_put_off || shards[index].finish_turn(&mut threads[index + 1].out);
-        while let Some(report) = self.server(host).shards[index].poll() {
+        while let Some((_, report)) = self.server(host).shards[index].poll() {
             self.post(host, Mail::Control(report));
         }
         if has_work {

@@ -6,6 +6,7 @@
 mod cases;
 mod clients;
 mod ranges;
+mod spaces;
 
 use fastrand::Rng;
 use heirlock::internals::shard::RecoveryScope;

@@ -298,3 +298,35 @@ fn r8_a_table_proves_an_older_record_old_and_is_not_used_with_a_restored_one() {
         assert_eq!(script.load().locks, 0);
     }
 }
+
+#[test]
+fn t4_a_move_costs_no_lock_and_no_grace_and_the_old_server_stands_by() {
+    for mut script in each_way().into_iter().skip(1) {
+        let [a, b] = script.nodes();
+        with_an_absent_session(&mut script);
+        script.take(a, 1, EX);
+        let token = script.token(a, 1);
+        for lock in [2, 3] {
+            script.wait(LEASE);
+            let epoch = script.world.disk.record.epoch;
+            script.world.move_space(true);
+            script.wait(LEASE / 2);
+            assert!(script.world.disk.record.epoch > epoch);
+            script.take(b, lock, EX);
+        }
+        assert_eq!(script.token(a, 1), token);
+        script.hears(a, &[]);
+    }
+}
+
+#[test]
+fn t4_a_move_to_a_server_that_is_gone_changes_nothing() {
+    for mut script in each_way().into_iter().skip(1) {
+        let ([a], epoch) = (script.nodes(), script.world.disk.record.epoch);
+        script.world.crash_standby(true);
+        script.world.move_space(true);
+        script.wait(2 * HAND_OVER_TIME_MAX);
+        script.take(a, 1, EX);
+        assert_eq!(script.world.disk.record.epoch, epoch);
+    }
+}

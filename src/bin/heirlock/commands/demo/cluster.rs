@@ -122,8 +122,14 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn has_waiter(&self) -> Result<bool> {
-        let shared =
-            Shared { key_file: None, server: self.server.clone(), json: false, cluster: None };
+        let shared = Shared {
+            space: Default::default(),
+            key_file: None,
+            server: self.server.clone(),
+            json: false,
+            cluster: None,
+            encryption: Default::default(),
+        };
         let rows: Vec<Status> = Operator::connect(&shared)?.rows(Query::Status)?;
         Ok(rows.iter().any(|status| status.waiters > 0))
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use heirlock::internals::auth::Denial;
-use heirlock::internals::model::Address;
 use heirlock::internals::model::limits::STANDBY_PATIENCE;
+use heirlock::internals::model::{Address, SpaceName};
 use heirlock::internals::wire::operator::{NodeRow, Query, Status};
 use heirlock::internals::wire::{Fault, Redirect};
 
@@ -13,6 +13,7 @@ use super::Verdict::{self, Fine, Skipped};
 use super::host::Load;
 use crate::commands::operator::{Found, Operator, Stranger, check_one_cluster, visit};
 use crate::commands::options::Shared;
+use crate::commands::visitor::{NoSpaces, UnknownSpace};
 use crate::remedies::explain;
 
 pub type Check = (&'static str, fn(&View) -> Verdict);
@@ -30,6 +31,7 @@ pub const CHECKS: [Check; 6] = [
 const NAMED_MAX: usize = 8;
 
 pub struct View {
+    space: SpaceName,
     status: Status,
     nodes: Vec<NodeRow>,
     standbys: Vec<(Address, Redirect)>,
@@ -65,7 +67,7 @@ impl View {
             }
         }
         let nodes = if burst.is_ok() { active.rows(Query::Nodes)? } else { Vec::new() };
-        Ok(Self { status, nodes, standbys, burst })
+        Ok(Self { space: shared.space, status, nodes, standbys, burst })
     }
 
     pub fn load(&self) -> Load {
@@ -88,6 +90,10 @@ pub fn servers(servers: &[(Address, Found)]) -> Verdict {
         details.push(format!("{address}: {}", explain(error)));
         remedies.push(if error.is::<Denial>() || error.downcast_ref() == Some(&Fault::Denied) {
             "give it and --key-file keys of one cluster; a server reads its file again on SIGHUP"
+        } else if error.is::<NoSpaces>() {
+            "upgrade it"
+        } else if error.is::<UnknownSpace>() {
+            "correct --space or HEIRLOCK_SPACE"
         } else if error.is::<Stranger>() {
             "take it off the list, or correct --cluster"
         } else {
@@ -142,7 +148,7 @@ fn record(View { status, .. }: &View) -> Verdict {
     }
 }
 
-fn standby(View { status, standbys, .. }: &View) -> Verdict {
+fn standby(View { status, standbys, space, .. }: &View) -> Verdict {
     if status.etcd.is_none() && standbys.is_empty() {
         return Skipped("the record is in a file, so there is none".into());
     }
@@ -159,6 +165,12 @@ fn standby(View { status, standbys, .. }: &View) -> Verdict {
             "none that is listed or linked answers",
             "start another server on the same etcd; if one runs, list it in --server and see its log",
         )
+    } else if status.standbys.is_empty()
+        && status.sessions == 0
+        && !status.replicate
+        && !space.is_default()
+    {
+        Skipped("a named space gets one with its first session".into())
     } else if status.standbys.is_empty() {
         Verdict::finding(
             "none is linked to the active server, so even a planned stop has a grace",

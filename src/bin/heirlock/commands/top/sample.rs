@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Instant;
 
 use anyhow::Context;
-use heirlock::internals::model::Address;
+use heirlock::internals::model::{Address, SpaceName};
 use heirlock::internals::wire::operator::{
     ContentionRow, NodeRow, Query, RecoveryRow, ShardRow, Status, Text,
 };
@@ -14,6 +14,7 @@ use crate::commands::deadlocks::{self, Cycle};
 use crate::commands::operator::Operator;
 use crate::commands::options::Shared;
 use crate::commands::places::Places;
+use crate::commands::steward::{Layout, Onlooker};
 
 #[derive(Serialize)]
 pub struct Sample {
@@ -25,6 +26,10 @@ pub struct Sample {
     pub recoveries: Vec<RecoveryRow>,
     /// None if the server is too old to say.
     pub cycles: Option<Vec<Cycle>>,
+    #[serde(skip)]
+    pub space: SpaceName,
+    #[serde(flatten)]
+    pub layout: Option<Layout>,
 }
 
 #[derive(Serialize)]
@@ -55,6 +60,7 @@ struct Connections {
     /// With each one's last answer. A connection ends with its epoch, so the counts only rise.
     shards: Vec<(Operator, Option<(Instant, ShardRow)>)>,
     reports_waits: bool,
+    onlooker: Onlooker,
 }
 
 impl<'a> Sampler<'a> {
@@ -68,7 +74,7 @@ impl<'a> Sampler<'a> {
             Some(connections) => connections,
             None => Connections::open(self.shared)?,
         };
-        let sample = connections.sample()?;
+        let sample = connections.sample(self.shared.space)?;
         self.connections = Some(connections);
         Ok(sample)
     }
@@ -82,10 +88,16 @@ impl Connections {
         let reports_waits = deadlocks::find([&mut probe])?.is_some();
         drop(probe);
         let shards = control.shards().map(|shard| Ok((shard?.with_short_timeout()?, None)));
-        Ok(Self { shards: shards.collect::<anyhow::Result<_>>()?, control, reports_waits })
+        let onlooker = Onlooker::at(control.address, shared)?;
+        Ok(Self {
+            shards: shards.collect::<anyhow::Result<_>>()?,
+            control,
+            reports_waits,
+            onlooker,
+        })
     }
 
-    fn sample(&mut self) -> anyhow::Result<Sample> {
+    fn sample(&mut self, space: SpaceName) -> anyhow::Result<Sample> {
         let (mut shards, mut contended) = (Vec::new(), Vec::<ContentionRow>::new());
         for (operator, last) in &mut self.shards {
             let row: ShardRow = operator.rows(Query::Shard)?.pop().context("an empty answer")?;
@@ -121,7 +133,7 @@ impl Connections {
         let mut recoveries: Vec<RecoveryRow> = self.control.rows(Query::Recoveries)?;
         recoveries.sort_by_key(|it| (it.state == "closed", !it.knowledge_lost));
         let status = self.control.rows(Query::Status)?.pop().context("an empty answer")?;
-        let server = Text(self.control.address);
-        Ok(Sample { server, status, shards, nodes, contended, recoveries, cycles })
+        let (server, layout) = (Text(self.control.address), self.onlooker.look());
+        Ok(Sample { server, status, shards, nodes, contended, recoveries, cycles, space, layout })
     }
 }

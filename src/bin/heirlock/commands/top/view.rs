@@ -5,11 +5,14 @@ use heirlock::internals::wire::operator::{ContentionRow, NodeRow, RecoveryRow, T
 use super::sample::{Sample, Shard};
 use crate::commands::printer::milliseconds;
 use crate::commands::ranges::on_bytes;
+use crate::commands::steward::{Home, Layout};
 
 /// A narrower screen has no room beside a whole lock id.
 const WHOLE_ID_WIDTH: usize = 72;
 /// That of the longest lock id. Names and labels get no more.
 const ID_WIDTH: usize = 34;
+/// What a screen of 80 leaves for the names of a server's spaces.
+const NAMES_WIDTH: usize = 40;
 
 const RECOVERY_HEADINGS: &[&str] = &["RECOVERY OF", "LEFT", "BACKUP", "STATE", "SESSION"];
 const CYCLE_HEADINGS: &[&str] = &["CYCLE", "NODE", "WAITS FOR", "LOCK", "WANTS", "WAITED"];
@@ -26,6 +29,7 @@ const SHARD_HEADINGS: &[&str] = &[
 ];
 const CONTENTION_HEADINGS: &[&str] =
     &["CONTENDED", "WAITERS", "LONGEST", "RECENT", "HELD UP BY", "PROCESS"];
+const HOME_HEADINGS: &[&str] = &["SERVER", "SPACES", "NAMES"];
 const NODE_HEADINGS: &[&str] = &["NODE", "STATE", "LEASE", "BACKUP", "LABEL", "ADDRESS", "SESSION"];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,12 +68,14 @@ pub fn lines(sample: &Sample, width: usize, height: usize) -> Vec<Line> {
     let cycles = (1..).zip(sample.cycles.iter().flatten());
     let waits =
         Vec::from_iter(cycles.flat_map(|(cycle, it)| it.waits.iter().map(move |row| (cycle, row))));
+    let homes = Vec::from_iter(sample.layout.iter().flat_map(Layout::homes));
     let mut tables = vec![
         Table::of(RECOVERY_HEADINGS, &sample.recoveries, recovery),
         Table::of(CYCLE_HEADINGS, &waits, |&(cycle, row)| wait(cycle, row)),
         Table::of(SHARD_HEADINGS, &sample.shards, shard),
         Table::of(CONTENTION_HEADINGS, &sample.contended, |row| contention(row, width)),
         Table::of(NODE_HEADINGS, &sample.nodes, node),
+        Table::of(HOME_HEADINGS, &homes, home),
     ];
     tables.retain(|table| !table.rows.is_empty());
     let mut room = height.saturating_sub(lines.len());
@@ -121,7 +127,7 @@ impl Table {
     }
 }
 
-fn summary(Sample { server: Text(server), status, .. }: &Sample) -> Vec<(Tone, String)> {
+fn summary(Sample { server: Text(server), status, space, .. }: &Sample) -> Vec<(Tone, String)> {
     let (locks, waiters) = (short(status.locks as f64), short(status.waiters as f64));
     let alarms = [
         status.record_error.as_ref().map(|error| format!("The record cannot be written: {error}")),
@@ -137,7 +143,8 @@ fn summary(Sample { server: Text(server), status, .. }: &Sample) -> Vec<(Tone, S
         "{} sessions, {locks} locks, {waiters} waiting, {} marked",
         status.sessions, status.marks
     );
-    let title = format!("{server}, on {}, epoch {}", status.io, status.epoch.0);
+    let space = if space.is_default() { String::new() } else { format!("space {space} at ") };
+    let title = format!("{space}{server}, on {}, epoch {}", status.io, status.epoch.0);
     let alarms = alarms.into_iter().flatten().map(|alarm| (Tone::Alarm, alarm));
     [(Tone::Plain, title), (Tone::Plain, totals)].into_iter().chain(alarms).collect()
 }
@@ -241,6 +248,15 @@ fn node(row: &NodeRow) -> (Tone, Vec<String>) {
     (alarm_if(row.state != "live" || row.backup_absent), cells)
 }
 
+fn home(home: &Home) -> (Tone, Vec<String>) {
+    let mut names = home.names();
+    if names.len() > NAMES_WIDTH {
+        names
+            .replace_range(names[..NAMES_WIDTH - 2].rfind(' ').unwrap_or(NAMES_WIDTH - 3).., " ..");
+    }
+    (alarm_if(home.server.is_none()), vec![home.title(), home.spaces.len().to_string(), names])
+}
+
 /// A user's text, in ASCII so that columns line up. Its end tells more than its start.
 fn cell(text: &str, width: usize) -> String {
     let text = String::from_iter(text.chars().map(printable));
@@ -288,6 +304,8 @@ mod tests {
             nodes: from_value((1..=40).map(node).collect()).unwrap(),
             contended: Vec::new(),
             cycles: None,
+            space: Default::default(),
+            layout: None,
             recoveries: vec![from_value(recovery).unwrap()],
         }
     }
