@@ -171,10 +171,10 @@ impl Desk {
         due.into_iter().map(|(peer, (_, admitted))| (peer, admitted)).collect()
     }
 
-    /// Says whether the connection was one of these.
-    pub fn forget(&mut self, peer: PeerId) -> bool {
+    pub fn forget(&mut self, peer: PeerId) {
         self.asked.values_mut().for_each(|(_, asker)| _ = asker.take_if(|it| *it == peer));
-        self.stewards.remove(&peer).is_some() || self.strangers.remove(&peer).is_some()
+        self.stewards.remove(&peer);
+        self.strangers.remove(&peer);
     }
 }
 

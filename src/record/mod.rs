@@ -144,8 +144,3 @@ pub struct RecoveryEntry {
     /// The record has every mark that it has left, of one kind or the other.
     pub complete: bool,
 }
-
-pub trait RecordStore: Send {
-    /// Replaces the record durably. After an error or a crash, the old or the new one stands.
-    fn write(&mut self, record: &Record) -> std::io::Result<()>;
-}

@@ -15,7 +15,7 @@ use super::threads::Threads;
 use super::{ServerConfig, random};
 use crate::dispatch::{SpaceId, Ticket, ToControl, ToServer, ToWriter, span_of};
 use crate::model::{Address, SettingChanges, SpaceName, SpaceSettings, Time};
-use crate::record::{FileStore, Record, RecordStore, StoredSpace};
+use crate::record::{FileStore, Record, StoredSpace};
 use crate::replica::PassedTable;
 use crate::roster::{RosterConfig, Start};
 use crate::wire::operator::Text;

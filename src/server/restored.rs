@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::error::{Cause, StartError};
-use crate::record::{EtcdConfig, FileStore, RecordStore, StoredSpace};
+use crate::record::{EtcdConfig, FileStore, StoredSpace};
 
 /// Declares that a stopped server's directory, with all of its spaces, has been restored from a copy. The
 /// next server fails every recorded session, grants nothing for the longest lease allowed, and

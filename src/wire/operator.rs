@@ -1,6 +1,7 @@
 //! An operator's questions and their answers. They are rare and grow fields, so their bodies are
 //! JSON; the rows are the objects that the commands print under `--json`.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Fault, Frame, Message, Opcode};
@@ -80,14 +81,22 @@ impl Query {
 
 impl Message<'_> for Query {
     fn encode(&self, output: &mut Vec<u8>) {
-        Frame::new(Opcode::Query).write_with(&to_json(self), output);
+        encode_query(self, output);
     }
 
     fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
-        match frame.opcode()? {
-            Opcode::Query => serde_json::from_slice(body).map_err(|_| Fault::Malformed),
-            _ => Err(Fault::UnknownOpcode),
-        }
+        decode_query(frame, body)
+    }
+}
+
+pub(super) fn encode_query(query: &impl Serialize, output: &mut Vec<u8>) {
+    Frame::new(Opcode::Query).write_with(&to_json(query), output);
+}
+
+pub(super) fn decode_query<Q: DeserializeOwned>(frame: &Frame, body: &[u8]) -> Result<Q, Fault> {
+    match frame.opcode()? {
+        Opcode::Query => serde_json::from_slice(body).map_err(|_| Fault::Malformed),
+        _ => Err(Fault::UnknownOpcode),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::operator::{Text, to_json};
-use super::{Fault, Frame, Message, Opcode};
+use super::operator::{Text, decode_query, encode_query};
+use super::{Fault, Frame, Message};
 use crate::model::{Address, Epoch, SettingChanges, SpaceName, SpaceSettings};
 
 /// Each is answered by the [`Listed`] rows that stand after it.
@@ -36,14 +36,11 @@ pub enum SpaceQuery {
 
 impl Message<'_> for SpaceQuery {
     fn encode(&self, output: &mut Vec<u8>) {
-        Frame::new(Opcode::Query).write_with(&to_json(self), output);
+        encode_query(self, output);
     }
 
     fn decode(frame: &Frame, body: &[u8]) -> Result<Self, Fault> {
-        match frame.opcode()? {
-            Opcode::Query => serde_json::from_slice(body).map_err(|_| Fault::Malformed),
-            _ => Err(Fault::UnknownOpcode),
-        }
+        decode_query(frame, body)
     }
 }
 

@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
-use heirlock::{Client, Error, Guard, LockError, LockId, Mode, Refusal, Token};
+use heirlock::{Acquire, Client, Error, Guard, LockError, LockId, Mode, Refusal, Token};
 
 use crate::support::*;
 
@@ -52,7 +52,11 @@ impl Storage {
 }
 
 fn acquire(client: &Client, random: &mut Rng) -> Option<Guard> {
-    let mut request = client.lock(random.u64(..LOCKS as u64), Mode::ALL[random.usize(..6)]);
+    pursue(client.lock(random.u64(..LOCKS as u64), Mode::ALL[random.usize(..6)]), random)
+}
+
+/// Waits for it in one of the ways that users do, some of which give up.
+pub fn pursue(mut request: Acquire, random: &mut Rng) -> Option<Guard> {
     let answer = match random.u8(..10) {
         0 => request.nowait().finish(),
         1 => request.timeout(Duration::from_micros(random.u64(..500))).finish(),

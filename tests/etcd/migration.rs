@@ -1,4 +1,4 @@
-use heirlock::internals::record::{FileStore, RecordStore};
+use heirlock::internals::record::FileStore;
 use heirlock_harness::{Etcd, Outcome, Process, Server, heirlock, token};
 use rustix::process::Signal;
 use serde_json::json;

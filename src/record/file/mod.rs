@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::format::Outline;
 use super::page::Inventory;
-use super::{Damage, PageName, Record, RecordStore};
+use super::{Damage, PageName, Record};
 use crate::model::limits::MARK_PAGES_PER_WRITE_MAX;
 pub use spaces::StoredSpace;
 
@@ -174,10 +174,9 @@ impl FileStore {
         self.pages.swept();
         Ok(())
     }
-}
 
-impl RecordStore for FileStore {
-    fn write(&mut self, record: &Record) -> io::Result<()> {
+    /// Replaces the record durably. After an error or a crash, the old or the new one stands.
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
         self.replace(record)
             .map_err(|error| io::Error::new(error.kind(), format!("{:?}: {error}", self.path)))?;
         // The record stands, and the next write tries again.

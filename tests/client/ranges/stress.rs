@@ -1,11 +1,10 @@
 //! Threads of several sessions on overlapping ranges, with write-back caches over a model of storage.
 
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
-use heirlock::{ByteRange, Client, Error, Flush, Guard, LockError, Mode, Refusal, Token};
+use heirlock::{ByteRange, Client, Error, Flush, Guard, Mode, Refusal, Token};
 
 use crate::support::*;
 
@@ -90,28 +89,12 @@ fn acquire(client: &Client, random: &mut Rng) -> Option<Guard> {
     let start = random.u64(..BYTES);
     let end = Some(start + random.u64(1..8)).filter(|&end| end < BYTES).unwrap_or(u64::MAX);
     let request = client.lock(LOCK, Mode::ALL[random.usize(..6)]);
-    let mut request = match random.u8(..20) {
+    let request = match random.u8(..20) {
         0 => request,
         1..8 => request.range(start..end).exact(),
         _ => request.range(start..end),
     };
-    let answer = match random.u8(..10) {
-        0 => request.nowait().finish(),
-        1 => request.timeout(Duration::from_micros(random.u64(..500))).finish(),
-        2 => {
-            let Poll::Ready(answer) = request.poll_once() else {
-                std::thread::yield_now();
-                return None;
-            };
-            answer
-        }
-        3..6 => return Some(request.timeout(PATIENCE).wait().unwrap()),
-        _ => return Some(request.finish().unwrap()),
-    };
-    match answer {
-        Err(LockError::Refused(Refusal::WouldBlock | Refusal::Timeout)) => None,
-        answer => Some(answer.unwrap()),
-    }
+    crate::stress::pursue(request, random)
 }
 
 fn change_mode(session: usize, guard: &mut Guard, file: &File, mode: Mode) {
