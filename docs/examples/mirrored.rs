@@ -121,7 +121,7 @@ fn serve(
             Message::Flush(block, reply) => primary.flush(block, reply),
             Message::Call(call, reply) => _ = reply.send(copies.take(call, client.is_valid())),
             Message::Notice(Notice::NodeFailed { session, naming, .. }) => {
-                copies.failed(session, naming)
+                copies.failed(session, naming);
             }
             Message::Notice(Notice::MemberLeft { session, .. }) => copies.left(session),
             Message::Notice(_) => {}

@@ -68,6 +68,7 @@ pub fn refusal_code(refusal: Refusal) -> heirlock_result {
         Refusal::TooLate => HEIRLOCK_TOO_LATE,
         Refusal::NotFailed => HEIRLOCK_NOT_FAILED,
         Refusal::UnknownSession => HEIRLOCK_UNKNOWN_SESSION,
+        Refusal::Overlap => HEIRLOCK_OVERLAP,
         _ => HEIRLOCK_INTERNAL,
     }
 }
@@ -94,9 +95,10 @@ impl From<Error> for Failure {
             Error::Closed => HEIRLOCK_CLOSED,
             Error::FlushFailed { .. } => HEIRLOCK_FLUSH_FAILED,
             Error::Protocol(_) => HEIRLOCK_PROTOCOL,
-            Error::Config(_) | Error::EmptyRange(_) | Error::NotWhole(_) => {
-                HEIRLOCK_INVALID_ARGUMENT
-            }
+            Error::Config(_)
+            | Error::EmptyRange(_)
+            | Error::NotWhole(_)
+            | Error::NotWithin { .. } => HEIRLOCK_INVALID_ARGUMENT,
             Error::NotAWriter(_) | Error::NotAnUpgrade { .. } | Error::NotADowngrade { .. } => {
                 HEIRLOCK_WRONG_MODE
             }

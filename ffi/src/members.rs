@@ -17,6 +17,9 @@ use crate::queue::heirlock_queue;
 use crate::range::heirlock_range;
 use crate::result::heirlock_result;
 
+/// An earlier session of the member's node has failed, and a backup may still be flushing for it.
+pub const HEIRLOCK_MEMBER_BEING_RECOVERED: u64 = 1;
+
 /// A live session.
 #[repr(C)]
 #[allow(missing_docs)]
@@ -32,8 +35,8 @@ pub struct heirlock_member {
     pub label: [c_char; 136],
     /// The number under which it has named its backup, or 0.
     pub naming: u64,
-    /// Not 0 if an earlier session of its node has failed, and a backup may still be flushing for it.
-    pub being_recovered: u64,
+    /// `HEIRLOCK_MEMBER_*` bits. Ignore those that you do not know.
+    pub flags: u64,
     /// For later versions.
     pub reserved: [u64; 6],
 }
@@ -53,7 +56,7 @@ impl From<Member> for heirlock_member {
             published: std::array::from_fn(|at| member.published.get(at).copied().unwrap_or(0)),
             label: std::array::from_fn(|at| label.get(at).map_or(0, |&byte| byte as c_char)),
             naming: member.naming,
-            being_recovered: member.is_being_recovered.into(),
+            flags: if member.is_being_recovered { HEIRLOCK_MEMBER_BEING_RECOVERED } else { 0 },
             reserved: [0; 6],
         }
     }
@@ -70,28 +73,39 @@ pub struct heirlock_party {
     pub node: u32,
     pub mode: heirlock_mode,
     pub range: heirlock_range,
+    /// For later versions.
+    pub reserved: [u64; 2],
 }
 
-/// Who holds and awaits a lock. The lists stop at 100 entries; the counts do not.
+/// Who holds and awaits a lock.
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct heirlock_lock_state {
+    /// All that there are, which may be more than the list has room for.
     pub holder_count: usize,
     pub waiter_count: usize,
+    /// How many entries of `holders` are filled. Loop to this.
+    pub holders_listed: usize,
+    /// How many of `waiters`.
+    pub waiters_listed: usize,
+    /// For later versions.
+    pub reserved: [u64; 4],
     pub holders: [heirlock_party; 100],
     /// The queue in its order, and then waiting claims.
     pub waiters: [heirlock_party; 100],
 }
 
-fn listed<const N: usize>(parties: &[Party]) -> [heirlock_party; N] {
+fn listed<const N: usize>(parties: &[Party]) -> ([heirlock_party; N], usize) {
     let converted = |party: &Party| heirlock_party {
         session: party.session.get(),
         inherited_from: party.inherited_from.map_or(0, |it| it.get()),
         node: party.node,
         mode: crate::hold::mode_number(party.mode),
         range: party.range.into(),
+        reserved: [0; 2],
     };
-    std::array::from_fn(|at| parties.get(at).map(converted).unwrap_or_default())
+    let list = std::array::from_fn(|at| parties.get(at).map(converted).unwrap_or_default());
+    (list, parties.len().min(N))
 }
 
 /// Shows up to 256 bytes to whoever lists the members, in place of the last. It does not wait, and
@@ -250,11 +264,16 @@ fn inspect(
         let state = client.inspect(lock).await;
         move || {
             let state = state?;
+            let (holders, holders_listed) = listed(&state.holders);
+            let (waiters, waiters_listed) = listed(&state.waiters);
             output.write(heirlock_lock_state {
                 holder_count: state.holder_count,
                 waiter_count: state.waiter_count,
-                holders: listed(&state.holders),
-                waiters: listed(&state.waiters),
+                holders_listed,
+                waiters_listed,
+                reserved: [0; 4],
+                holders,
+                waiters,
             });
             Ok(())
         }

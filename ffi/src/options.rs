@@ -27,6 +27,7 @@ pub const HEIRLOCK_BACKUP_WRITE_THROUGH: heirlock_backup = 0x1_0000_0000;
 
 /// Keep no idle locks, whatever `cache_capacity` says.
 pub const HEIRLOCK_OPTION_NO_CACHE: u32 = 1;
+// 2 stays unused: the tests of released versions pass it as a flag that no library knows.
 /// Refuse a server that does not encrypt. It takes a `key_file`.
 pub const HEIRLOCK_OPTION_REQUIRE_ENCRYPTION: u32 = 4;
 /// Prove the keys but do not encrypt, for a trusted fabric.

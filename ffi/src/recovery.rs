@@ -121,8 +121,11 @@ pub unsafe extern "C" fn heirlock_claim_all_async(
 }
 
 /// As `heirlock_claim_all`, for `ranges[i]` of `locks[i]`. Each inherits exactly what `session` had
-/// of it: see `heirlock_inherited_ranges` and `heirlock_inherited_too_late`. Equal claims share a
-/// hold. One that otherwise overlaps a claim or a hold from that session gets `HEIRLOCK_LIMIT`.
+/// of it: see `heirlock_inherited_ranges` and `heirlock_inherited_too_late`. But a claim of the
+/// whole lock is a plain claim, which gets `HEIRLOCK_TOO_LATE` if any byte is too late.
+///
+/// Equal claims share a hold. One that otherwise overlaps a claim or a hold from that session gets
+/// `HEIRLOCK_OVERLAP`.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]
@@ -214,8 +217,9 @@ unsafe fn claim_all(
 /// claimed every lock that it has data for. That ends the recovery period, and clears the marks on
 /// the unclaimed locks.
 ///
-/// It waits for the claims under way, and gets `HEIRLOCK_CANCELLED` or `HEIRLOCK_LIMIT` if one of
-/// them does. A claim that got `HEIRLOCK_LIMIT` earlier is undecided too: repeat it, or give up.
+/// It waits for the claims under way, and gets `HEIRLOCK_CANCELLED`, `HEIRLOCK_LIMIT` or
+/// `HEIRLOCK_OVERLAP` if one of them does. A claim that got one of the last two earlier is undecided
+/// too: repeat it after `HEIRLOCK_LIMIT`, claim its other bytes after `HEIRLOCK_OVERLAP`, or give up.
 ///
 /// Threads: any.
 #[unsafe(no_mangle)]

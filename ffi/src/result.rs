@@ -36,10 +36,12 @@ pub const HEIRLOCK_TOO_LATE: heirlock_result = 17;
 pub const HEIRLOCK_NOT_FAILED: heirlock_result = 18;
 /// The cluster has never had that session. A node's number is none.
 pub const HEIRLOCK_UNKNOWN_SESSION: heirlock_result = 19;
+/// The claim overlaps another on that session without being equal. Claim only the other bytes.
+pub const HEIRLOCK_OVERLAP: heirlock_result = 20;
 
 /// No server let the session join in time.
 pub const HEIRLOCK_UNREACHABLE: heirlock_result = 30;
-/// Client and server could not show each other that they share a key.
+/// Client and server share no key, or differ on encryption or on the cluster.
 pub const HEIRLOCK_DENIED: heirlock_result = 31;
 /// Another session of this node stayed alive for a whole lease.
 pub const HEIRLOCK_NODE_IN_USE: heirlock_result = 32;
@@ -94,8 +96,9 @@ pub extern "C" fn heirlock_strerror(result: heirlock_result) -> *const c_char {
         HEIRLOCK_TOO_LATE => c"the lock has been handed on",
         HEIRLOCK_NOT_FAILED => c"that session has not failed",
         HEIRLOCK_UNKNOWN_SESSION => c"there has never been such a session",
+        HEIRLOCK_OVERLAP => c"the claim overlaps another",
         HEIRLOCK_UNREACHABLE => c"no server is in reach",
-        HEIRLOCK_DENIED => c"client and server share no key",
+        HEIRLOCK_DENIED => c"the key, the encryption or the cluster does not match",
         HEIRLOCK_NODE_IN_USE => c"the node has a live session",
         HEIRLOCK_LOST => c"the session is lost",
         HEIRLOCK_CLOSED => c"the session is closing or has ended",

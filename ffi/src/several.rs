@@ -34,7 +34,8 @@ pub struct heirlock_wanted {
 /// `guards[i]` is the guard for `wanted[i]`, after `HEIRLOCK_OK` AND AFTER `HEIRLOCK_UNRECOVERED`;
 /// `heirlock_guard_describe` says which need repair. Entries for one lock are joined, from the
 /// first byte to the last and in the weakest mode that covers them. The first of them gets the
-/// guard, and the others NULL.
+/// guard, and the others NULL: where a lock may be named twice, use the earlier entry's guard. It
+/// covers the gaps too, and settling it vouches for them, so repair all of its unrecovered ranges.
 ///
 /// Threads: any.
 #[must_use]
@@ -116,10 +117,11 @@ unsafe fn lock_all(
     }))
 }
 
-/// Where each lock is first named, in order of id, which is the order of the guards.
+/// Where each lock is first named, in rising order, which is the order of the guards.
 fn places(wanted: &[heirlock_wanted]) -> Vec<usize> {
     let mut places = Vec::from_iter(0..wanted.len());
     places.sort_by_key(|&at| LockId::from(wanted[at].lock));
     places.dedup_by_key(|&mut at| LockId::from(wanted[at].lock));
+    places.sort_unstable();
     places
 }

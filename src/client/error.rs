@@ -81,6 +81,10 @@ pub enum Error {
     /// Only a guard on the whole lock can write its value block.
     #[error("this needs a guard on the whole lock, not on {0}")]
     NotWhole(ByteRange),
+    /// A guard can be split only between two of its bytes.
+    #[error("cannot split {range} at {at}; both parts must have some bytes")]
+    #[non_exhaustive]
+    NotWithin { range: ByteRange, at: u64 },
 }
 
 /// The same text, since this is what `?` in `main` prints, and a remedy for a bare refusal.
@@ -99,6 +103,7 @@ impl fmt::Debug for Error {
             Self::Refused(Refusal::Limit) => {
                 "; release some locks, or see the server's limits in `heirlock serve --help`"
             }
+            Self::Refused(Refusal::Overlap) => "; claim only the bytes that no other claim has",
             _ => "",
         };
         write!(formatter, "{self}{remedy}")

@@ -187,6 +187,7 @@ impl Steward {
         let may_see = |row: &&Listed| match row {
             Listed::Space(row) => self.space.is_default() || self.space == row.space.0,
             Listed::Server(_) => true,
+            Listed::Unknown => false,
         };
         rows.iter().filter(may_see).for_each(|row| Answer::Row(&to_json(row)).encode(output));
         Answer::End(None).encode(output);

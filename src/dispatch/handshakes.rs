@@ -167,12 +167,15 @@ impl Handshakes {
     fn note_departure(&mut self, handshake: Handshake) {
         let has_joined =
             |hello: &Hello| matches!(hello.role, Role::Lookout { .. } | Role::Attach { .. });
-        if !handshake.challenged.as_ref().is_some_and(|(hello, _)| has_joined(hello)) {
-            self.note_failure(
-                handshake,
-                "a client left when it was asked for its key; it may lack that",
-            );
-        }
+        let is_plaintext = self.keys.as_ref().is_some_and(|it| it.encryption == Encryption::Off);
+        let warning = match &handshake.challenged {
+            Some((hello, _)) if has_joined(hello) => return,
+            Some((hello, _)) if is_plaintext && hello.features.contains(Features::ENCRYPTION) => {
+                "a client left at the challenge; it may require encryption, which --plaintext turns off, or lack its key"
+            }
+            _ => "a client left when it was asked for its key; it may lack that",
+        };
+        self.note_failure(handshake, warning);
     }
 
     fn note_failure(

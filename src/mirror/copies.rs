@@ -184,14 +184,15 @@ impl<W: Writes> Copies<W> {
     /// Takes a [`Notice::NodeFailed`](crate::Notice::NodeFailed). Taking it again does no harm.
     ///
     /// Copies of another naming are out of date: another process has been the backup since. It
-    /// then gives up and writes nothing, as it does if it has no copies.
-    pub fn failed(&mut self, session: SessionId, naming: Option<u64>) {
+    /// then gives up and writes nothing, as it does if it has no copies. It says whether it has
+    /// dropped any as out of date.
+    pub fn failed(&mut self, session: SessionId, naming: Option<u64>) -> bool {
         let mirror = self.mirrors.get_mut(&session);
         let Some(mirror) = mirror.filter(|it| naming.is_none_or(|naming| naming == it.naming))
         else {
             self.inheritances.remove(&session);
-            self.mirrors.remove(&session);
-            return self.duties.push_back(Duty::GiveUp(session));
+            self.duties.push_back(Duty::GiveUp(session));
+            return self.mirrors.remove(&session).is_some_and(|it| !it.copies.is_empty());
         };
         (mirror.is_sealed, mirror.is_due) = (true, true);
         let inheritance = self.inheritances.entry(session).or_default();
@@ -204,6 +205,7 @@ impl<W: Writes> Copies<W> {
             self.duties.push_back(Duty::Done(session));
         }
         self.tidy(session);
+        false
     }
 
     /// Reports one lock of a [`Duty::Claim`]. A claim that is left undecided, as by `Limit`, is
@@ -221,7 +223,7 @@ impl<W: Writes> Copies<W> {
                 self.duties.push_back(Duty::Settle(session, lock));
             }
             Ok(token) => _ = inheritance.granted.insert(lock, token),
-            Err(Refusal::Limit | Refusal::Timeout | Refusal::Cancelled) => {
+            Err(Refusal::Limit | Refusal::Overlap | Refusal::Timeout | Refusal::Cancelled) => {
                 return self.duties.push_back(Duty::Claim(session, vec![lock]));
             }
             Err(refusal) => {

@@ -114,13 +114,14 @@ impl<W: Writes, T> Primary<W, T> {
 
     /// Finished when storage has every write so far.
     pub fn sync(&mut self, tag: T) {
-        self.flush_all();
+        self.start_storing();
         self.syncers.push_back((self.unflushed.last, tag));
         self.advance();
     }
 
-    /// Starts to store every write so far. Call it now and then.
-    pub fn flush_all(&mut self) {
+    /// Starts to store every write so far. Call it now and then. Only [`sync`](Self::sync) says
+    /// when storage has them.
+    pub fn start_storing(&mut self) {
         self.due = self.unflushed.last;
     }
 

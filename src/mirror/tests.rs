@@ -109,8 +109,9 @@ fn a_backup_claims_vouches_flushes_and_settles_in_that_order() {
     let mut pair = Pair::with_a_copy();
     pair.copies.failed(SESSION, Some(1));
     pair.copies.claimed(SESSION, LOCK, Err(Refusal::Limit));
+    pair.copies.claimed(SESSION, LOCK, Err(Refusal::Overlap));
     let claim = || Duty::Claim(SESSION, vec![LOCK]);
-    assert_eq!(pair.duties(), [claim(), claim()]);
+    assert_eq!(pair.duties(), [claim(), claim(), claim()]);
     pair.copies.claimed(SESSION, LOCK, Ok(TOKEN));
     assert_eq!(pair.duties(), [Duty::Done(SESSION), Duty::Store(SESSION, LOCK, TOKEN, vec![1])]);
     pair.copies.stored(SESSION, LOCK, true);
@@ -138,9 +139,9 @@ fn an_heir_that_was_lost_before_it_could_settle_does_so_next_time_and_stores_not
 
 #[test]
 fn a_backup_that_was_replaced_or_has_restarted_gives_up_and_writes_nothing() {
-    for copies in [Pair::with_a_copy().copies, Copies::new(2, ROOM)] {
+    for (copies, has_any) in [(Pair::with_a_copy().copies, true), (Copies::new(2, ROOM), false)] {
         let mut pair = Pair { copies, ..Pair::mirroring() };
-        pair.copies.failed(SESSION, Some(2));
+        assert_eq!(pair.copies.failed(SESSION, Some(2)), has_any);
         assert_eq!((pair.duties(), pair.copies.bytes()), (vec![Duty::GiveUp(SESSION)], 0));
     }
 }

@@ -77,9 +77,12 @@ pub enum Refusal {
     Timeout,
     /// The cluster has never had the session that a claim or a verdict names. A node's number is none.
     UnknownSession,
+    /// The claim overlaps another on that session without being equal. Claim only the other bytes.
+    Overlap,
 }
 
 impl Refusal {
+    /// Those that a server sends.
     pub(crate) const ALL: [Self; 10] = [
         Self::WouldBlock,
         Self::Deadlock,
@@ -106,6 +109,7 @@ impl Refusal {
             Self::NotFailed => "not-failed",
             Self::Timeout => "timeout",
             Self::UnknownSession => "unknown-session",
+            Self::Overlap => "overlap",
         }
     }
 }

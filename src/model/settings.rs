@@ -40,6 +40,7 @@ pub struct SpaceSettings {
     pub full_period: bool,
     pub max_lease_ms: u64,
     pub max_locks: usize,
+    #[serde(rename = "max_memory_bytes")]
     pub max_memory: usize,
     pub max_locks_per_session: usize,
     pub max_waiting: usize,
@@ -97,17 +98,20 @@ impl SpaceSettings {
                 return Err(format!("{flag} cannot be {count}; use 1 to {most}"));
             }
         }
-        let (lease, bytes) = (self.max_lease(), self.max_memory);
-        if !(LEASE_MIN..=LEASE_MAX).contains(&lease) {
-            return Err(format!(
-                "--max-lease cannot be {lease:?}; use {LEASE_MIN:?} to {LEASE_MAX:?}"
-            ));
-        }
+        Self::check_max_lease(self.max_lease())?;
+        let bytes = self.max_memory;
         if bytes < MEMORY_BYTES_MIN {
             let least = MEMORY_BYTES_MIN >> 20;
             return Err(format!("--max-memory cannot be {bytes} bytes; use at least {least}MiB"));
         }
         Ok(self)
+    }
+
+    pub fn check_max_lease(lease: Duration) -> Result<(), String> {
+        if (LEASE_MIN..=LEASE_MAX).contains(&lease) {
+            return Ok(());
+        }
+        Err(format!("--max-lease cannot be {lease:?}; use {LEASE_MIN:?} to {LEASE_MAX:?}"))
     }
 }
 

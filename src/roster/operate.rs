@@ -93,16 +93,17 @@ impl Roster {
                 "node {node} has no session; `heirlock nodes` lists those that do"
             ));
         };
-        session.evict(if fenced { Cause::Fenced } else { Cause::Evicted });
+        if fenced {
+            session.evict(Cause::Fenced);
+        } else if session.evict_on_record() {
+            self.journal.change();
+        }
         let id = session.entry.session;
         let (row, session) = (self.node_row(&self.sessions[id]), &mut self.sessions[id]);
         if fenced {
             session.evict_waiters.push(self.peers.owe(peer, Reply::Row(to_json(&row))));
             self.end(row.session.0, Cause::Fenced);
         } else {
-            if !std::mem::replace(&mut session.entry.evicted, true) {
-                self.journal.change();
-            }
             self.reply_once_durable(peer, Reply::Row(to_json(&row)));
         }
         Ok(())
@@ -122,8 +123,7 @@ impl Roster {
         }
         self.banned.insert(node);
         if let Some(id) = self.sessions.of_node(node).map(|it| it.entry.session) {
-            self.sessions[id].evict(Cause::Evicted);
-            self.sessions[id].entry.evicted = true;
+            self.sessions[id].evict_on_record();
         }
         self.journal.change();
         self.reply_once_durable(peer, Reply::Row(to_json(&BanRow { node, banned: true })));

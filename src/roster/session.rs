@@ -106,6 +106,12 @@ impl Session {
         }
     }
 
+    /// An operator's eviction, which a restart must not undo. It says whether the record changes.
+    pub fn evict_on_record(&mut self) -> bool {
+        self.evict(Cause::Evicted);
+        !std::mem::replace(&mut self.entry.evicted, true)
+    }
+
     pub fn heartbeat(&mut self, stamp: u64, gives_reason: bool) -> ControlReply {
         if !self.is_live() || self.evicted.is_some() {
             let is_own =

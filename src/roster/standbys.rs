@@ -148,7 +148,6 @@ impl Roster {
         }
     }
 
-    /// Even a write that has failed may name it, so the shards wait for one that does not.
     pub(super) fn remove_standby(&mut self, life: Life, cause: &str) {
         if let Some((chosen, Stage::CatchingUp(_) | Stage::Named(_))) = self.standbys.chosen
             && chosen == life
@@ -158,6 +157,7 @@ impl Roster {
         }
     }
 
+    /// Even a write that has failed may name it, so the shards wait for one that does not.
     fn unname_standby(&mut self, life: Life) {
         self.standbys.chosen = Some((life, Stage::Leaving(self.journal.change())));
         self.journal.then(Effect::Tell(News::GrantAlone));
@@ -241,8 +241,12 @@ impl Roster {
                 (self.standbys.chosen, self.standbys.rests_until) = (None, self.clock.now() + rest);
             }
             (_, None) => self.remove_standby(life, "it is silent, or has hung up"),
-            _ if !is_leaving && (destination.is_some() || !self.config.replicate) => {
-                self.remove_standby(life, "a move has begun, or has been called off");
+            (Stage::CatchingUp(_) | Stage::Named(_), _)
+                if !is_leaving && (destination.is_some() || !self.config.replicate) =>
+            {
+                let cause = "a move has begun, or has been called off";
+                tracing::info!(cause, "giving up the standby");
+                self.unname_standby(life);
             }
             (Stage::Named(version), Some(peer))
                 if is_leaving && self.journal.is_durable(version) =>

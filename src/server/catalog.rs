@@ -22,7 +22,7 @@ pub enum Objection {
     #[error("{0}")]
     Settings(String),
     #[error(
-        "the space `{0}` has {1} sessions; end them first, as `heirlock --space {0} nodes` lists them"
+        "the space `{0}` still has sessions ({1}); end them first, as `heirlock --space {0} nodes` lists them"
     )]
     HasSessions(SpaceName, usize),
     #[error(

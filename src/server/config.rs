@@ -310,6 +310,8 @@ impl ServerConfig {
         if !(1..=SHARDS_MAX).contains(&shards) {
             return bad(format!("cannot run {shards} shards; use 1 to {SHARDS_MAX}"));
         }
+        // The settings have it rounded up, and the roster as it is.
+        SpaceSettings::check_max_lease(self.max_lease).map_err(Cause::Config)?;
         self.settings(self.max_memory.unwrap_or(usize::MAX)).checked().map_err(Cause::Config)?;
         if self.listen.starts_with('/') || self.listen.starts_with("unix:/") {
             return bad(format!(

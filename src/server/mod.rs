@@ -198,7 +198,8 @@ impl Server {
     }
 
     /// Stops, and passes its locks on: to a standby if there is one, or else through the state
-    /// directory. Its successor then grants at once. It waits up to 10 s for a standby.
+    /// directory. Its successor then grants at once. It waits up to 10 s for a standby. If it
+    /// cannot pass them on, it logs why, and the successor has a grace.
     pub fn stop(self) {
         let Parting { control, shards, stopped, tables } = &self.parting;
         control.tell_server(ToServer::Stop);

@@ -259,7 +259,7 @@ impl Keeper {
         }));
         spaces.sort_by_key(|row| row.space.0);
         let server =
-            ServerRow { server: Text(self.address), draining: false, spaces: spaces.len() };
+            ServerRow { url: Text(self.address), draining: false, space_count: spaces.len() };
         spaces
             .into_iter()
             .map(|it| Listed::Space(it.into()))

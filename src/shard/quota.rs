@@ -3,10 +3,8 @@
 use super::Shard;
 use super::members::{Owner, Slot};
 use super::visit::Visit;
-use crate::model::limits::{
-    LOCKS_DEFAULT, LOCKS_PER_SESSION_MAX, RANGES_PER_LOCK_MAX, SESSIONS_MAX, WAITING_DEFAULT,
-    WAITING_DIVISOR, WAITING_PER_SESSION_MAX,
-};
+use crate::model::SpaceSettings;
+use crate::model::limits::{RANGES_PER_LOCK_MAX, SESSIONS_MAX, WAITING_DIVISOR};
 
 /// About what a request or claim takes that is the only one to wait on its lock.
 const WAITER_BYTES: usize = 300;
@@ -28,19 +26,12 @@ pub struct Quota {
 
 impl Default for Quota {
     fn default() -> Self {
-        Self {
-            locks: LOCKS_DEFAULT,
-            locks_per_session: LOCKS_PER_SESSION_MAX,
-            ranges_per_lock: RANGES_PER_LOCK_MAX,
-            waiting: WAITING_DEFAULT,
-            waiting_per_session: WAITING_PER_SESSION_MAX,
-            bytes: usize::MAX,
-        }
+        Self { bytes: usize::MAX, ..Self::of(SpaceSettings::default()) }
     }
 }
 
 impl Quota {
-    pub fn of(settings: crate::model::SpaceSettings) -> Self {
+    pub fn of(settings: SpaceSettings) -> Self {
         Self {
             locks: settings.max_locks,
             locks_per_session: settings.max_locks_per_session,

@@ -49,6 +49,9 @@ impl Message<'_> for SpaceQuery {
 pub enum Listed {
     Space(Box<SpaceRow>),
     Server(ServerRow),
+    /// Of a later release.
+    #[serde(other)]
+    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,8 +81,19 @@ impl SpaceRow {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServerRow {
-    pub server: Text<Address>,
+    pub url: Text<Address>,
     pub draining: bool,
     /// How many it is active for.
-    pub spaces: usize,
+    pub space_count: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_of_a_later_release_is_no_error() {
+        let row = serde_json::from_str::<Listed>(r#"{"row":"rack","name":"a"}"#);
+        assert_eq!(row.unwrap(), Listed::Unknown);
+    }
 }

@@ -23,7 +23,8 @@ pub enum LockError {
     /// `WouldBlock`, `Timeout` or `Limit`.
     #[error("{}", Error::Refused(*.0))]
     Refused(Refusal),
-    /// The session is closing or has ended.
+    /// Any other error: the session is closing or has ended, the range is empty, the server is too
+    /// old for ranges, or the process has forked.
     #[error(transparent)]
     Session(Error),
 }

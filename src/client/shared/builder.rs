@@ -32,7 +32,7 @@ impl ClientBuilder {
         Self { config, cache_capacity: CACHE_CAPACITY_DEFAULT, spin, hooks }
     }
 
-    /// How many idle locks to keep, 65,536 by default. Those that have long been idle go first.
+    /// How many idle locks or ranges to keep, 65,536 by default. The longest idle go first.
     /// With zero, each lock goes back to the server as soon as nobody here uses or awaits it, and
     /// the server hears of each downgrade at once.
     pub fn cache_capacity(self, cache_capacity: usize) -> Self {
@@ -45,13 +45,14 @@ impl ClientBuilder {
         Self { spin, ..self }
     }
 
-    /// Has `hook` write a lock's cached data to storage before the lock is released or
-    /// downgraded. It is called only for locks that have had a PW or EX guard since their last
+    /// Has `hook` write the cached data of [`Flush::range`] to storage before those bytes are
+    /// released or downgraded. Guards may stand on the lock's other bytes meanwhile, so leave those
+    /// alone. It is called only for bytes that have had a PW or EX guard since their last
     /// flush, and only once that guard is gone. It is also called before a new guard gets a newer
     /// token than those writes had. A PW guard that is upgraded gets one with no flush.
     ///
     /// It runs on a thread of its own, one call at a time, recalled locks first, and never starts
-    /// in jeopardy. The lock admits nobody meanwhile, so the hook must not wait for it; and
+    /// in jeopardy. Those bytes admit nobody meanwhile, so the hook must not wait for them; and
     /// during a close it gets no other lock either. An error or a panic keeps the lock, and the
     /// call is repeated after 10 ms, doubling up to 1 s.
     pub fn on_flush<F>(self, hook: F) -> Self
@@ -64,7 +65,7 @@ impl ClientBuilder {
 
     /// Like [`on_flush`](Self::on_flush), which it replaces, for a host with I/O of its own:
     /// `hook` only starts the flush, and the completion reports on it later. Up to 1,024 flushes
-    /// are in flight at once.
+    /// are in flight at once, one at a time for a lock.
     pub fn on_flush_deferred<F>(mut self, hook: F) -> Self
     where
         F: Fn(Flush, FlushCompletion) + Send + Sync + 'static,
@@ -73,8 +74,9 @@ impl ClientBuilder {
         self
     }
 
-    /// Has `hook` drop what was cached under a PR, PW or EX guard, such as pages or a mapping,
-    /// before the lock is released or lowered to a mode that allows no caching. It follows the
+    /// Has `hook` drop what was cached of [`Invalidation::range`] under a PR, PW or EX guard, such
+    /// as pages or a mapping, before those bytes are released or lowered to a mode that allows no
+    /// caching. Guards may stand on the lock's other bytes, so leave those alone. It follows the
     /// [flush](Self::on_flush), on the same thread and by the same rules. It is not called when
     /// the session is lost, since the lock has then gone already.
     pub fn on_invalidate<F>(mut self, hook: F) -> Self

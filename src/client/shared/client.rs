@@ -91,8 +91,10 @@ impl Client {
     /// Takes several locks or ranges, all or none. No two such calls can deadlock, in this session or
     /// between sessions, and one that meets nobody takes one round trip.
     ///
-    /// It gives one guard for each lock, in order of their ids. Ranges of one lock are joined: from
-    /// the first byte to the last, in the weakest mode that covers them all.
+    /// It gives one guard for each lock, in the order in which the locks are first named. Ranges of
+    /// one lock are joined: from the first byte to the last, in the weakest mode that covers them
+    /// all. That guard covers the gaps too, and [settling](super::Guard::settle) it vouches for them:
+    /// repair all of its [unrecovered ranges](super::Guard::unrecovered_ranges), or split them off.
     ///
     /// ```
     /// # use heirlock::{Client, Mode};
@@ -100,11 +102,11 @@ impl Client {
     /// # let client = Client::connect(server.url())?;
     /// let copy = [("from", Mode::ProtectedRead, 0..4096), ("to", Mode::Exclusive, 4096..8192)];
     /// let guards = client.lock_all(copy).wait()?;
-    /// assert_eq!(guards.len(), 2);
+    /// assert_eq!(guards[1].mode(), Mode::Exclusive);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn lock_all(&self, locks: impl IntoIterator<Item: Into<Wanted>>) -> AcquireAll {
-        AcquireAll::new(self.handle.clone(), locks.into_iter().map(Into::into).collect())
+        AcquireAll::new(self.handle.clone(), locks.into_iter().map(Into::into))
     }
 
     /// Flushes a cached lock and lowers it to PR, so that a failure of this session does not mark
@@ -161,9 +163,12 @@ impl Client {
         self.claim_ranges(session, locks.into_iter().map(|lock| (lock, ByteRange::WHOLE)))
     }
 
-    /// The same for ranges. Each inherits exactly [what `session` had](Inherited::ranges) of it, and
-    /// can be released apart from the others. Equal claims share a hold. One that otherwise
-    /// overlaps a claim or a guard from the same session is refused with `Limit`.
+    /// The same for ranges, with the outcomes in the same order. Each inherits exactly
+    /// [what `session` had](Inherited::ranges) of it, and can be released apart from the others.
+    /// But a claim of `..` is a plain claim, which is refused with `TooLate` if any byte is.
+    ///
+    /// Equal claims share a hold. One that otherwise overlaps a claim or a guard from the same
+    /// session is refused with `Overlap`.
     pub fn claim_ranges(
         &self,
         session: SessionId,
@@ -179,8 +184,9 @@ impl Client {
     /// marks on the unclaimed locks. Dropping the future does not stop it.
     ///
     /// It is sent once the claims under way are answered. It is refused with `Cancelled` if one
-    /// of them is withdrawn first, and with `Limit` if one of them is refused so. A claim that you
-    /// have seen refused with `Limit` is undecided too: repeat it, or [give up](Self::give_up).
+    /// of them is withdrawn first, and with `Limit` or `Overlap` if one of them is refused so. A
+    /// claim that you have seen refused so is undecided too: repeat it after `Limit`, claim its
+    /// other bytes after `Overlap`, or [give up](Self::give_up).
     pub fn done(&self, session: SessionId) -> Pending<Result<(), Error>> {
         self.start(|common| common.conclude(session, Verdict::Done))
     }

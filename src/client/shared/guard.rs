@@ -50,10 +50,13 @@ impl Guard {
     }
 
     /// Cuts the guard in two, so that each part can be dropped, downgraded or upgraded alone. It
-    /// keeps the bytes below `at`, and the new one has the rest. Both parts must have some.
+    /// keeps the bytes below `at`, and the new one has the rest. Both parts must have some, or it
+    /// fails with [`Error::NotWithin`].
     pub fn split_off(&mut self, at: u64) -> Result<Self, Error> {
+        if at <= self.range.start || at >= self.range.end {
+            return Err(Error::NotWithin { range: self.range, at });
+        }
         let (kept, rest) = (ByteRange::new(self.range.start, at), self.range.starting_at(at));
-        kept.check().and(rest.check())?;
         self.with(|cache| cache.split_lock(self.lock))??;
         (self.range, self.seat) = (kept, None);
         Ok(Self::new(

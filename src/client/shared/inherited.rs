@@ -41,7 +41,8 @@ impl Inherited {
     }
 
     /// The bytes of a [claimed range](super::Client::claim_ranges) that had been handed on already.
-    /// Write nothing there, and report the loss.
+    /// Write nothing there, and report the loss. It is empty for a claim of the whole lock, which
+    /// is refused instead.
     pub fn too_late(&self) -> Vec<ByteRange> {
         self.session()
             .with_cache(self.key.lock, |it| it.lapsed_ranges(self.key))

@@ -48,7 +48,7 @@ pub enum LockAllError {
     /// `WouldBlock`, `Timeout` or `Limit`. None is held.
     #[error("{}", Error::Refused(*.0))]
     Refused(Refusal),
-    /// The session is closing or has ended, or a range is empty.
+    /// Any other error, as for [`LockError::Session`](super::LockError::Session).
     #[error(transparent)]
     Session(Error),
 }
@@ -92,6 +92,8 @@ pub struct AcquireAll {
     /// Those that have no guard yet, in order of id, and what has become of each.
     rest: VecDeque<(LocalRequest, Option<Result<Entered, Error>>)>,
     guards: Vec<Guard>,
+    /// Where the caller has first named each lock, in order of id.
+    positions: Vec<usize>,
     needs_repair: bool,
     nowait: bool,
     timeout: Option<Duration>,
@@ -99,15 +101,18 @@ pub struct AcquireAll {
 }
 
 impl AcquireAll {
-    pub(super) fn new(handle: Handle, mut wanted: Vec<Wanted>) -> Self {
-        wanted.sort_unstable_by_key(|Wanted(request)| request.lock);
+    pub(super) fn new(handle: Handle, wanted: impl Iterator<Item = Wanted>) -> Self {
+        let mut wanted = Vec::from_iter(wanted.map(|Wanted(request)| request).zip(0..));
+        wanted.sort_unstable_by_key(|&(request, position)| (request.lock, position));
         let of_one_lock = wanted.chunk_by(|one, next| one.0.lock == next.0.lock);
-        let rest = VecDeque::from_iter(of_one_lock.map(|all| (join(all), None)));
+        let (rest, positions): (VecDeque<_>, _) =
+            of_one_lock.map(|all| ((join(all), None), all[0].1)).unzip();
         let guards = Vec::with_capacity(rest.len());
         Self {
             handle,
             rest,
             guards,
+            positions,
             needs_repair: false,
             nowait: false,
             timeout: None,
@@ -174,7 +179,9 @@ impl AcquireAll {
                 }
             }
         }
-        let guards = std::mem::take(&mut self.guards);
+        let mut guards = Vec::from_iter(self.guards.drain(..).zip(&self.positions));
+        guards.sort_unstable_by_key(|it| it.1);
+        let guards = guards.into_iter().map(|it| it.0).collect();
         Poll::Ready(if self.needs_repair {
             Err(LockAllError::Unrecovered(guards))
         } else {
@@ -219,8 +226,8 @@ impl AcquireAll {
 
 /// One request for all that is wanted of a lock. A second would queue behind a rival that waits for
 /// the first. An empty range stays empty, and so is refused.
-fn join(all: &[Wanted]) -> LocalRequest {
-    let ranges = || all.iter().map(|Wanted(request)| request.range);
+fn join(all: &[(LocalRequest, usize)]) -> LocalRequest {
+    let ranges = || all.iter().map(|(request, _)| request.range);
     let range = ranges().find(|it| it.is_empty()).or_else(|| ranges().reduce(ByteRange::hull));
     let mode = Mode::ALL.into_iter().find(|mode| all.iter().all(|it| mode.covers(it.0.mode)));
     let (range, mode) = range.zip(mode).expect("there is one, and EX covers every mode");

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use etcd_client::{
     Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, LeaseGrantResponse, PutOptions, Txn,
-    TxnOp, TxnOpResponse, WatchOptions,
+    TxnOp, TxnOpResponse, TxnResponse, WatchOptions,
 };
 
 use super::members::Members;
@@ -161,14 +161,25 @@ impl Directory {
     }
 
     pub async fn read(&mut self) -> Result<Listing, EtcdError> {
-        let (prefix, KeyNames { active, standby, .. }) =
-            (self.prefix(), KeyNames::new(&self.root, SpaceName::DEFAULT));
-        let all = TxnOp::get(prefix.as_str(), Some(GetOptions::new().with_prefix()));
-        let (asked_at, read) = (
-            Time::now(),
-            Txn::new().and_then([all, TxnOp::get(active, None), TxnOp::get(standby, None)]),
-        );
+        let (asked_at, read) = (Time::now(), self.reading());
         let found = self.members.call(async |client| client.txn(read).await).await?;
+        self.listing(&found, asked_at)
+    }
+
+    pub async fn read_from_any(&mut self) -> Result<Listing, EtcdError> {
+        let (asked_at, read) = (Time::now(), self.reading());
+        let found = self.members.call_any(async |client| client.txn(read.clone()).await).await?;
+        self.listing(&found, asked_at)
+    }
+
+    fn reading(&self) -> Txn {
+        let KeyNames { active, standby, .. } = KeyNames::new(&self.root, SpaceName::DEFAULT);
+        let all = TxnOp::get(self.prefix(), Some(GetOptions::new().with_prefix()));
+        Txn::new().and_then([all, TxnOp::get(active, None), TxnOp::get(standby, None)])
+    }
+
+    fn listing(&self, found: &TxnResponse, asked_at: Time) -> Result<Listing, EtcdError> {
+        let prefix = self.prefix();
         let (
             Some(header),
             [TxnOpResponse::Get(all), TxnOpResponse::Get(active), TxnOpResponse::Get(standby)],
@@ -190,16 +201,6 @@ impl Directory {
         listing.spaces.retain(|name, it| it.settings.is_some() != name.is_default());
         listing.servers.sort_by_key(|it| it.name().socket());
         Ok(listing)
-    }
-
-    pub async fn read_from_any(&mut self) -> Result<Listing, EtcdError> {
-        for _ in 1..self.members() {
-            match self.read().await {
-                Err(EtcdError::Unavailable(_)) => {}
-                answered => return answered,
-            }
-        }
-        self.read().await
     }
 
     /// Returns when the directory has changed since that revision. The watch may silently die.

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::RETRY_DELAY;
 use super::registry::Views;
 use crate::dispatch::{SpaceId, ToControl, ToWriter};
-use crate::model::{Epoch, Life, SpaceName, SpaceSettings, Time};
+use crate::model::{Address, Epoch, Life, SpaceName, SpaceSettings, Time};
 use crate::record::etcd::{EtcdError, EtcdWriter, Leadership, Won};
 use crate::replica::saved::Unusable;
 use crate::replica::{PassedTable, table_bytes_max};
@@ -21,6 +21,7 @@ use crate::server::record_writer::next_epoch;
 use crate::server::threads::{ControlMail, Mailbox};
 
 const RAN_OUT: &str = "its etcd lease has run out, by its own count";
+const STOPPING: &str = "the server is stopping";
 
 pub type Orders = UnboundedReceiver<ToWriter>;
 
@@ -70,17 +71,33 @@ impl Leader {
         let (id, space, control, views) =
             (self.id, self.space, self.control.clone(), self.views.clone());
         let (tell, addresses) = (|mail| control.tell(id, mail), self.addresses.clone());
+        let heir = Cell::new(None);
         let cause = tokio::select! {
             cause = keep_renewing(won.leadership, space, views.clone(), &ends, tell) => cause,
-            () = relay_moves(space, views, addresses, tell) => unreachable!("the registry outlives every term"),
+            () = relay_moves(space, views, addresses, &heir, tell) => unreachable!("the registry outlives every term"),
             written = self.write_records(start, won.writer, &ends, orders, on_start) => match written {
                 Err(deposed @ EtcdError::Deposed) => deposed.to_string(),
                 written => written?.into(),
             },
         };
-        tracing::warn!(epoch, cause, "stepping down");
+        let is_deposed = cause == EtcdError::Deposed.to_string();
+        if is_deposed && heir.get().is_some_and(|it| self.is_going_to(it)) {
+            tracing::info!(epoch, cause = "it is handed over", "stepping down");
+        } else if cause == STOPPING {
+            tracing::info!(epoch, cause, "stepping down");
+        } else {
+            tracing::warn!(epoch, cause, "stepping down");
+        }
         self.views.hurry();
         Ok(epoch)
+    }
+
+    /// Whether a move to that server still stands, or is over. It may have been called off.
+    fn is_going_to(&self, server: Address) -> bool {
+        self.views.clone().latest().listing.spaces.get(&self.space).is_some_and(|space| {
+            space.plan.is_some_and(|it| it.is_move && it.server == server)
+                || space.active.as_ref().is_some_and(|it| it.addresses.contains(&server))
+        })
     }
 
     /// Writes the record until the term is over, and says why it is.
@@ -133,7 +150,7 @@ impl Leader {
                 _ => {}
             }
         }
-        Ok("the server is stopping")
+        Ok(STOPPING)
     }
 
     /// Meanwhile it keeps its addresses in etcd up to date.
@@ -210,11 +227,13 @@ async fn keep_renewing(
     }
 }
 
-/// It repeats a move at each view, since control ignores one from before the term.
+/// It repeats a move at each view, since control ignores one from before the term. `heir` is
+/// where the term's last move went.
 async fn relay_moves(
     space: SpaceName,
     mut views: Views,
     own: Advertised,
+    heir: &Cell<Option<Address>>,
     tell: impl Fn(ToControl),
 ) {
     let mut last = None;
@@ -222,6 +241,7 @@ async fn relay_moves(
         let plan = views.next().await.listing.spaces.get(&space).and_then(|it| it.plan);
         let destination =
             plan.filter(|it| it.is_move && !own.borrow().contains(&it.server)).map(|it| it.server);
+        heir.set(destination.or(heir.get()));
         if std::mem::replace(&mut last, destination).or(destination).is_some() {
             tell(ToControl::MoveTo(destination));
         }

@@ -175,9 +175,9 @@ impl Steward {
         };
         let spaces = Vec::from_iter(listing.spaces.iter().map(row));
         let servers = Vec::from_iter(listing.servers.iter().map(|entry| {
-            let server = Text(entry.name());
-            let spaces = spaces.iter().filter(|it| it.server == Some(server)).count();
-            Listed::Server(ServerRow { server, draining: entry.is_draining, spaces })
+            let url = Text(entry.name());
+            let space_count = spaces.iter().filter(|it| it.server == Some(url)).count();
+            Listed::Server(ServerRow { url, draining: entry.is_draining, space_count })
         }));
         spaces.into_iter().map(|it| Listed::Space(it.into())).chain(servers).collect()
     }

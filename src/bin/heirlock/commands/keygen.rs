@@ -3,7 +3,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use heirlock::internals::auth::{Key, Scope};
 use heirlock::internals::model::TEMPORARY_NODES;
 use heirlock::internals::model::limits::KEYS_MAX;
@@ -15,7 +15,8 @@ use super::options::Shared;
 #[command(
     after_help = "Without a flag that names a key, it makes a new cluster key. Otherwise it \
     derives those named from each cluster key in --key-file. With --space they are that space's, \
-    and with no flag that names one it is the space's own cluster key, which gives all the rest."
+    and with no flag that names one it is the space's own cluster key, which gives all the rest. \
+    `default` has none but the servers' own."
 )]
 pub struct Args {
     /// The key of this node. May be repeated
@@ -55,6 +56,11 @@ pub fn run(shared: &Shared, args: Args, has_space_flag: bool) -> anyhow::Result<
     let scopes: Vec<_> = args.node.into_iter().map(Scope::Node).chain(flagged).collect();
     let keys = match scopes[..] {
         [] if !has_space_flag => vec![Key::generate()],
+        [] if shared.space.is_default() => bail!(Error::Config(
+            "the cluster key of `default` is the servers' own, and opens every space; name a key, \
+             such as --node N"
+                .into()
+        )),
         [] => derive(shared, &[Scope::Cluster])?,
         _ => derive(shared, &scopes)?,
     };

@@ -46,7 +46,7 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
 
 /// Goes a page at a time, and prints what has been cleared once that is durable.
 fn clear_many(shared: &Shared, session: Option<SessionId>) -> anyhow::Result<()> {
-    let mut printer = Printer::new(shared);
+    let (mut printer, mut has_begun) = (Printer::new(shared), false);
     for shard in Operator::connect(shared)?.shards() {
         let (mut shard, mut cursor, mut rows) = (shard?, None, Vec::new());
         while {
@@ -57,7 +57,8 @@ fn clear_many(shared: &Shared, session: Option<SessionId>) -> anyhow::Result<()>
                     rows.push(json.to_vec());
                     Ok(())
                 })
-                .map_err(explain)?;
+                .map_err(|error| explain(error, has_begun))?;
+            has_begun = true;
             if durable || cursor.is_none() {
                 let describe = |row: LockRow| format!("lock {}", row.lock.0);
                 rows.drain(..).try_for_each(|json| printer.receipt(&json, CLEARED, describe))?;
@@ -73,9 +74,10 @@ fn clear_many(shared: &Shared, session: Option<SessionId>) -> anyhow::Result<()>
     })
 }
 
-fn explain(error: anyhow::Error) -> anyhow::Error {
+fn explain(error: anyhow::Error, has_begun: bool) -> anyhow::Error {
     match error.downcast_ref() {
         Some(Fault::Malformed) => anyhow!("this server clears only one lock at a time; upgrade it"),
-        _ => error.context("stopped part of the way; run this again"),
+        _ if has_begun => error.context("stopped part of the way; run this again"),
+        _ => error,
     }
 }

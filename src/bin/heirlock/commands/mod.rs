@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod agent;
 mod bench;
 mod cache_node;
 mod completions;
@@ -60,6 +61,8 @@ enum Command {
     Shell(shell::Args),
     /// Run a command while holding locks, like flock(1) for a cluster
     Run(run::Args),
+    /// Hold this host's locks for LVM and other users of libdlm, and fence it
+    Agent(agent::Args),
     /// Show the server's totals
     Status,
     /// Check the cluster and this host for what would hurt later
@@ -110,8 +113,20 @@ enum Command {
 pub fn run() -> ExitCode {
     let matches = Cli::command().get_matches();
     let Cli { shared, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|it| it.exit());
-    let has_space_flag = matches.value_source("space") == Some(ValueSource::CommandLine);
+    let is_given = |flag: &str| matches.value_source(flag) == Some(ValueSource::CommandLine);
+    let has_space_flag = is_given("space");
     let outcome = match command {
+        // Ignored, a flag would pass for a guard. A variable may be meant for other commands.
+        Command::Demo | Command::Serve(_) | Command::Migrate(_) | Command::Record(_)
+            if has_space_flag || is_given("cluster") =>
+        {
+            let name = matches.subcommand_name().expect("there is a command");
+            Err(heirlock::Error::Config(match has_space_flag {
+                true => format!("`{name}` cannot be held to one space; leave --space out"),
+                false => format!("`{name}` does not check the cluster's id; leave --cluster out"),
+            })
+            .into())
+        }
         Command::Demo => demo::run(&shared),
         Command::Store(args) => store::run(&shared, args),
         Command::CacheNode(args) => cache_node::run(&shared, args),
@@ -121,6 +136,7 @@ pub fn run() -> ExitCode {
             Ok(status) => return status,
             Err(error) => Err(error),
         },
+        Command::Agent(args) => agent::run(&shared, args),
         Command::Status => status::run(&shared),
         Command::Doctor => doctor::run(&shared),
         Command::Top(args) => top::run(shared, args),

@@ -20,7 +20,7 @@ use heirlock::internals::wire::{
 use serde::de::DeserializeOwned;
 
 use super::options::Shared;
-use super::visitor::{self, NoSpaces, Visitor};
+use super::visitor::{NoSpaces, UnknownSpace, Unlisted, Visitor};
 use crate::remedies::explain;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -138,6 +138,13 @@ pub fn visit_servers(shared: &Shared) -> anyhow::Result<impl Iterator<Item = (Ad
 
 /// The error for when none of these was the active server.
 pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
+    for (_, found) in servers {
+        if let Found::Unreachable(error) = found
+            && let Some(unknown) = error.downcast_ref::<UnknownSpace>()
+        {
+            return heirlock::Error::Config(unknown.to_string()).into();
+        }
+    }
     let reasons = servers.iter().filter_map(|(address, found)| match found {
         Found::Active(_) => None,
         Found::Standby(redirect) => Some(format!("{address}: {redirect}")),
@@ -153,7 +160,8 @@ pub fn none_active(servers: &[(Address, Found)]) -> anyhow::Error {
         error.is::<Denial>()
             || error.is::<Fault>()
             || error.is::<Stranger>()
-            || visitor::is_about_spaces(error)
+            || error.is::<NoSpaces>()
+            || error.is::<Unlisted>()
             || (is_bad_path && address.socket().is_none())
     };
     match servers.iter().any(|(_, found)| matches!(found, Found::Standby(_))) {

@@ -148,7 +148,7 @@ fn describe(space: SpaceName, Report { active: status, servers, usage, layout }:
     lines.join("\n")
 }
 
-fn size(bytes: usize) -> String {
+pub fn size(bytes: usize) -> String {
     let power = bytes.max(1).ilog(1024).clamp(1, 4);
     let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
     format!("{:.1}{unit}", bytes as f64 / 1024_f64.powi(power as i32))

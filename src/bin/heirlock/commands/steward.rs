@@ -41,6 +41,7 @@ impl Layout {
             match serde_json::from_slice(json)? {
                 Listed::Space(row) => layout.spaces.push(*row),
                 Listed::Server(row) => layout.servers.push(row),
+                Listed::Unknown => {}
             }
             Ok(())
         })?;
@@ -66,15 +67,14 @@ impl Layout {
             bail!(heirlock::Error::Config(format!("{server:?} is a list; name one server")));
         }
         let addresses = ServerList::new(server)?.resolve()?;
-        let listed =
-            addresses.iter().find(|&&it| self.servers.iter().any(|row| row.server.0 == it));
+        let listed = addresses.iter().find(|&&it| self.servers.iter().any(|row| row.url.0 == it));
         listed.or(addresses.first()).copied().with_context(|| format!("{server:?} has no address"))
     }
 
     pub fn homes(&self) -> Vec<Home> {
         let home = |server, is_draining| Home { server, is_draining, spaces: Vec::new() };
         let mut homes =
-            Vec::from_iter(self.servers.iter().map(|it| home(Some(it.server.0), it.draining)));
+            Vec::from_iter(self.servers.iter().map(|it| home(Some(it.url.0), it.draining)));
         for row in &self.spaces {
             let server = row.server.map(|Text(it)| it);
             let index = homes.iter().position(|it| it.server == server).unwrap_or_else(|| {

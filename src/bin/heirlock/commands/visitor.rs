@@ -61,7 +61,3 @@ impl Visitor {
         }
     }
 }
-
-pub fn is_about_spaces(error: &anyhow::Error) -> bool {
-    error.is::<NoSpaces>() || error.is::<UnknownSpace>() || error.is::<Unlisted>()
-}

@@ -119,7 +119,7 @@ impl Cache {
         }
         // It would take the other's token away.
         match self.claims.has_overlapping(key) {
-            true => self.refuse_claim(key, Refusal::Limit),
+            true => self.refuse_claim(key, Refusal::Overlap),
             false => self.send_claim(key),
         }
     }

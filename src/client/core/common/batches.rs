@@ -17,7 +17,8 @@ struct Batch {
     /// It uses the claims on this many of `locks`, except where it has noted a refusal.
     asked: usize,
     outcomes: Vec<Outcome>,
-    met_limit: bool,
+    /// A refusal among them that leaves its claim undecided.
+    undecided: Option<Refusal>,
     stage: Stage,
 }
 
@@ -44,9 +45,9 @@ impl Batches {
         !self.runnable.is_empty()
     }
 
-    /// Whether there is a `Limit` among the outcomes that the application has yet to see.
-    pub fn have_met_limit(&self, from: SessionId) -> bool {
-        self.by_id.values().any(|batch| batch.met_limit && batch.from == from)
+    /// What has left a claim undecided, among the outcomes that the application has yet to see.
+    pub fn undecided(&self, from: SessionId) -> Option<Refusal> {
+        self.by_id.values().filter(|batch| batch.from == from).find_map(|batch| batch.undecided)
     }
 
     pub fn unpark(&mut self, from: SessionId, lock: LockId) {
@@ -69,7 +70,7 @@ impl Common {
         locks.iter().try_for_each(|(_, range)| range.check())?;
         let (id, ticket) = (self.batches.last_id + 1, Ticket::new());
         let (outcomes, stage) = (Vec::new(), Stage::Unanswered(ticket.clone()));
-        let batch = Batch { from, locks, asked: 0, outcomes, met_limit: false, stage };
+        let batch = Batch { from, locks, asked: 0, outcomes, undecided: None, stage };
         self.batches.last_id = id;
         self.batches.by_id.insert(id, batch);
         self.batches.runnable.push_back(id);
@@ -95,7 +96,7 @@ impl Common {
             self.batches.parked.remove(&(batch.from, lock, id));
         }
         self.batches.runnable.push_back(id);
-        batch.met_limit = false;
+        batch.undecided = None;
         if let Stage::Unanswered(_) = std::mem::replace(&mut batch.stage, Stage::Withdrawn) {
             self.session.retract_done(batch.from, Refusal::Cancelled);
             self.session.count_batch(batch.from, false);
@@ -157,9 +158,9 @@ impl Common {
                 if outcome.is_err() {
                     caches.with_lock(lock, |cache| cache.leave_claim(key));
                 }
-                if matches!(outcome, Err(Refusal::Limit)) {
-                    batch.met_limit = true;
-                    self.session.retract_done(from, Refusal::Limit);
+                if let Err(reason @ (Refusal::Limit | Refusal::Overlap)) = outcome {
+                    batch.undecided = Some(reason);
+                    self.session.retract_done(from, reason);
                 }
             }
             Stage::Unanswered(ticket) => {

@@ -186,8 +186,10 @@ impl Common {
     pub fn conclude(&mut self, failed: SessionId, verdict: Verdict) -> Result<Ticket, Error> {
         self.session.standing().check_alive()?;
         // The caller cannot know yet that one of its claims went undecided (B4).
-        let overstates = verdict == Verdict::Done && self.batches.have_met_limit(failed);
-        if overstates || self.session.verdicts_unanswered() >= CLIENT_VERDICTS_MAX {
+        if let (Verdict::Done, Some(reason)) = (verdict, self.batches.undecided(failed)) {
+            return Err(Error::Refused(reason));
+        }
+        if self.session.verdicts_unanswered() >= CLIENT_VERDICTS_MAX {
             return Err(Error::Refused(Refusal::Limit));
         }
         let ticket = Ticket::new();

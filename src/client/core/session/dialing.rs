@@ -20,7 +20,7 @@ pub struct Credentials {
     space: SpaceName,
     join: Role,
     node: Option<NodeId>,
-    attach_key: u64,
+    pub attach_key: u64,
     keys: Option<KeyRing>,
     nonces: Nonces,
     attempts: u64,
@@ -300,9 +300,15 @@ impl Session {
             Fault::OtherCluster => Error::Lost,
             Fault::Limit if is_joining => Error::Refused(Refusal::Limit),
             Fault::Banned => Error::Banned(self.credentials.node.unwrap_or(0)),
-            Fault::BadLease if is_joining && !patience.is_zero() => Error::Config(format!(
-                "a lease of {lease:?} is above the server's --max-lease; use {patience:?} or less"
-            )),
+            Fault::BadLease if is_joining && !patience.is_zero() => {
+                let limit = match self.credentials.space {
+                    space if space.is_default() => "the server's --max-lease".into(),
+                    space => format!("the --max-lease of the space `{space}`"),
+                };
+                Error::Config(format!(
+                    "a lease of {lease:?} is above {limit}; use {patience:?} or less"
+                ))
+            }
             Fault::UnknownSpace if is_joining => Error::Config(format!(
                 "there is no space `{}`; see `heirlock space list`, or make it with `heirlock space create`",
                 self.credentials.space

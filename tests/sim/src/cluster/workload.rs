@@ -36,7 +36,7 @@ impl Cluster {
                 return self.read(index, lock, held.token);
             }
             (65..67, Some(_)) => self.flush(index, lock),
-            (67, _) => self.primary(index).flush_all(),
+            (67, _) => self.primary(index).start_storing(),
             (68..70, _) => self.sync(index),
             (70..80, Some(_)) => {
                 let keep = self.world.random.bool().then(|| pick(&mut self.world.random, &MODES));

@@ -28,12 +28,13 @@ pub fn member_prose(member: &Member) -> String {
 }
 
 pub fn state_json(lock: &str, state: &LockState) -> Value {
-    let party = |it: &Party| {
+    // Named as in `locks --json`.
+    let party = |it: &Party, failed_session: &str| {
         let mut object = json!({
             "node": it.node,
             "session": it.session.to_string(),
             "mode": it.mode.name(),
-            "inherited_from": it.inherited_from.map(|from| from.to_string()),
+            failed_session: it.inherited_from.map(|from| from.to_string()),
         });
         if !it.range.is_whole() {
             object["range"] = it.range.to_string().into();
@@ -43,8 +44,8 @@ pub fn state_json(lock: &str, state: &LockState) -> Value {
     json!({
         "event": "inspected",
         "lock": lock,
-        "holders": Vec::from_iter(state.holders.iter().map(party)),
-        "waiters": Vec::from_iter(state.waiters.iter().map(party)),
+        "holders": Vec::from_iter(state.holders.iter().map(|it| party(it, "inherited_from"))),
+        "waiters": Vec::from_iter(state.waiters.iter().map(|it| party(it, "claims"))),
         "holder_count": state.holder_count,
         "waiter_count": state.waiter_count,
     })

@@ -53,11 +53,10 @@ pub enum Action {
 pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
     let connect = || Steward::connect(shared, Visitor::manager(shared)?);
     match action {
-        Action::List => table::print(
-            shared,
-            &Steward::connect(shared, Visitor::onlooker(shared)?)?.1.spaces,
-            "",
-        ),
+        Action::List => {
+            let (_, layout) = Steward::connect(shared, Visitor::onlooker(shared)?)?;
+            table::print(shared, &layout, &layout.spaces, "")
+        }
         Action::Create { name, settings } => {
             let order =
                 SpaceQuery::Create { space: Text(name), settings: settings.into_changes()? };
@@ -67,7 +66,7 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
                 let is_vacant = layout.space(name)?.server.is_none();
                 Ok(is_vacant.then(|| format!("the space `{name}` exists, but no server has it")))
             })?;
-            table::print(shared, [layout.space(name)?], "")
+            table::print(shared, &layout, [layout.space(name)?], "")
         }
         Action::Set { name, settings } => {
             let settings = settings.into_changes()?;
@@ -75,7 +74,7 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
                 bail!(Error::Config("name a setting; see `heirlock space set --help`".into()));
             }
             let layout = connect()?.0.ask(SpaceQuery::Set { space: Text(name), settings })?;
-            table::print(shared, [layout.space(name)?], "")
+            table::print(shared, &layout, [layout.space(name)?], "")
         }
         Action::Delete { name } => {
             connect()?.0.ask(SpaceQuery::Delete { space: Text(name) })?;
@@ -89,10 +88,10 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
             let layout = steward.ask(SpaceQuery::Move { space: Text(name), server })?;
             // The row has the server's usual address, where the user may have given another.
             let row = layout.space(name)?;
-            let is_listed = layout.servers.iter().any(|it| it.server == server);
+            let is_listed = layout.servers.iter().any(|it| it.url == server);
             let goal = row.moving_to.or(row.server).filter(|_| !is_listed).unwrap_or(server);
             let layout = steward.wait(layout, |it| on_the_way(it, &[(name, goal.0)]))?;
-            table::print(shared, [layout.space(name)?], "")
+            table::print(shared, &layout, [layout.space(name)?], "")
         }
         Action::Balance => {
             let (mut steward, before) = connect()?;
@@ -100,7 +99,12 @@ pub fn run(shared: &Shared, action: Action) -> anyhow::Result<()> {
             let moves = layout.spaces.iter().filter_map(|it| Some((it.space.0, it.moving_to?.0)));
             let moves = Vec::from_iter(moves);
             let layout = steward.wait(layout, |it| on_the_way(it, &moves))?;
-            table::print(shared, layout.moved_since(&before), "the servers are even already")
+            table::print(
+                shared,
+                &layout,
+                layout.moved_since(&before),
+                "the servers are even already",
+            )
         }
     }
 }

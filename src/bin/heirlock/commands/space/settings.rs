@@ -8,8 +8,8 @@ use heirlock::Error;
 use heirlock::internals::model::{SettingChanges, SpaceSettings};
 use serde_json::Value;
 
-use crate::commands::options;
 use crate::commands::serve::{Period, period};
+use crate::commands::{options, status};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
@@ -65,7 +65,7 @@ impl Flags {
             ("full_period", self.full_period.map(Value::from)),
             ("max_lease_ms", self.max_lease.map(|it| milliseconds(it).into())),
             ("max_locks", self.max_locks.map(Value::from)),
-            ("max_memory", self.max_memory.map(Value::from)),
+            ("max_memory_bytes", self.max_memory.map(Value::from)),
             ("max_locks_per_session", self.max_locks_per_session.map(Value::from)),
             ("max_waiting", self.max_waiting.map(Value::from)),
             ("max_waiting_per_session", self.max_waiting_per_session.map(Value::from)),
@@ -89,12 +89,15 @@ pub fn describe(settings: &Value) -> String {
                 format!("{}s", count / 1000)
             }
             (_, Some(count)) if name.ends_with("_ms") => format!("{count}ms"),
-            (_, Some(bytes)) if name == "max_memory" && bytes % (1 << 20) == 0 => {
-                format!("{}MiB", bytes >> 20)
-            }
+            (_, Some(bytes)) if name.ends_with("_bytes") => match bytes.trailing_zeros() {
+                30.. => format!("{}GiB", bytes >> 30),
+                20.. => format!("{}MiB", bytes >> 20),
+                _ => status::size(bytes as usize),
+            },
             _ => value.to_string(),
         };
-        format!("--{}={text}", name.trim_end_matches("_ms").replace('_', "-"))
+        let name = name.trim_end_matches("_ms").trim_end_matches("_bytes");
+        format!("--{}={text}", name.replace('_', "-"))
     };
     let unusual = members.iter().filter(|(name, value)| usual.get(name) != Some(value));
     Vec::from_iter(unusual.map(flag)).join(" ")

@@ -81,12 +81,11 @@ impl Session {
     }
 
     pub fn inherit(self: &Rc<Self>, session: SessionId, naming: Option<u64>) {
-        let bytes = || self.node.primaries.copies.borrow().bytes();
-        let before = bytes();
-        self.tell_copies(|copies| copies.failed(session, naming));
-        if bytes() < before {
-            tracing::warn!(%session, "its copies are from an earlier turn as the backup, and are dropped");
-        }
+        self.tell_copies(|copies| {
+            if copies.failed(session, naming) {
+                tracing::warn!(%session, "its copies are from an earlier turn as the backup, and are dropped");
+            }
+        });
     }
 
     pub async fn drop_needless_copies(self: &Rc<Self>) {
@@ -160,7 +159,7 @@ impl Session {
             }
             Err(_) => return,
         };
-        if outcomes.iter().any(|it| matches!(it.1, Err(Refusal::Limit))) {
+        if outcomes.iter().any(|it| matches!(it.1, Err(Refusal::Limit | Refusal::Overlap))) {
             tokio::time::sleep(RETRY_DELAY).await;
         }
         if let stripes @ 1.. = outcomes.iter().filter(|it| it.1.is_ok()).count() {

@@ -169,7 +169,7 @@ impl Session {
     async fn flush_by_the_clock(self: &Rc<Self>) {
         loop {
             sleep(self.node.settings.flush_interval).await;
-            self.tell(Primary::flush_all);
+            self.tell(Primary::start_storing);
         }
     }
 
