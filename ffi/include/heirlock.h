@@ -99,6 +99,9 @@
 // It has one again.
 #define HEIRLOCK_NOTICE_BACKUP_PRESENT 10
 
+// An earlier session of the member's node has failed, and a backup may still be flushing for it.
+#define HEIRLOCK_MEMBER_BEING_RECOVERED 1
+
 // Something has failed for good. The levels have syslog's numbers.
 #define HEIRLOCK_LOG_ERROR 3
 
@@ -285,8 +288,8 @@ typedef struct heirlock_member {
   char label[136];
   // The number under which it has named its backup, or 0.
   uint64_t naming;
-  // Not 0 if an earlier session of its node has failed, and a backup may still be flushing for it.
-  uint64_t being_recovered;
+  // `HEIRLOCK_MEMBER_*` bits. Ignore those that you do not know.
+  uint64_t flags;
   // For later versions.
   uint64_t reserved[6];
 } heirlock_member;
@@ -299,12 +302,21 @@ typedef struct heirlock_party {
   uint32_t node;
   heirlock_mode mode;
   struct heirlock_range range;
+  // For later versions.
+  uint64_t reserved[2];
 } heirlock_party;
 
-// Who holds and awaits a lock. The lists stop at 100 entries; the counts do not.
+// Who holds and awaits a lock.
 typedef struct heirlock_lock_state {
+  // All that there are, which may be more than the list has room for.
   size_t holder_count;
   size_t waiter_count;
+  // How many entries of `holders` are filled. Loop to this.
+  size_t holders_listed;
+  // How many of `waiters`.
+  size_t waiters_listed;
+  // For later versions.
+  uint64_t reserved[4];
   struct heirlock_party holders[100];
   // The queue in its order, and then waiting claims.
   struct heirlock_party waiters[100];
@@ -360,10 +372,13 @@ typedef void (*heirlock_log_hook)(void *user, int level, const char *line);
 // The cluster has never had that session. A node's number is none.
 #define HEIRLOCK_UNKNOWN_SESSION 19
 
+// The claim overlaps another on that session without being equal. Claim only the other bytes.
+#define HEIRLOCK_OVERLAP 20
+
 // No server let the session join in time.
 #define HEIRLOCK_UNREACHABLE 30
 
-// Client and server could not show each other that they share a key.
+// Client and server share no key, or differ on encryption or on the cluster.
 #define HEIRLOCK_DENIED 31
 
 // Another session of this node stayed alive for a whole lease.
@@ -851,7 +866,8 @@ void heirlock_guard_free(struct heirlock_guard *guard);
 // `guards[i]` is the guard for `wanted[i]`, after `HEIRLOCK_OK` AND AFTER `HEIRLOCK_UNRECOVERED`;
 // `heirlock_guard_describe` says which need repair. Entries for one lock are joined, from the
 // first byte to the last and in the weakest mode that covers them. The first of them gets the
-// guard, and the others NULL.
+// guard, and the others NULL: where a lock may be named twice, use the earlier entry's guard. It
+// covers the gaps too, and settling it vouches for them, so repair all of its unrecovered ranges.
 //
 // Threads: any.
 HEIRLOCK_MUST_USE
@@ -948,8 +964,11 @@ heirlock_result heirlock_claim_all_async(const struct heirlock_client *client,
                                          void *user);
 
 // As `heirlock_claim_all`, for `ranges[i]` of `locks[i]`. Each inherits exactly what `session` had
-// of it: see `heirlock_inherited_ranges` and `heirlock_inherited_too_late`. Equal claims share a
-// hold. One that otherwise overlaps a claim or a hold from that session gets `HEIRLOCK_LIMIT`.
+// of it: see `heirlock_inherited_ranges` and `heirlock_inherited_too_late`. But a claim of the
+// whole lock is a plain claim, which gets `HEIRLOCK_TOO_LATE` if any byte is too late.
+//
+// Equal claims share a hold. One that otherwise overlaps a claim or a hold from that session gets
+// `HEIRLOCK_OVERLAP`.
 //
 // Threads: any.
 heirlock_result heirlock_claim_ranges(const struct heirlock_client *client,
@@ -977,11 +996,13 @@ heirlock_result heirlock_claim_ranges_async(const struct heirlock_client *client
 // claimed every lock that it has data for. That ends the recovery period, and clears the marks on
 // the unclaimed locks.
 //
-// It waits for the claims under way, and gets `HEIRLOCK_CANCELLED` or `HEIRLOCK_LIMIT` if one of
-// them does. A claim that got `HEIRLOCK_LIMIT` earlier is undecided too: repeat it, or give up.
+// It waits for the claims under way, and gets `HEIRLOCK_CANCELLED`, `HEIRLOCK_LIMIT` or
+// `HEIRLOCK_OVERLAP` if one of them does. A claim that got one of the last two earlier is undecided
+// too: repeat it after `HEIRLOCK_LIMIT`, claim its other bytes after `HEIRLOCK_OVERLAP`, or give up.
 //
 // Threads: any.
-heirlock_result heirlock_done(const struct heirlock_client *client, uint64_t session);
+heirlock_result heirlock_done(const struct heirlock_client *client,
+                              uint64_t session);
 
 // The non-blocking form of `heirlock_done`.
 //

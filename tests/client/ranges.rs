@@ -212,7 +212,9 @@ fn an_empty_range_is_an_error_that_changes_nothing() {
     }
     let mut guard = take_exact(&client, EX, 10..20);
     for at in [0, 10, 20, 30] {
-        assert!(matches!(guard.split_off(at), Err(Error::EmptyRange(_))), "{at}");
+        let error = guard.split_off(at).unwrap_err();
+        assert!(matches!(error, Error::NotWithin { .. }), "{error}");
+        assert!(error.to_string().starts_with(&format!("cannot split 10..20 at {at};")), "{error}");
     }
     assert_eq!((guard.range(), held(&client, LOCK)), ((10..20).into(), "10..20 ex".into()));
 }

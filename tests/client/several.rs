@@ -41,12 +41,12 @@ fn assert_nothing_is_left(client: &Client) {
 }
 
 #[test]
-fn it_gives_a_guard_for_each_lock_in_order_of_id() {
+fn it_gives_a_guard_for_each_lock_in_the_order_asked_for() {
     let server = counting_server();
     let client = client(&server);
     let guards = client.lock_all([(THIRD, PR), (LOCK, EX), (OTHER, CW)]).wait().unwrap();
     let got = Vec::from_iter(guards.iter().map(|it| (it.lock_id(), it.mode())));
-    assert_eq!(got, [(LOCK, EX), (OTHER, CW), (THIRD, PR)]);
+    assert_eq!(got, [(THIRD, PR), (LOCK, EX), (OTHER, CW)]);
     drop(guards);
     assert!(client.lock_all(got).poll_once().is_ready());
     assert_eq!(counter(&server, "requests_total"), 3);
@@ -64,10 +64,10 @@ fn the_first_poll_asks_for_all() {
 #[test]
 fn the_ranges_of_one_lock_are_joined() {
     let (_server, [client]) = server_and_clients();
-    let wanted = [(LOCK, PR, 30..40), (OTHER, PR, 5..6), (LOCK, CW, 10..20), (OTHER, CR, 0..1)];
+    let wanted = [(OTHER, PR, 5..6), (LOCK, PR, 30..40), (LOCK, CW, 10..20), (OTHER, CR, 0..1)];
     let guards = client.lock_all(wanted).exact().finish().unwrap();
     let got = Vec::from_iter(guards.iter().map(|it| (it.range(), it.mode())));
-    assert_eq!(got, [((10..40).into(), PW), ((0..6).into(), PR)]);
+    assert_eq!(got, [((0..6).into(), PR), ((10..40).into(), PW)]);
     assert_eq!([LOCK, OTHER].map(|lock| held(&client, lock)), ["10..40 pw", "0..6 pr"]);
 }
 
@@ -115,8 +115,8 @@ fn a_marked_lock_makes_an_error_that_carries_every_guard() {
     drop(failing.lock(OTHER, EX).range(10..20).exact().finish().unwrap());
     failing.abandon().finish();
     let guards = client.lock_all(ALL).wait().unwrap_err().into_guards().unwrap();
-    assert_eq!(Vec::from_iter(guards.iter().map(Guard::is_unrecovered)), [false, true, false]);
-    guards[1].settle().unwrap();
+    assert_eq!(Vec::from_iter(guards.iter().map(Guard::is_unrecovered)), [false, false, true]);
+    guards[2].settle().unwrap();
     drop(guards);
     client.lock_all(ALL).wait().unwrap();
 }

@@ -115,7 +115,7 @@ fn a_lease_above_the_servers_longest_is_refused_by_every_command() {
     }
     server.run("run disk --lease 30s -- true").succeeds();
     server.run("bench --lease 30s --duration 1ms --held 10").succeeds();
-    for lease in ["49ms", "61s"] {
+    for lease in ["49ms", "49500us", "61s"] {
         let words = format!("serve --listen 127.0.0.1:0 --max-lease {lease} --state-dir");
         let mut serve = server.command(&words);
         heirlock_harness::Process::run(serve.arg(server.state_dir.path()))

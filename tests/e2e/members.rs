@@ -142,6 +142,18 @@ fn the_notice_of_a_failure_has_the_last_naming_also_after_a_restart() {
 }
 
 #[test]
+fn a_waiting_claim_is_shown_as_the_operator_sees_it() {
+    let server = Server::start("");
+    let [mut primary, mut backup] = ["--node 1 --backup 2", "--node 2"].map(|it| server.shell(it));
+    primary.acquire("disk", "ex");
+    backup.send(&format!("claim {} disk ex", primary.session));
+    let state =
+        json!({"holders": [{"inherited_from": null}], "waiters": [{"claims": primary.session}]});
+    server.await_rows("locks disk", json!([state]));
+    server.shell("").send("inspect disk").expect(state);
+}
+
+#[test]
 fn a_session_sees_who_holds_and_awaits_a_lock_and_recalls_nobody() {
     let server = Server::start("");
     let [mut holder, mut waiter, mut asker] =

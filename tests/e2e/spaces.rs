@@ -4,7 +4,7 @@ mod keys;
 mod orders;
 mod restarts;
 
-use heirlock_harness::{Process, Server, assert_fits};
+use heirlock_harness::{Process, Server, assert_fits, heirlock};
 use serde_json::json;
 
 fn server_with_blue(settings: &str) -> Server {
@@ -69,8 +69,8 @@ fn run_and_bench_work_in_the_space_that_the_variable_names() {
 #[test]
 fn a_slip_in_the_name_is_an_error() {
     let server = server_with_blue("");
-    for (words, status) in [("shell", 2), ("run disk -- true", 2), ("status", 1), ("evict 1", 1)] {
-        server.run(&format!("--space bleu {words}")).fails(status, "there is no space `bleu`");
+    for words in ["shell", "run disk -- true", "status", "evict 1"] {
+        server.run(&format!("--space bleu {words}")).fails(2, "there is no space `bleu`");
         server.run(&format!("--space Blue {words}")).fails(2, "is no name for a space");
     }
     // The hint must work where the slip is in the environment.
@@ -78,6 +78,26 @@ fn a_slip_in_the_name_is_an_error() {
         &server.rows("space list --space bleu"),
         json!([{"space": "blue"}, {"space": "default"}]),
     );
+}
+
+#[test]
+fn a_command_for_all_spaces_refuses_the_flags_that_name_one_and_ignores_the_variables() {
+    let mut server = server_with_blue("");
+    server.process.end_with(rustix::process::Signal::TERM).succeeds();
+    let (state, id) = (server.state_dir.path().display(), "0123456789abcdef0123456789abcdef");
+    let restored = format!("record restored --state-dir {state}");
+    for words in [
+        "demo",
+        &format!("serve --listen 127.0.0.1:0 --state-dir {state}"),
+        &format!("migrate --etcd {} --state-dir {state}", server.url.replace("tcp:", "http:")),
+        &restored,
+    ] {
+        let run = |flag: &str| Process::run(&mut heirlock(&format!("{words} {flag}")));
+        run("--space blue").fails(2, "leave --space out");
+        run(&format!("--cluster {id}")).fails(2, "leave --cluster out");
+    }
+    let variables = [("HEIRLOCK_SPACE", "blue"), ("HEIRLOCK_CLUSTER", id)];
+    Process::run(heirlock(&restored).envs(variables)).succeeds();
 }
 
 #[test]
@@ -92,7 +112,7 @@ fn status_and_top_say_where_the_spaces_are_once_there_is_a_named_one() {
     for words in commands {
         let layout = json!([{
             "spaces": [{"space": "blue", "server": home}, {"space": "default", "server": home}],
-            "live_servers": [{"server": home, "spaces": 2, "draining": false}],
+            "live_servers": [{"url": home, "space_count": 2, "draining": false}],
         }]);
         assert_fits(&server.rows(words), layout);
         let lines = server.run(&format!("{words} --space blue")).succeeds().lines;

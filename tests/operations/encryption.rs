@@ -167,6 +167,7 @@ fn an_end_that_requires_encryption_turns_the_other_away() {
         lax.run(&format!("{command} {strict}")).fails(1, "it does not encrypt");
     }
     server.process.await_log("does not encrypt", 1);
+    lax.process.await_log("it may require encryption, which --plaintext turns off", 1);
     server.shell(&strict).acquire(NAME, "ex");
 
     let config = Config::new(&lax.url).encryption(Encryption::Required);

@@ -204,6 +204,28 @@ static void a_failed_connect_says_why(void) {
     EXPECT(HEIRLOCK_DENIED, CALL(heirlock_connect, &options, &client));
 }
 
+static void encryption_can_be_required_or_turned_off(void) {
+    const uint32_t required = HEIRLOCK_OPTION_REQUIRE_ENCRYPTION, plaintext = HEIRLOCK_OPTION_PLAINTEXT;
+    heirlock_client *client;
+    heirlock_options options = options_for(0, 0);
+    options.flags = required;
+    leave(join_with(&options));
+    options.flags = plaintext;
+    leave(join_with(&options));
+    options.flags = required | plaintext;
+    INVALID(heirlock_connect(&options, &client));
+    options.flags = required, options.key_file = NULL;
+    INVALID(heirlock_connect(&options, &client));
+
+    CHECK(setenv("HEIRLOCK_PLAINTEXT", "true", 1) == 0);
+    restart_server();
+    options = options_for(0, 0), options.flags = required;
+    EXPECT(HEIRLOCK_DENIED, heirlock_connect(&options, &client));
+    CHECK(last_error_has("does not encrypt"));
+    options.flags = plaintext;
+    leave(join_with(&options));
+}
+
 static void waiting_is_optional(void) {
     heirlock_guard *held = take(theirs, lock, PR), *guard;
     EXPECT(HEIRLOCK_WOULD_BLOCK, CALL(heirlock_lock, ours, lock, EX, HEIRLOCK_NOWAIT, &guard));
@@ -488,6 +510,9 @@ int main(int argc, char **argv) {
     RUN(a_restart_can_lose_knowledge);
     leave(ours);
     leave(theirs);
+    await_thread_count(threads);
+    // It changes the environment, so no other thread may run.
+    RUN(encryption_can_be_required_or_turned_off);
     await_thread_count(threads);
     CHECK(count_entries("/proc/self/fd") == descriptors);
     tear_down();

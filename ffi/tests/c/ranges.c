@@ -36,7 +36,7 @@ static heirlock_result try_theirs(heirlock_range range, heirlock_mode mode) {
 static heirlock_range sole_hold(heirlock_lock_id of) {
     heirlock_lock_state state;
     OK(CALL(heirlock_inspect, theirs, of, &state));
-    CHECK(state.holder_count == 1);
+    CHECK(state.holder_count == 1 && state.holders_listed == 1 && state.waiters_listed == 0);
     return state.holders[0].range;
 }
 
@@ -84,6 +84,16 @@ static void a_hold_grows_unless_it_is_exact(void) {
         CHECK(index % 2 ? is(sole_hold(other(index)), 0, END) : is(sole_hold(other(index)), 10, 20));
     }
     free_all(guards, 4);
+}
+
+static void a_list_of_holders_says_where_it_stops(void) {
+    enum { HOLDS = 101 };
+    heirlock_guard *guards[HOLDS];
+    for (int index = 0; index < HOLDS; index++) guards[index] = take_exactly(ours, BYTES(2 * index, 2 * index + 1), EX);
+    heirlock_lock_state state;
+    OK(CALL(heirlock_inspect, theirs, lock, &state));
+    CHECK(state.holder_count == HOLDS && state.holders_listed == 100 && state.holders[99].mode == EX);
+    free_all(guards, HOLDS);
 }
 
 static void the_parts_of_a_guard_go_their_own_ways(void) {
@@ -199,6 +209,8 @@ static void a_backup_inherits_the_bytes_that_it_claims(void) {
     size_t count;
     OK(CALL(heirlock_claim_ranges, ours, session, locks, claimed, 3, heirs, results));
     CHECK(results[0] == HEIRLOCK_OK && results[1] == HEIRLOCK_OK && results[2] == HEIRLOCK_NOT_HELD && !heirs[2]);
+    OK(CALL(heirlock_claim_ranges, ours, session, &lock, &BYTES(30, 40), 1, &heirs[2], &results[2]));
+    CHECK(results[2] == HEIRLOCK_OVERLAP && !heirs[2]);
     OK(heirlock_inherited_ranges(heirs[0], got, 2, &count));
     CHECK(count == 2 && is(got[0], 10, 20) && is(got[1], 30, 35));
     OK(heirlock_inherited_too_late(heirs[0], got, 2, &count));
@@ -327,6 +339,7 @@ static void play(void) {
     theirs = join(THEIRS, HEIRLOCK_BACKUP_NONE);
     RUN(only_overlapping_ranges_conflict);
     RUN(a_hold_grows_unless_it_is_exact);
+        RUN(a_list_of_holders_says_where_it_stops);
     RUN(the_parts_of_a_guard_go_their_own_ways);
     RUN(hooks_learn_their_bytes);
     RUN(a_failure_marks_only_the_dirty_bytes);

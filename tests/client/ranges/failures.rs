@@ -62,7 +62,10 @@ fn a_claim_inherits_the_orphans_within_its_range() {
     assert_eq!((list(first.ranges()), first.mode()), ("[10..15]".into(), EX));
     assert_eq!((list(second.ranges()), second.mode()), ("[15..20, 30..40]".into(), PW));
     assert_eq!(second.too_late(), []);
-    assert_eq!(claim(&backup, failed, 12..17).unwrap_err(), Refusal::Limit);
+    // Until its refusal has been seen, `done` would vouch for bytes that nobody has claimed.
+    let overlapping = backup.claim_ranges(failed, [(LOCK, 12..17)]);
+    assert!(matches!(backup.done(failed).finish(), Err(Error::Refused(Refusal::Overlap))));
+    assert!(matches!(overlapping.finish().unwrap()[..], [(_, Err(Refusal::Overlap))]));
 
     backup.done(failed).finish().unwrap();
     let token = first.token();

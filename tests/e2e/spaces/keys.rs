@@ -34,8 +34,8 @@ fn a_key_opens_its_own_space_and_no_other() {
     Process::run(&mut heirlock("keygen --space blue")).fails(2, "name the cluster key");
 
     let root = ring.flag("cluster");
-    let same = Process::run(&mut heirlock(&format!("keygen {root} --space default")));
-    assert_eq!(same.succeeds().lines.concat().trim(), ring.read("cluster").trim());
+    let refused = Process::run(&mut heirlock(&format!("keygen {root} --space default")));
+    assert!(refused.fails(2, "opens every space").lines.is_empty());
     let new = Process::run(heirlock(&format!("keygen {root}")).env("HEIRLOCK_SPACE", "blue"));
     assert!(new.succeeds().lines.concat().starts_with("heirlock1:cluster:"));
 }
@@ -80,7 +80,8 @@ fn an_observer_can_look_and_cannot_order() {
             "marks clear disk",
             "marks clear --all",
         ] {
-            run(words).fails(1, "an observer's key gives no orders");
+            let refused = run(words).fails(1, "an observer's key gives no orders");
+            assert!(!refused.stderr.contains("run this again"), "{refused:?}");
         }
         run("space create green").fails(2, "needs the operator key");
         run("shell").fails(2, "has only");

@@ -41,6 +41,12 @@ fn a_change_keeps_the_other_settings_and_heeds_none_of_the_servers_variables() {
     let settings = json!({"full_period": false, "recovery_period_ms": null, "max_lease_ms": 1500});
     let rows = server.rows("space set blue --full-period=false --max-lease 1500ms");
     assert_fits(&rows, json!([{"space": "blue", "settings": settings}]));
+    for (size, shown) in [("2048MiB", "2GiB"), ("1536MiB", "1536MiB"), ("18900000000", "17.6GiB")] {
+        let lines = server.run(&format!("space set blue --max-memory {size}")).succeeds().lines;
+        assert!(lines[1].ends_with(&format!(" --max-memory={shown}")), "{lines:?}");
+    }
+    let settings = json!({"max_memory_bytes": 18_900_000_000_u64});
+    assert_fits(&server.rows("space list")[0], json!({"settings": settings}));
 }
 
 #[test]
@@ -53,7 +59,7 @@ fn a_change_applies_to_a_running_space() {
     server.run("space set blue --max-locks 2 --max-lease 1s").succeeds();
     server.await_rows("status --space blue", json!([{"usage": [{"locks_max": 2}]}]));
     shell.acquire("b", "ex");
-    server.script("--space blue", "").fails(2, "use 1s or less");
+    server.script("--space blue", "").fails(2, "--max-lease of the space `blue`; use 1s or less");
     server.script("", "").succeeds();
 }
 
@@ -63,7 +69,7 @@ fn a_space_is_deleted_only_once_it_has_no_session_and_no_mark() {
     let old = server.rows("status --space blue")[0]["cluster"].take();
     let mut writer = server.shell("--space blue --node 1");
     writer.acquire("disk", "ex");
-    server.run("space delete blue").fails(1, "has 1 session");
+    server.run("space delete blue").fails(1, "still has sessions (1)");
     writer.kill();
     server.run("evict 1 --fenced --space blue").succeeds();
     server.await_rows("status --space blue", json!([{"sessions": 0, "marks": 1}]));

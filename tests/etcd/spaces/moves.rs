@@ -21,6 +21,14 @@ fn move_balance_and_drain(flags: &str) {
         assert_fits(&moved, json!([{"space": space, "server": name(second), "moving_to": null}]));
     }
     assert_kept();
+    // `default` at least has left the first.
+    first.process.await_log("it is handed over", 1);
+    for log in servers.iter().map(|it| it.process.read_stderr()) {
+        let is_planned = |line: &str| line.contains("stepping down") || line.contains("a move has");
+        assert!(!log.lines().any(|it| it.contains("WARN") && is_planned(it)), "{log}");
+    }
+    let lines = first.run("space list").succeeds().lines;
+    assert!(lines[4].starts_with("default") && lines[4].contains("  all"), "{lines:?}");
 
     assert_fits(&first.rows("space balance"), json!([{}, {}]));
     assert!(servers.iter().all(|it| homes()[1..].contains(&name(it).into())), "{:?}", homes());
