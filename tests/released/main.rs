@@ -5,6 +5,8 @@
 //! the same epoch, session ids and tokens every time. `v2` has the same entries, marks and a past.
 //! `v2/stopped` is the state directory that a server with two shards left on SIGTERM.
 //! `v3/stopped` is one with the space `blue`, and `v3/keys` has a cluster key and some that it gives.
+//! `v3/ranges` is one with ranges, a ban and a naming. `v3/restored` has had `record restored`, and
+//! `v3/etcd` is all that two servers with the space `blue` had put without a lease.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -22,6 +24,16 @@ use zerocopy::IntoBytes;
 
 const FLAGS: &str = "--shards 1 --recovery-period unlimited";
 const V2_STATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/v2/state");
+const V3: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/v3");
+
+fn start_on_copy_of(directory: &str) -> Server {
+    let mut server = Server::start(FLAGS);
+    server.process.end_with(Signal::TERM).succeeds();
+    let files = format!("{V3}/{directory}/.");
+    Process::run(command("cp", "-R").arg(files).arg(server.state_dir.path())).succeeds();
+    server.restart(FLAGS);
+    server
+}
 
 fn start_on(record: &[u8]) -> Server {
     let mut server = Server::start(FLAGS);
@@ -73,7 +85,9 @@ fn all_of_v2() -> Record {
 fn etcd_with(keys: &str) -> Etcd {
     let etcd = Etcd::start();
     for (key, value) in keys.lines().map(|line| line.split_once(' ').unwrap()) {
-        let mut put = Process::spawn(etcdctl(&etcd.url, "put").arg(key));
+        // It takes no empty value from its input.
+        let empty = value.is_empty().then_some("");
+        let mut put = Process::spawn(etcdctl(&etcd.url, "put").arg(key).args(empty));
         put.write(hex::decode(value).unwrap());
         put.finish().succeeds();
     }
@@ -156,14 +170,10 @@ async fn version_2_keys_in_etcd_open_whole() {
 
 #[test]
 fn a_directory_with_a_space_is_taken_over_whole() {
-    let mut server = Server::start(FLAGS);
-    server.process.end_with(Signal::TERM).succeeds();
-    let stopped = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/v3/stopped/.");
-    Process::run(command("cp", "-R").arg(stopped).arg(server.state_dir.path())).succeeds();
-    server.restart(FLAGS);
+    let server = start_on_copy_of("stopped");
     let settings = json!({
         "recovery_period_ms": null, "recovery_scope": "shard", "full_period": true,
-        "max_lease_ms": 60_000, "max_locks": 1000, "max_memory": 64 << 20,
+        "max_lease_ms": 60_000, "max_locks": 1000, "max_memory_bytes": 64 << 20,
         "max_locks_per_session": 100, "max_waiting": 500, "max_waiting_per_session": 50,
     });
     let spaces = json!([{"space": "blue", "settings": settings}, {"space": "default"}]);
@@ -175,6 +185,67 @@ fn a_directory_with_a_space_is_taken_over_whole() {
         assert_fits(&server.rows(&format!("locks 1 --space {space}")), held);
     }
     assert_fits(&server.rows("locks 2 --space blue"), json!([{"marks": [{"node": 7}]}]));
+}
+
+#[test]
+fn a_record_with_a_ban_a_naming_and_marks_on_ranges_opens_whole() {
+    let record = FileStore::peek(&Path::new(V3).join("ranges")).unwrap().unwrap();
+    let primary = record.sessions.iter().find(|it| it.node == 1).unwrap();
+    assert_eq!((record.namings[&primary.session], Vec::from_iter(record.banned)), (4, vec![9]));
+    let [page] = &record.marks[..] else { panic!("{:?}", record.marks) };
+    let marks = Vec::from_iter(page.marks.iter().map(|it| format!("{} {}", it.lock, it.range)));
+    assert_eq!((marks.join(", "), page.provisional), ("3 30..40, 4 50..60, 5 70..80".into(), 2));
+}
+
+#[test]
+fn a_table_with_ranges_is_taken_over_whole() {
+    let server = start_on_copy_of("ranges");
+    let status = json!([{"grace": false, "sessions": 3, "banned": [9], "knowledge_lost": 0}]);
+    assert_fits(&server.rows("status"), status);
+    for (lock, row) in (1..).zip([
+        json!({"holders": [{"node": 1, "mode": "pw", "range": "10..20", "token": "1798757533467095814"}]}),
+        json!({"holders": [{"node": 3, "range": "10..20"}], "waiters": [{"node": 2, "range": "15..30"}]}),
+        json!({"holders": [], "marks": [{"node": 7, "range": "30..40", "claimable": false}]}),
+        json!({"holders": [], "marks": [{"node": 8, "range": "50..60", "claimable": true}]}),
+        json!({"holders": [{"node": 2, "range": "70..75", "inherited_from": "1798757533467095818"}]}),
+    ]) {
+        assert_fits(&server.rows(&format!("locks {lock}"))[0], row);
+    }
+    // The waiter desires more than it requires.
+    server.run("evict 3 --fenced").succeeds();
+    server.await_rows("locks 2", json!([{"holders": [{"node": 2, "range": "15..100"}]}]));
+}
+
+#[test]
+fn a_record_that_is_marked_as_restored_loses_its_session_and_is_outwaited() {
+    let status = &start_on_copy_of("restored").rows("status")[0];
+    assert_fits(status, json!({"sessions": 0}));
+    assert!(status["restore_wait_ms"].is_u64(), "{status}");
+}
+
+#[cfg(feature = "etcd")]
+#[tokio::test]
+async fn a_space_in_etcd_opens_whole() {
+    use heirlock::internals::record::{EtcdConfig, etcd::Directory};
+
+    let etcd = etcd_with(include_str!("v3/etcd"));
+    let listing = Directory::new(&EtcdConfig::new(&etcd.url)).unwrap().read_from_any().await;
+    let plan = listing.unwrap().spaces[&"blue".parse().unwrap()].plan.unwrap();
+    assert_eq!((&*plan.server.to_string(), plan.is_move), ("tcp://127.0.0.1:39341", false));
+
+    let server = etcd.server(FLAGS);
+    let settings = json!({"max_locks": 1000, "max_memory_bytes": 64 << 20});
+    server.await_rows("space list", json!([{"server": server.url, "settings": settings}, {}]));
+    heirlock_harness::wait_until("blue", || server.run("status --space blue").status.success());
+    assert_fits(&server.rows("nodes --space blue"), json!([{"node": 1, "backup": 2}]));
+    let marks = json!([{"marks": [{"node": 7, "range": "30..40"}]}]);
+    assert_fits(&server.rows("locks 2 --space blue"), marks);
+}
+
+#[test]
+fn a_backups_offer_has_the_bytes_that_it_had() {
+    let offer = heirlock::mirror::Offer::new("volume", "rack", "10.0.0.1:7500").unwrap();
+    assert_eq!(offer.to_bytes(), b"heirlock mirror 1\nvolume\nrack\n10.0.0.1:7500");
 }
 
 #[test]
