@@ -11,14 +11,20 @@ use heirlock::Backup;
 use heirlock::internals::shard::RecoveryScope;
 use heirlock::internals::wire::change::Change;
 use heirlock::internals::wire::operator::{Answer, Query};
+use heirlock::internals::wire::spaces::SpaceQuery;
+use heirlock::internals::wire::standby::{ActiveWord, StandbyWord};
 use heirlock::internals::wire::{
-    ControlReply, ControlRequest, Credential, Deframer, Fault, Features, Frame, Hello, Message,
-    Ranged, Redirect, Rejection, Role, Route, ShardReply, ShardRequest, Welcome, split_frame,
+    ControlReply, ControlRequest, Credential, Deframer, Fault, Features, Frame, Hello, Inspection,
+    LockRemark, MemberNews, MemberRequest, Message, Ranged, Redirect, Rejection, Role, Route,
+    ShardReply, ShardRequest, Welcome, split_frame,
 };
 use heirlock_sim::rig::{Line, Rig, Setup};
 
-/// Control and shard for each of two sessions and an operator, and one that has yet to say a word.
+/// Control and shard for each of two sessions and a visitor, and one that has yet to say a word.
 const LINES: usize = 7;
+/// Those of the second session. The first is of the first release.
+const FEATURES: Features =
+    Features::RANGES.union(Features::AWAITED).union(Features::MEMBERS).union(Features::REASONS);
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let steps = steps(input);
@@ -62,6 +68,8 @@ fn decode_every_way(frame: &Frame, body: &[u8]) {
     each!(Hello, Credential, Welcome, Redirect, Rejection);
     each!(ControlRequest, ControlReply, ShardRequest, ShardReply, Query, Answer);
     each!(Ranged<ShardRequest>, Ranged<ShardReply>, Ranged<Change>);
+    each!(MemberRequest, MemberNews, LockRemark, Ranged<Inspection>);
+    each!(SpaceQuery, StandbyWord, ActiveWord);
 }
 
 fn round_trip<'a, M>(decoded: Result<M, Fault>, buffer: &'a mut Vec<u8>)
@@ -92,10 +100,16 @@ fn serve(steps: &[(u8, &[u8])]) {
                 let open = lines[index].filter(|&line| !rig.is_closed(line));
                 let line = open.unwrap_or_else(|| match party {
                     0 => rig.attach(route, sessions[0], 1),
-                    1 => {
-                        rig.attach_with(Features::RANGES | Features::AWAITED, route, sessions[1], 2)
+                    1 => rig.attach_with(FEATURES, route, sessions[1], 2),
+                    2 => {
+                        let role = match action >> 4 & 3 {
+                            1 => Role::Observer,
+                            2 => Role::Standby { life: 1, epoch: rig.record.epoch },
+                            3 => Role::Steward { may_order: true },
+                            _ => Role::Operator,
+                        };
+                        rig.open(route, role)
                     }
-                    2 => rig.open(route, Role::Operator),
                     _ => rig.dial(),
                 });
                 lines[index] = Some(line);
