@@ -66,6 +66,7 @@ pub mod internals {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(doorbell, forks, signals);
+    pub use crate::wire::agent;
     #[cfg(feature = "server")]
     expose!(auth, client, dispatch, model, rdma, record, replica, roster, shard);
     #[cfg(feature = "server")]

@@ -4,10 +4,10 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::core::{Machine, Phase};
+use super::core::{Machine, Phase, Resumption};
 use super::net::{Network, random};
 use super::{Config, Error, Event, Held, Release, Request};
-use crate::model::{Backup, ByteRange, LockId, Mode, NodeId, SessionId, Time};
+use crate::model::{Backup, ByteRange, LockId, Mode, NodeId, SessionId, Time, Token};
 use crate::wire::Verdict;
 
 /// One session, for a host with an event loop of its own. It takes no mutex, caches nothing,
@@ -66,6 +66,24 @@ impl Connection {
         let mut connection = Self { machine: Machine::new(session, random()?), network };
         connection.flush();
         Ok(connection)
+    }
+
+    /// As [`Machine::resume`]. For `heirlock agent`; not part of the API.
+    #[doc(hidden)]
+    pub fn resume(
+        config: Config,
+        resumption: &Resumption,
+        holds: impl IntoIterator<Item = (LockId, Mode, Token)>,
+    ) -> Result<Self, Error> {
+        // It has joined, so it never stops trying.
+        let (session, network) = Network::open(&config.connect_timeout(Duration::MAX))?;
+        Ok(Self { machine: Machine::resume(session, random()?, resumption, holds), network })
+    }
+
+    /// For `heirlock agent`; not part of the API.
+    #[doc(hidden)]
+    pub fn machine(&mut self) -> &mut Machine {
+        &mut self.machine
     }
 
     /// This session's node, once it has joined.

@@ -1,5 +1,6 @@
 //! The protocol: frames, and the typed messages that they carry. `docs/protocol.md` specifies it.
 
+pub mod agent;
 #[cfg(feature = "server")]
 pub mod change;
 mod control;

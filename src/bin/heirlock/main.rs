@@ -1,5 +1,6 @@
 //! The `heirlock` command.
 
+mod agent;
 mod commands;
 mod load;
 mod reference;

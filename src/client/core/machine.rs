@@ -1,9 +1,9 @@
 //! A session and its lanes, for one thread.
 
 use super::lane::{Answer, leaves_claim_undecided};
-use super::{Lane, Lanes, Line, Link, Part, Phase, Session, reshard};
+use super::{Lane, Lanes, Line, Link, Part, Phase, Resumption, Session, reshard};
 use crate::client::{Error, Event, Held, Release, Request};
-use crate::model::{Backup, ByteRange, LockId, Mode, SessionId, Time};
+use crate::model::{Backup, ByteRange, LockId, Mode, ModeSet, SessionId, Time, Token};
 use crate::wire::{Route, Verdict};
 
 impl<P: Part> Lanes for Vec<P> {
@@ -42,6 +42,35 @@ impl Machine {
         let mut machine = Self { session, lanes, reading: 0, has_reported_end: false };
         machine.turn();
         machine
+    }
+
+    /// Goes on with a session whose last process has ended. `holds` must overstate nothing (S4).
+    pub fn resume(
+        session: Session,
+        seed: u64,
+        resumption: &Resumption,
+        holds: impl IntoIterator<Item = (LockId, Mode, Token)>,
+    ) -> Self {
+        let mut machine = Self::new(session.resuming(resumption), seed);
+        let lane = &mut machine.lanes[0];
+        lane.seen = Token::new(resumption.seen);
+        holds.into_iter().for_each(|(lock, mode, token)| lane.resume_hold(lock, mode, token));
+        machine
+    }
+
+    pub fn resumption(&self) -> Option<Resumption> {
+        self.session.resumption(self.lanes.iter().map(|lane| lane.seen).max()?)
+    }
+
+    /// Whether every shard has confirmed the restatement on its present connection.
+    pub fn has_restated(&self) -> bool {
+        self.phase() == Phase::Open && self.lanes.iter().all(Lane::is_in_step)
+    }
+
+    /// The modes for which requests wait behind the ordinary hold on a whole lock (G4).
+    pub fn awaited(&self, lock: LockId) -> ModeSet {
+        let entry = self.lanes[lock.shard(self.lanes.len())].entry(lock, None);
+        entry.hold.map_or(ModeSet::EMPTY, |hold| hold.awaited)
     }
 
     /// The lines that may have a connection.
@@ -99,6 +128,12 @@ impl Machine {
     /// The next answer or notice. There is none before `Ready`, unless joining fails.
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
+        self.next_event_noting(|_| {})
+    }
+
+    /// The same, and names each lock whose [`awaited`](Self::awaited) modes change with no recall.
+    #[inline(always)]
+    pub fn next_event_noting(&mut self, mut note: impl FnMut(LockId)) -> Option<Event> {
         loop {
             let phase = self.phase();
             if phase != Phase::Joining && !self.session.events.is_empty() {
@@ -116,6 +151,7 @@ impl Machine {
                 // The hold is as good as released.
                 Some(Answer::Event(Event::Recall { .. })) if phase != Phase::Open => {}
                 Some(Answer::Event(event)) => return Some(event),
+                Some(Answer::Awaited(lock, _)) => note(lock),
                 _ => {}
             }
         }

@@ -29,7 +29,7 @@ pub use common::{BatchId, Common, Notice};
 pub use lane::Lane;
 pub use link::{Attempt, Line, Link};
 pub use machine::Machine;
-pub use session::{LookedUp, Session, Url, keeping_order};
+pub use session::{LookedUp, Resumption, Session, Url, keeping_order};
 pub use standing::{Phase, Standing};
 pub use ticket::Ticket;
 

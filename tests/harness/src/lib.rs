@@ -4,6 +4,7 @@
 #![allow(missing_docs, reason = "only this repository uses it")]
 
 mod address;
+mod agent;
 mod binary;
 mod environment;
 pub mod etcd;
@@ -23,6 +24,7 @@ mod terminal;
 mod wait;
 
 pub use address::{Listeners, free_addresses, own_host};
+pub use agent::{Agent, stand_in};
 pub use binary::{Binary, heirlock};
 pub use environment::{LONG_LEASE, patience, scaled, short_lease};
 pub use etcd::Etcd;

@@ -57,6 +57,7 @@ struct State {
     /// For the next read on this way.
     next: Option<(Way, Edit)>,
     victim: Option<usize>,
+    is_cut: bool,
 }
 
 #[derive(Clone)]
@@ -106,11 +107,25 @@ impl Proxy {
                     Edit::StripOffer => bytes[40] &= 0x7f,
                 }
             }
+            bytes.retain(|_| !state.is_cut);
             drop(state);
             let _ = to.write_all(&bytes);
         }
         let _ = to.shutdown(Shutdown::Both);
         self.state.lock().unwrap().connections[number].has_ended = true;
+    }
+
+    /// Swallows everything from now on.
+    pub fn cut(&self) {
+        self.state.lock().unwrap().is_cut = true;
+    }
+
+    /// Passes everything again, on new connections.
+    pub fn mend(&self) {
+        let mut state = self.state.lock().unwrap();
+        let ends = state.connections.iter().flat_map(|it| &it.ends);
+        ends.for_each(|end| _ = end.shutdown(Shutdown::Both));
+        state.is_cut = false;
     }
 
     /// Cuts every connection, and meddles with one of those that are made next.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use heirlock::server::{Server, ServerConfig};
 use heirlock::{Config, Connection, Event, LockId, Mode, Release, Request};
 
-use crate::{Action, Answer, Answers, SESSIONS};
+use crate::{Action, Answer, Answers, Manager, SESSIONS};
 
 /// Asking for it is a barrier: with one shard, the grant follows all that was due before.
 const BARRIER: LockId = LockId::pair(1, 0);
@@ -23,7 +23,26 @@ impl Sessions {
         Self { connections, _server: server }
     }
 
-    pub fn act(&mut self, lock: u64, session: usize, action: Action) -> Answers {
+    fn drain(&mut self, session: usize) -> Option<Answer> {
+        let (connection, mut answer) = (&mut self.connections[session], None);
+        connection.acquire(BARRIER, Mode::Null).unwrap();
+        loop {
+            match connection.next_event() {
+                None => connection.poll(None).unwrap(),
+                Some(Event::Granted { grant, .. }) if grant.lock == BARRIER => return answer,
+                Some(Event::Granted { grant, .. }) => {
+                    answer = Some(Answer::Granted(grant.mode, grant.value.unwrap_or_default()));
+                }
+                Some(Event::Refused { reason, .. }) => answer = Some(Answer::Refused(reason)),
+                Some(Event::Ready { .. } | Event::Recall { .. }) => {}
+                Some(other) => panic!("{other:?}"),
+            }
+        }
+    }
+}
+
+impl Manager for Sessions {
+    fn act(&mut self, lock: u64, session: usize, action: Action) -> Answers {
         let (connection, lock) = (&mut self.connections[session], LockId::from(lock));
         match action {
             Action::Ask { mode, nowait } => {
@@ -41,22 +60,5 @@ impl Sessions {
         }
         let own = self.drain(session);
         std::array::from_fn(|other| if other == session { own } else { self.drain(other) })
-    }
-
-    fn drain(&mut self, session: usize) -> Option<Answer> {
-        let (connection, mut answer) = (&mut self.connections[session], None);
-        connection.acquire(BARRIER, Mode::Null).unwrap();
-        loop {
-            match connection.next_event() {
-                None => connection.poll(None).unwrap(),
-                Some(Event::Granted { grant, .. }) if grant.lock == BARRIER => return answer,
-                Some(Event::Granted { grant, .. }) => {
-                    answer = Some(Answer::Granted(grant.mode, grant.value.unwrap_or_default()));
-                }
-                Some(Event::Refused { reason, .. }) => answer = Some(Answer::Refused(reason)),
-                Some(Event::Ready { .. } | Event::Recall { .. }) => {}
-                Some(other) => panic!("{other:?}"),
-            }
-        }
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use heirlock::Keys;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -75,4 +76,10 @@ pub fn listen_for_metrics(address: Option<&str>) -> anyhow::Result<Option<TcpLis
 pub fn announce(url: &str) {
     // One whose output nobody reads still serves.
     let _ = writeln!(io::stdout(), "listening on {url}");
+}
+
+pub fn notify_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "cannot notify systemd; check NOTIFY_SOCKET");
+    }
 }

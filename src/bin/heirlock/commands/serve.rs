@@ -126,21 +126,15 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let urls = [Some(server.url()), server.rdma_url(), server.unix_url(), server.metrics_url()];
     urls.iter().flatten().for_each(|url| daemon::announce(url));
     // A standby is ready too: it may never be elected, and systemd would kill it for starting slowly.
-    notify_systemd(NotifyState::Ready);
+    daemon::notify_systemd(NotifyState::Ready);
     pollster::block_on(stop);
-    notify_systemd(NotifyState::Stopping);
+    daemon::notify_systemd(NotifyState::Stopping);
     server.stop();
     tracing::info!("stopped");
     Ok(())
 }
 
 /// Without `NOTIFY_SOCKET` it does nothing.
-fn notify_systemd(state: NotifyState) {
-    if let Err(error) = sd_notify::notify(&[state]) {
-        tracing::warn!(%error, "cannot notify systemd; check NOTIFY_SOCKET");
-    }
-}
-
 impl Args {
     fn into_config(self) -> anyhow::Result<ServerConfig> {
         let mut config = ServerConfig::new()

@@ -121,6 +121,12 @@ impl Lane {
         self.ledger.look_at(lock).copied().unwrap_or_default()
     }
 
+    /// Takes over a hold that an earlier process of the session had, to restate it.
+    pub(super) fn resume_hold(&mut self, lock: LockId, mode: Mode, token: Token) {
+        let hold = Some(Hold::granted(None, mode, token));
+        self.ledger.update(HoldKey { lock, from: None }, |entry| entry.hold = hold);
+    }
+
     pub(super) fn seed(&self) -> u64 {
         self.ledger.seed
     }

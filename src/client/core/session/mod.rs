@@ -9,6 +9,7 @@ mod lookout;
 mod marks;
 mod members;
 mod names;
+mod resumption;
 mod servers;
 mod verdicts;
 
@@ -30,6 +31,7 @@ use marks::MarkReview;
 use members::Members;
 use names::Names;
 pub use names::{LookedUp, Url, keeping_order};
+pub use resumption::Resumption;
 use servers::Servers;
 use verdicts::Verdicts;
 
