@@ -2,6 +2,18 @@
 # shellcheck shell=bash disable=SC2034
 everything=(--locked --profile checked --workspace --exclude heirlock-compare --exclude heirlock-fuzz --all-features)
 built=$(realpath -m "${CARGO_TARGET_DIR:-target}/checked")
+RUSTC_WORKSPACE_WRAPPER=$(realpath scripts/rustc-for-tests)
+export RUSTC_WORKSPACE_WRAPPER
+
+build_everything() {
+    cargo build "${everything[@]}" --lib --bins --tests
+}
+
+# Prints the path of a test's program, which it builds.
+test_program() {
+    cargo test "${everything[@]}" --no-run --test "$1" --message-format json-render-diagnostics |
+        jq -r --arg name "$1" 'select(.target.name == $name) | .executable'
+}
 
 # Leaves out the end-to-end tests that have nothing to do with the transport, which run once, on TCP.
 transport_only=()

@@ -210,7 +210,9 @@ impl Agent {
     /// Closes the session. Lockspaces and locks in NL are left for the next agent.
     pub fn stop(mut self) -> anyhow::Result<()> {
         assert_eq!(self.in_use(), 0);
-        self.lockspaces.resources.session.close()?;
+        let mut letters = Vec::new();
+        self.lockspaces.resources.session.close(&mut letters)?;
+        self.callers.send(letters, |_| false);
         self.write_journal()
     }
 }

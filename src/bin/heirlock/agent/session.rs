@@ -186,7 +186,8 @@ impl Session {
     }
 
     /// Ends it, if a server answers soon. No program may hold more than NL.
-    pub fn close(&mut self) -> Result<(), Error> {
+    pub fn close(&mut self, letters: &mut Vec<Letter>) -> Result<(), Error> {
+        letters.extend(std::mem::take(&mut self.unconfirmed).into_values().flatten());
         let Some(connection) = self.connection.as_mut() else { return Ok(()) };
         let give_up_at = Time::now() + CLOSE_TIMEOUT;
         connection.close()?;
