@@ -1,6 +1,6 @@
 # The build that the tests share. Naming the same packages each time spares cargo from building twice.
 # shellcheck shell=bash disable=SC2034
-everything=(--locked --profile checked --workspace --exclude heirlock-compare --exclude heirlock-fuzz --all-features)
+everything=(--locked --profile checked --workspace --exclude heirlock-compare --exclude heirlock-fuzz --exclude heirlock-python --all-features)
 built=$(realpath -m "${CARGO_TARGET_DIR:-target}/checked")
 RUSTC_WORKSPACE_WRAPPER=$(realpath scripts/rustc-for-tests)
 export RUSTC_WORKSPACE_WRAPPER
