@@ -2,7 +2,8 @@
 
 A lock is `get_lock`, `acquire` and `release` of a fresh name. A hand-off lasts from the start of
 the holder's `release` to the return of `acquire` in another process. The drivers take turns in
-each round, and each figure is the median of its rounds.
+each round, and each figure is the median of its rounds. As in docs/performance.md, the servers run
+on one core and the clients on another, and no state is on a disk.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def free_ports(count: int) -> list[int]:
 def servers(heirlock: str) -> Iterator[dict[str, str]]:
     """Gives each driver's URL."""
     ours, redis, etcd, peer = (f"127.0.0.1:{port}" for port in free_ports(4))
-    with tempfile.TemporaryDirectory() as state, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as state, contextlib.ExitStack() as stack:
         commands = [
             [heirlock, "serve", f"--listen={ours}", f"--state-dir={state}/heirlock"],
             ["redis-server", "--bind", "127.0.0.1", "--port", redis.split(":")[1], "--dir", state],
@@ -146,11 +147,18 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2, help="of locking, in each round")
     parser.add_argument("--hand-offs", type=int, default=15, help="in each round")
+    parser.add_argument("--no-pin", action="store_true", help="let every process use every core")
     arguments = parser.parse_args()
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2 and not arguments.no_pin:
+        parser.error("there is only one core; add --no-pin")
     # The etcd driver would send its requests to a proxy that the environment names.
     os.environ["no_proxy"] = "127.0.0.1"
 
-    with servers(arguments.heirlock) as urls, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        os.sched_setaffinity(0, cores if arguments.no_pin else cores[:1])
+        urls = stack.enter_context(servers(arguments.heirlock))
+        os.sched_setaffinity(0, cores if arguments.no_pin else cores[1:2])
         coordinators = {name: stack.enter_context(started(url)) for name, url in urls.items()}
         waiters = {name: stack.enter_context(waiter_process(url)) for name, url in urls.items()}
         rates: dict[str, list[float]] = {name: [] for name in urls}
