@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from . import _native
 from ._client import CLOSE_TIMEOUT, BaseClient, claim_items, lock_state, start_joining, wanted_items
 from ._errors import ForkedError, RefusedError
 from ._guard import BaseGuard, BaseInherited, Guards
@@ -29,6 +30,24 @@ from ._wait import Deadline, wait
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+T = TypeVar("T")
+
+
+def _wait_on(
+    client: BaseClient, lock: Lock, deadline: Deadline, operation: _native.Operation[T]
+) -> T:
+    """A quicker `wait` for what happens to one lock."""
+    try:
+        if client._native.wait_briefly(operation, lock):
+            return operation.result()
+        # Operators look for the locks that are waited for, so only those pay for a name.
+        if not isinstance(lock, int):
+            with contextlib.suppress(UnicodeDecodeError):
+                client._native.name_lock(lock if isinstance(lock, str) else lock.decode())
+        return wait(deadline, operation)
+    finally:
+        operation.cancel()
+
 
 class Guard(BaseGuard):
     """A lock, held until the end of its `with`, `unlock()` or `release()`, or until it is freed."""
@@ -44,11 +63,13 @@ class Guard(BaseGuard):
 
     def downgrade_confirmed(self, mode: Mode, *, timeout: float | None = None) -> None:
         """Downgrades, and waits for the hooks and the server. A timeout does not stop it."""
-        wait(Deadline(timeout), self._native.downgrade_confirmed(mode), is_prompt=True)
+        _wait_on(
+            self._client, self.lock_id, Deadline(timeout), self._native.downgrade_confirmed(mode)
+        )
 
     def release(self, *, timeout: float | None = None) -> None:
         """Unlocks, and waits until the server has the lock back. A timeout does not stop it."""
-        wait(Deadline(timeout), self._native.release(), is_prompt=True)
+        _wait_on(self._client, self.lock_id, Deadline(timeout), self._native.release())
 
     def wait_recalled(self, *, timeout: float | None = None) -> None:
         """Waits until `is_recalled()`."""
@@ -62,7 +83,7 @@ class Inherited(BaseInherited):
 
     def release_settled(self, *, timeout: float | None = None) -> None:
         """Vouches that storage has the data, and releases. A timeout does not stop it."""
-        wait(Deadline(timeout), self._native.release_settled(), is_prompt=True)
+        _wait_on(self._client, self.lock_id, Deadline(timeout), self._native.release_settled())
 
 
 class Client(BaseClient):
@@ -104,11 +125,9 @@ class Client(BaseClient):
 
         With `exact`, the session asks the server for no more than the range.
         """
-        deadline, wanted = Deadline(timeout), (lock, mode, range)
-        answer = self._native.try_lock(wanted, exact) if nowait else None
-        if answer is None:
-            request = self._native.lock(wanted, exact, nowait)
-            answer = wait(deadline, request, is_prompt=True, if_late=lambda: self._tell_name(lock))
+        answer = _wait_on(
+            self, lock, Deadline(timeout), self._native.lock((lock, mode, range), exact, nowait)
+        )
         return self._guard(Guard, lock, answer)
 
     def lock_all(
@@ -182,12 +201,6 @@ class Client(BaseClient):
     def abandon(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Fails the session now, so that its backup need not wait. Stop writing first."""
         wait(*self._abandon(timeout))
-
-    def _tell_name(self, lock: Lock) -> None:
-        # Operators look for the locks that are waited for, so only those pay for a name.
-        if not isinstance(lock, int):
-            with contextlib.suppress(UnicodeDecodeError):
-                self._native.name_lock(lock if isinstance(lock, str) else lock.decode())
 
     def __enter__(self) -> Self:
         return self

@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable
 from typing import TypeVar
 
 from . import _native
@@ -35,21 +34,12 @@ class Deadline:
         return left
 
 
-def wait(
-    deadline: Deadline,
-    operation: _native.Operation[T],
-    *,
-    is_prompt: bool = False,
-    if_late: Callable[[], None] | None = None,
-) -> T:
+def wait(deadline: Deadline, operation: _native.Operation[T]) -> T:
     try:
-        if not (is_prompt and operation.wait_briefly()):
-            if if_late:
-                if_late()
-            bell = Bell.borrow()
-            while not operation.poll(bell.native, 0):
-                bell.sleep(deadline.left())
-            bell.give_back()
+        bell = Bell.borrow()
+        while not operation.poll(bell.native, 0):
+            bell.sleep(deadline.left())
+        bell.give_back()
         return operation.result()
     finally:
         operation.cancel()

@@ -1,10 +1,8 @@
 //! The calls on a session. What has several fields goes to Python as a tuple.
 
-use std::time::Duration;
-
 use heirlock::{
-    Acquire, Backup, ByteRange, Error, LockAllError, LockError, LockId, Member, Mode, NodeId,
-    Notice, Party, Refusal, SessionId,
+    Backup, ByteRange, Error, LockAllError, LockError, LockId, Member, Mode, NodeId, Notice, Party,
+    SessionId,
 };
 use pyo3::prelude::*;
 
@@ -14,9 +12,6 @@ use crate::guard::Guard;
 use crate::inherited::Inherited;
 use crate::local::Local;
 use crate::operation::Operation;
-
-/// The longest that `try_lock` keeps signals and green threads waiting, if no server answers.
-const TRY_MAX: Duration = Duration::from_millis(10);
 
 type Wanted = (Wrap<LockId>, Wrap<Mode>, Wrap<ByteRange>);
 
@@ -37,11 +32,6 @@ impl Client {
         let cluster = format!("{:032x}", client.cluster());
         Self { node, session, cluster, client: Local::new(client) }
     }
-
-    fn acquire(&self, (lock, mode, range): Wanted, exact: bool) -> Outcome<Acquire> {
-        let acquire = self.client.get()?.lock(lock.0, mode.0).range(range.0);
-        Ok(if exact { acquire.exact() } else { acquire })
-    }
 }
 
 /// With the guard, whether the lock needs repair.
@@ -56,23 +46,21 @@ impl Client {
         self.client.get().is_ok_and(heirlock::Client::is_valid)
     }
 
-    /// A quicker `lock` with `nowait`, which gives `None` if the answer is late. The library's own wait
-    /// reads the answer on this thread and so saves two wake-ups, but nothing can interrupt it.
-    fn try_lock(
+    /// Gives an operation on `lock` the time of a round trip, and says whether the result is there.
+    /// This thread reads the answer itself, which is far quicker than a bell.
+    fn wait_briefly(
         &self,
         py: Python<'_>,
-        wanted: Wanted,
-        exact: bool,
-    ) -> Outcome<Option<(Guard, bool)>> {
-        let acquire = self.acquire(wanted, exact)?.nowait().timeout(TRY_MAX);
-        match granted(py.detach(|| acquire.wait())) {
-            Err(Error::Refused(Refusal::Timeout)) => Ok(None),
-            outcome => Ok(Some(outcome?)),
-        }
+        operation: &Operation,
+        lock: Wrap<LockId>,
+    ) -> Outcome<bool> {
+        operation.wait_briefly(py, self.client.get()?, lock.0)
     }
 
     fn lock(&self, wanted: Wanted, exact: bool, nowait: bool) -> Outcome<Operation> {
-        let acquire = self.acquire(wanted, exact)?;
+        let (lock, mode, range) = wanted;
+        let acquire = self.client.get()?.lock(lock.0, mode.0).range(range.0);
+        let acquire = if exact { acquire.exact() } else { acquire };
         let acquire = if nowait { acquire.nowait() } else { acquire };
         Ok(Operation::new(async { granted(acquire.await) }))
     }

@@ -1,12 +1,12 @@
 //! A future that Python polls.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use futures_channel::mpsc::UnboundedReceiver;
+use heirlock::{Client, LockId};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -14,7 +14,7 @@ use crate::bell::Bell;
 use crate::failure::{Failure, Outcome};
 use crate::local::Local;
 
-/// Enough for a round trip in a data centre.
+/// Enough for a round trip in a data centre. Signals and green threads wait meanwhile.
 const BRIEF: Duration = Duration::from_millis(1);
 
 /// Dropped instead of called, it gives back what was won.
@@ -54,6 +54,18 @@ impl Operation {
         })
     }
 
+    pub fn wait_briefly(&self, py: Python<'_>, client: &Client, lock: LockId) -> Outcome<bool> {
+        // Getting the GIL back can take far longer than taking a cached lock.
+        if self.advance(Waker::noop())? {
+            return Ok(true);
+        }
+        let poll = |waker: &Waker| match self.advance(waker) {
+            Ok(false) => Poll::Pending,
+            outcome => Poll::Ready(outcome),
+        };
+        py.detach(|| client.poll_for(lock, BRIEF, poll)).unwrap_or(Ok(false))
+    }
+
     fn stage(&self) -> Outcome<MutexGuard<'_, Stage>> {
         Ok(self.0.get()?.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
     }
@@ -77,23 +89,6 @@ impl Operation {
         self.advance(&bell.waker(key)?)
     }
 
-    /// The same without a bell, which is quicker for an answer that is due at once. It waits for
-    /// [`BRIEF`] at most, with the GIL released.
-    fn wait_briefly(&self, py: Python<'_>) -> Outcome<bool> {
-        let (waker, start) = (Arc::new(Unpark(thread::current())).into(), Instant::now());
-        // Getting the GIL back can take far longer than taking a cached lock.
-        if self.advance(&waker)? {
-            return Ok(true);
-        }
-        py.detach(|| {
-            while !self.advance(&waker)? {
-                let Some(left) = BRIEF.checked_sub(start.elapsed()) else { return Ok(false) };
-                thread::park_timeout(left);
-            }
-            Ok(true)
-        })
-    }
-
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let stage = std::mem::replace(&mut *self.stage()?, Stage::Over);
         let Stage::Ready(deliver) = stage else { panic!("the result is taken once it is there") };
@@ -105,13 +100,5 @@ impl Operation {
         if let Ok(mut stage) = self.stage() {
             *stage = Stage::Over;
         }
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use super::counted::Owner;
 use super::inherited::ClaimBatch;
 use super::pending::Answer;
 use super::session::{Handle, Interest};
-use super::{Acquire, AcquireAll, Claimed, ClientBuilder, Inherited, Pending, Wanted};
+use super::{Acquire, AcquireAll, Claimed, ClientBuilder, Inherited, Pending, Wanted, lead};
 use crate::client::core::{Common, Part, Session, Ticket};
 use crate::client::{Config, Error, Notice};
 use crate::model::{Backup, ByteRange, LockId, LockState, Member, Mode, NodeId, SessionId};
@@ -276,6 +278,18 @@ impl Client {
     /// [`timeout`](Pending::timeout).
     pub fn abandon(&self) -> Pending<()> {
         Pending::of(self.handle.clone(), None, self.handle.with_common(Common::abandon), drop)
+    }
+
+    /// Polls an operation on `lock` while this thread reads the server's answers, as `wait` does, but
+    /// for `limit` at most. It gives up at once if another thread is reading them, and over RDMA.
+    #[doc(hidden)]
+    pub fn poll_for<T>(
+        &self,
+        lock: LockId,
+        limit: Duration,
+        poll: impl FnMut(&Waker) -> Poll<T>,
+    ) -> Option<T> {
+        lead::poll_for(&self.handle, lock, limit, poll)
     }
 
     fn tell(&self, act: impl FnOnce(&mut Session) -> Result<(), Error>) -> Result<(), Error> {

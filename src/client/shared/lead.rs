@@ -56,8 +56,20 @@ struct Leader<'a> {
 
 /// Blocks until a ticket is answered, by something that happens to this lock.
 pub fn wait_for<T>(session: &Session, lock: LockId, ticket: &Ticket<T>) -> Result<T, Error> {
-    let led = ticket.take_answer().or_else(|| Leader::start(session, lock)?.wait_for(ticket));
+    let lead = || Leader::start(session, lock)?.wait_for(|it| ticket.poll(it), None);
+    let led = ticket.take_answer().or_else(lead);
     led.unwrap_or_else(|| pollster::block_on(std::future::poll_fn(|it| ticket.poll(it.waker()))))
+}
+
+/// Leads until `poll` is ready or `limit` has passed, if the socket can be led.
+pub fn poll_for<T>(
+    session: &Session,
+    lock: LockId,
+    limit: Duration,
+    poll: impl FnMut(&Waker) -> Poll<T>,
+) -> Option<T> {
+    session.check_process().ok()?;
+    Leader::start(session, lock)?.wait_for(poll, Some(Time::now() + limit))
 }
 
 impl Shard {
@@ -85,16 +97,20 @@ impl<'a> Leader<'a> {
         })
     }
 
-    /// Gives up if the socket can no longer be led.
-    fn wait_for<T>(self, ticket: &Ticket<T>) -> Option<Result<T, Error>> {
+    /// Gives up if the socket can no longer be led, or at `end`.
+    fn wait_for<T>(self, mut poll: impl FnMut(&Waker) -> Poll<T>, end: Option<Time>) -> Option<T> {
         let (waker, spin) = (Waker::from(self.bell.clone()), self.session.spin);
         let spin_until = (!spin.is_zero()).then(|| Time::now() + spin);
         loop {
-            if let Poll::Ready(answer) = ticket.poll(&waker) {
+            if let Poll::Ready(answer) = poll(&waker) {
                 return Some(answer);
             }
-            let has_input =
-                spin_until.is_some_and(|end| Time::now() < end) || self.bell.sleep(&self.socket)?;
+            let left = end.map_or(Duration::MAX, |end| end - Time::now());
+            if left.is_zero() {
+                return None;
+            }
+            let has_input = spin_until.is_some_and(|end| Time::now() < end)
+                || self.bell.sleep(&self.socket, left)?;
             let goes_on = self.session.change(self.session.shards.lock(self.shard), |shard| {
                 if has_input && self.leads(shard) {
                     self.socket.receive(shard.link().0);
@@ -120,11 +136,12 @@ impl Bell {
         Some(Arc::new(Self { state: AtomicU8::new(AWAKE), doorbell: Doorbell::new().ok()? }))
     }
 
-    /// Says whether there is input. It sets no timer, which would cost as much as all the rest.
-    pub fn sleep(&self, socket: &impl AsFd) -> Option<bool> {
+    /// Says whether there is input. With `Duration::MAX` it sets no timer, which would cost as much as
+    /// all the rest.
+    pub fn sleep(&self, socket: &impl AsFd, limit: Duration) -> Option<bool> {
         let Bell { state, doorbell } = self;
         let may_sleep = state.swap(ASLEEP, AcqRel) == AWAKE;
-        let has_input = may_sleep.then(|| doorbell.wait(socket, Duration::MAX).ok());
+        let has_input = may_sleep.then(|| doorbell.wait(socket, limit).ok());
         state.swap(AWAKE, AcqRel);
         has_input.unwrap_or(Some(false))
     }

@@ -87,7 +87,7 @@ fn bell_wakes_a_leader_for_its_answer_whatever_else_has_rung_it() {
         let answer = loop {
             match place.poll(&waker) {
                 Poll::Ready(answer) => break answer,
-                Poll::Pending => bell.sleep(&stdin()).unwrap(),
+                Poll::Pending => bell.sleep(&stdin(), std::time::Duration::MAX).unwrap(),
             };
         };
         assert!(matches!(answer, Err(Error::Refused(Refusal::Cancelled))));

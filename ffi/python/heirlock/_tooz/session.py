@@ -16,7 +16,6 @@ from .._errors import (
     SessionError,
     TimedOutError,
     UnrecoveredError,
-    WouldBlockError,
 )
 from .._log import LOG
 from .._values import Mode
@@ -58,10 +57,6 @@ class Session:
 
     def lock(self, lock: bytes, mode: Mode, *, nowait: bool, timeout: float | None) -> Guard:
         try:
-            if not nowait:
-                # Most locks are free, and a request that cannot queue has a quicker path.
-                with contextlib.suppress(WouldBlockError, TimedOutError):
-                    return self.client.lock(lock, mode, nowait=True, timeout=0)
             return self.client.lock(lock, mode, nowait=nowait, timeout=timeout)
         except UnrecoveredError as error:
             # tooz cannot say so, and has no data to repair. The mark stays for whoever has.
