@@ -41,6 +41,7 @@ def connect(
     encryption: str | None = None,
     program: str | None = None,
     cache_capacity: int | None = None,
+    spin: float | None = None,
 ) -> tuple[Operation[Client], _Feed[Chore]]: ...
 
 @final

@@ -48,6 +48,7 @@ class Options(TypedDict, total=False):
     encryption: Literal["preferred", "required", "off"] | None
     program: str | None
     cache_capacity: int | None
+    spin: float | None
 
 
 @dataclass(frozen=True, slots=True)

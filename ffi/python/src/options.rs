@@ -17,7 +17,7 @@ use crate::operation::Operation;
 #[pyo3(signature = (
     servers, *, flushes, invalidates, space = None, node = None, backup = None, lease = None,
     recall_timeout = None, connect_timeout = None, cluster = None, key_file = None,
-    encryption = None, program = None, cache_capacity = None,
+    encryption = None, program = None, cache_capacity = None, spin = None,
 ))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn connect(
@@ -36,6 +36,7 @@ pub fn connect(
     encryption: Option<&str>,
     program: Option<&str>,
     cache_capacity: Option<usize>,
+    spin: Option<Wrap<Duration>>,
 ) -> Outcome<(Operation, Operation)> {
     let keys = key_file.map(Keys::from_file).transpose().map_err(Error::from)?;
     let mut config = Config::new(servers);
@@ -51,6 +52,7 @@ pub fn connect(
     config = set(config, Config::program, program);
     let builder = heirlock::Client::builder(config);
     let builder = set(builder, heirlock::ClientBuilder::cache_capacity, cache_capacity);
+    let builder = set(builder, heirlock::ClientBuilder::spin, spin.map(|it| it.0));
     let (builder, chores) = hooks::install(builder, flushes, invalidates);
     let join = py.detach(|| builder.start());
     Ok((Operation::new(async { join.await.map(Client::new) }), chores))

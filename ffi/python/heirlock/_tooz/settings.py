@@ -16,6 +16,8 @@ PORT = 7420
 # As long as with tooz's Redis and etcd drivers. Its users pass no tokens, so short is risky.
 LEASE = 30.0
 TIMEOUT = 30.0
+# About what it costs to sleep and be woken, so a slower answer wastes little.
+SPIN = 50e-6
 
 SECONDS = ("connect_timeout", "lease", "timeout")
 TEXT = ("cluster", "encryption", "key_file", "space")
@@ -48,7 +50,7 @@ class Settings:
             raise ToozError("name a server: heirlock://HOST[:PORT] or heirlock:///PATH/OF/SOCKET")
         timeout = given.pop("timeout", TIMEOUT)
         # With a cache, a lock that nobody uses would refuse the next host's non-blocking try.
-        fixed = {"backup": "write-through", "cache_capacity": 0}
+        fixed = {"backup": "write-through", "cache_capacity": 0, "spin": SPIN}
         return Settings(servers, cast(Options, {"lease": LEASE} | given | fixed), timeout)
 
 
