@@ -28,6 +28,7 @@ impl Failure {
             Error::Config(_)
             | Error::EmptyRange(_)
             | Error::NotWhole(_)
+            | Error::NotWithin { .. }
             | Error::NotAWriter(_)
             | Error::NotADowngrade { .. }
             | Error::NotAnUpgrade { .. }
