@@ -24,7 +24,7 @@ from ._values import (
     Options,
     Wanted,
 )
-from ._wait import Deadline, wait_async
+from ._wait import NEVER, Deadline, wait_async
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -103,7 +103,7 @@ class AsyncInherited(BaseInherited):
         await wait_async(Deadline(timeout), self._native.release_settled())
 
     async def __aenter__(self) -> Self:
-        return self
+        return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
         self.unlock()
@@ -131,14 +131,14 @@ class AsyncClient(BaseClient):
     ) -> Opening[Self]:
         """Joins. `servers` is a URL such as "tcp://host:7420", or several with commas between.
 
-        The hooks run in a task of this loop, one call at a time.
+        The hooks run in tasks of this loop, one call at a time.
         """
 
         async def join() -> Self:
             hooks = Hooks(on_flush, on_invalidate)
             join, chores = start_joining(servers, hooks, options)
             client = cls.__new__(cls)
-            client._joined(await wait_async(Deadline(None), join))
+            client._joined(await wait_async(NEVER, join))
             if hooks:
                 client._hooks = asyncio.create_task(
                     hooks.serve_async(chores), name="heirlock-hooks"
@@ -234,7 +234,11 @@ class AsyncClient(BaseClient):
         return [it if isinstance(it, RefusedError) else AsyncInherited(self, it) for it in outcomes]
 
     async def done(self, session: int, *, timeout: float | None = None) -> None:
-        """Vouches that each lock with that session's data is claimed. The rest lose their marks."""
+        """Vouches that each lock with that session's data is claimed. The rest lose their marks.
+
+        A claim that timed out, was interrupted, or was refused with "limit" or "overlap" is
+        undecided: make up for it first, or `give_up()`.
+        """
         await wait_async(Deadline(timeout), self._native.done(session))
 
     async def give_up(self, session: int, *, timeout: float | None = None) -> None:

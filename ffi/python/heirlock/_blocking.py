@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from . import _native
 from ._client import CLOSE_TIMEOUT, BaseClient, claim_items, lock_state, start_joining, wanted_items
 from ._errors import ForkedError, RefusedError
 from ._guard import BaseGuard, BaseInherited, Guards
@@ -25,28 +24,10 @@ from ._values import (
     Options,
     Wanted,
 )
-from ._wait import Deadline, wait
+from ._wait import NEVER, Deadline, wait, wait_on_lock
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-T = TypeVar("T")
-
-
-def _wait_on(
-    client: BaseClient, lock: Lock, deadline: Deadline, operation: _native.Operation[T]
-) -> T:
-    """A quicker `wait` for what happens to one lock."""
-    try:
-        if client._native.wait_briefly(operation, lock):
-            return operation.result()
-        # Operators look for the locks that are waited for, so only those pay for a name.
-        if not isinstance(lock, int):
-            with contextlib.suppress(UnicodeDecodeError):
-                client._native.name_lock(lock if isinstance(lock, str) else lock.decode())
-        return wait(deadline, operation)
-    finally:
-        operation.cancel()
 
 
 class Guard(BaseGuard):
@@ -63,13 +44,13 @@ class Guard(BaseGuard):
 
     def downgrade_confirmed(self, mode: Mode, *, timeout: float | None = None) -> None:
         """Downgrades, and waits for the hooks and the server. A timeout does not stop it."""
-        _wait_on(
-            self._client, self.lock_id, Deadline(timeout), self._native.downgrade_confirmed(mode)
+        wait_on_lock(
+            self._client._native, Deadline(timeout), self._native.downgrade_confirmed(mode)
         )
 
     def release(self, *, timeout: float | None = None) -> None:
         """Unlocks, and waits until the server has the lock back. A timeout does not stop it."""
-        _wait_on(self._client, self.lock_id, Deadline(timeout), self._native.release())
+        wait_on_lock(self._client._native, Deadline(timeout), self._native.release())
 
     def wait_recalled(self, *, timeout: float | None = None) -> None:
         """Waits until `is_recalled()`."""
@@ -83,7 +64,7 @@ class Inherited(BaseInherited):
 
     def release_settled(self, *, timeout: float | None = None) -> None:
         """Vouches that storage has the data, and releases. A timeout does not stop it."""
-        _wait_on(self._client, self.lock_id, Deadline(timeout), self._native.release_settled())
+        wait_on_lock(self._client._native, Deadline(timeout), self._native.release_settled())
 
 
 class Client(BaseClient):
@@ -106,7 +87,7 @@ class Client(BaseClient):
         """
         hooks = Hooks(on_flush, on_invalidate)
         join, chores = start_joining(servers, hooks, options)
-        self._joined(wait(Deadline(None), join))
+        self._joined(wait(NEVER, join))
         if hooks:
             name = "heirlock-hooks"
             threading.Thread(target=hooks.serve, args=[chores], name=name, daemon=True).start()
@@ -125,8 +106,9 @@ class Client(BaseClient):
 
         With `exact`, the session asks the server for no more than the range.
         """
-        answer = _wait_on(
-            self, lock, Deadline(timeout), self._native.lock((lock, mode, range), exact, nowait)
+        deadline, wanted = Deadline(timeout), (lock, mode, range)
+        answer = wait_on_lock(
+            self._native, deadline, self._native.lock(wanted, exact, nowait), lock
         )
         return self._guard(Guard, lock, answer)
 
@@ -187,7 +169,11 @@ class Client(BaseClient):
         return [it if isinstance(it, RefusedError) else Inherited(self, it) for it in outcomes]
 
     def done(self, session: int, *, timeout: float | None = None) -> None:
-        """Vouches that each lock with that session's data is claimed. The rest lose their marks."""
+        """Vouches that each lock with that session's data is claimed. The rest lose their marks.
+
+        A claim that timed out, was interrupted, or was refused with "limit" or "overlap" is
+        undecided: make up for it first, or `give_up()`.
+        """
         wait(Deadline(timeout), self._native.done(session))
 
     def give_up(self, session: int, *, timeout: float | None = None) -> None:

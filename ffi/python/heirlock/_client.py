@@ -122,6 +122,9 @@ class BaseClient:
 
 def wanted_items(locks: Iterable[Wanted]) -> list[_native._Wanted]:
     def spell_out(lock: Lock, mode: Mode = Mode.EX, range: range | None = None) -> _native._Wanted:
+        # A mode is a `str`, so the two halves of one item would pass for two locks.
+        if isinstance(lock, Mode):
+            raise TypeError(f"{lock!r} is no lock; give a list, as in [(lock, mode)]")
         return lock, mode, range
 
     _check_several(locks)

@@ -65,6 +65,10 @@ class BaseGuard:
         """Whether another session wants a mode that this guard blocks, or this one is ending."""
         return self._native.is_recalled()
 
+    def is_unrecovered(self) -> bool:
+        """Whether storage may lack a failed writer's data for any of this guard's bytes."""
+        return bool(self._native.unrecovered_ranges())
+
     def unrecovered_ranges(self) -> list[builtins.range]:
         """The bytes for which storage may lack a failed writer's data."""
         return self._native.unrecovered_ranges()
@@ -168,6 +172,11 @@ class BaseInherited:
         return self._native.lock_id
 
     @property
+    def inherited_from(self) -> int:
+        """The failed session."""
+        return self._native.inherited_from
+
+    @property
     def mode(self) -> Mode:
         """The failed session's mode, or PW if the claim is unverified."""
         return Mode(self._native.mode)
@@ -202,6 +211,8 @@ class BaseInherited:
         self._native.unlock()
 
     def __enter__(self) -> Self:
+        if self._native.is_unlocked():
+            raise UsageError("the inherited hold has been released")
         return self
 
     def __exit__(self, *_: object) -> None:

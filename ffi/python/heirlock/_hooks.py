@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import _native
 from ._errors import ForkedError
 from ._log import LOG
 from ._values import Flush, Invalidation, Mode
-from ._wait import Deadline, wait, wait_async
+from ._wait import NEVER, wait, wait_async
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,35 @@ class Hooks:
 
     def serve(self, feed: _native._Feed[_native.Chore]) -> None:
         with contextlib.suppress(ForkedError):
-            while item := wait(Deadline(None), feed):
+            while item := wait(NEVER, feed):
                 chore, feed = item
-                with _finishing(chore):
+                try:
                     # To pass for done would hand the lock on unflushed.
                     if inspect.isawaitable(self._call(chore)):
                         raise TypeError("a Client cannot await a hook; use an AsyncClient")
+                # Even eventlet's `Timeout`: without this thread, no lock is ever flushed again.
+                except BaseException as error:
+                    _finish(chore, error)
+                else:
+                    _finish(chore, None)
 
     async def serve_async(self, feed: _native._Feed[_native.Chore]) -> None:
         try:
-            while item := await wait_async(Deadline(None), feed):
+            while item := await wait_async(NEVER, feed):
                 chore, feed = item
-                with _finishing(chore):
-                    if inspect.isawaitable(work := self._call(chore)):
-                        await work
+                try:
+                    # This tells a `CancelledError` within the hook from the end of this task.
+                    (error,) = await asyncio.gather(self._call_async(chore), return_exceptions=True)
+                except BaseException as end:
+                    chore.finish(repr(end))
+                    raise
+                _finish(chore, error)
         finally:
             feed.cancel()
+
+    async def _call_async(self, chore: _native.Chore) -> None:
+        if inspect.isawaitable(work := self._call(chore)):
+            await work
 
     def _call(self, chore: _native.Chore) -> object:
         mode, keep = Mode(chore.mode), Mode(chore.keep) if chore.keep else None
@@ -55,14 +69,9 @@ class Hooks:
         return self.on_flush(Flush(chore.lock_id, chore.range, chore.token, mode, keep))
 
 
-@contextlib.contextmanager
-def _finishing(chore: _native.Chore) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        chore.finish(repr(error))
-        if not isinstance(error, Exception):
-            raise
-        LOG.warning("a hook has raised an exception", exc_info=True)
-    else:
+def _finish(chore: _native.Chore, error: BaseException | None) -> None:
+    if error is None:
         chore.finish(None)
+    else:
+        chore.finish(repr(error))
+        LOG.warning("a hook has raised an exception", exc_info=error)

@@ -8,7 +8,7 @@ import threading
 
 from . import _native
 from ._errors import ForkedError
-from ._wait import Deadline, wait
+from ._wait import NEVER, wait
 
 LOG = logging.getLogger("heirlock")
 LOG.addHandler(logging.NullHandler())
@@ -22,6 +22,6 @@ def start() -> None:
 
 def _forward(feed: _native._Feed[tuple[int, str]]) -> None:
     with contextlib.suppress(ForkedError):
-        while item := wait(Deadline(None), feed):
+        while item := wait(NEVER, feed):
             (level, line), feed = item
             LOG.log(level, "%s", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))

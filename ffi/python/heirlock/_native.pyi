@@ -89,6 +89,7 @@ class Guard:
 @final
 class Inherited:
     lock_id: int
+    inherited_from: int
     mode: str
     token: int
     is_unverified: bool
@@ -105,7 +106,7 @@ class Client:
     session: int
     cluster: str
     def is_valid(self) -> bool: ...
-    def wait_briefly(self, operation: Operation[Any], lock: Lock) -> bool: ...
+    def wait_briefly(self, operation: Operation[Any]) -> bool: ...
     def lock(self, wanted: _Wanted, exact: bool, nowait: bool) -> Operation[tuple[Guard, bool]]: ...
     def lock_all(
         self, wanted: Sequence[_Wanted], exact: bool, nowait: bool

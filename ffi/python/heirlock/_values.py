@@ -4,7 +4,7 @@ import builtins
 import enum
 import os
 from dataclasses import dataclass
-from typing import Final, Literal, TypeAlias, TypedDict
+from typing import Final, Literal, NoReturn, TypeAlias, TypedDict
 
 END: Final = 2**64 - 1
 """Where every lock's bytes end: `range(4096, END)` is all from 4096 on."""
@@ -28,6 +28,15 @@ class Mode(str, enum.Enum):
     """Protected write: write, beside CR readers only."""
     EX = "ex"
     """Exclusive."""
+
+    # Otherwise `format` gives one text in Python 3.10 and another later.
+    __str__ = str.__str__
+
+    def __lt__(self, other: object) -> NoReturn:
+        # As text, EX would be less than PR.
+        raise TypeError("modes have no order; test for one as in `mode in (Mode.PW, Mode.EX)`")
+
+    __le__ = __gt__ = __ge__ = __lt__
 
 
 Wanted: TypeAlias = Lock | tuple[Lock, Mode] | tuple[Lock, Mode, range]

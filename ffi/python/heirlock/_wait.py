@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import math
 import time
@@ -11,6 +12,7 @@ from typing import TypeVar
 from . import _native
 from ._bell import Bell
 from ._errors import ForkedError, TimedOutError, UsageError
+from ._values import Lock
 
 T = TypeVar("T")
 
@@ -34,6 +36,9 @@ class Deadline:
         return left
 
 
+NEVER = Deadline(None)
+
+
 def wait(deadline: Deadline, operation: _native.Operation[T]) -> T:
     try:
         bell = Bell.borrow()
@@ -41,6 +46,25 @@ def wait(deadline: Deadline, operation: _native.Operation[T]) -> T:
             bell.sleep(deadline.left())
         bell.give_back()
         return operation.result()
+    finally:
+        operation.cancel()
+
+
+def wait_on_lock(
+    client: _native.Client,
+    deadline: Deadline,
+    operation: _native.Operation[T],
+    name: Lock | None = None,
+) -> T:
+    """A quicker `wait` for what happens to one lock."""
+    try:
+        if client.wait_briefly(operation):
+            return operation.result()
+        # Operators look for the locks that are waited for, so only those pay for a name.
+        if isinstance(name, str | bytes):
+            with contextlib.suppress(UnicodeDecodeError):
+                client.name_lock(name if isinstance(name, str) else name.decode())
+        return wait(deadline, operation)
     finally:
         operation.cancel()
 

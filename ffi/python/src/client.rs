@@ -46,15 +46,10 @@ impl Client {
         self.client.get().is_ok_and(heirlock::Client::is_valid)
     }
 
-    /// Gives an operation on `lock` the time of a round trip, and says whether the result is there.
+    /// Gives an operation on one lock a round trip's time, and says whether the result is there.
     /// This thread reads the answer itself, which is far quicker than a bell.
-    fn wait_briefly(
-        &self,
-        py: Python<'_>,
-        operation: &Operation,
-        lock: Wrap<LockId>,
-    ) -> Outcome<bool> {
-        operation.wait_briefly(py, self.client.get()?, lock.0)
+    fn wait_briefly(&self, py: Python<'_>, operation: &Operation) -> Outcome<bool> {
+        operation.wait_briefly(py, self.client.get()?)
     }
 
     fn lock(&self, wanted: Wanted, exact: bool, nowait: bool) -> Outcome<Operation> {
@@ -62,7 +57,7 @@ impl Client {
         let acquire = self.client.get()?.lock(lock.0, mode.0).range(range.0);
         let acquire = if exact { acquire.exact() } else { acquire };
         let acquire = if nowait { acquire.nowait() } else { acquire };
-        Ok(Operation::new(async { granted(acquire.await) }))
+        Ok(Operation::new(async { granted(acquire.await) }).on(lock.0))
     }
 
     fn lock_all(&self, wanted: Vec<Wanted>, exact: bool, nowait: bool) -> Outcome<Operation> {

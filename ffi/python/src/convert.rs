@@ -5,7 +5,7 @@ use std::time::Duration;
 use heirlock::{Backup, ByteRange, LockId, Mode};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt, PyRange, PyString};
+use pyo3::types::{PyBool, PyBytes, PyInt, PyRange, PyString};
 use pyo3::{IntoPyObjectExt, intern};
 
 use crate::failure::usage;
@@ -87,8 +87,9 @@ impl Argument for Backup {
             return Ok(Self::WriteThrough);
         }
         let remedy = format!("use a node's number, '{WRITE_THROUGH}' or None");
-        let wrong = |_| usage(format!("{object:?} is no backup; {remedy}"));
-        Ok(Self::Node(object.extract().map_err(wrong)?))
+        // `True` would pass for node 1.
+        let node = object.extract().ok().filter(|_| !object.is_instance_of::<PyBool>());
+        Ok(Self::Node(node.ok_or_else(|| usage(format!("{object:?} is no backup; {remedy}")))?))
     }
 }
 

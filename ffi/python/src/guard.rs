@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use heirlock::{ByteRange, Error, Mode};
+use heirlock::{ByteRange, Error, LockId, Mode};
 use pyo3::prelude::*;
 
 use crate::convert::{Wrap, ranges};
@@ -167,11 +167,12 @@ impl Guard {
     }
 
     fn downgrade_confirmed(&self, mode: Wrap<Mode>) -> Outcome<Operation> {
-        self.change(|guard| Operation::new(guard.downgrade_confirmed(mode.0)))
+        self.change(|guard| Operation::new(guard.downgrade_confirmed(mode.0)).on(guard.lock_id()))
     }
 
     fn release(&self) -> Outcome<Operation> {
-        Ok(Operation::new(self.slot().take(Hold::Unlocked)?.release()))
+        Ok(Operation::new(self.slot().take(Hold::Unlocked)?.release())
+            .on(LockId::new(self.lock_id)))
     }
 
     fn unlock(&self) {

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use heirlock::ByteRange;
+use heirlock::{ByteRange, LockId};
 use pyo3::prelude::*;
 
 use crate::convert::{Wrap, ranges};
@@ -16,6 +16,8 @@ type Hold = Option<Local<heirlock::Inherited>>;
 pub struct Inherited {
     #[pyo3(get)]
     lock_id: u128,
+    #[pyo3(get)]
+    inherited_from: u64,
     #[pyo3(get)]
     mode: &'static str,
     #[pyo3(get)]
@@ -34,6 +36,7 @@ impl Inherited {
     pub fn new(hold: heirlock::Inherited) -> Self {
         Self {
             lock_id: hold.lock_id().get(),
+            inherited_from: hold.inherited_from().get(),
             mode: hold.mode().name(),
             token: hold.token().get(),
             is_unverified: hold.is_unverified(),
@@ -70,7 +73,7 @@ impl Inherited {
 
     fn release_settled(&self) -> Outcome<Operation> {
         let hold = self.hold().take().ok_or_else(unlocked)?;
-        Ok(Operation::new(hold.into_inner()?.release_settled()))
+        Ok(Operation::new(hold.into_inner()?.release_settled()).on(LockId::new(self.lock_id)))
     }
 
     fn unlock(&self) {

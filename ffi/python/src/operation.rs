@@ -28,7 +28,11 @@ enum Stage {
 
 /// Only one thread or task uses it.
 #[pyclass(frozen, module = "heirlock._native")]
-pub struct Operation(Local<Mutex<Stage>>);
+pub struct Operation {
+    stage: Local<Mutex<Stage>>,
+    /// The lock whose connection brings the answer, if that is known.
+    lock: Option<LockId>,
+}
 
 impl Operation {
     pub fn new<T, E>(future: impl Future<Output = Result<T, E>> + Send + 'static) -> Self
@@ -40,7 +44,12 @@ impl Operation {
             let outcome = future.await.map_err(Into::into);
             Box::new(|py: Python<'_>| outcome?.into_py_any(py)) as Delivery
         };
-        Self(Local::new(Mutex::new(Stage::Running(Box::pin(future)))))
+        Self { stage: Local::new(Mutex::new(Stage::Running(Box::pin(future)))), lock: None }
+    }
+
+    /// Lets it be [waited for briefly](Self::wait_briefly).
+    pub fn on(self, lock: LockId) -> Self {
+        Self { lock: Some(lock), ..self }
     }
 
     /// Gives an item and the operation for the next, or `None` once the senders have gone.
@@ -54,7 +63,8 @@ impl Operation {
         })
     }
 
-    pub fn wait_briefly(&self, py: Python<'_>, client: &Client, lock: LockId) -> Outcome<bool> {
+    pub fn wait_briefly(&self, py: Python<'_>, client: &Client) -> Outcome<bool> {
+        let lock = self.lock.expect("it is an operation on one lock");
         // Getting the GIL back can take far longer than taking a cached lock.
         if self.advance(Waker::noop())? {
             return Ok(true);
@@ -67,7 +77,7 @@ impl Operation {
     }
 
     fn stage(&self) -> Outcome<MutexGuard<'_, Stage>> {
-        Ok(self.0.get()?.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+        Ok(self.stage.get()?.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
     }
 
     fn advance(&self, waker: &Waker) -> Outcome<bool> {

@@ -106,6 +106,15 @@ async def test_hooks_are_awaited_and_their_task_ends(server, name):
 
 
 @in_loop
+async def test_the_hooks_outlive_a_cancellation_within_one(server, name):
+    writes = [asyncio.sleep(0), asyncio.Future()]
+    writes[-1].cancel()
+    async with AsyncClient.connect(server.url, on_flush=lambda _: writes.pop()) as client:
+        await (await client.lock(name)).release()
+    assert not writes
+
+
+@in_loop
 async def test_recovery(server, name):
     async with AsyncClient.connect(server.url) as backup:
         writer = await AsyncClient.connect(server.url)

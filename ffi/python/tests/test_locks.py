@@ -147,6 +147,12 @@ def test_lock_all_gives_guards_in_the_order_asked_or_none(client, other, name):
     assert len(other.lock_all(names)) == 8
 
 
+def test_modes_print_as_in_the_commands_and_have_no_order():
+    assert f"{Mode.EX} {Mode.PR!s}" == "ex pr"
+    with pytest.raises(TypeError, match="no order"):
+        max(Mode.EX, Mode.PR)
+
+
 def test_lock_ids():
     assert heirlock.lock_id("0x2a") == heirlock.lock_id(42) == 42 != heirlock.lock_id(b"42")
     assert heirlock.lock_id("7:9") == 7 << 64 | 9
@@ -166,6 +172,9 @@ def test_lock_ids():
         (lambda it: it.lock("x", range=(0, 9)), TypeError, "a range"),
         (lambda it: it.lock("x", timeout=-1), ValueError, "timeout"),
         (lambda it: it.lock("x", timeout=math.nan), ValueError, "timeout"),
+        (lambda it: it.lock_all(("x", Mode.PR)), TypeError, "give a list"),
+        (lambda it: it.set_backup(True), ValueError, "no backup"),
+        (lambda it: it.lock("y", Mode.NL, range=range(9)).split_off(9), ValueError, "cannot split"),
         (lambda it: it.lock_all("abc"), TypeError, "list of locks"),
         (lambda it: setattr(it.lock("y", Mode.NL), "value", bytes(33)), ValueError, "32 bytes"),
         (lambda it: setattr(it.lock("y", Mode.NL), "value", b"x"), ValueError, "pw or ex"),
@@ -248,6 +257,17 @@ def test_a_failing_hook_keeps_the_lock_and_is_logged(connect, other, name, caplo
     until(lambda: any("the lock is kept" in it for it in caplog.messages))
     has_room.set()
     assert other.lock(name).is_valid()
+
+
+def test_the_hooks_outlive_any_exception(connect, name):
+    errors = [BaseException("as eventlet's Timeout is")]
+
+    def flush(_):
+        if errors:
+            raise errors.pop()
+
+    connect(on_flush=flush).lock(name).release()
+    assert not errors
 
 
 @pytest.mark.filterwarnings("ignore:coroutine")

@@ -21,7 +21,9 @@ def test_the_exception_gives_its_guard_once(client, other, marked):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     with caught.value.take() as guard:
         assert guard.unrecovered_ranges() == [range(END)] and not guard.is_suspect()
+        assert guard.is_unrecovered()
         guard.settle()
+        assert not guard.is_unrecovered()
     with pytest.raises(heirlock.UsageError, match="taken already"):
         caught.value.take()
     assert other.lock(marked).is_valid()
@@ -69,7 +71,8 @@ def test_the_backup_goes_first(connect, other, name, spawn):
     whole, ranged, missing = backup.claim_all(notice.session, [name, (part, range(15)), "never"])
     assert whole.token > guards[0].token and whole.mode is Mode.EX and not whole.is_unverified()
     assert (ranged.ranges(), ranged.too_late()) == ([range(10, 15)], [])
-    assert missing.reason == "not-held"
+    assert missing.reason == "not-held" and whole.inherited_from == writer.session
+    assert backup.claim_all(notice.session, [(part, range(12))])[0].reason == "overlap"
     backup.done(notice.session)
     notice = backup.next_notice()
     assert (notice.kind, notice.lock_id) == ("inherited-recalled", whole.lock_id)
@@ -78,6 +81,8 @@ def test_the_backup_goes_first(connect, other, name, spawn):
         whole.release_settled()
     assert reader.result().token > whole.token and not whole.is_valid()
     assert other.lock(unclaimed).is_valid()
+    with pytest.raises(heirlock.UsageError, match="released"), whole:
+        pass
     ranged.unlock()
     with pytest.raises(heirlock.UnrecoveredError):
         other.lock(part)

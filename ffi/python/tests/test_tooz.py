@@ -159,6 +159,20 @@ def test_a_lost_session_loses_its_locks_and_is_replaced(start, server, client, s
     assert waiter.result()
 
 
+def test_a_thread_that_lost_a_shared_object_does_not_release_its_next_holder(start, server, spawn):
+    coordinator, name = start(), fresh()
+    lock = coordinator.get_lock(name)
+    assert lock.acquire()
+    evict(server, coordinator)
+    assert spawn(lock.acquire).result()
+    assert not lock.is_still_owner() and not lock.release()
+    rival = start().get_lock(name)
+    assert not rival.acquire(False)
+    # With no turn of its own, a thread acts for the holder.
+    assert lock.is_still_owner() and lock.release()
+    assert rival.acquire(False) and not lock.release()
+
+
 def test_an_outage_is_an_error_and_stops_nothing_for_good(start, start_server):
     server = start_server()
     coordinator = start(f"{server.tooz_url}?timeout=0.3")
@@ -225,7 +239,7 @@ def test_only_one_of_many_makes_a_group(start, spawn):
 
 
 FORK = """
-    import os, sys
+    import contextlib, os, sys
     from tooz import coordination
     name = sys.argv[2].encode()
     coordinator = coordination.get_coordinator(sys.argv[1], b"parent")
@@ -233,9 +247,14 @@ FORK = """
     coordinator.join_group_create(name)
     lock = coordinator.get_lock(name)
     assert lock.acquire()
+    parents = coordinator._sessions
     pid = os.fork()
     if pid == 0:
         after_fork()
+        # As a green thread would that was waiting at the fork.
+        with contextlib.suppress(coordination.ToozConnectionError):
+            parents.call(lambda it: it.client.members())
+            os._exit(1)
         assert not lock.is_still_owner() and not lock.release() and not lock.acquire(0.02)
         with coordinator.get_lock(name + b"/child"):
             pass

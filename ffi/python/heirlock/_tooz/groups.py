@@ -86,7 +86,9 @@ class Groups:
             if session.has(lock):
                 return False
             try:
-                session.acquire(lock, lock, Mode.EX, nowait=True, timeout=session.timeout)
+                session.acquire(
+                    lock, lock, Mode.EX, nowait=True, deadline=Deadline(session.timeout)
+                )
             except WouldBlockError:
                 return False
             return True
@@ -121,8 +123,11 @@ class Groups:
     def _change(self, group: bytes, change: Callable[[View], Record]) -> None:
         def locked(session: Session) -> None:
             deadline = Deadline(session.timeout)
-            with session.lock(GROUP_LOCK + group, Mode.EX, nowait=False, timeout=deadline.left()):
+            guard = session.lock(GROUP_LOCK + group, Mode.EX, nowait=False, deadline=deadline)
+            try:
                 self._update(session, deadline, change)
+            finally:
+                guard.unlock()
 
         self._sessions.call(locked)
 

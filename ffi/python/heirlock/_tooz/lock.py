@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -9,7 +10,11 @@ from tooz import locking, utils
 
 from .._errors import TimedOutError, WouldBlockError
 from .._values import Mode
+from .._wait import NEVER, Deadline
 from .session import Session, Sessions
+
+# An enum is slow to give its members.
+SHARED, EXCLUSIVE = Mode.PR, Mode.EX
 
 
 class Lock(locking.Lock):
@@ -19,6 +24,9 @@ class Lock(locking.Lock):
         super().__init__(name)
         self._lock = utils.to_binary(name, "utf-8")
         self._sessions = sessions
+        # The thread and session of each `acquire` that is yet to be released. Threads may share
+        # this object, and one whose session is lost must not release what another has won since.
+        self._turns: list[tuple[int, Session]] = []
 
     def acquire(
         self, blocking: bool | float = True, shared: bool = False, timeout: float | None = None
@@ -26,26 +34,43 @@ class Lock(locking.Lock):
         if not isinstance(blocking, bool):
             blocking, timeout = True, float(blocking)
         end = None if timeout is None else time.monotonic() + timeout
-        mode = Mode.PR if shared else Mode.EX
+        mode = SHARED if shared else EXCLUSIVE
 
         def acquire(session: Session) -> bool:
-            left = None if end is None else max(end - time.monotonic(), 0)
-            try:
+            if blocking and end is None:
+                nowait, deadline = False, NEVER
+            elif blocking and end is not None and (left := end - time.monotonic()) > 0:
+                nowait, deadline = False, Deadline(left)
+            else:
                 # With no time to wait, it is still worth the round trip that gets a free lock.
-                if not blocking or left == 0:
-                    session.acquire(self, self._lock, mode, nowait=True, timeout=session.timeout)
-                else:
-                    session.acquire(self, self._lock, mode, nowait=False, timeout=left)
+                nowait, deadline = True, Deadline(session.timeout)
+            try:
+                session.acquire(self, self._lock, mode, nowait, deadline)
             except (WouldBlockError, TimedOutError):
                 return False
+            self._turns.append((threading.get_ident(), session))
             return True
 
         return self._sessions().call(acquire)
 
     def release(self) -> bool:
-        session = self._sessions().current
-        return session is not None and session.release(self)
+        while turn := self._turn():
+            try:
+                self._turns.remove(turn)
+            except ValueError:
+                # Another thread has released it just now.
+                continue
+            return turn[1] is self._sessions().current and turn[1].release(self)
+        return False
 
     def is_still_owner(self) -> bool:
-        session = self._sessions().current
-        return session is not None and session.has(self) and session.client.is_valid()
+        turn, session = self._turn(), self._sessions().current
+        return turn is not None and turn[1] is session and turn[1].client.is_valid()
+
+    def _turn(self) -> tuple[int, Session] | None:
+        """This thread's latest. One that has none acts for the thread that came last."""
+        turns, thread = self._turns[::-1], threading.get_ident()
+        for turn in turns:
+            if turn[0] == thread:
+                return turn
+        return turns[0] if turns else None

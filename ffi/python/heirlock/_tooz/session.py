@@ -9,16 +9,12 @@ from typing import TypeVar
 
 from tooz import ToozError, coordination
 
-from .._blocking import Client, Guard
-from .._errors import (
-    ConnectError,
-    Error,
-    SessionError,
-    TimedOutError,
-    UnrecoveredError,
-)
+from .. import _native
+from .._blocking import Client
+from .._errors import ClosedError, ConnectError, Error, LostError, SessionError, TimedOutError
 from .._log import LOG
 from .._values import Mode
+from .._wait import Deadline, wait_on_lock
 from .board import Board
 from .settings import Settings
 
@@ -32,37 +28,39 @@ class Session:
 
     def __init__(self, settings: Settings) -> None:
         self.client = Client(settings.servers, **settings.options)
+        # The classes around this would add much to the time of an uncontended lock.
+        self._native = self.client._native
         self.board = Board(self.client)
         self.timeout = settings.timeout
         self._mutex = threading.Lock()
         # A shared guard is listed once for each time that its owner has acquired it.
-        self._held: dict[Hashable, list[Guard]] = {}
+        self._held: dict[Hashable, list[_native.Guard]] = {}
         self._is_closing = False
 
     def acquire(
-        self, owner: Hashable, lock: bytes, mode: Mode, *, nowait: bool, timeout: float | None
+        self, owner: Hashable, lock: bytes, mode: Mode, nowait: bool, deadline: Deadline
     ) -> None:
-        with self._mutex:
-            guards = self._held.get(owner)
-            # A second request would queue behind a writer that waits for the first.
-            if guards and mode is Mode.PR is guards[-1].mode and guards[-1].is_valid():
-                guards.append(guards[-1])
-                return
-        guard = self.lock(lock, mode, nowait=nowait, timeout=timeout)
+        if owner in self._held and mode is Mode.PR:
+            with self._mutex:
+                guards = self._held.get(owner)
+                # A second request would queue behind a writer that waits for the first.
+                if guards and guards[-1].mode == mode and self._native.is_valid():
+                    guards.append(guards[-1])
+                    return
+        guard = self.lock(lock, mode, nowait, deadline)
         with self._mutex:
             if self._is_closing:
                 guard.unlock()
                 raise ToozError("the coordinator has been stopped")
             self._held.setdefault(owner, []).append(guard)
 
-    def lock(self, lock: bytes, mode: Mode, *, nowait: bool, timeout: float | None) -> Guard:
-        try:
-            return self.client.lock(lock, mode, nowait=nowait, timeout=timeout)
-        except UnrecoveredError as error:
+    def lock(self, lock: bytes, mode: Mode, nowait: bool, deadline: Deadline) -> _native.Guard:
+        request = self._native.lock((lock, mode, None), False, nowait)
+        guard, needs_repair = wait_on_lock(self._native, deadline, request, lock)
+        if needs_repair:
             # tooz cannot say so, and has no data to repair. The mark stays for whoever has.
             LOG.warning("lock %r is unrecovered or suspect, and is taken all the same", lock)
-            guard: Guard = error.take()
-            return guard
+        return guard
 
     def has(self, owner: Hashable) -> bool:
         return owner in self._held
@@ -76,11 +74,11 @@ class Session:
             guard = guards.pop()
             if not guards:
                 del self._held[owner]
-            was_valid = guard.is_valid()
+            was_valid = self._native.is_valid()
             if guard in guards:
                 return was_valid
         try:
-            guard.release(timeout=self.timeout)
+            wait_on_lock(self._native, Deadline(self.timeout), guard.release())
         except TimedOutError:
             # The release goes on, and the lease ends the hold if it never arrives.
             return was_valid
@@ -131,7 +129,8 @@ class Sessions:
             session = self.current or self._replace(None)
             try:
                 return act(session)
-            except ENDED:
+            # A green thread that a fork has copied must not join here, where nobody would stop it.
+            except (LostError, ClosedError):
                 return act(self._replace(session))
         except Error as error:
             raise _translate(error) from error
