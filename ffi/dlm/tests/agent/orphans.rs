@@ -53,3 +53,16 @@ fn orphans_can_be_purged_by_process() {
     purger.ok("purge 1 0");
     assert!(purger.could_lock("two", "ex") && !purger.could_lock("own", "ex"));
 }
+
+#[test]
+fn orphans_outlast_a_release_by_force_and_a_deserted_lockspace_is_no_obstacle() {
+    let (_server, agents) = two_hosts();
+    let [mut next, mut rival] = [Program::start(&agents[0], ""), Program::on(&agents[1])];
+    Program::on(&agents[0]).ok("lock 0 r ex wait+persistent").ok("lock 1 sign ex wait").ok("close");
+    rival.ok("lock 0 sign ex wait");
+    next.send("create s excl").hears("EEXIST").ok("open s").ok("release s 1");
+    assert!(!rival.could_lock("r", "pr"));
+    next.ok("create s excl").ok("purge 1 0").ok("lock 0 r ex wait").ok("close");
+    rival.ok("lock 1 r ex wait");
+    next.ok("create s excl");
+}

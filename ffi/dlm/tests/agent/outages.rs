@@ -61,3 +61,16 @@ fn a_host_that_was_cut_off_with_nothing_in_use_carries_on() {
     proxy.mend();
     program.hears("done 0 ok");
 }
+
+#[test]
+fn a_host_joins_no_other_cluster_until_it_has_left_its_lockspaces() {
+    let mut server = Server::start("");
+    let agent = Agent::start(&server.url, 1, "");
+    let mut program = Program::on(&agent);
+    server.process.end_with(Signal::KILL);
+    server.state_dir = tempfile::TempDir::new().unwrap();
+    server.restart("");
+    program.send("lock 0 r pr wait").hears("ENOLCK").ok("release s 1");
+    server.await_rows("nodes", json!([{"node": 1}]));
+    program.ok("create s").ok("lock 0 r pr wait");
+}

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use heirlock_harness::{Agent, Process, Server, wait_until};
+use heirlock_harness::{Agent, Process, Server, free_addresses, own_host, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -21,8 +21,8 @@ fn it_goes_on_with_its_session_locks_and_requests() {
     rival.hears("blocks 0");
     let before = server.rows("locks dlm/s/held")[0]["holders"][0].clone();
 
-    // What it was started with counts until its locks are released.
-    agent.flags = agent.flags.replace("--node 1", "--node 7 --lease 5s");
+    // Its own node, lease and server count for as long as its locks are in use.
+    agent.flags = format!("--server {} --node 7 --lease 5s", free_addresses::<1>(own_host())[0]);
     for _ in 0..2 {
         agent.kill_and_restart();
         waiter.ok("lock 1 sign ex wait").ok("unlock 1 wait");
@@ -119,6 +119,7 @@ fn the_released_journal_is_read_but_not_after_the_host_has_restarted() {
     agent.process.end_with(Signal::TERM).succeeds();
     let path = agent.directory.path().join("journal");
     let released = include_str!("../../../../tests/released/v3/agent-journal");
+    let released = released.replace("tcp://127.0.0.1:17999", &server.url);
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     let of_this_boot = released.replace("00000000-0000-0000-0000-000000000000", boot.trim());
 
@@ -137,4 +138,19 @@ fn the_released_journal_is_read_but_not_after_the_host_has_restarted() {
     fs::write(&path, released).unwrap();
     agent.restart();
     Program::start(&agent, "").send("open s").hears("ENOENT");
+}
+
+#[test]
+fn a_cancel_that_is_repeated_does_not_undo_a_grant_that_went_unheard() {
+    let (server, [mut agent, other]) = two_hosts();
+    let (mut program, mut rival) = (Program::deaf_on(&agent), Program::on(&other));
+    rival.ok("lock 0 r ex wait");
+    program.ok("lock 0 r ex valblk");
+    rival.hears("blocks 0").ok("unlock 0 wait");
+    wait_until("the grant", || {
+        fs::read_to_string(agent.directory.path().join("journal")).unwrap().contains("\"ex\"")
+    });
+    agent.kill_and_restart();
+    program.send("unlock 0 cancel+wait").hears("done 0 ok invalid").hears("ok");
+    server.await_rows("locks dlm/s/r", json!([{"holders": [{"node": 1, "mode": "ex"}]}]));
 }

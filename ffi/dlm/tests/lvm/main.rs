@@ -18,9 +18,15 @@ fn is_armed() -> bool {
     fs::read_to_string("/sys/class/watchdog/watchdog0/state").unwrap() == "active\n"
 }
 
-fn resets() -> usize {
+/// How many resets the kernel's log has before a line with `text`, or in all.
+fn resets_before(text: &str) -> usize {
     let log = Process::run(&mut command("dmesg", "")).succeeds().lines;
-    log.iter().filter(|line| line.contains("softdog: Triggered")).count()
+    let earlier = log.iter().take_while(|line| !line.contains(text));
+    earlier.filter(|line| line.contains("softdog: Triggered")).count()
+}
+
+fn resets() -> usize {
+    resets_before("\n")
 }
 
 /// Makes a group on a new disk, and starts it on both hosts.
@@ -34,7 +40,7 @@ fn share(group: &str, a: &Host, b: &Host) {
 
 #[test]
 fn a_group_is_shared_through_every_restart_and_a_failover() {
-    let (etcd, resets_before) = (Etcd::start(), resets());
+    let (etcd, at_first) = (Etcd::start(), resets());
     let [mut active, standby] =
         [(); 2].map(|()| etcd.server_with_lease("8s", "--shards 1 --spin 0"));
     let servers = format!("--server {},{}", active.listeners.tcp, standby.listeners.tcp);
@@ -63,7 +69,7 @@ fn a_group_is_shared_through_every_restart_and_a_failover() {
     active.process.end_with(Signal::KILL);
     b.lvm("lvcreate --name two --size 4m shared").succeeds();
     b.lvm("lvchange --activate ey shared/one").fails(5, LOCKED);
-    assert_eq!(resets(), resets_before);
+    assert_eq!(resets(), at_first);
     a.kill_and_restart_agent();
     assert!(is_armed());
     a.lvm("lvchange --activate n shared/one").succeeds();
@@ -83,7 +89,7 @@ fn a_group_is_shared_through_every_restart_and_a_failover() {
 fn a_host_that_is_cut_off_is_reset_before_its_lock_moves() {
     let server = Server::start("--shards 1 --spin 0");
     let path = Proxy::to(server.listeners.tcp);
-    let mut a = Host::start(&format!("--server {} --node 1 --lease 24s", path.address));
+    let mut a = Host::start(&format!("--server {} --node 1 --lease 12s", path.address));
     let b = Host::start(&format!("--server {} --node 2 --no-watchdog", server.listeners.tcp));
     share("fenced", &a, &b);
     a.lvm("lvcreate --name one --size 4m fenced").succeeds();
@@ -94,16 +100,16 @@ fn a_host_that_is_cut_off_is_reset_before_its_lock_moves() {
     let mut witness = server.shell("--node 3");
     witness.send(&format!("acquire {lock} pr"));
     server.await_waiters(&lock, &[3]);
-    let resets_before = resets();
+    let at_first = resets();
     path.cut();
-    wait_until("the reset", || resets() > resets_before);
-    server.await_waiters(&lock, &[3]);
+    witness.skip_to(json!({"event": "granted"}));
+    fs::write("/dev/kmsg", "the lock has moved\n").unwrap();
+    assert_eq!(resets_before("the lock has moved"), at_first + 1);
 
     // The kernel feeds a watchdog when its process dies. An agent with no server adds nothing to that.
     a.kill_and_restart_agent();
     a.agent.await_log("not feeding the watchdog", 1);
-    wait_until("a second reset", || resets() > resets_before + 1);
-    server.await_rows("nodes", json!([{"node": 2}, {"node": 3}]));
+    wait_until("a second reset", || resets() > at_first + 1);
     let files = fs::read_dir(format!("/proc/{}/fd", a.agent.id())).unwrap().flatten();
     assert!(files.flat_map(|it| fs::read_link(it.path())).all(|it| !it.ends_with("watchdog")));
     assert!(is_armed());

@@ -122,7 +122,8 @@ mod tests {
 
     impl Host {
         fn new(seed: u64, stalls: bool) -> Self {
-            let (random, can_stop) = (fastrand::Rng::with_seed(seed).into(), seed.is_multiple_of(2));
+            let (random, can_stop) =
+                (fastrand::Rng::with_seed(seed).into(), seed.is_multiple_of(2));
             Self { random, stalls, can_stop, now: Time(1).into(), resets_at: Time::NEVER.into() }
         }
 

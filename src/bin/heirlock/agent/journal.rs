@@ -122,6 +122,10 @@ impl Journal {
         Ok(Self { path, start, file: None, entries: 0, session: None })
     }
 
+    pub fn start_anew(&mut self) {
+        self.file = None;
+    }
+
     /// `take` gives what has changed, or if it is passed true all of the `size` things that there are.
     pub fn write(
         &mut self,
@@ -129,15 +133,15 @@ impl Journal {
         size: usize,
         take: impl FnOnce(bool) -> Changes,
     ) -> io::Result<()> {
-        let last = std::mem::replace(&mut self.session, session);
+        let last = std::mem::replace(&mut self.session, session.clone());
         // The holds of one session must never be restated by another.
-        let is_same = last.map(|it| it.session) == session.map(|it| it.session);
+        let is_same = last.as_ref().map(|it| it.session) == session.as_ref().map(|it| it.session);
         let file =
             self.file.as_mut().filter(|_| is_same && self.entries < 2 * size + SLACK_ENTRIES);
         let changes = Changes { session, ..take(file.is_none()) };
         let entries = changes.lockspaces.len() + changes.resources.len();
         match file {
-            Some(_) if entries == 0 && last == session => return Ok(()),
+            Some(_) if entries == 0 && last == changes.session => return Ok(()),
             Some(file) => file.write_all(&line(&changes)?)?,
             None => {
                 let draft = self.path.with_extension("new");

@@ -138,6 +138,11 @@ impl Lockspaces {
         }
         let fresh = Lockspace { name, creations: 0, handles: BTreeMap::new(), roll_calls: 0 };
         let id = LockId::named(fresh.membership());
+        // One that a dead program has left empty would otherwise keep the next one out for good.
+        let is_deserted = |it: &Lockspace| it.handles.is_empty() && !self.has_locks(it);
+        if how == Opening::CreateNew && self.by_id.get(&id).is_some_and(is_deserted) {
+            self.by_id.remove(&id);
+        }
         match (how, self.by_id.contains_key(&id)) {
             (Opening::Again, _) | (Opening::Existing, false) => return Ok(ENOENT),
             (Opening::CreateNew, true) => return Ok(EEXIST),
@@ -152,6 +157,11 @@ impl Lockspaces {
         self.changed.push(lockspace.clone());
         self.join(id);
         Ok(0)
+    }
+
+    fn has_locks(&self, lockspace: &Lockspace) -> bool {
+        let resources = self.resources.under(&lockspace.prefix()).into_iter();
+        resources.filter_map(|id| self.resources.get(id)).any(|resource| resource.size() > 0)
     }
 
     fn join(&mut self, id: LockId) {
@@ -195,13 +205,12 @@ impl Lockspaces {
             self.close(caller.handle);
             return Ok(Some(0));
         }
-        let resources = self.resources.under(&lockspace.prefix());
-        if !force && resources.iter().any(|&it| self.resources.get(it).unwrap().size() > 0) {
+        if !force && self.has_locks(&self.by_id[&id]) {
             return Ok(Some(EBUSY));
         }
         let lockspace = self.by_id.remove(&id).expect("it has a handle");
         self.by_handle.retain(|_, its| *its != id);
-        for id in resources.into_iter().chain([id]) {
+        for id in self.resources.under(&lockspace.prefix()).into_iter().chain([id]) {
             self.resources.visit(id, |resource, session, letters| {
                 resource.clear(session, letters);
                 if resource.name() == lockspace.membership() {

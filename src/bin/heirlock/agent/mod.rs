@@ -61,7 +61,8 @@ pub struct Agent {
     journal: Journal,
     /// Of the session, or of the last.
     cluster: Option<u128>,
-    /// The next failure to join ends the agent, since it is likely a mistake in its settings.
+    /// It has found nothing to go on with, and has yet to join. A failure to is likely a mistake in
+    /// its settings, and ends it.
     is_on_trial: bool,
     ticked_at: Time,
     _exclusive: File,
@@ -104,8 +105,8 @@ impl Agent {
             session.resume(&resumption, holds)?;
         }
 
-        let (is_on_trial, cluster) =
-            (session.is_lost() && saved.lockspaces.is_empty(), saved.cluster);
+        let is_on_trial = session.is_lost() && saved.lockspaces.is_empty() && !is_in_use;
+        let cluster = saved.cluster;
         let (resources, configfs) =
             (Resources::new(session, resources), Configfs::new(&directory.join("config")));
         let lockspaces = Lockspaces::new(resources, identity.node, configfs, saved.lockspaces)?;
@@ -188,7 +189,13 @@ impl Agent {
         self.write_journal()?;
         let tie = self.cluster.filter(|_| self.lockspaces.len() > 0);
         let resources = &mut self.lockspaces.resources;
-        resources.session.tend(resources.in_use() > 0, tie)?;
+        let is_in_use = resources.in_use() > 0;
+        // An agent whose journal is gone may have left the watchdog running. Its session keeps this
+        // one out until that has reset the host.
+        if !self.is_on_trial {
+            resources.session.tend_fence(is_in_use)?;
+        }
+        resources.session.tend(is_in_use, tie)?;
         let letters = std::mem::take(&mut resources.letters);
         self.callers.send(letters, |handle| self.lockspaces.is_listing_members(handle));
         Ok(())
@@ -200,7 +207,7 @@ impl Agent {
         let size = lockspaces.len() + lockspaces.resources.len();
         let take = |all| Changes {
             cluster: self.cluster,
-            session,
+            session: None,
             lockspaces: lockspaces.take_saved(all),
             resources: lockspaces.resources.take_saved(all),
         };
@@ -210,6 +217,9 @@ impl Agent {
     /// Closes the session. Lockspaces and locks in NL are left for the next agent.
     pub fn stop(mut self) -> anyhow::Result<()> {
         assert_eq!(self.in_use(), 0);
+        self.lockspaces.resources.session.disown_holds();
+        self.journal.start_anew();
+        self.write_journal()?;
         let mut letters = Vec::new();
         self.lockspaces.resources.session.close(&mut letters)?;
         self.callers.send(letters, |_| false);

@@ -214,7 +214,10 @@ impl Resource {
     }
 
     pub fn cancel(&mut self, key: Key, session: &mut Session, letters: &mut Vec<Letter>) {
-        letters.extend(self.withdraw(|it| it == key, session).map(|key| key.status(ECANCEL)));
+        // An earlier agent may have granted it, and died before it could say so.
+        if !(self.knows(key) && self.queue.iter().any(|it| it.key == key && self.is_covered(it))) {
+            letters.extend(self.withdraw(|it| it == key, session).map(|key| key.status(ECANCEL)));
+        }
     }
 
     pub fn unlock(&mut self, key: Key, value: Option<Value>, session: &mut Session) {
@@ -241,10 +244,11 @@ impl Resource {
         self.drop_locks(|lock| lock.orphan_of.is_some_and(|its| pid == 0 || its == pid));
     }
 
-    /// Its lockspace has been released.
+    /// Its lockspace has been released. Orphans stay, since whoever has forced that cannot know
+    /// whether their volumes are active.
     pub fn clear(&mut self, session: &mut Session, letters: &mut Vec<Letter>) {
         letters.extend(self.withdraw(|_| true, session).map(|key| key.status(ENOENT)));
-        self.drop_locks(|_| true);
+        self.drop_locks(|lock| lock.orphan_of.is_none() || lock.mode == Mode::Null);
     }
 
     /// A writer that does not unlock may have left the value out of date.
@@ -379,7 +383,7 @@ impl Resource {
 
     /// Does all that follows from a change.
     pub fn advance(&mut self, session: &mut Session, letters: &mut Vec<Letter>) {
-        while session.is_doomed() && !self.queue.is_empty() {
+        while session.is_hopeless() && !self.queue.is_empty() {
             self.refuse(0, ENOLCK, letters);
         }
         loop {

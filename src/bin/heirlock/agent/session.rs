@@ -27,6 +27,9 @@ pub struct Session {
     has_restated: bool,
     /// It is lost, and programs still believe in its locks.
     is_doomed: bool,
+    /// The last join has met a refusal that waiting will not mend.
+    is_turned_away: bool,
+    is_closing: bool,
     rejoin_at: Time,
     /// The answers that wait for a lowering to be confirmed, by its context.
     unconfirmed: BTreeMap<u64, Vec<Letter>>,
@@ -42,6 +45,8 @@ impl Session {
             connection: None,
             has_restated: false,
             is_doomed: false,
+            is_turned_away: false,
+            is_closing: false,
             rejoin_at: Time(0),
             unconfirmed: BTreeMap::new(),
             lowerings: 0,
@@ -65,8 +70,13 @@ impl Session {
         self.connection.is_none()
     }
 
-    pub fn is_doomed(&self) -> bool {
-        self.is_doomed
+    /// Whether requests are to fail, rather than wait for a session.
+    pub fn is_hopeless(&self) -> bool {
+        self.is_doomed || self.is_turned_away
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
     }
 
     /// Sends what is buffered, which the journal must have by now. Says what to wait for, and how long.
@@ -97,21 +107,31 @@ impl Session {
                 Event::Released { context, .. } | Event::Downgraded { context, .. } => {
                     letters.extend(self.unconfirmed.remove(&context).unwrap_or_default());
                 }
-                event @ Event::Lost(_) => {
+                event @ Event::Ready { .. } => {
+                    self.is_turned_away = false;
+                    return Some(event);
+                }
+                Event::Lost(error) => {
+                    self.is_turned_away =
+                        matches!(error, Error::Denied(_) | Error::Banned(_) | Error::Config(_));
                     letters.extend(std::mem::take(&mut self.unconfirmed).into_values().flatten());
                     (self.connection, self.has_restated) = (None, false);
-                    return Some(event);
+                    return Some(Event::Lost(error));
                 }
                 event => return Some(event),
             }
         }
     }
 
-    /// `is_in_use` says whether a program holds more than NL. A new session is of `cluster`, if any.
-    pub fn tend(&mut self, is_in_use: bool, cluster: Option<u128>) -> anyhow::Result<()> {
+    /// `is_in_use` says whether a program holds more than NL.
+    pub fn tend_fence(&mut self, is_in_use: bool) -> io::Result<()> {
         let (now, lease_left) = (Time::now(), self.lease_left());
-        self.fence.iter_mut().try_for_each(|fence| fence.tend(now, is_in_use, lease_left))?;
-        let was_doomed = std::mem::replace(&mut self.is_doomed, false);
+        self.fence.iter_mut().try_for_each(|fence| fence.tend(now, is_in_use, lease_left))
+    }
+
+    /// Replaces a lost session when it may. The new one is of `cluster`, if any.
+    pub fn tend(&mut self, is_in_use: bool, cluster: Option<u128>) -> Result<(), Error> {
+        let (now, was_doomed) = (Time::now(), self.is_doomed);
         self.is_doomed = self.is_lost() && is_in_use;
         if self.is_doomed && !was_doomed {
             tracing::error!("locks are in use that other hosts may now get; stop using them");
@@ -183,6 +203,11 @@ impl Session {
             None => connection.release(lock, how),
         };
         outcome.map(|()| self.unconfirmed.insert(self.lowerings, std::mem::take(letters))).is_ok()
+    }
+
+    /// The journal is to be written between this and [`close`](Self::close).
+    pub fn disown_holds(&mut self) {
+        self.is_closing = true;
     }
 
     /// Ends it, if a server answers soon. No program may hold more than NL.

@@ -12,7 +12,7 @@ use libc::{_IOR, _IOWR, Ioctl, c_int};
 
 use super::fence::Watchdog;
 
-/// `struct watchdog_info`, whose first word has the options.
+/// `struct watchdog_info`, which has the options, a version and a name.
 type Info = [c_int; 10];
 
 const GET_SUPPORT: Ioctl = _IOR::<Info>(b'W' as _, 0);
@@ -49,8 +49,11 @@ impl Device {
             };
             io::Error::other(format!("{error}{remedy}"))
         })?;
-        let options =
+        let info =
             control(&file, GET_SUPPORT, 0).map_err(|_| io::Error::other("it is no watchdog"))?;
+        // That driver can do both, and admits to neither.
+        let is_ipmi = info[2..4] == [c_int::from_ne_bytes(*b"IPMI"), 0];
+        let options = if is_ipmi { CAN_SET_TIMEOUT | OUTLASTS_ITS_PROCESS } else { info[0] };
         let timeout = self.set_timeout(&file, options).inspect_err(|_| {
             if !self.is_needed {
                 // This has it stop when it is closed.
@@ -67,7 +70,7 @@ impl Device {
         let wanted = self.timeout_max.as_secs();
         // A driver may round, and says to what.
         let request = if options & CAN_SET_TIMEOUT == 0 { GET_TIMEOUT } else { SET_TIMEOUT };
-        match control(file, request, wanted as c_int).map(u64::try_from) {
+        match control(file, request, wanted as c_int).map(|words| u64::try_from(words[0])) {
             Ok(Ok(seconds @ 1..)) if seconds <= wanted => Ok(Duration::from_secs(seconds)),
             _ => Err(io::Error::other(format!(
                 "it takes no timeout of {wanted}s or less; use a longer --lease, or another watchdog"
@@ -107,12 +110,12 @@ impl Watchdog for Device {
     }
 }
 
-/// Gives the first word of the answer.
-fn control(file: &File, request: Ioctl, argument: c_int) -> io::Result<c_int> {
-    let mut words: Info = [argument; _];
+fn control(file: &File, request: Ioctl, argument: c_int) -> io::Result<Info> {
+    let mut words = Info::default();
+    words[0] = argument;
     // SAFETY: none of these requests reads or writes more than an `Info`.
     match unsafe { libc::ioctl(file.as_raw_fd(), request, words.as_mut_ptr()) } {
         -1 => Err(io::Error::last_os_error()),
-        _ => Ok(words[0]),
+        _ => Ok(words),
     }
 }

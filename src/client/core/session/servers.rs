@@ -45,6 +45,10 @@ impl Servers {
         self.detour.unwrap_or(self.round[self.turn])
     }
 
+    pub fn home(&self) -> Option<Address> {
+        self.home
+    }
+
     /// One server's part of the time for a round. It doubles with each round, in case all are slow.
     pub fn share_of(&self, budget: Duration) -> Duration {
         let rounds = (self.failures / self.len()).min(8);
