@@ -43,6 +43,19 @@ fn a_stronger_recall_hides_no_weaker_one() {
 }
 
 #[test]
+fn recalls_that_go_together_reach_a_released_client_weakest_first() {
+    let mut stage = Stage::new(1);
+    let ([a, c, d], released) =
+        ([(); 3].map(|()| stage.join()), stage.join_with(Features::empty(), None));
+    let hold = stage.take(a, LOCK, EX);
+    [(released, EX), (c, EX), (d, PR)]
+        .into_iter()
+        .for_each(|(node, mode)| stage.ask(node, LOCK, mode));
+    stage.lower(a, hold, None);
+    assert_eq!(stage.heard(released)[1..], [Recall(LOCK, None, PR), Recall(LOCK, None, EX)]);
+}
+
+#[test]
 fn a_holder_hears_when_the_last_waiter_for_a_mode_goes_and_when_the_next_comes() {
     let mut stage = Stage::new(1);
     let [a, b, c, d] = [(); 4].map(|()| stage.join());
