@@ -52,15 +52,18 @@ impl Link {
         self.readiness.as_raw_fd()
     }
 
-    /// Waits for an agent. Fails if that turns the handle away.
+    /// Waits for an agent. A handle that has been open waits for room too, and fails only if its
+    /// lockspace is gone.
     pub fn reconnect(&mut self, how: Opening) -> Result<(), Errno> {
         loop {
             // A child process may keep the old one open.
             let _ = epoll::delete(&self.readiness, &self.socket);
             if let Ok(socket) = connect(&self.directory, &self.readiness) {
                 self.socket = socket;
-                if let Ok(outcome) = self.greet(how) {
-                    return outcome;
+                match self.greet(how) {
+                    Ok(Err(error)) if how == Opening::Again && error != Errno::NOENT => {}
+                    Ok(outcome) => return outcome,
+                    Err(Broken) => {}
                 }
             }
             std::thread::sleep(RECONNECT_PAUSE);

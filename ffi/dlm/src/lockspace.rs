@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use heirlock::internals::agent::{Action, Call, EUNLOCK, Opening, Reply, is_lockspace_name};
-use libc::{EINVAL, ENOENT};
+use libc::EINVAL;
 
 use crate::Status;
 use crate::link::{Broken, Link};
@@ -127,8 +127,7 @@ impl State {
     /// An agent that no longer has the lockspace stays connected, and says so to each call.
     fn reconnect(&mut self) {
         loop {
-            let is_gone =
-                self.link.reconnect(Opening::Again).is_err_and(|it| it.raw_os_error() == ENOENT);
+            let is_gone = self.link.reconnect(Opening::Again).is_err();
             let on_locks = self.locks.iter().flat_map(|(&id, lock)| {
                 let call =
                     move |action| Call::OnLock { id, resource: lock.resource.clone(), action };

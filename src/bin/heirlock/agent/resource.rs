@@ -122,8 +122,10 @@ impl Resource {
 
     /// Whether it may be able to go on with no event to say so.
     pub fn wants_retry(&self) -> bool {
-        let is_held_up = self.asking == Asking::Nothing && !self.queue.is_empty();
-        self.asking == Asking::Later || self.has_failed_to_lower || is_held_up
+        // A reconnect forgets, with no word, that other hosts were waiting.
+        let yields =
+            self.asking == Asking::Nothing && self.queue.front().is_some_and(|it| self.fits(it));
+        self.asking == Asking::Later || self.has_failed_to_lower || yields
     }
 
     pub fn knows(&self, key: Key) -> bool {
