@@ -73,8 +73,8 @@ fn a_restore_covers_every_space_whichever_is_named() {
     server.run("space create red").succeeds();
     let mut shell = server.shell("--space red");
     server.process.end_with(Signal::TERM).succeeds();
-    let mut declare = heirlock("record restored --space blue --state-dir");
-    Process::run(declare.arg(server.state_dir.path())).succeeds();
+    let mut declare = heirlock("record restored --state-dir");
+    Process::run(declare.arg(server.state_dir.path()).env("HEIRLOCK_SPACE", "blue")).succeeds();
     server.restart("");
     shell.skip_to(json!({"event": "lost"}));
     for space in ["default", "blue", "red"] {

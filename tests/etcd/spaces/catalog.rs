@@ -24,7 +24,7 @@ fn settings_reach_the_active_server_and_a_space_that_is_made_again_is_new() {
     row(&active, "a");
 
     let mut shell = other.shell("--space a");
-    other.run("space delete a").fails(1, "has 1 sessions");
+    other.run("space delete a").fails(1, "still has sessions (1)");
     shell.acquire("disk", "ex");
     shell.process.finish().succeeds();
     other.run("space delete a").succeeds();

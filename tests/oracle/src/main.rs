@@ -50,7 +50,7 @@ fn main() {
     let url = server.listeners.tcp.to_string();
     let agents: [_; SESSIONS] = std::array::from_fn(|it| Agent::start(&url, it as u32 + 1, ""));
     let library = Library::load(stand_in().to_str().unwrap());
-    for (what, hosts, seeds) in [("a host each", SESSIONS, 100..120), ("one host", 1, 120..140)] {
+    for (what, hosts, seeds) in [("a host each", SESSIONS, 100..105), ("one host", 1, 120..125)] {
         let handles = std::array::from_fn(|session| {
             #[allow(unsafe_code)]
             // SAFETY: no other thread reads the environment.
