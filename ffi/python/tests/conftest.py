@@ -8,18 +8,24 @@ from harness import Server
 
 import heirlock
 
-# tooz turns NotImplemented into a skip. Any but these is a failure.
-SKIPS = {
+# Those of tooz's tests that are for other kinds of driver.
+NOT_APPLICABLE = {
     "test_get_lock_release_broken": "there is no break_, since nothing would stop the holder",
     "test_timeout": "it wants a live process to expire for not calling heartbeat()",
     "test_watch_join_group_disappear": "it runs only with three drivers that it names",
 }
 
 
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[it for it in items if it.name in NOT_APPLICABLE])
+    items[:] = [it for it in items if it.name not in NOT_APPLICABLE]
+
+
+# tooz turns NotImplemented into a skip.
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport():
     report = yield
-    if report.skipped and item.name not in SKIPS:
+    if report.skipped:
         report.outcome, report.longrepr = "failed", f"an unexpected skip: {report.longrepr}"
     return report
 
