@@ -1,4 +1,5 @@
-//! A handle's connection to the agent, which is made again when that restarts.
+//! A handle's connection to the agent, which is made again when that restarts. It must never hang up
+//! on a living agent that has the handle, which would take that for the program's death.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -13,7 +14,7 @@ use rustix::event::epoll;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// The agent has gone.
 pub struct Broken;
@@ -66,7 +67,7 @@ impl Link {
                     Err(Broken) => {}
                 }
             }
-            std::thread::sleep(RECONNECT_PAUSE);
+            std::thread::sleep(RETRY_PAUSE);
         }
     }
 
@@ -74,16 +75,21 @@ impl Link {
         // An agent that has no room answers without reading.
         let _ =
             self.send(&Call::Open { handle: self.handle, lockspace: self.lockspace.clone(), how });
-        match self.receive(true)? {
-            Some(Reply::Done { id: 0, status: 0, .. }) => Ok(Ok(())),
-            Some(Reply::Done { id: 0, status, .. }) => Ok(Err(Errno::from_raw_os_error(status))),
-            _ => Ok(Err(Errno::PROTO)),
+        // Word that a lock blocks another may come first. It is repeated after the answer.
+        loop {
+            match self.receive(true)? {
+                Some(Reply::Done { id: 0, status: 0, .. }) => return Ok(Ok(())),
+                Some(Reply::Done { id: 0, status, .. }) => {
+                    return Ok(Err(Errno::from_raw_os_error(status)));
+                }
+                _ => {}
+            }
         }
     }
 
     pub fn send(&self, call: &Call) -> Result<(), Broken> {
         let packet = call.encode();
-        retry_on_intr(|| net::send(&self.socket, &packet, SendFlags::NOSIGNAL))
+        persist(|| net::send(&self.socket, &packet, SendFlags::NOSIGNAL))
             .map(drop)
             .map_err(|_| Broken)
     }
@@ -92,10 +98,20 @@ impl Link {
     pub fn receive(&self, waits: bool) -> Result<Option<Reply>, Broken> {
         let mut packet = [0; PACKET_BYTES_MAX];
         let flags = if waits { RecvFlags::empty() } else { RecvFlags::DONTWAIT };
-        match retry_on_intr(|| net::recv(&self.socket, &mut packet, flags)) {
+        match persist(|| net::recv(&self.socket, &mut packet, flags)) {
             Ok((length @ 1.., _)) => Ok(Reply::decode(&packet[..length])),
             Err(Errno::AGAIN) => Ok(None),
             _ => Err(Broken),
+        }
+    }
+}
+
+/// Gets past the failures that say nothing of the other end.
+fn persist<T>(mut call: impl FnMut() -> Result<T, Errno>) -> Result<T, Errno> {
+    loop {
+        match retry_on_intr(&mut call) {
+            Err(Errno::NOBUFS | Errno::NOMEM) => std::thread::sleep(RETRY_PAUSE),
+            outcome => return outcome,
         }
     }
 }

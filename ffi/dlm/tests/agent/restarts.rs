@@ -3,7 +3,9 @@
 use std::fs;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use heirlock::internals::agent::{Call, EUNLOCK, PACKET_BYTES_MAX, Reply, SOCKET_FILE};
 use heirlock_harness::{Agent, Process, Server, free_addresses, own_host, wait_until};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -110,6 +112,37 @@ fn two_writers_never_overlap_or_lose_a_value_while_their_agents_are_killed() {
         }
         rounds.store(last, Ordering::SeqCst);
     });
+}
+
+/// The test plays the new agent, since a real one says something first only in a race.
+#[test]
+fn a_program_does_not_hang_up_on_an_agent_that_says_something_else_first() {
+    let server = Server::start("");
+    let mut agent = Agent::start(&server.url, 1, "");
+    let mut program = Program::deaf_on(&agent);
+    program.ok("lock 0 r ex wait");
+    agent.process.end_with(Signal::KILL);
+    let path = agent.directory.path().join(SOCKET_FILE);
+    fs::remove_file(&path).unwrap();
+    let listener = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    net::bind(&listener, &SocketAddrUnix::new(path).unwrap()).unwrap();
+    net::listen(&listener, 1).unwrap();
+
+    program.send("unlock 0 wait");
+    let socket = net::accept(&listener).unwrap();
+    let say = |packet: &[u8]| net::send(&socket, packet, SendFlags::NOSIGNAL).unwrap();
+    let next_call = || {
+        let mut packet = [0; PACKET_BYTES_MAX];
+        let (length, _) = net::recv(&socket, &mut packet, RecvFlags::empty()).unwrap();
+        Call::decode(&packet[..length])
+    };
+    assert!(matches!(next_call(), Some(Call::Open { .. })));
+    say(&Reply::Blocks { id: 1 }.encode());
+    say(b"\xffof a later release");
+    say(&Reply::status(0, 0).encode());
+    let Some(Call::OnLock { id, .. }) = next_call() else { panic!("it has hung up") };
+    say(&Reply::status(id, EUNLOCK).encode());
+    program.hears("ok");
 }
 
 #[test]
