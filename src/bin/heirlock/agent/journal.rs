@@ -126,29 +126,33 @@ impl Journal {
         self.file = None;
     }
 
-    /// `take` gives what has changed, or if it is passed true all of the `size` things that there are.
-    pub fn write(
-        &mut self,
-        session: Option<Resumption>,
-        size: usize,
-        take: impl FnOnce(bool) -> Changes,
-    ) -> io::Result<()> {
-        let last = std::mem::replace(&mut self.session, session.clone());
+    /// Whether the next write is to have all of the `size` things that there are.
+    pub fn wants_all(&mut self, session: Option<&Resumption>, size: usize) -> bool {
         // The holds of one session must never be restated by another.
-        let is_same = last.as_ref().map(|it| it.session) == session.as_ref().map(|it| it.session);
-        let file =
-            self.file.as_mut().filter(|_| is_same && self.entries < 2 * size + SLACK_ENTRIES);
-        let changes = Changes { session, ..take(file.is_none()) };
+        let is_same = self.session.as_ref().map(|it| it.session) == session.map(|it| it.session);
+        if !is_same || self.entries >= 2 * size + SLACK_ENTRIES {
+            self.start_anew();
+        }
+        self.file.is_none()
+    }
+
+    pub fn write(&mut self, changes: Changes) -> anyhow::Result<()> {
+        self.append(&changes).context("cannot write the journal")?;
+        self.session = changes.session;
+        Ok(())
+    }
+
+    fn append(&mut self, changes: &Changes) -> io::Result<()> {
         let entries = changes.lockspaces.len() + changes.resources.len();
-        match file {
-            Some(_) if entries == 0 && last == changes.session => return Ok(()),
-            Some(file) => file.write_all(&line(&changes)?)?,
+        match &mut self.file {
+            Some(_) if entries == 0 && self.session == changes.session => return Ok(()),
+            Some(file) => file.write_all(&line(changes)?)?,
             None => {
                 let draft = self.path.with_extension("new");
                 let mut options = File::options();
                 let mut file =
                     options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-                file.write_all(&[line(&self.start)?, line(&changes)?].concat())?;
+                file.write_all(&[line(&self.start)?, line(changes)?].concat())?;
                 fs::rename(draft, &self.path)?;
                 (self.file, self.entries) = (Some(file), 0);
             }

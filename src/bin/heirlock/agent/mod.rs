@@ -201,25 +201,32 @@ impl Agent {
         Ok(())
     }
 
-    fn write_journal(&mut self) -> anyhow::Result<()> {
+    fn take_changes(&mut self) -> Changes {
         let lockspaces = &mut self.lockspaces;
         let session = lockspaces.resources.session.resumption();
         let size = lockspaces.len() + lockspaces.resources.len();
-        let take = |all| Changes {
+        let all = self.journal.wants_all(session.as_ref(), size);
+        Changes {
             cluster: self.cluster,
-            session: None,
+            session,
             lockspaces: lockspaces.take_saved(all),
             resources: lockspaces.resources.take_saved(all),
-        };
-        self.journal.write(session, size, take).context("cannot write the journal")
+        }
+    }
+
+    fn write_journal(&mut self) -> anyhow::Result<()> {
+        let changes = self.take_changes();
+        self.journal.write(changes)
     }
 
     /// Closes the session. Lockspaces and locks in NL are left for the next agent.
     pub fn stop(mut self) -> anyhow::Result<()> {
         assert_eq!(self.in_use(), 0);
-        self.lockspaces.resources.session.disown_holds();
+        // A session that is about to close has no holds to go on with.
         self.journal.start_anew();
-        self.write_journal()?;
+        let mut all = self.take_changes();
+        all.resources.iter_mut().for_each(|resource| resource.hold = None);
+        self.journal.write(all)?;
         let mut letters = Vec::new();
         self.lockspaces.resources.session.close(&mut letters)?;
         self.callers.send(letters, |_| false);

@@ -115,7 +115,6 @@ impl Resources {
     }
 
     /// For the journal: those that have changed since the last call, or all.
-    /// A session that is about to close has no holds to go on with.
     pub fn take_saved(&mut self, all: bool) -> Vec<SavedResource> {
         let mut names = std::mem::take(&mut self.changed);
         if all {
@@ -124,7 +123,7 @@ impl Resources {
         let save = |name: String| {
             let id = LockId::named(&name);
             let locks = self.by_id.get(&id).map_or(Vec::new(), |it| it.locks().to_vec());
-            let held = self.session.held(id).filter(|_| !self.session.is_closing());
+            let held = self.session.held(id);
             let hold = held.map(|held| SavedHold { mode: held.mode, token: held.token.get() });
             SavedResource { name, hold, locks }
         };

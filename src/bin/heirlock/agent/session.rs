@@ -29,7 +29,6 @@ pub struct Session {
     is_doomed: bool,
     /// The last join has met a refusal that waiting will not mend.
     is_turned_away: bool,
-    is_closing: bool,
     rejoin_at: Time,
     /// The answers that wait for a lowering to be confirmed, by its context.
     unconfirmed: BTreeMap<u64, Vec<Letter>>,
@@ -46,7 +45,6 @@ impl Session {
             has_restated: false,
             is_doomed: false,
             is_turned_away: false,
-            is_closing: false,
             rejoin_at: Time(0),
             unconfirmed: BTreeMap::new(),
             lowerings: 0,
@@ -73,10 +71,6 @@ impl Session {
     /// Whether requests are to fail, rather than wait for a session.
     pub fn is_hopeless(&self) -> bool {
         self.is_doomed || self.is_turned_away
-    }
-
-    pub fn is_closing(&self) -> bool {
-        self.is_closing
     }
 
     /// Sends what is buffered, which the journal must have by now. Says what to wait for, and how long.
@@ -203,11 +197,6 @@ impl Session {
             None => connection.release(lock, how),
         };
         outcome.map(|()| self.unconfirmed.insert(self.lowerings, std::mem::take(letters))).is_ok()
-    }
-
-    /// The journal is to be written between this and [`close`](Self::close).
-    pub fn disown_holds(&mut self) {
-        self.is_closing = true;
     }
 
     /// Ends it, if a server answers soon. No program may hold more than NL.
