@@ -3,6 +3,7 @@
 use std::fs;
 
 use heirlock_harness::{Agent, Process, Server, command, heirlock, stand_in};
+use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -93,6 +94,40 @@ fn a_conversion_that_is_refused_keeps_its_mode() {
         a.ok("lock 0 r cw wait+convert+noqueue");
         assert!(b.could_lock("r", "cw") && !b.could_lock("r", "pr"));
     });
+}
+
+#[test]
+fn a_conversion_between_pr_and_cw_completes_only_when_others_can_join_it() {
+    apart_and_together(|a, b| {
+        a.ok("lock 0 r pr wait");
+        for mode in ["cw", "pr"].repeat(50) {
+            a.ok(&format!("lock 0 r {mode} wait+convert"));
+            assert!(b.could_lock("r", mode));
+        }
+    });
+}
+
+#[test]
+fn what_is_given_up_completes_when_the_server_has_it_and_ahead_of_what_it_still_blocks() {
+    let (server, agents) = two_hosts();
+    let [mut a, mut neighbour, mut b] = [0, 0, 1].map(|host| Program::on(&agents[host]));
+    b.ok("lock 0 r ex wait").ok("lock 1 s ex wait");
+    a.ok("lock 0 r ex");
+    b.hears("blocks 0");
+    a.ok("lock 1 s ex");
+    b.hears("blocks 1");
+    a.ok("lock 2 t pw wait");
+    neighbour.ok("lock 0 t ex");
+    a.hears("blocks 2");
+
+    server.process.signal(Signal::STOP);
+    a.ok("unlock 0 cancel").ok("unlock 1 force").ok("lock 2 t pr convert");
+    // The agent answers this by itself, after whatever else it has said.
+    a.ok("purge 0 1");
+    server.process.signal(Signal::CONT);
+    let mut heard = [(); 4].map(|()| a.0.next_line().unwrap());
+    heard.sort_by_key(|line| line.split(' ').nth(1).map(str::to_owned));
+    assert_eq!(heard, ["done 0 ECANCEL", "done 1 EUNLOCK", "done 2 ok", "blocks 2"]);
 }
 
 #[test]

@@ -192,7 +192,7 @@ impl Lockspaces {
             Action::Adopt { mode, is_persistent } => {
                 letters.push(key.status(resource.adopt(key, mode, is_persistent)));
             }
-            Action::Cancel => resource.cancel(key, session, letters),
+            Action::Cancel => resource.cancel(key, session),
             Action::Unlock { value } => resource.unlock(key, value, session),
         });
     }
@@ -243,8 +243,8 @@ impl Lockspaces {
                 if grant.mode == Mode::Exclusive || grant.lock == lockspace {
                     self.call_roll(lockspace);
                 }
-                let outcome = self.resources.visit_answered(grant.lock, |it, session, letters| {
-                    it.handle_granted(grant.value, session, letters)
+                let outcome = self.resources.visit_answered(grant.lock, |it, session, _| {
+                    it.handle_granted(grant.value, session)
                 });
                 outcome.transpose()?;
             }

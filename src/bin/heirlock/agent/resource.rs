@@ -74,9 +74,11 @@ pub struct Resource {
     locks: Vec<Lock>,
     queue: VecDeque<Waiter>,
     asking: Asking,
-    /// A value that has been written, and the answers to lowerings, that the server has yet to be sent.
+    /// It has been written, and the server has yet to be sent it.
     unsent_value: Option<Value>,
-    lowered: Vec<Letter>,
+    /// What programs are to hear, in order, once the server has no more of this host's than they
+    /// have. Else another host could be refused on account of a lock that is said to be gone.
+    news: Vec<Letter>,
     has_failed_to_lower: bool,
 }
 
@@ -89,7 +91,7 @@ impl Resource {
             queue: VecDeque::new(),
             asking: Asking::Nothing,
             unsent_value: None,
-            lowered: Vec::new(),
+            news: Vec::new(),
             has_failed_to_lower: false,
         }
     }
@@ -154,7 +156,7 @@ impl Resource {
             self.write_value(key, terms.value);
             self.set(waiter);
             if !terms.reads_value {
-                return self.lowered.push(key.status(0));
+                return self.news.push(key.status(0));
             }
         }
         let place = self.place_of(&waiter);
@@ -215,27 +217,28 @@ impl Resource {
         }
     }
 
-    pub fn cancel(&mut self, key: Key, session: &mut Session, letters: &mut Vec<Letter>) {
+    pub fn cancel(&mut self, key: Key, session: &mut Session) {
         // An earlier agent may have granted it, and died before it could say so.
         if !(self.knows(key) && self.queue.iter().any(|it| it.key == key && self.is_covered(it))) {
-            letters.extend(self.withdraw(|it| it == key, session).map(|key| key.status(ECANCEL)));
+            let gone = self.withdraw(|it| it == key, session);
+            self.news.extend(gone.into_iter().map(|key| key.status(ECANCEL)));
         }
     }
 
     pub fn unlock(&mut self, key: Key, value: Option<Value>, session: &mut Session) {
-        self.withdraw(|it| it == key, session).for_each(drop);
+        self.withdraw(|it| it == key, session);
         self.write_value(key, value);
         self.locks.retain(|lock| lock.key != key);
         self.answer_when_lowered(key.status(EUNLOCK));
     }
 
     pub fn answer_when_lowered(&mut self, letter: Letter) {
-        self.lowered.push(letter);
+        self.news.push(letter);
     }
 
     /// A handle has been closed, as by the death of its process.
     pub fn close(&mut self, handle: Handle, pid: u32, session: &mut Session) {
-        self.withdraw(|key| key.handle == handle, session).for_each(drop);
+        self.withdraw(|key| key.handle == handle, session);
         let own = self.locks.iter_mut().filter(|lock| lock.key.handle == handle);
         own.filter(|lock| lock.persistent).for_each(|lock| lock.orphan_of = Some(pid));
         self.drop_locks(|lock| lock.key.handle == handle && !lock.persistent);
@@ -249,7 +252,7 @@ impl Resource {
     /// Its lockspace has been released. Orphans stay, since whoever has forced that cannot know
     /// whether their volumes are active.
     pub fn clear(&mut self, session: &mut Session, letters: &mut Vec<Letter>) {
-        letters.extend(self.withdraw(|_| true, session).map(|key| key.status(ENOENT)));
+        letters.extend(self.withdraw(|_| true, session).into_iter().map(|key| key.status(ENOENT)));
         self.drop_locks(|lock| lock.orphan_of.is_none() || lock.mode == Mode::Null);
     }
 
@@ -261,18 +264,14 @@ impl Resource {
         self.locks.retain(|lock| !goes(lock));
     }
 
-    fn withdraw(
-        &mut self,
-        goes: impl Fn(Key) -> bool,
-        session: &mut Session,
-    ) -> impl Iterator<Item = Key> {
+    fn withdraw(&mut self, goes: impl Fn(Key) -> bool, session: &mut Session) -> Vec<Key> {
         if self.is_first_asked() && goes(self.queue[0].key) {
             session.cancel(self.id);
             self.asking = Asking::Unwanted;
         }
         let gone = Vec::from_iter(self.queue.iter().map(|it| it.key).filter(|&key| goes(key)));
         self.queue.retain(|waiter| !goes(waiter.key));
-        gone.into_iter()
+        gone
     }
 
     /// A handle has come back to a restarted agent, and has heard nothing from this one.
@@ -285,7 +284,6 @@ impl Resource {
         &mut self,
         value: Option<Value>,
         session: &mut Session,
-        letters: &mut Vec<Letter>,
     ) -> io::Result<()> {
         if !self.take_answer() {
             return Ok(());
@@ -298,7 +296,7 @@ impl Resource {
         }
         let held = session.held(self.id).expect("it has been granted");
         assert!(held.mode.covers(waiter.terms.mode), "{}: {held:?} is too weak", self.name);
-        self.grant(0, self.unsent_value.or(value), letters);
+        self.grant(0, self.unsent_value.or(value));
         Ok(())
     }
 
@@ -367,12 +365,12 @@ impl Resource {
         }
     }
 
-    fn grant(&mut self, index: usize, value: Option<Value>, letters: &mut Vec<Letter>) {
+    fn grant(&mut self, index: usize, value: Option<Value>) {
         let waiter @ Waiter { key, terms } = self.queue.remove(index).expect("it waits");
         assert!(self.fits(&waiter), "{}: {terms:?} does not fit {:?}", self.name, self.locks);
         self.set(waiter);
         let value = value.filter(|&value| terms.reads_value && value != INVALID_VALUE);
-        letters.push((key.handle, Reply::Done { id: key.id, status: 0, value }));
+        self.news.push((key.handle, Reply::Done { id: key.id, status: 0, value }));
     }
 
     fn refuse(&mut self, index: usize, status: i32, letters: &mut Vec<Letter>) {
@@ -389,28 +387,30 @@ impl Resource {
             self.refuse(0, ENOLCK, letters);
         }
         loop {
-            self.lower(session, letters);
+            self.lower(session);
             if self.asking == Asking::Nothing && !self.has_failed_to_lower {
                 self.ask(session);
             }
             let Some(index) = self.next_that_cannot_wait() else { break };
             match self.is_covered(&self.queue[index]) {
-                true => self.grant(index, None, letters),
+                true => self.grant(index, None),
                 false => self.refuse(index, EAGAIN, letters),
             }
         }
-        self.tell_blockers(session.awaited(self.id), letters);
+        self.tell_blockers(session.awaited(self.id));
+        if self.asking != Asking::Unwanted && !self.has_failed_to_lower {
+            session.after_lowerings(self.id).unwrap_or(letters).append(&mut self.news);
+        }
     }
 
     /// Brings the hold down to what the locks need. NL keeps the value block for those who wait.
-    fn lower(&mut self, session: &mut Session, letters: &mut Vec<Letter>) {
+    fn lower(&mut self, session: &mut Session) {
         let keep = self.mode().or(self.queue.front().map(|_| Mode::Null));
         let is_due = |held: Mode| keep != Some(held) || self.unsent_value.is_some();
         self.has_failed_to_lower = session.held(self.id).is_some_and(|held| is_due(held.mode))
-            && !session.lower(self.id, keep, self.unsent_value, &mut self.lowered);
+            && !session.lower(self.id, keep, self.unsent_value);
         if !self.has_failed_to_lower {
             self.unsent_value = None;
-            letters.append(&mut self.lowered);
         }
     }
 
@@ -451,13 +451,13 @@ impl Resource {
         self.queue.iter().position(|it| is_blocked && (it.terms.nowait || self.is_covered(it)))
     }
 
-    fn tell_blockers(&mut self, awaited: ModeSet, letters: &mut Vec<Letter>) {
+    fn tell_blockers(&mut self, awaited: ModeSet) {
         for lock in self.locks.iter_mut().filter(|lock| lock.orphan_of.is_none()) {
             let others = self.queue.iter().filter(|it| it.key != lock.key && !it.terms.nowait);
             let blocked =
                 (awaited | others.map(|it| it.terms.mode).collect()).blocked_by(lock.mode);
             if blocked.iter().filter(|&mode| lock.told.insert_uncovered(mode)).count() > 0 {
-                letters.push((lock.key.handle, Reply::Blocks { id: lock.key.id }));
+                self.news.push((lock.key.handle, Reply::Blocks { id: lock.key.id }));
             }
         }
     }

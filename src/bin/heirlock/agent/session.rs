@@ -30,8 +30,8 @@ pub struct Session {
     /// The last join has met a refusal that waiting will not mend.
     is_turned_away: bool,
     rejoin_at: Time,
-    /// The answers that wait for a lowering to be confirmed, by its context.
-    unconfirmed: BTreeMap<u64, Vec<Letter>>,
+    /// The answers that wait for a lowering to be confirmed, by its lock and context.
+    unconfirmed: BTreeMap<(LockId, u64), Vec<Letter>>,
     lowerings: u64,
 }
 
@@ -98,8 +98,8 @@ impl Session {
             self.has_restated = self.has_restated || machine.has_restated();
             match event? {
                 Event::Recall { lock, .. } => awaited.push(lock),
-                Event::Released { context, .. } | Event::Downgraded { context, .. } => {
-                    letters.extend(self.unconfirmed.remove(&context).unwrap_or_default());
+                Event::Released { lock, context, .. } | Event::Downgraded { lock, context, .. } => {
+                    letters.extend(self.unconfirmed.remove(&(lock, context)).unwrap_or_default());
                 }
                 event @ Event::Ready { .. } => {
                     self.is_turned_away = false;
@@ -180,15 +180,8 @@ impl Session {
         self.connection.as_mut().is_some_and(|connection| connection.inspect(lock).is_ok())
     }
 
-    /// Lowers a hold to `keep`, or releases it, and takes `letters` to send once that is confirmed.
-    /// Says whether it could.
-    pub fn lower(
-        &mut self,
-        lock: LockId,
-        keep: Option<Mode>,
-        value: Option<Value>,
-        letters: &mut Vec<Letter>,
-    ) -> bool {
+    /// Lowers a hold to `keep`, or releases it. Says whether it could.
+    pub fn lower(&mut self, lock: LockId, keep: Option<Mode>, value: Option<Value>) -> bool {
         let connection = self.connection.as_mut().expect("there is a hold");
         self.lowerings += 1;
         let how = value.into_iter().fold(Release::new().confirm(self.lowerings), Release::value);
@@ -196,7 +189,12 @@ impl Session {
             Some(mode) => connection.downgrade(lock, mode, how),
             None => connection.release(lock, how),
         };
-        outcome.map(|()| self.unconfirmed.insert(self.lowerings, std::mem::take(letters))).is_ok()
+        outcome.map(|()| self.unconfirmed.insert((lock, self.lowerings), Vec::new())).is_ok()
+    }
+
+    /// Where to put what is to be sent once the lock's lowerings are confirmed, unless they are.
+    pub fn after_lowerings(&mut self, lock: LockId) -> Option<&mut Vec<Letter>> {
+        self.unconfirmed.range_mut((lock, 0)..=(lock, u64::MAX)).next_back().map(|(_, it)| it)
     }
 
     /// Ends it, if a server answers soon. No program may hold more than NL.
