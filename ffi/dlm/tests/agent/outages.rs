@@ -1,9 +1,10 @@
 //! A server that restarts, and a session that is lost.
 
 use heirlock_harness::proxy::Proxy;
-use heirlock_harness::{Agent, Server};
+use heirlock_harness::{Agent, Process, Server};
 use rustix::process::Signal;
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::{Program, two_hosts};
 
@@ -73,4 +74,15 @@ fn a_host_joins_no_other_cluster_until_it_has_left_its_lockspaces() {
     program.send("lock 0 r pr wait").hears("ENOLCK").ok("release s 1");
     server.await_rows("nodes", json!([{"node": 1}]));
     program.ok("create s").ok("lock 0 r pr wait");
+}
+
+#[test]
+fn an_agent_whose_node_is_taken_says_so_while_it_waits() {
+    let server = Server::start("");
+    let mut first = Agent::start(&server.url, 1, "");
+    let directory = TempDir::new().unwrap();
+    let mut second = Process::spawn(&mut Agent::command(&directory, &first.flags));
+    second.await_log("this node has another session", 1);
+    first.process.end_with(Signal::TERM).succeeds();
+    second.listening_on();
 }

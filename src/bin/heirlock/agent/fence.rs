@@ -68,7 +68,7 @@ impl<W: Watchdog> Fence<W> {
                 timeout = ?self.timeout,
                 "not feeding the watchdog: it resets this host unless a server renews the lease"
             ),
-            (true, false) => tracing::info!("the watchdog will not reset this host"),
+            (true, false) => tracing::info!("no reset is due any more"),
             _ => {}
         }
         match self.state {

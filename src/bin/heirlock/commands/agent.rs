@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use heirlock::internals::agent::{DIRECTORY_DEFAULT, DIRECTORY_VARIABLE, SOCKET_FILE};
@@ -10,6 +10,9 @@ use sd_notify::NotifyState;
 use super::options::{self, Shared};
 use super::{daemon, logging};
 use crate::agent::{Agent, Identity, Settings, TIMEOUTS_PER_LEASE};
+
+/// After so long, it says why it may not have joined.
+const SLOW_JOIN: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,10 +70,18 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
     let mut agent =
         Agent::start(Settings { config, identity, directory: args.agent_dir, watchdog })?;
     let (mut is_announced, mut is_stopping) = (false, false);
+    let mut started_at = Some(Instant::now());
     while !is_stopping || agent.in_use() > 0 {
         if agent.is_ready() && !std::mem::replace(&mut is_announced, true) {
             daemon::notify_systemd(NotifyState::Ready);
             daemon::announce(&format!("unix://{}", socket.display()));
+        }
+        if !is_announced && started_at.take_if(|it| it.elapsed() >= SLOW_JOIN).is_some() {
+            tracing::warn!(
+                node = args.node,
+                "not in the cluster yet: either no server has answered, or this node has another \
+                 session, whose lease must end first; `heirlock nodes` shows whose that is"
+            );
         }
         agent.turn()?;
         if stop.as_mut().now_or_never().is_some() {
@@ -80,5 +91,6 @@ pub fn run(shared: &Shared, args: Args) -> anyhow::Result<()> {
             }
         }
     }
+    tracing::info!("stopping, with no lock in use");
     agent.stop()
 }
