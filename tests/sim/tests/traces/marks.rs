@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use heirlock::Backup;
-use heirlock::Release;
 use heirlock::internals::record::MarkKind::{self, Firm, Provisional};
 use heirlock::internals::wire::Route;
 use heirlock::internals::wire::Verdict::{Done, GiveUp};
 use heirlock::internals::wire::operator::{Query, Text};
+use heirlock::{Release, Request};
 use heirlock_sim::script::*;
 
 /// Long enough for provisional marks to be recorded.
@@ -252,4 +252,24 @@ fn an_order_is_confirmed_only_once_it_is_durable() {
     }
     script.wait(LEASE);
     assert_eq!(script.take_heard(d.client).last().unwrap(), "lost");
+}
+
+#[test]
+fn a_settled_release_that_a_grant_overtakes_settles_only_the_bytes_that_it_held() {
+    let (mut script, [p, b, c]) = story(lingering);
+    script.conclude(b, p, GiveUp);
+    script.ask(c, 1, Request::new(EX).range(2..4));
+    let now = script.world.time_at(c.client);
+    script.act(c, |it| {
+        it.request(1.into(), None, Request::new(EX).range(0..8), || now).unwrap();
+        it.lower(1.into(), None, Release::new().range(1..5).settled()).unwrap();
+    });
+    script.take_heard(c.client);
+    script.release(c, 1);
+    script.take_heard(c.client);
+    for byte in 0..6 {
+        script.ask(c, 1, Request::new(PR).range(byte..byte + 1));
+        let flag = if (2..4).contains(&byte) { "" } else { " unrecovered" };
+        script.hears(c, &[&format!("granted 1 {byte}..{} pr{flag}", byte + 1)]);
+    }
 }

@@ -86,7 +86,7 @@ impl Lane {
         let (key, range) = (self.prepare(lock, how.inherited_from, how.range)?, how.range);
         let mut leaves_mark = false;
         // The belief goes before the frames do, so a restatement never overstates (S4).
-        let (earlier, last) = self.ranges.update(key, |entry| {
+        let (mut earlier, last) = self.ranges.update(key, |entry| {
             let held = || entry.holds.within(range);
             if let Some(wanted) = keep
                 && let Some((_, hold)) = held().find(|(_, hold)| !hold.mode.covers(wanted))
@@ -112,6 +112,11 @@ impl Lane {
             Ok((earlier, last))
         })?;
         self.unsettled.extend(key.from.filter(|_| leaves_mark));
+        // The last frame has the caller's range. It must not settle more than was held, since what it
+        // says is repeated for all of its bytes if a grant overtakes it.
+        let (last_run, (last_token, is_last_writer)) = last;
+        let settles_apart = how.settled && is_last_writer && last_run != range;
+        earlier.extend(settles_apart.then_some(last));
         // If the last is to be confirmed, so are the others, and a new connection repeats them all.
         let is_confirmed = ticket.is_some() || how.confirm.is_some();
         for (run, (token, is_writer)) in earlier {
@@ -120,9 +125,8 @@ impl Lane {
             let how = Release { range: run, settled, value, ..Release::new() };
             self.send_lowering(key, token, keep, how, ticket);
         }
-        let (_, (token, is_writer)) = last;
-        how.settled &= is_writer;
-        self.send_lowering(key, token, keep, how, ticket.take());
+        how.settled &= is_last_writer && !settles_apart;
+        self.send_lowering(key, last_token, keep, how, ticket.take());
         Ok(())
     }
 
